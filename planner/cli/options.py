@@ -28,6 +28,8 @@ _SOLVER_FLAGS: dict[str, tuple[Any, str, str]] = {
     "max_replicas": (int, "N", "The most devices in one stage. Unlimited by default."),
     "use_all_devices": (bool, "", "Leave no device out, even if it slows the job."),
     "recompute": (bool, "", "Recompute activations in every stage, or in none."),
+    "defer": (bool, "", "Let stages leave their weights' gradients for idle time (default), or not."),
+    "compress": (str, "bf16|int8", "Round what crosses slow links. It changes the training."),
     "pin": (list[str], "LAYER=DEVICE", "Run a layer, by name or index, on this device. May be repeated."),
     "exclude": (list[str], "DEVICE", "Leave this device out. May be repeated."),
     "objective": (str, "step|bottleneck", "Minimise the step time (default), or the slowest stage or link."),
@@ -60,7 +62,7 @@ def with_solver_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _flag(name: str, kind: Any, metavar: str, help_text: str) -> inspect.Parameter:
-    flag = "--recompute/--no-recompute" if name == "recompute" else f"--{name.replace('_', '-')}"
+    flag = f"--{name}/--no-{name}" if name in ("recompute", "defer") else f"--{name.replace('_', '-')}"
     option = typer.Option(flag, metavar=metavar or None, help=help_text, show_default=False, rich_help_panel="Solver")
     annotation = Annotated[kind | None, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -8,8 +8,9 @@ from typing import Literal
 
 from planner.cost.devices import Machine, resolve_devices
 from planner.cost.links import Network
-from planner.cost.ranges import Ranges, Tables
+from planner.cost.ranges import Ranges, Tables, wire_bytes
 from planner.spec.cluster import Cluster
+from planner.spec.compression import Compression
 from planner.spec.plan import Plan, Stage
 from planner.spec.profile import Profile
 
@@ -32,15 +33,26 @@ class Layout:
 class Setting:
     """A model on the named devices of a cluster, with what is worth deriving only once."""
 
-    def __init__(self, profile: Profile, cluster: Cluster, names: tuple[str, ...] | None = None) -> None:
+    def __init__(
+        self,
+        profile: Profile,
+        cluster: Cluster,
+        names: tuple[str, ...] | None = None,
+        compress: Compression | None = None,
+    ) -> None:
+        """The formula takes every cut to be compressed in that way; the simulator asks each stage."""
         self.profile, self.cluster = profile, cluster
         self.machines: dict[str, Machine] = resolve_devices(profile, cluster, names)
-        self.tables = Tables(profile)
+        self.tables = Tables(profile, compress)
         self._last: tuple[list[tuple[int, int]], Ranges] | None = None
 
     @cached_property
     def network(self) -> Network:
         return Network(self.profile, self.cluster)
+
+    def sent_bytes(self, layout: Layout) -> list[float]:
+        """For each stage, what the link to the next carries for one sample."""
+        return [wire_bytes(self.profile.layers[stage.layers[1] - 1], stage.compress) for stage in layout.stages[:-1]]
 
     def ranges(self, layout: Layout) -> Ranges:
         """The stages' ranges. Layouts that are scored in a row mostly share their cuts."""

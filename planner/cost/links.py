@@ -14,8 +14,8 @@ from planner.spec.cluster import Cluster
 from planner.spec.plan import Plan
 from planner.spec.profile import Profile
 
-DRIVER_ROUND_TRIPS = 3
-"""Small messages of a step: committing the gradients, their norm, and the optimizer step."""
+DRIVER_ROUND_TRIPS = 1
+"""After the call has returned: the optimizer step. A loop that clips by norm takes one more, which is not foreseen."""
 
 
 class Network:

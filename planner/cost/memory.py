@@ -71,8 +71,21 @@ def layout_memory(setting: Setting, layout: Layout) -> dict[str, int]:
                 footprints[key] = footprint(ranges, key[0], size, key[1], recompute=key[2], replicated=key[3])
             fixed, each = footprints[key]
             waiting = min(ahead, turns[replica]) * ranges.received_bytes[index] * size
-            memory[name] = math.ceil(fixed[index] + held[index][replica] * each[index] + waiting)
+            live = held[index][replica] * each[index]
+            if stage.defer is not None and ranges.trains and turns[replica]:
+                # Each backward leaves its weights' work behind, and towards the end no forward follows it.
+                done = np.arange(turns[replica])
+                holding = np.minimum(held[index][replica], turns[replica] - done) * each[index]
+                owing = np.minimum(done, stage.defer) * ranges.deferred_bytes[index] + ranges.growth_bytes[index]
+                live = (holding + owing * size).max()
+            memory[name] = math.ceil(fixed[index] + live + waiting)
     return memory
+
+
+def thrifty(plan: Plan) -> Plan:
+    """The plan as it runs a call that would not fit: every stage recomputes, and none defers."""
+    stages = tuple(stage.model_copy(update={"recompute": True, "defer": None}) for stage in plan.stages)
+    return plan.model_copy(update={"stages": stages})
 
 
 def excess(machines: Mapping[str, Machine], memory: Mapping[str, int]) -> dict[str, tuple[int, int]]:

@@ -203,7 +203,7 @@ def layout_value(setting: Setting, layout: Layout, objective: Objective) -> floa
         fill += terms.fill_s[index]
         steady, tail = max(steady, terms.steady_s[index]), max(tail, terms.tail_s[index])
         if index:
-            nbytes, before = ranges.received_bytes[index], teams[index - 1]
+            nbytes, before = setting.tables.wire_bytes[stage.layers[0]], teams[index - 1]
             turns = np.array(min(max(before.turns), max(team.turns)))
             constant_s, fill_byte_s, steady_byte_s = formula.link_rates(between(index - 1, index), turns)
             fill, steady = fill + constant_s + nbytes * fill_byte_s, max(steady, nbytes * steady_byte_s)

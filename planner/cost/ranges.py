@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from planner.schedule.topology import Floats
-from planner.spec.profile import Profile, Timing
+from planner.spec.compression import Compression, packed_bytes
+from planner.spec.profile import Layer, Profile, Timing
 
 
 @dataclass(frozen=True)
@@ -22,12 +23,14 @@ class Work:
     optimizer_s: Floats
     temporary_bytes: Floats
     unfit: NDArray[np.bool_]
+    weight_s: Floats
+    """The part of the backward that can be deferred."""
 
 
 class Tables:
     """A profile's layers as arrays. Activation sizes are for one sample."""
 
-    def __init__(self, profile: Profile) -> None:
+    def __init__(self, profile: Profile, compress: Compression | None = None) -> None:
         self.profile = profile
         self.layers = np.array(
             [
@@ -38,6 +41,9 @@ class Tables:
                     layer.input_bytes_per_sample,
                     layer.result_bytes_per_sample,
                     not layer.replicable,
+                    layer.saved_bytes_per_sample
+                    if layer.deferred_bytes_per_sample is None
+                    else layer.deferred_bytes_per_sample,
                 )
                 for layer in profile.layers
             ],
@@ -45,10 +51,12 @@ class Tables:
         ).T
         self.crossing_bytes = np.array([0.0, *(layer.output_bytes_per_sample for layer in profile.layers[:-1]), 0.0])
         """For each cut, from 0 to the number of layers."""
+        self.wire_bytes = np.array([0.0, *(wire_bytes(layer, compress) for layer in profile.layers[:-1]), 0.0])
+        """The same, if every cut is compressed as far as is allowed."""
         self._work: dict[tuple[str, int], Floats] = {}
 
     def work(self, kind: str, size: int) -> Floats:
-        """Rows of forward, backward and optimizer time, temporary bytes and unfitness; a column for each layer."""
+        """A column for each layer, and rows as in `Work`. The last row repeats the time of a call."""
         if (kind, size) not in self._work:
             self._work[kind, size] = _interpolate(self.profile, kind, size)
         return self._work[kind, size]
@@ -61,10 +69,13 @@ class Ranges:
         self.tables, self.profile = tables, tables.profile
         self.start, self.end = np.asarray(start, dtype=np.int64), np.asarray(end, dtype=np.int64)
         self.trains = self.profile.mode != "inference"
-        weights, frozen, saved, inputs, results, single = tables.layers
+        weights, frozen, saved, inputs, results, single, deferred = tables.layers
         self._layer_trainable = np.maximum(weights - frozen, 0) * self.trains
         self.weight_bytes, self.trainable_bytes = self._sum(weights), self._sum(self._layer_trainable)
         self.saved_bytes = self._sum(saved) * self.trains
+        self.deferred_bytes = self._sum(deferred) * self.trains
+        self.growth_bytes = self._sum(np.maximum(deferred - saved, 0)) * self.trains
+        """The most by which a backward that defers adds to what is held."""
         self.input_bytes, self.result_bytes = self._sum(inputs), self._sum(results)
         self.replicable = self._sum(single) == 0
         self.received_bytes, self.sent_bytes = tables.crossing_bytes[self.start], tables.crossing_bytes[self.end]
@@ -96,7 +107,7 @@ class Ranges:
 
     def work(self, kind: str, size: int) -> Work:
         if (kind, size) not in self._work:
-            forward, backward, optimizer, temporary, unfit = self.tables.work(kind, size)
+            forward, backward, optimizer, temporary, unfit, weight, call = self.tables.work(kind, size)
             optimizer_s = self._sum(optimizer)
             for layer, both, nbytes in self._repeats:
                 optimizer_s -= both * (optimizer[layer] * nbytes / max(self._layer_trainable[layer], nbytes, 1))
@@ -105,13 +116,23 @@ class Ranges:
                 bounds = np.stack([self.start, self.end], axis=1).ravel()
                 peak = np.maximum.reduceat(np.append(temporary, 0), bounds)[::2]
             self._work[kind, size] = Work(
-                self._sum(forward),
-                self._sum(backward) * self.trains,
+                self._sum(forward) + call[0],
+                (self._sum(backward) + call[0]) * self.trains,
                 np.maximum(optimizer_s, 0) * self.trains,
                 peak,
                 self._sum(unfit) > 0,
+                self._sum(np.minimum(weight, backward)) * self.trains,
             )
         return self._work[kind, size]
+
+
+def wire_bytes(layer: Layer, compress: Compression | None) -> float:
+    """What a link carries for each sample, at the cut after the layer."""
+    if compress is None:
+        return layer.output_bytes_per_sample
+    floats = layer.output_floats_per_sample
+    packed = packed_bytes(compress, layer.output_bytes_per_sample / 4 if floats is None else floats)
+    return min(packed + layer.output_exact_bytes_per_sample, layer.output_bytes_per_sample)
 
 
 def split_batch(profile: Profile, microbatch_size: int) -> tuple[int, int]:
@@ -140,15 +161,16 @@ def _interpolate(profile: Profile, kind: str, size: int) -> Floats:
         line = base + (other - base) * part
         # The times of an unfit layer mean nothing, so there the smaller size alone is scaled.
         table = np.where(other[4] > 0, table, line if below else np.clip(line, table, base))
-    table[2], table[4] = base[2], base[4]
+    table[[2, 4, 6]] = base[[2, 4, 6]]
     return table
 
 
 def _table(timing: Timing) -> Floats:
-    table = np.zeros((5, len(timing.forward_s)))
-    for row, values in enumerate((timing.forward_s, timing.backward_s, timing.optimizer_s, timing.temporary_bytes)):
+    table = np.zeros((7, len(timing.forward_s)))
+    rows = (timing.forward_s, timing.backward_s, timing.optimizer_s, timing.temporary_bytes, None, timing.weight_s)
+    for row, values in enumerate(rows):
         if values is not None:
             table[row] = values
     table[:, list(timing.unfit)] = 0
-    table[4, list(timing.unfit)] = 1
+    table[4, list(timing.unfit)], table[6] = 1, timing.call_s
     return table

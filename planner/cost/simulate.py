@@ -59,7 +59,11 @@ def rescore(plan: PlanSource) -> Plan:
 def fingerprint(plan: Plan) -> str:
     """A digest of the problem, a dash, and a digest of the plan's choices."""
     problem = [part.model_dump_json(exclude_defaults=True) for part in (plan.profile, plan.cluster, plan.options)]
-    choices = [plan.microbatch_size, plan.schedule, *(stage.model_dump_json() for stage in plan.stages)]
+    # Stored digests must still match, so fields that older plans lack count only where they are set.
+    stages = [
+        s.model_dump_json(exclude={f for f in ("defer", "compress") if getattr(s, f) is None}) for s in plan.stages
+    ]
+    choices = [plan.microbatch_size, plan.schedule, *stages]
     return "-".join(hashlib.sha256(repr(part).encode()).hexdigest()[:12] for part in (problem, choices))
 
 
@@ -71,7 +75,7 @@ def predict(setting: Setting, layout: Layout, step: Step) -> Predicted:
         works = [ranges.work(kind, size) for kind in {setting.machines[name].kind for name in stage.devices}]
         following = [net.index[name] for later in layout.stages[index + 1 : index + 2] for name in later.devices]
         transfers_s = [
-            net.latency_s[pair] + net.byte_s[pair] * ranges.sent_bytes[index] * size
+            net.latency_s[pair] + net.byte_s[pair] * setting.sent_bytes(layout)[index] * size
             for pair in step.wire_s
             if pair[1] in following and pair[0] != net.driver and net.names[pair[0]] in stage.devices
         ]
@@ -112,7 +116,7 @@ def unfit_layer(setting: Setting, layout: Layout) -> str | None:
 
 
 def _open(plan: Plan) -> tuple[Setting, Layout]:
-    setting, layout = Setting(plan.profile, plan.cluster, plan.devices), Layout.of(plan)
+    setting, layout = Setting(plan.profile, plan.cluster, plan.devices, plan.options.compress), Layout.of(plan)
     if reason := unfit_layer(setting, layout):
         raise ConfigError(f"The plan cannot run: {reason}. Move that layer, or solve again.")
     return setting, layout

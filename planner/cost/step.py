@@ -16,7 +16,7 @@ from planner.schedule.actions import Action, Kind
 from planner.schedule.orders import order_stages
 from planner.schedule.reduction import BUCKET_BYTES
 
-EventKind = Literal["forward", "backward", "transfer", "sync", "optimizer"]
+EventKind = Literal["forward", "backward", "weight", "transfer", "sync", "optimizer"]
 RawEvent = tuple[int, EventKind, float, float, int | None, int | None]
 """Device, kind, start, end, micro-batch and peer. Devices are indices of the network."""
 
@@ -43,9 +43,9 @@ class Step:
         self._taken_s: dict[object, float] = defaultdict(float)
         self._sends: list[tuple[float, int, int, Action]] = []
         self._links: dict[tuple[int, int], tuple[float, ...]] = {}
-        self._times: dict[tuple[int, int], tuple[float, float]] = {}
+        self._times: dict[tuple[int, int], dict[Kind, float]] = {}
         self._driver_s = 0.0
-        self._sent, self._results = self._ranges.sent_bytes.tolist(), self._ranges.result_bytes.tolist()
+        self._sent, self._results = setting.sent_bytes(layout), self._ranges.result_bytes.tolist()
 
         self.events: list[RawEvent] = []
         self.busy_s = dict.fromkeys(self._actions, 0.0)
@@ -56,7 +56,8 @@ class Step:
         self.sync_s = dict.fromkeys(self._actions, 0.0)
         self._play()
         self.pipeline_s = max(self._driver_s, *self._free_s.values())
-        self.synced_s = max(self.pipeline_s, self._sync())
+        self._done_s = self._sync()
+        self.synced_s = max(self.pipeline_s, *self._done_s.values())
         self.step_s = self._finish()
 
     def _play(self) -> None:
@@ -105,13 +106,13 @@ class Step:
             self._position[device] += 1
             arrival_s, receiving_s = self._mail.pop((stage, action), (0.0, 0.0))
             size, forward = self._sizes[action.microbatch], action.kind is Kind.FORWARD
-            work_s = self._work_s(device, size)[not forward]
+            work_s = self._work_s(device, size)[action.kind]
             start_s = max(self._free_s[device], arrival_s) + receiving_s
             end_s = start_s + work_s
-            self.events.append((device, "forward" if forward else "backward", start_s, end_s, action.microbatch, None))
+            self.events.append((device, action.kind.value, start_s, end_s, action.microbatch, None))
             sending_s = 0.0
             target = stage + 1 if forward else stage - 1
-            if 0 <= target < len(self._owners):
+            if 0 <= target < len(self._owners) and action.kind is not Kind.WEIGHT:
                 peer = self._owners[target][action.microbatch]
                 sending_s += self._cpu_s(device, peer, self._sent[min(stage, target)] * size)
                 heapq.heappush(self._sends, (end_s, device, target, action))
@@ -122,13 +123,15 @@ class Step:
             self._free_s[device], self._backward_s[device] = end_s + sending_s, work_s
             self.busy_s[device] += receiving_s + work_s + sending_s
 
-    def _work_s(self, device: int, size: int) -> tuple[float, float]:
+    def _work_s(self, device: int, size: int) -> dict[Kind, float]:
         if (device, size) not in self._times:
             stage = self._stage_of[device]
             work = self._ranges.work(self._setting.machines[self._net.names[device]].kind, size)
             forward_s = float(work.forward_s[stage])
             again_s = forward_s * self._layout.stages[stage].recompute
-            self._times[device, size] = forward_s, float(work.backward_s[stage]) + again_s
+            later_s = float(work.weight_s[stage]) * (self._layout.stages[stage].defer is not None)
+            now_s = float(work.backward_s[stage]) + again_s - later_s
+            self._times[device, size] = {Kind.FORWARD: forward_s, Kind.BACKWARD: now_s, Kind.WEIGHT: later_s}
         return self._times[device, size]
 
     def _link(self, source: int, target: int) -> tuple[float, ...]:
@@ -175,8 +178,8 @@ class Step:
             self.events.append((source, "transfer", sent_s, done_s + latency_s, action.microbatch, target))
         return done_s + latency_s
 
-    def _sync(self) -> float:
-        """Sum the gradients, bucket after bucket, while the last backward still yields more. Return the end."""
+    def _sync(self) -> dict[int, float]:
+        """Sum the gradients, bucket after bucket, while the last backward still yields more. Return each end."""
         net, thread_s, end_s = self._net, dict.fromkeys(self._actions, 0.0), dict(self._free_s)
         shared_s: dict[int, float] = defaultdict(float)
         for run in gradient_runs(self._setting, self._layout):
@@ -204,7 +207,7 @@ class Step:
                 end_s[member] += cpu_s
                 self.sync_s[member] += finish_s - start_s
                 self.events.append((member, "sync", start_s, finish_s, None, None))
-        return max(*thread_s.values(), *end_s.values())
+        return {device: max(thread_s[device], end_s[device]) for device in end_s}
 
     def _finish(self) -> float:
         """The optimizer steps once the driver has heard from every device."""
@@ -212,7 +215,8 @@ class Step:
             return self.synced_s
         driver = self._net.driver
         trip_s = max(self._link(driver, device)[0] + self._link(device, driver)[0] for device in self._actions)
-        start_s = end_s = self.synced_s + (DRIVER_ROUND_TRIPS - 0.5) * trip_s
+        heard_s = max(self._driver_s, *(at_s + self._link(device, driver)[0] for device, at_s in self._done_s.items()))
+        start_s = end_s = heard_s + (DRIVER_ROUND_TRIPS - 0.5) * trip_s
         for device, stage in self._stage_of.items():
             kind = self._setting.machines[self._net.names[device]].kind
             if optimizer_s := float(self._ranges.work(kind, self._sizes[0]).optimizer_s[stage]):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from typing import Any
@@ -50,11 +51,14 @@ class Layers:
         fed: set[str] = set()
         described = []
         for index, stage in enumerate(self.program.stages):
+            floats = [n for n in stage.sends if (dtype := self.trace.values[n].dtype) and dtype.is_floating_point]
             described.append(
                 {
                     "parameter_bytes": self._nbytes(stage.weights, {}),
                     "frozen_bytes": self._nbytes(stage.weights.keys() - self.trace.roots, {}),
                     "output_bytes_per_sample": self._nbytes(stage.sends, one_row),
+                    "output_floats_per_sample": sum(math.prod(self.trace.values[n].size(one_row)) for n in floats),
+                    "output_exact_bytes_per_sample": self._nbytes(set(stage.sends) - set(floats), one_row),
                     "input_bytes_per_sample": self._nbytes(set(stage.feeds) - fed, one_row),
                     "result_bytes_per_sample": self._nbytes(set(stage.results) - unwanted, one_row),
                     "computed_bytes_per_sample": self._nbytes(self._computed(index), one_row),

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import datetime
 import hashlib
+import itertools
 import json
 import math
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,19 +16,16 @@ import torch
 
 from planner.capture.capture import Captured
 from planner.errors import warn
-from planner.profiling.cache import LayerCache
-from planner.profiling.devices import Kind, find_kinds, measured_devices, rounds
+from planner.profiling.devices import Kind, find_kinds, measured_devices
 from planner.profiling.layers import Layers, offered_layers
 from planner.profiling.links import measure_links
 from planner.profiling.proof import Prover
+from planner.profiling.timing import Figures, Item, Progress, measure_items
 from planner.program.batch import Batch, Values
 from planner.runtime.commands import Commands
 from planner.runtime.optimizers import Description
 from planner.schedule.actions import Mode
 from planner.spec.profile import Layer, Profile, Timing
-
-Progress = Callable[[str, int, int], None]
-Figures = dict[str, Any]
 
 _SPLITS = (1, 2, 4, 8, 16, 32)
 _USUAL_STATE_RATIO = 2.0
@@ -128,7 +127,7 @@ def measure(
         _warn_of_unfit(kind, profile.layers, figures[kind.name, min(sizes)])
     return profile.model_copy(
         update={
-            "layers": tuple(_with_saved_bytes(index, layer, figures) for index, layer in enumerate(profile.layers)),
+            "layers": tuple(_with_bytes(index, layer, figures) for index, layer in enumerate(profile.layers)),
             "timings": tuple(_timing(kind, size, row) for (kind, size), row in figures.items()),
             "optimizer_state_ratio": _state_ratio(profile, figures),
             "devices": measured_devices(commands.session, kinds),
@@ -150,35 +149,25 @@ def _measure_layers(
     flavour = (
         "" if optimizer is None else repr([optimizer["module"], optimizer["name"], _switches(optimizer["groups"][0])])
     )
+    batches = {
+        size: Batch(layers.program, subject.values, symbols, [size, subject.rows - size][: 1 + (size < subject.rows)])
+        for size in sizes
+    }
     keys: dict[int, list[str]] = {size: [] for size in sizes}
-    distinct: dict[str, tuple[Callable[[], Figures], Figures]] = {}
-    for size in sizes:
-        batch = Batch(layers.program, subject.values, symbols, [size, subject.rows - size][: 1 + (size < subject.rows)])
+    items: dict[str, Item] = {}
+    for index, size in itertools.product(range(len(layers.program.stages)), sizes):
         own = interface.with_rows(symbols, size)
-        for index in range(len(layers.program.stages)):
-            key, make_request = layers.trial(index, batch, own, subject.read, train=optimizer is not None)
-            steps = optimizer if size == min(sizes) else None  # The optimizer's work does not depend on the batch.
-            keys[size].append(key + flavour if steps else key)
-            if keys[size][-1] not in distinct:
-                estimated = layers.estimated_bytes(index, own, _USUAL_STATE_RATIO if steps else 0)
-                distinct[keys[size][-1]] = make_request, {"optimizer": steps, "estimated_bytes": estimated}
+        key, make_request = layers.trial(index, batches[size], own, subject.read, train=optimizer is not None)
+        steps = optimizer if size == min(sizes) else None  # The optimizer's work does not depend on the batch.
+        keys[size].append(key + flavour if steps else key)
+        if keys[size][-1] not in items:
+            estimated = layers.estimated_bytes(index, own, _USUAL_STATE_RATIO if steps else 0)
+            items[keys[size][-1]] = Item(make_request, size, steps, estimated)
 
-    caches = {kind.devices[0]: LayerCache(kind.hardware, kind.speed, refresh=refresh) for kind in kinds}
-    found: dict[str, dict[str, Figures | None]] = {device: {} for device in caches}
-    for done, (key, (make_request, extra)) in enumerate(distinct.items(), 1):
-        for device, cache in caches.items():
-            found[device][key] = cache.get(key)
-        for group in rounds(commands.session, [device for device in caches if found[device][key] is None]):
-            for device, result in commands.ask_one(dict.fromkeys(group, ("measure", make_request() | extra))).items():
-                found[device][key] = result
-                if "unfit" not in result:
-                    caches[device].put(key, result)
-        if progress:
-            progress("Layers", done, len(distinct))
-
+    found = measure_items(items, commands, kinds, refresh=refresh, progress=progress)
     figures: dict[tuple[str, int], list[Figures]] = {}
     for kind in kinds:
-        rows = {size: [found[kind.devices[0]][key] or {} for key in keys[size]] for size in sizes}
+        rows = {size: [found[kind.name][key] for key in keys[size]] for size in sizes}
         steps_s = [{"optimizer_s": layer.get("optimizer_s", 0.0)} for layer in rows[min(sizes)]]
         figures |= {(kind.name, size): [a | b for a, b in zip(row, steps_s, strict=True)] for size, row in rows.items()}
     return figures
@@ -189,22 +178,27 @@ def _switches(settings: dict[str, Any]) -> list[Any]:
     return [(name, bool(value)) for name, value in settings.items() if name not in ("params", "lr", "initial_lr")]
 
 
-def _with_saved_bytes(index: int, layer: Layer, figures: dict[tuple[str, int], list[Figures]]) -> Layer:
+def _with_bytes(index: int, layer: Layer, figures: dict[tuple[str, int], list[Figures]]) -> Layer:
     """A value that one layer saves as its output and the next as its input is there once."""
     measured = []
     for (_, size), row in figures.items():
         own, following = row[index], (*row, {})[index + 1]
         if "unfit" not in own:
             twice = min(own["saved_output_bytes"], following.get("saved_input_bytes", 0))
-            measured.append((own["saved_bytes"] - twice) / size)
-    return layer.model_copy(update={"saved_bytes_per_sample": max(measured)}) if measured else layer
+            measured.append(((own["saved_bytes"] - twice) / size, own["deferred_bytes"] / size))
+    most = map(max, zip(*measured, strict=True))
+    return layer.model_copy(
+        update=dict(zip(("saved_bytes_per_sample", "deferred_bytes_per_sample"), most, strict=False))
+    )
 
 
 def _timing(kind: str, size: int, row: list[Figures]) -> Timing:
-    times = {name: tuple(layer.get(name, 0.0) for layer in row) for name in ("forward_s", "backward_s", "optimizer_s")}
+    phases = ("forward_s", "backward_s", "weight_s", "optimizer_s")
+    times = {name: tuple(layer.get(name, 0.0) for layer in row) for name in phases}
     return Timing(
         kind=kind,
         microbatch_size=size,
+        call_s=statistics.median([layer["call_s"] for layer in row if "call_s" in layer] or [0.0]),
         temporary_bytes=tuple(int(layer.get("temporary_bytes", 0)) for layer in row),
         unfit=tuple(index for index, layer in enumerate(row) if "unfit" in layer),
         **times,

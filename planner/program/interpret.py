@@ -86,11 +86,17 @@ class Interpreter:
             last_reads=last_reads,
         )
 
-    def run(self, inputs: Mapping[str, Any], draws: Draws | None = None) -> dict[str, Any]:
-        """Without `draws`, random operators use the generator as it stands."""
+    def run(
+        self,
+        inputs: Mapping[str, Any],
+        draws: Draws | None = None,
+        operators: Mapping[str, Callable[..., Any]] | None = None,
+    ) -> dict[str, Any]:
+        """Without `draws`, random operators use the generator as it stands. `operators` replace those of some nodes."""
         values = {name: inputs[name] for name in self.graph.inputs}
         for node, function, template, direct, nested, kwargs, plain, last_reads in self._steps:
             args = template.copy()
+            function = operators.get(node.name, function) if operators else function
             for index, name in direct:
                 args[index] = values[name]
             for index in nested:

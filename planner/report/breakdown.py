@@ -11,7 +11,7 @@ from planner.spec.timeline import Timeline
 Spans = list[tuple[float, float]]
 """Sorted stretches of time that do not overlap."""
 
-COMPUTE = ("forward", "backward", "optimizer")
+COMPUTE = ("forward", "backward", "weight", "optimizer")
 
 
 @dataclass(frozen=True)

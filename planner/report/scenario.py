@@ -53,11 +53,7 @@ class Scenario:
                 kind = f"kind {len(timings)}"
                 for timing in self.profile.timings:
                     if timing.kind == device.kind:
-                        rows = {key: getattr(timing, key) for key in ("forward_s", "backward_s", "optimizer_s")}
-                        scaled = {
-                            key: row and tuple(s * factors[device.name] for s in row) for key, row in rows.items()
-                        }
-                        timings.append(timing.model_copy(update={**scaled, "kind": kind}))
+                        timings.append(timing.slowed(factors[device.name]).model_copy(update={"kind": kind}))
                 device = device.model_copy(update={"kind": kind})
             devices.append(device)
         return self._with({"timings": tuple(timings)}, {"devices": tuple(devices)})

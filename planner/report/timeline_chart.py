@@ -15,6 +15,7 @@ from planner.spec.units import format_seconds
 KINDS = {
     "forward": "Forward",
     "backward": "Backward",
+    "weight": "Weight gradients",
     "optimizer": "Optimizer",
     "transfer": "Sending",
     "sync": "Gradient sync",

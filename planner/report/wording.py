@@ -103,6 +103,7 @@ def stage_rows(plan: Plan) -> list[tuple[str, ...]]:
         )
         layers = f"[{stage.layers[0]}, {stage.layers[1]}) {layer_names(plan, stage)}"
         layers += ", recomputed" if stage.recompute else ""
+        layers += f", sent as {stage.compress}" if stage.compress else ""
         rows.append((str(index), listed(stage.devices), layers, *times, memory_of(plan, fullest)))
     return rows
 

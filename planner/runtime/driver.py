@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypedDict
 import torch
 
 from planner.cost.links import link_lookup
+from planner.cost.memory import thrifty
 from planner.errors import ConfigError
 from planner.program.model import Program
 from planner.runtime.commands import Commands
@@ -42,7 +43,7 @@ class Work(TypedDict):
     seed: int
     settings: dict[str, Any]
     recompute: bool
-    """On every stage, whatever the plan says."""
+    """On every stage, and with nothing deferred, whatever the plan says."""
     repeat: bool
     """The call has run before, so buffers stay as they are."""
     buffers: dict[str, torch.Tensor]
@@ -64,7 +65,7 @@ class Driver:
         self._stage_of = {device: index for index, stage in enumerate(plan.stages) for device in stage.devices}
         self._calls = itertools.count()
         self._buckets: dict[tuple[int, tuple[str, ...]], dict[str, Any]] = {}
-        self._schedules: dict[tuple[int, Mode], Schedule] = {}
+        self._schedules: dict[tuple[int, Mode, bool], Schedule] = {}
         self._held: Schedule | None = None
 
     def load(
@@ -95,11 +96,12 @@ class Driver:
         if self.programs.pop(number, None):
             self.commands.change(self.plan.devices, "unload", number)
 
-    def _schedule(self, microbatches: int, mode: Mode) -> Schedule:
-        if (microbatches, mode) not in self._schedules:
-            schedule = self._schedules[microbatches, mode] = build_schedule(self.plan, microbatches, mode)
-            validate(schedule)
-        return self._schedules[microbatches, mode]
+    def _schedule(self, work: Work) -> Schedule:
+        known = work["microbatches"], work["mode"], work["recompute"]
+        if known not in self._schedules:
+            self._schedules[known] = build_schedule(thrifty(self.plan) if work["recompute"] else self.plan, *known[:2])
+            validate(self._schedules[known])
+        return self._schedules[known]
 
     def _sync(self, work: Work) -> dict[str, Any]:
         known = work["program"], tuple(work["trainable"])
@@ -112,13 +114,13 @@ class Driver:
 
     def run(self, work: Work) -> Outcome:
         program, mode = self.programs[work["program"]], work["mode"]
-        schedule, train = self._schedule(work["microbatches"], mode), mode != "inference"
+        schedule, train = self._schedule(work), mode != "inference"
         buckets = self._sync(work) if train else {}
         shared = {
             name: work[name] for name in ("program", "wanted", "trainable", "seed", "settings", "repeat", "buffers")
         }
         shared |= {"call": next(self._calls), "train": train}
-        owners = [(), *schedule.owners, ()]
+        owners, stages = [(), *schedule.owners, ()], self.plan.stages
         orders = {
             device: shared
             | {
@@ -126,13 +128,15 @@ class Driver:
                 "before": owners[index],
                 "after": owners[index + 2],
                 "backwards": owners[index + 1].count(device),
-                "recompute": train and (work["recompute"] or self.plan.stages[index].recompute),
+                "recompute": train and (work["recompute"] or stages[index].recompute),
+                "defers": any(action.kind is Kind.WEIGHT for action in schedule.actions[device]),
+                "compress": {"before": stages[index - 1].compress, "after": stages[index].compress},
                 "buckets": buckets.get(device),
             }
             for device, index in self._stage_of.items()
         }
         self._held = schedule if mode == "outputs" else self._held
-        kinds = {Kind.FORWARD: work["feeds"]} | ({Kind.BACKWARD: work["gradients"]} if mode == "loss" else {})
+        kinds = {Kind.FORWARD: work["feeds"]} | (_backwards(work["gradients"]) if mode == "loss" else {})
         self._dispatch(program, schedule, kinds, train, orders)
         questions = [("results", train), *([("finish",)] if mode == "loss" else [])]
         answers = self.commands.ask(dict.fromkeys(self._stage_of, questions))
@@ -148,7 +152,7 @@ class Driver:
     def backward(self, program: int, gradients: Pieces) -> Outcome:
         """The second half of the latest call in mode `outputs`."""
         assert self._held is not None
-        self._dispatch(self.programs[program], self._held, {Kind.BACKWARD: gradients}, True, {})
+        self._dispatch(self.programs[program], self._held, _backwards(gradients), True, {})
         return _outcome({}, self.commands.ask_one(dict.fromkeys(self._stage_of, ("finish",))).values())
 
     def _dispatch(
@@ -193,6 +197,10 @@ class Driver:
 
     def report(self) -> dict[str, Any]:
         return self.commands.ask_one(dict.fromkeys(self._stage_of, ("report",)))
+
+
+def _backwards(gradients: Pieces) -> dict[Kind, Pieces]:
+    return {Kind.BACKWARD: gradients, Kind.WEIGHT: {}}
 
 
 def _outcome(results: Pieces, finished: Iterable[Any]) -> Outcome:

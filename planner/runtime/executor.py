@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from planner.program.interpret import Draws, failed_node
+from planner.runtime import compression
+from planner.runtime.backlog import Backlog
 from planner.runtime.meter import Meter
 from planner.runtime.net.context import JobContext
 from planner.runtime.reducer import Reducer
@@ -33,14 +35,13 @@ class Execution:
         self._backwards_left = order["backwards"]
         self._results: dict[int, Values] = {}
         self._input_gradients: dict[int, Values] = {}
-        self._reducer = (
-            Reducer(order["buckets"], store.weights, context.peers, order["call"]) if order["buckets"] else None
-        )
+        self._backlog = backlog = Backlog(loaded.separable, defers=order["defers"])
+        self._reducer = Reducer(order, store.weights, backlog, context.peers) if order["buckets"] else None
 
     def act(self, kind: str, microbatch: int, values: Values) -> None:
         """`values` come from the driver: a forward's feeds, or the gradients of a backward's results."""
         try:
-            (self._forward if kind == "forward" else self._backward)(microbatch, values)
+            {"forward": self._forward, "backward": self._backward, "weight": self._weight}[kind](microbatch, values)
         except Exception as error:
             node = failed_node(error)
             where = f"{node.op} of module {node.module or '(the model)'}, " if node else ""
@@ -56,8 +57,9 @@ class Execution:
         with self._meter.timing("forward", microbatch):
             weights = self._weights | {name: value.clone() for name, value in self._before.items() if microbatch}
             draws = Draws(order["seed"], microbatch)
+            backlog = self._backlog if order["train"] and (order["defers"] or order["backwards"] > 1) else None
             outputs, activation = self._loaded.forward(
-                feeds | received, weights, draws, train=order["train"], recompute=order["recompute"]
+                feeds | received, weights, draws, train=order["train"], recompute=order["recompute"], backlog=backlog
             )
         self._send("after", "forward", microbatch, {name: outputs[name] for name in self._stage.sends})
         self._results[microbatch] = {name: outputs[name] for name in self._stage.results if name in order["wanted"]}
@@ -74,14 +76,22 @@ class Execution:
         self._send("before", "backward", microbatch, {n: g for n, g in gradients.items() if n in self._stage.receives})
         self._input_gradients[microbatch] = {n: g for n, g in gradients.items() if n in self._stage.feeds}
 
+    def _weight(self, microbatch: int, _: Values) -> None:
+        with self._meter.timing("weight", microbatch):
+            for weight in self._backlog.settle_oldest():
+                if self._reducer and not self._backwards_left:
+                    self._reducer.offer(weight)
+
     def _receive(self, side: str, kind: str, microbatch: int) -> Values:
         if not self._order[side]:
             return {}
-        return self._context.peers.receive(self._order[side][microbatch], (kind, self._order["call"], microbatch))
+        message = self._context.peers.receive(self._order[side][microbatch], (kind, self._order["call"], microbatch))
+        return compression.unpack(message, self._context.device)
 
     def _send(self, side: str, kind: str, microbatch: int, values: Values) -> None:
         if self._order[side]:
-            self._context.peers.send(self._order[side][microbatch], (kind, self._order["call"], microbatch), values)
+            message = compression.pack(values, self._order["compress"][side], gradients=kind == "backward")
+            self._context.peers.send(self._order[side][microbatch], (kind, self._order["call"], microbatch), message)
 
     def take_results(self) -> dict[int, Values]:
         results, self._results = self._results, {}

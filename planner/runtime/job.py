@@ -10,7 +10,8 @@ from typing import Any
 from planner.errors import ConfigError
 from planner.program.model import Stage, decode
 from planner.program.nested import outline
-from planner.runtime import measure, trial
+from planner.runtime import stopwatch, trial
+from planner.runtime.bench import Bench
 from planner.runtime.executor import Execution
 from planner.runtime.meter import Meter
 from planner.runtime.net.context import JobContext
@@ -30,9 +31,11 @@ class Job:
         self._executions: dict[bool, Execution] = {}
         """By whether it trains: a call under `no_grad` may come between a forward and its backward."""
         self._applied = 0
+        bench = Bench(context)
         self._handlers: dict[str, Callable[..., Any]] = {
-            "speed": lambda: measure.speed(context.device),
-            "measure": lambda request: measure.measure_layer(request, context),
+            "speed": lambda: stopwatch.speed(context.device),
+            "measure": bench.add,
+            "time": bench.time,
             "prove": lambda request: trial.sketch(request, context.device, context.may_import),
             "load": self._load,
             "unload": lambda program: self._stages.pop(program, None) and None,

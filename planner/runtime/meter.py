@@ -72,8 +72,11 @@ class Meter:
         yield
         synchronize(self._device)
         self.record(kind, start_s, microbatch)
-        if self._device.type == "cpu" and kind != "backward":
-            self._peak_bytes = max(self._peak_bytes, heap_bytes())
+        if self._device.type == "cpu" and kind != "weight":
+            self.sample()
+
+    def sample(self) -> None:
+        self._peak_bytes = max(self._peak_bytes, heap_bytes())
 
     def record(self, kind: str, start_s: float | None, microbatch: int | None = None) -> None:
         if start_s is not None:

@@ -110,16 +110,38 @@ def step(
         known = inspect.signature(cls).parameters
         if "decoupled_weight_decay" not in known and any(group.get("decoupled_weight_decay") for group in groups):
             raise ConfigError(f"{cls.__name__} of torch {torch.__version__} cannot decouple weight decay. Use AdamW.")
+    keys = [key for group in description["groups"] for key in group["params"] if key in weights]
+    state_of = {id(weights[key]): states[key] for key in keys if key in states}
+    groups = [_fused(cls, group, state_of) for group in groups]
     # The constructor's arguments are not known, and it has already done its work on the driver.
     optimizer = cls.__new__(cls)
     Optimizer.__init__(optimizer, groups, description["defaults"])
     vars(optimizer).update(description["attributes"])
-    keys = [key for group in description["groups"] for key in group["params"] if key in weights]
     for key in keys:
         if key in states:
             optimizer.state[weights[key]] = states[key]
     optimizer.step()
     states.update({key: optimizer.state[weights[key]] for key in keys if weights[key] in optimizer.state})
+
+
+def _fused(cls: type[Optimizer], group: dict[str, Any], state_of: Mapping[int, dict[str, Any]]) -> dict[str, Any]:
+    """Adam in one pass over memory and with no temporaries, unless the user chose how it runs."""
+    if cls not in (torch.optim.Adam, torch.optim.AdamW) or torch.__version__ < "2.5":
+        return group
+    chosen = group.get("fused") is not None or group.get("foreach") is not None
+    numbers = all(isinstance(value, float) for value in (group["lr"], *group["betas"]))
+    if chosen or group.get("capturable") or group.get("differentiable") or not numbers:
+        return group
+    stepped = [weight for weight in group["params"] if weight.grad is not None]
+    for weight in stepped:
+        moments = [value for name, value in state_of.get(id(weight), {}).items() if name != "step"]
+        # The kernel walks memory, whatever the strides. In half precision it would round otherwise than the loop.
+        if weight.dtype not in (torch.float32, torch.float64) or not all(
+            torch.is_tensor(t) and t.layout == torch.strided and t.dtype == weight.dtype and t.is_contiguous()
+            for t in (weight, weight.grad, *moments)
+        ):
+            return group
+    return group | {"fused": True} if all(weight.is_cpu for weight in stepped) else group
 
 
 def refuse_unless_separable(optimizer: Optimizer) -> None:

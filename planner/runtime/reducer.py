@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from planner.runtime.backlog import Backlog
 from planner.runtime.net.peers import Peers
 
 Bucket = Mapping[str, Any]
@@ -19,31 +20,41 @@ Bucket = Mapping[str, Any]
 class Reducer:
     """Every worker takes its buckets in one order, so none waits for another in a circle."""
 
-    def __init__(self, buckets: Sequence[Bucket], weights: Mapping[str, torch.Tensor], peers: Peers, call: int) -> None:
-        self._buckets, self._weights, self._peers, self._call = buckets, weights, peers, call
+    def __init__(
+        self, order: Mapping[str, Any], weights: Mapping[str, torch.Tensor], backlog: Backlog, peers: Peers
+    ) -> None:
+        self._buckets: Sequence[Bucket] = order["buckets"]
+        self._weights, self._backlog, self._peers, self._call = weights, backlog, peers, order["call"]
+        self._keys = {id(weights[key]): key for bucket in self._buckets for key, _, _ in bucket["pieces"]}
         self._changed = threading.Condition()
         self._ready: set[str] = set()
         self._all_ready = self._cancelled = False
         self._error: BaseException | None = None
-        self._hooks: list[Any] = []
+        self._hooks: list[tuple[Any, Any]] = []
         self.started_s: float | None = None
         self._thread = threading.Thread(target=self._run, name="reducer", daemon=True)
 
     def start(self) -> None:
         """Call this before the worker's last backward, or in its place."""
-        for key in {key for bucket in self._buckets for key, _, _ in bucket["pieces"]}:
-            self._hooks.append(self._weights[key].register_post_accumulate_grad_hook(partial(self._mark, key)))
+        for key in self._keys.values():
+            weight = self._weights[key]
+            # Unlike a hook on the tensor, one on its accumulator also runs where the backlog took the gradient.
+            with torch.enable_grad():
+                accumulator: Any = weight.view_as(weight).grad_fn.next_functions[0][0]  # type: ignore[union-attr]
+            self._hooks.append((accumulator, accumulator.register_hook(partial(self.offer, weight))))
         self._thread.start()
 
-    def _mark(self, key: str, _: torch.Tensor) -> None:
-        with self._changed:
-            self._ready.add(key)
-            self._changed.notify()
+    def offer(self, weight: torch.Tensor, *_: object) -> None:
+        """Autograd has added all that it will to this weight's gradient."""
+        if id(weight) in self._keys and not self._backlog.owes(weight):
+            with self._changed:
+                self._ready.add(self._keys[id(weight)])
+                self._changed.notify()
 
     def finish(self, *, cancel: bool = False) -> None:
         """The thread waits for nothing but peers, and those waits end with any fault or abort."""
-        for hook in self._hooks:
-            hook.remove()
+        while self._hooks:
+            self._hooks.pop()[1].remove()
         with self._changed:
             self._all_ready, self._cancelled = True, cancel
             self._changed.notify()
@@ -78,12 +89,14 @@ class Reducer:
         pieces = bucket["pieces"]
         lengths = [stop - start for _, start, stop in pieces]
         # A count for each piece travels along: a gradient that nobody has must stay None, not become zero.
-        flat = torch.zeros(sum(lengths) + len(pieces), dtype=self._weights[pieces[0][0]].dtype)
+        flat = self._weights[pieces[0][0]].new_empty(sum(lengths) + len(pieces))
         *segments, counts = flat.split([*lengths, len(pieces)])
         for position, (key, start, stop) in enumerate(pieces):
-            if self._weights[key].grad is not None:
+            if self._weights[key].grad is None:
+                segments[position].zero_()
+            else:
                 segments[position].copy_(self._flat_gradient(key)[start:stop])
-                counts[position] = 1
+        counts.copy_(torch.tensor([self._weights[key].grad is not None for key, _, _ in pieces]))
         parts = flat.tensor_split(bucket["parts"])
         for kind, peer, part in bucket["steps"]:
             tag = ("sum", self._call, bucket["index"], part)
@@ -92,7 +105,9 @@ class Reducer:
             if kind == "send":
                 self._peers.send(peer, tag, parts[part])
             else:
-                (parts[part].add_ if kind == "add" else parts[part].copy_)(self._peers.receive(peer, tag))
+                (parts[part].add_ if kind == "add" else parts[part].copy_)(
+                    self._peers.receive(peer, tag).to(flat.device)
+                )
         for (key, start, stop), segment, count in zip(pieces, segments, counts.tolist(), strict=True):
             if count and not self._cancelled:
                 self._flat_gradient(key)[start:stop].copy_(segment)

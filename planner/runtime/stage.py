@@ -12,6 +12,7 @@ from planner.program.interpret import Draws, Interpreter, autocast
 from planner.program.model import Stage
 from planner.program.nested import map_tensors
 from planner.program.operators import MayImport, anything
+from planner.runtime.backlog import Backlog, separable_operators
 
 Values = dict[str, Any]
 
@@ -23,6 +24,7 @@ class Activation:
     inputs: Values
     weights: Values
     draws: Draws
+    backlog: Backlog | None
     outputs: Values | None = None
     """None where the backward has to compute them again."""
 
@@ -39,6 +41,7 @@ class LoadedStage:
         self.stage, self.device, self._precision = stage, device, precision
         self._constants = {name: constants[name].to(device) for name in stage.constants}
         self._interpreter = Interpreter(stage.graph, device, may_import)
+        self.separable = separable_operators(stage)
 
     def with_buffers_copied(self, weights: Values) -> Values:
         """For a run that must not move BatchNorm's statistics, or any other buffer."""
@@ -47,26 +50,34 @@ class LoadedStage:
     def _run(self, activation: Activation) -> Values:
         inputs = activation.inputs
         copies = {name: inputs[name].clone() for name in self.stage.overwrites if name in inputs}
+        values, backlog = {**self._constants, **activation.weights, **inputs, **copies}, activation.backlog
         with autocast(self.device, self._precision):
-            return self._interpreter.run(
-                {**self._constants, **activation.weights, **inputs, **copies}, activation.draws
-            )
+            return self._interpreter.run(values, activation.draws, backlog.operators() if backlog else None)
 
     def forward(
-        self, inputs: Values, weights: Values, draws: Draws, *, train: bool, recompute: bool = False
+        self,
+        inputs: Values,
+        weights: Values,
+        draws: Draws,
+        *,
+        train: bool,
+        recompute: bool = False,
+        backlog: Backlog | None = None,
     ) -> tuple[Values, Activation]:
         inputs = map_tensors(lambda tensor: tensor.to(self.device).detach(), inputs)
         if train:
             for name in self.stage.differentiable:
                 inputs[name].requires_grad_()
-        activation = Activation(inputs, weights, draws)
-        later = Activation(inputs, self.with_buffers_copied(weights), draws) if recompute else activation
+        activation = Activation(inputs, weights, draws, backlog)
+        later = Activation(inputs, self.with_buffers_copied(weights), draws, backlog) if recompute else activation
         with torch.set_grad_enabled(train and not recompute):
             activation.outputs = outputs = self._run(activation)
         return map_tensors(torch.Tensor.detach, outputs), later
 
     def backward(self, activation: Activation, gradients: list[tuple[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
-        """Adds to the weights' `.grad`, and returns the gradients of the inputs that got one."""
+        """Adds to the weights' `.grad` or to the backlog, and returns the gradients of the inputs that got one."""
+        if activation.backlog:
+            activation.backlog.begin_backward()
         if not gradients:
             return {}
         with torch.enable_grad():

@@ -13,6 +13,7 @@ from planner.program.interpret import Draws, Interpreter, autocast
 from planner.program.model import Stage, decode
 from planner.program.nested import map_tensors
 from planner.program.operators import MayImport, anything
+from planner.runtime.backlog import Backlog
 from planner.runtime.settings import apply_settings, current_settings
 from planner.runtime.stage import Activation, LoadedStage, Values
 
@@ -33,22 +34,33 @@ class Trial:
     """`request` has the layer as a stage, the values that are `given`, the dtype and shape of each one to be
     `made_up`, and a graph that `prepares` what an earlier layer of the same stage would have computed."""
 
-    def __init__(self, request: Mapping[str, Any], device: torch.device, may_import: MayImport) -> None:
+    def __init__(
+        self,
+        request: Mapping[str, Any],
+        device: torch.device,
+        may_import: MayImport,
+        known: dict[Any, torch.Tensor] | None = None,
+    ) -> None:
+        """Trials with one `known` share their made-up weights."""
+        known = {} if known is None else known
         stage = decode(Stage, request["stage"])
         self.train: bool = request["train"]
         self.loaded = LoadedStage(stage, {}, request["autocast"], device, may_import)
         values = map_tensors(lambda tensor: tensor.to(device).clone(), dict(request["given"]))
         for name, (dtype, shape) in request["made_up"].items():
             fan_in = shape[-1] if name in stage.weights and len(shape) > 1 else 1
-            values[name] = made_up(shape, dtype, device, max(fan_in, 1) ** -0.5)
+            layout = name, dtype, *shape
+            values[name] = known[layout] if layout in known else made_up(shape, dtype, device, max(fan_in, 1) ** -0.5)
+            if name in stage.weights:
+                known[layout] = values[name]
         with torch.no_grad(), autocast(device, request["autocast"]):
             values |= Interpreter(decode(Graph, request["prepares"]), device, may_import).run(values)
         self.weights = {name: values[name].requires_grad_(name in request["trainable"]) for name in stage.weights}
         self.inputs = {name: values[name] for name in (*stage.feeds, *stage.receives)}
         self._seeds: list[tuple[str, torch.Tensor]] | None = None
 
-    def forward(self) -> tuple[Values, Activation]:
-        return self.loaded.forward(self.inputs, self.weights, Draws(0, 0), train=self.train)
+    def forward(self, backlog: Backlog | None = None) -> tuple[Values, Activation]:
+        return self.loaded.forward(self.inputs, self.weights, Draws(0, 0), train=self.train, backlog=backlog)
 
     def seeds(self, activation: Activation) -> list[tuple[str, torch.Tensor]]:
         if self._seeds is None:
@@ -56,6 +68,20 @@ class Trial:
             roots = [(name, value) for name, value in outputs if torch.is_tensor(value) and value.requires_grad]
             self._seeds = [(name, made_up(list(root.shape), root.dtype, root.device)) for name, root in roots]
         return self._seeds
+
+
+def idle_request() -> dict[str, Any]:
+    """For a layer that does next to nothing, and so shows what a call costs by itself."""
+    graph = {"nodes": [{"name": "y", "op": "aten.neg.default", "args": [{"ref": "x"}]}], "outputs": ["y"]}
+    return {
+        "stage": {"graph": graph, "receives": ["x"], "sends": ["y"], "differentiable": ["x"]},
+        "prepares": {},
+        "given": {},
+        "made_up": {"x": (torch.float32, [1])},
+        "trainable": [],
+        "train": True,
+        "autocast": None,
+    }
 
 
 def sketch(request: Mapping[str, Any], device: torch.device, may_import: MayImport = anything) -> Values | str:

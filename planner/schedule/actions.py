@@ -12,6 +12,8 @@ Mode = Literal["loss", "outputs", "inference"]
 class Kind(str, Enum):
     FORWARD = "forward"
     BACKWARD = "backward"
+    WEIGHT = "weight"
+    """The weights' gradients that a backward left for later."""
 
 
 class Action(NamedTuple):
@@ -19,7 +21,7 @@ class Action(NamedTuple):
     microbatch: int
 
     def __str__(self) -> str:
-        return f"{'F' if self.kind is Kind.FORWARD else 'B'}{self.microbatch}"
+        return f"{self.kind.name[0]}{self.microbatch}"
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,17 @@ Every stage follows one pattern, set by its window: the number of micro-batches 
 
 GPipe is the window that holds all micro-batches. Windows that never grow along the pipeline cannot deadlock, and a
 replica runs its own part of the stage's order, which only removes waits.
+
+A stage that defers sends its inputs' gradients first, and computes its weights' so many backwards later. The last of
+those run while the stages before it finish, which would be idle time.
+
+    window 1, defer 1   F0 B0 F1 B1 W0 F2 B2 W1 F3 B3 W2 W3
 """
 
 from __future__ import annotations
 
 import heapq
+from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
@@ -42,7 +48,21 @@ def order_stages(stages: Sequence[Stage], schedule: str, microbatches: int, mode
                 actions[owner[index - window]].append(backwards[index - window])
             if index < microbatches:
                 actions[owner[index]].append(forwards[index])
+        if stage.defer is not None:
+            actions |= {name: _deferring(actions[name], stage.defer) for name in stage.devices}
     return Schedule({name: tuple(todo) for name, todo in actions.items()}, tuple(owners))
+
+
+def _deferring(todo: list[Action], lag: int) -> list[Action]:
+    result: list[Action] = []
+    owed: deque[Action] = deque()
+    for action in todo:
+        result.append(action)
+        if action.kind is Kind.BACKWARD:
+            owed.append(Action(Kind.WEIGHT, action.microbatch))
+            if len(owed) > lag:
+                result.append(owed.popleft())
+    return [*result, *owed]
 
 
 def windows(stages: Sequence[Stage], schedule: str, microbatches: int, mode: Mode) -> list[int]:

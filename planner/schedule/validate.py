@@ -26,10 +26,18 @@ def _check_work(schedule: Schedule) -> dict[str, int]:
         for microbatch, name in enumerate(owners):
             if stage_of.setdefault(name, stage) != stage:
                 raise ConfigError(f"{name} has work in stages {stage_of[name]} and {stage}. {_REMEDY}")
-            kinds = Kind if trains else (Kind.FORWARD,)
+            kinds = (Kind.FORWARD, Kind.BACKWARD) if trains else (Kind.FORWARD,)
             wanted.setdefault(name, Counter()).update(Action(kind, microbatch) for kind in kinds)
     for name, work in wanted.items():
         given = Counter(schedule.actions.get(name, ()))
+        if any(action.kind is Kind.WEIGHT for action in given):
+            backwards, weights = (
+                [action.microbatch for action in schedule.actions[name] if action.kind is kind]
+                for kind in (Kind.BACKWARD, Kind.WEIGHT)
+            )
+            if weights != backwards:
+                raise ConfigError(f"{name} does not add its weights' gradients once each, in order. {_REMEDY}")
+            work.update(Action(Kind.WEIGHT, microbatch) for microbatch in weights)
         if missing := work - given:
             raise ConfigError(f"{name} never runs {next(iter(missing))}. {_REMEDY}")
         if extra := given - work:
@@ -49,6 +57,8 @@ def _check_progress(schedule: Schedule, stage_of: dict[str, int]) -> None:
         for action in todo[position[name] :]:
             if action.kind is Kind.FORWARD:
                 needed = (stage - 1, action)
+            elif action.kind is Kind.WEIGHT:
+                needed = (stage, Action(Kind.BACKWARD, action.microbatch))
             else:
                 needed = (stage + 1, action) if stage < last else (stage, Action(Kind.FORWARD, action.microbatch))
             if needed[0] >= 0 and needed not in done:

@@ -64,7 +64,7 @@ class Graph:
         self.problem, self.microbatch_size, fleet = problem, microbatch_size, problem.fleet
         self.formula = Formula(problem.setting, microbatch_size, problem.options.objective)
         self.last, self._paced = len(problem.cuts) - 1, paced
-        self.crossing_bytes = problem.setting.tables.crossing_bytes[problem.cuts]
+        self.crossing_bytes = problem.setting.tables.wire_bytes[problem.cuts]
         self.depth = int(fleet.counts @ fleet.widths)
         """The most devices that a plan can have."""
         self.reach = max(self.depth, min(self.formula.count, self.depth + max(self.depth, 64)) * paced)
@@ -171,7 +171,7 @@ class Graph:
         tie_s = np.zeros(len(allowed))
         for (first, last), least_s in self._least_tie_s.items():
             tie_s[(ranges.start <= first) & (first < ranges.end) & (ranges.end <= last)] += least_s[group]
-        interface_s = (ranges.received_bytes + ranges.sent_bytes) * self._own_rates[group]
+        interface_s = self.crossing_bytes[np.stack(self._spans)].sum(axis=0) * self._own_rates[group]
         count = self.formula.count
         depths = np.arange(self.reach + 1)
         depths = np.clip(depths, 1, count) if problem.windowed else np.full(len(depths), count)

@@ -39,7 +39,7 @@ def find_limit(problem: Problem, layout: Layout, step: Step) -> Limit:
         return Limit(kind="sync", devices=names, text=text)
     count, _ = split_batch(problem.profile, layout.microbatch_size)
     transit_s = sum(e[3] - e[2] for e in step.events if e[1] == "transfer" and e[4] == 0)
-    compute_s = sum(e[3] - e[2] for e in step.events if e[1] in ("forward", "backward") and e[4] == 0)
+    compute_s = sum(e[3] - e[2] for e in step.events if e[1] in ("forward", "backward", "weight") and e[4] == 0)
     idle = f"The busiest device, {name}, computes for {busy_s / total_s:.0%} of the step"
     if len(layout.stages) == 1:
         return Limit(kind="link", devices=(name,), text=f"{idle}, and otherwise waits for messages from the driver.")

@@ -59,7 +59,7 @@ class Problem:
         if not profile.layers:
             raise ConfigError("The profile has no layers. Make it with a model: `planner profile model.py`.")
         kept = tuple(name for name in names if name not in options.exclude)
-        return cls(Setting(profile, cluster, kept), options, admitted)
+        return cls(Setting(profile, cluster, kept, options.compress), options, admitted)
 
     def _pins(self) -> dict[int, str]:
         names = [layer.name for layer in self.profile.layers]
@@ -178,13 +178,20 @@ class Problem:
 
     def stage(self, team: Team, start: int, end: int, recompute: bool) -> Stage:
         shares = team.shares if len(set(team.shares)) > 1 else None
-        return Stage(devices=team.devices, layers=(start, end), recompute=recompute, shares=shares)
+        compress = self.options.compress if end < len(self.profile.layers) else None
+        return Stage(devices=team.devices, layers=(start, end), recompute=recompute, shares=shares, compress=compress)
 
     @property
     def recomputes(self) -> tuple[bool, ...]:
         if self.profile.mode == "inference":
             return (False,)
         return (False, True) if self.options.recompute is None else (self.options.recompute,)
+
+    @cached_property
+    def defers(self) -> bool:
+        """Whether stages may defer, and the profile tells what that would gain."""
+        known = any(any(timing.weight_s or ()) for timing in self.profile.timings)
+        return known and self.options.defer and self.profile.mode != "inference"
 
     def allows(self, layout: Layout) -> bool:
         """Whether the layout keeps to the options. Size and schedule are taken to be among those allowed."""

@@ -1,4 +1,4 @@
-"""The simulator's turn: it sets each candidate's warm-up, nudges its cuts, and picks the plan."""
+"""The simulator's turn: it sets each candidate's warm-up and deferral, nudges its cuts, and picks the plan."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from planner.cost.step import Step
 from planner.errors import ConfigError
 from planner.solve.baselines import actions
 from planner.solve.branch import GAP, Candidate
+from planner.solve.deferral import deferring
 from planner.solve.problem import Problem
 from planner.solve.warmup import deepened
 
@@ -28,6 +29,11 @@ ACTIONS_PER_DEVICE, MOST_ACTIONS, ACTIONS_PER_LAYOUT = 8_000, 160_000, 120
 class Scored(NamedTuple):
     step_s: float
     layout: Layout
+
+
+def _usual(layout: Layout) -> Layout:
+    stages = tuple(stage.model_copy(update={"warmup": None, "defer": None}) for stage in layout.stages)
+    return replace(layout, stages=stages)
 
 
 class Ranking:
@@ -62,6 +68,11 @@ class Ranking:
         if self.problem.options.objective == "bottleneck":
             return best
         rival = self._nudge(min([*tuned, *plain, *others], key=lambda scored: scored.step_s))
+        if any(stage.defer is not None for stage in rival.layout.stages):
+            # Deferring shortens the bubble, so larger micro-batches may pay than the formula thinks.
+            larger = [size for size in self.problem.sizes if size > rival.layout.microbatch_size][:1]
+            trials = [self.tune(replace(_usual(rival.layout), microbatch_size=size)) for size in larger]
+            rival = min([rival, *map(self._nudge, trials)], key=lambda scored: scored.step_s)
         if rival.step_s < best.step_s * (1 - WORTH_IT) or any(other.step_s < best.step_s for other in plain):
             return rival
         return best
@@ -94,16 +105,17 @@ class Ranking:
         return Step(self.problem.setting, layout)
 
     def tune(self, layout: Layout) -> Scored:
-        """Deepen the warm-up where that hides transfers, or go over to GPipe."""
+        """Deepen the warm-up where that hides transfers, or go over to GPipe; and defer where that fills the bubble."""
         if layout not in self._tuned:
             best = self.score(layout)
             if any(stage.warmup for stage in layout.stages):
                 if best.step_s == math.inf or not self.spent:
-                    usual = tuple(stage.model_copy(update={"warmup": None}) for stage in layout.stages)
-                    other = self.tune(replace(layout, stages=usual))
+                    other = self.tune(_usual(layout))
                     best = other if other.step_s <= best.step_s else best
             elif self.problem.windowed and len(layout.stages) > 1 and best.step_s < math.inf:
                 best = self._deepen(best)
+            if len(layout.stages) > 1 and best.step_s < math.inf and self.problem.defers:
+                best = self._defer(best)
             self._tuned[layout] = best
         return self._tuned[layout]
 
@@ -122,6 +134,26 @@ class Ranking:
             scored = self.score(replace(layout, schedule="gpipe"))
             if scored.step_s < best.step_s * (1 - WORTH_MEMORY):
                 return scored
+        return best
+
+    def _defer(self, best: Scored) -> Scored:
+        for layouts in deferring(self.problem.setting, best.layout):
+            # Each list ends with those that need less memory.
+            trials = (self.score(layout) for layout in layouts if not self.spent)
+            scored = next((trial for trial in trials if trial.step_s < math.inf), best)
+            if scored.step_s < best.step_s * (1 - WORTH_MEMORY):
+                best = scored
+        return best
+
+    def uncompressed(self, best: Scored) -> Scored:
+        """Precision is given up only at the cuts where that saves time."""
+        enough_s = best.step_s * (1 + WORTH_IT)
+        for index, stage in enumerate(best.layout.stages):
+            if stage.compress and not self.late:
+                stages = list(best.layout.stages)
+                stages[index] = stage.model_copy(update={"compress": None})
+                scored = self.score(replace(best.layout, stages=tuple(stages)))
+                best = scored if scored.step_s <= enough_s else best
         return best
 
     def _nudge(self, best: Scored) -> Scored:

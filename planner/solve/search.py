@@ -70,7 +70,8 @@ def solve(
         best = fastest
         unused, fastest = explain_unused(problem, best, ranking)
 
-    layout, step = best.layout, ranking.step(best.layout)
+    layout = ranking.uncompressed(best).layout if chosen.objective == "step" else best.layout
+    step = ranking.step(layout)
     plan = Plan(
         microbatch_size=layout.microbatch_size,
         schedule=layout.schedule,

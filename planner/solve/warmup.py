@@ -43,9 +43,9 @@ def deepened(setting: Setting, layout: Layout, period_s: float, spare: int) -> I
 
 def _round_trips(setting: Setting, layout: Layout) -> Iterator[float]:
     net, (_, size) = setting.network, split_batch(setting.profile, layout.microbatch_size)
-    for earlier, later in pairwise(layout.stages):
+    for (earlier, later), sent_bytes in zip(pairwise(layout.stages), setting.sent_bytes(layout), strict=True):
         one, other = ([net.index[name] for name in stage.devices] for stage in (earlier, later))
-        nbytes = setting.tables.crossing_bytes[later.layers[0]] * size
+        nbytes = sent_bytes * size
         ways = (np.ix_(one, other), np.ix_(other, one))
         yield sum(float((net.latency_s[way] + nbytes * net.byte_s[way]).max()) for way in ways)
 

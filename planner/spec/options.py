@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, PositiveFloat, ValidationError
 
 from planner.errors import ConfigError
+from planner.spec.compression import Compression
 from planner.spec.files import Record
 
 
@@ -42,6 +43,8 @@ _WANTED = {
     "pin": "a dict from a layer's name or index to a device's name, such as {'lm_head': 'desk'}",
     "exclude": "a list of device names",
     "recompute": "True or False",
+    "defer": "True or False",
+    "compress": "'bf16' or 'int8'",
 }
 
 
@@ -63,6 +66,10 @@ class Options(Record):
     """From a layer's name, a module prefix or an index to the device that alone runs it."""
     exclude: Annotated[tuple[str, ...], BeforeValidator(_several)] = ()
     recompute: bool | None = None
+    defer: bool = True
+    """Whether a stage may leave its weights' gradients for later."""
+    compress: Compression | None = None
+    """Allows this loss of precision at the cuts where it saves time."""
 
     @classmethod
     def of(cls, **options: Any) -> Options:

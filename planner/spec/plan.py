@@ -8,6 +8,7 @@ from typing import Literal
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from planner.spec.cluster import Cluster
+from planner.spec.compression import Compression
 from planner.spec.files import Document, Record
 from planner.spec.options import Objective, Options
 from planner.spec.profile import Profile
@@ -26,6 +27,10 @@ class Stage(Record):
     warmup: PositiveInt | None = None
     """Under 1F1B, the micro-batches that the stage, all replicas together, has in flight. By default one for each
     device from here to the pipeline's end, and 1 on the last stage. It is raised to that of any later stage."""
+    defer: NonNegativeInt | None = None
+    """Split each backward, and compute the weights' gradients this many backwards after the inputs'."""
+    compress: Compression | None = None
+    """For what the stage sends to the next, and the gradients that come back. It changes the result."""
 
 
 class StageCost(Record):

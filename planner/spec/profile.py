@@ -26,6 +26,12 @@ class Layer(Record):
     """Outputs that this layer returns to the driver."""
     computed_bytes_per_sample: NonNegativeFloat = 0
     """All values that the layer computes. It tells how memory scales to a batch of another shape."""
+    deferred_bytes_per_sample: NonNegativeFloat | None = None
+    """What its weights' gradients need while they wait. By default as much as it saves."""
+    output_floats_per_sample: NonNegativeFloat | None = None
+    """How many floating-point numbers cross the cut, which compression could shrink. By default all, as float32."""
+    output_exact_bytes_per_sample: NonNegativeFloat = 0
+    """The other bytes that cross it."""
     replicable: bool = True
     """False where the layer updates buffers, which only one device can do in order."""
     anchor: str | None = None
@@ -48,12 +54,21 @@ class Timing(Record):
     microbatch_size: PositiveInt
     forward_s: tuple[NonNegativeFloat, ...]
     backward_s: tuple[NonNegativeFloat, ...]
+    weight_s: tuple[NonNegativeFloat, ...] | None = None
+    """The part of `backward_s` that can be deferred."""
+    call_s: NonNegativeFloat = 0
+    """What each forward and each backward of a stage takes besides its layers."""
     optimizer_s: tuple[NonNegativeFloat, ...] | None = None
     """One optimizer step over the layer's trainable parameters, shared ones included."""
     temporary_bytes: tuple[NonNegativeInt, ...] | None = None
     """The most that the layer needs while it runs, beyond its weights, their gradients and what it saves."""
     unfit: tuple[NonNegativeInt, ...] = ()
     """Layers that this kind cannot run at this size, for lack of memory or of an operator. Their times mean nothing."""
+
+    def slowed(self, factor: float) -> Timing:
+        rows = {name: getattr(self, name) for name in ("forward_s", "backward_s", "weight_s", "optimizer_s")}
+        scaled = {name: row and tuple(seconds * factor for seconds in row) for name, row in rows.items()}
+        return self.model_copy(update=scaled | {"call_s": self.call_s * factor})
 
 
 class MeasuredDevice(Record):
@@ -103,7 +118,7 @@ class Profile(Document):
             if (timing.kind, timing.microbatch_size) in seen:
                 raise ValueError(f"{where} is given twice. Remove one")
             seen.add((timing.kind, timing.microbatch_size))
-            for field in ("forward_s", "backward_s", "optimizer_s", "temporary_bytes"):
+            for field in ("forward_s", "backward_s", "weight_s", "optimizer_s", "temporary_bytes"):
                 values = getattr(timing, field)
                 if values is not None and len(values) != count:
                     raise ValueError(f"{where} has {len(values)} values of {field} for {count} layers. Give one each")

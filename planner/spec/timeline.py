@@ -13,7 +13,8 @@ from planner.spec.files import Document, Record, write_text
 
 class Event(Record):
     device: str
-    kind: Literal["forward", "backward", "transfer", "sync", "optimizer"]
+    kind: Literal["forward", "backward", "weight", "transfer", "sync", "optimizer"]
+    """`weight` is the part of a backward that a stage deferred."""
     start_s: float
     end_s: float
     microbatch: int | None = None

@@ -14,7 +14,8 @@ from planner.capture.capture import capture, reason_not_to_compare
 from planner.capture.check import weights_of
 from planner.capture.export import call_of
 from planner.errors import warn
-from planner.profiling.profiler import Progress, measure_cluster, unmeasured
+from planner.profiling.profiler import measure_cluster, unmeasured
+from planner.profiling.timing import Progress
 from planner.profiling.work import count_work
 from planner.runtime.commands import Commands
 from planner.runtime.net.session import Session

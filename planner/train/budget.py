@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from planner.cost.memory import memory_excess
+from planner.cost.memory import memory_excess, thrifty
 from planner.errors import CaptureError, InfeasibleError
 from planner.schedule.actions import Mode
 from planner.spec.plan import Plan
 from planner.spec.profile import Profile
 from planner.spec.units import format_bytes
 from planner.train.variants import Variant
+
+_MEASURED = ("saved_bytes_per_sample", "deferred_bytes_per_sample")
 
 
 class Fit(NamedTuple):
@@ -34,7 +36,7 @@ def _scaled(
     if not trains:  # The optimizer's state stays on the workers all the same.
         described = [{k: v for k, v in new.items() if k.endswith("_per_sample")} for new in described]
     scaled = [
-        layer.model_copy(update=new | {"saved_bytes_per_sample": layer.saved_bytes_per_sample * factor})
+        layer.model_copy(update=new | {name: (was := getattr(layer, name)) and was * factor for name in _MEASURED})
         for layer, new, factor in zip(old.layers, described, factors, strict=True)
     ]
     timings = [
@@ -60,9 +62,7 @@ def fit(
     profile = _scaled(plan, variant, symbols, unwanted, trains=trains)
     if accumulating and trains:  # The gradients so far stand beside the pending ones.
         profile = profile.model_copy(update={"optimizer_state_ratio": profile.optimizer_state_ratio + 1})
-    recomputing = plan.model_copy(
-        update={"stages": tuple(s.model_copy(update={"recompute": True}) for s in plan.stages)}
-    )
+    recomputing = thrifty(plan)
     ways: list[tuple[Mode, Mode, bool]] = [(mode, mode, False), *([(mode, mode, True)] if trains else [])]
     if mode == "outputs" and not variant.whole.stateful:
         ways += [("inference", "loss", False), ("inference", "loss", True)]

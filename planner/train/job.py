@@ -18,7 +18,7 @@ from planner.capture.capture import capture, reason_not_to_compare
 from planner.capture.check import weights_of
 from planner.capture.export import Call, call_of
 from planner.errors import ConfigError, WorkerError, warn
-from planner.profiling.profiler import Progress
+from planner.profiling.timing import Progress
 from planner.program.batch import Batch, Values
 from planner.runtime.commands import Commands
 from planner.runtime.driver import Outcome, Pieces, Work

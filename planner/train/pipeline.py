@@ -14,7 +14,7 @@ from torch import nn
 from planner.capture.check import weights_of
 from planner.capture.state import Unwatched
 from planner.errors import ConfigError
-from planner.profiling.profiler import Progress
+from planner.profiling.timing import Progress
 from planner.runtime.optimizers import refuse_unless_separable
 from planner.spec.cluster import Cluster
 from planner.spec.options import Options

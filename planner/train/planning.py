@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 from planner.errors import CaptureError, ConfigError, InfeasibleError
-from planner.profiling.profiler import Progress, Subject, measure, model_digest
+from planner.profiling.profiler import Subject, measure, model_digest
 from planner.profiling.proof import Prover
+from planner.profiling.timing import Progress
 from planner.runtime import optimizers
 from planner.runtime.commands import Commands
 from planner.solve.search import solve

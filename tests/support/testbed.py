@@ -135,12 +135,12 @@ class Testbed:
             raise RuntimeError(f"The command on {name} exited with {process.returncode}:\n{output}{errors}")
         return output
 
-    def start_workers(self, names=None, **device_fields):
+    def start_workers(self, names=None, *, options=(), **device_fields):
         """Start a worker on each host, listening on the host's name. Returns the path of their cluster.json."""
         names = list(names or self.hosts)
         for name in names:
-            options = ("--cache-dir", str(self.folder / f"{name}.cache"))
-            self.workers[name] = Worker(self.key, host=name, port=PORT, prefix=self.prefix(name), options=options)
+            flags = ("--cache-dir", str(self.folder / f"{name}.cache"), *options)
+            self.workers[name] = Worker(self.key, host=name, port=PORT, prefix=self.prefix(name), options=flags)
             self._cleanup.callback(self.workers[name].kill)
         with self.unthrottled():
             for name in names:

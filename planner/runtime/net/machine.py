@@ -22,6 +22,7 @@ from planner.errors import ConfigError
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def choose_device(text: str | None) -> torch.device:
@@ -85,6 +86,13 @@ def usable_cores() -> int:
         if all(word.isdigit() for word in words):
             counts.append(math.ceil(int(words[0]) / int(words[1])))
     return max(1, min(counts))
+
+
+def keep_freed_memory() -> None:
+    """glibc gives large blocks back to the system at once, and every step would pay a page fault for each 4 KiB."""
+    if platform.libc_ver()[0] == "glibc":
+        for setting, value in ((_M_MMAP_THRESHOLD, 2**25), (_M_TRIM_THRESHOLD, 2**31 - 1)):
+            ctypes.CDLL(None).mallopt(setting, value)
 
 
 def release_memory() -> None:

@@ -154,6 +154,7 @@ def _serve(settings: Settings, parent: IO[str]) -> NoReturn:
     from planner.runtime.net.server import Server
 
     device = machine.choose_device(settings.device)
+    machine.keep_freed_memory()
     # Cutting and joining chunks needs the interpreter lock, which a computing thread would keep for 5 ms at a time.
     sys.setswitchinterval(0.0005)
     # What is loaded by now stays for good, and collections between jobs need not walk it.

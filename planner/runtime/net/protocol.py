@@ -16,7 +16,7 @@ from pydantic import Field
 
 from planner.spec.files import Record
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 JOB_MODULE = "planner.runtime.job"
 
 

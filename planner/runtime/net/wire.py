@@ -106,10 +106,7 @@ class Encoded:
         if tensor.dim() > MAX_DIMENSIONS:
             raise WireError(f"A tensor has {tensor.dim()} dimensions, and the limit is {MAX_DIMENSIONS}. Reshape it.")
         self._reserve(tensor.numel() * tensor.element_size())
-        tensor = tensor.detach().resolve_conj().resolve_neg()
-        if not _is_dense(tensor.shape, tensor.stride()):
-            tensor = tensor.contiguous()
-        tensor = tensor.cpu()
+        tensor = dense(tensor).cpu()
         if tensor.numel():
             _memory(tensor)
             self._blobs.append(tensor)
@@ -125,6 +122,12 @@ def _check_size(what: str, size: int, limit: int) -> None:
     if size > limit:
         amount = format_bytes(size) if size < _MAX_INT else "too much"
         raise WireError(f"{what} takes {amount}, and the limit is {format_bytes(limit)}. Send it in parts.")
+
+
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    """The same values in one run of memory, with the same strides if they already are."""
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    return tensor if _is_dense(tensor.shape, tensor.stride()) else tensor.contiguous()
 
 
 def _is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:

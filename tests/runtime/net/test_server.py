@@ -94,7 +94,7 @@ def test_malformed_messages_get_an_error_and_the_worker_lives_on(workers, key, c
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"protocol": 2}, "speaks protocol 1, and the caller 2"),
+        ({"protocol": 1}, "speaks protocol 2, and the caller 1"),
         ({"job_module": "os"}, "may not import os"),
         ({"device": "cuda:99"}, "There is no cuda:99"),
         ({"role": "peer"}, "is not w0 of this job"),

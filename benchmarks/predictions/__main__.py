@@ -1,0 +1,77 @@
+"""Compares predicted with measured step time and peak memory, on the test bed, which needs root. Prints Markdown.
+
+python -m benchmarks.predictions [WORKLOAD:BED:WAY,WAY ...] [--record FOLDER]
+"""
+
+import argparse
+import json
+import statistics
+import sys
+from pathlib import Path
+
+from benchmarks.speed.beds import hosts_of
+from tests.support.testbed import Testbed
+
+CASES = [
+    "gpt:equal:free,capped,replicas",
+    "gpt:uneven:free,recompute",
+    "gpt:four:free",
+    "gpt:wan:free,1f1b",
+    "cnn:equal:free,1f1b,capped",
+    "cnn:uneven:free,replicas",
+    "cnn:four:free",
+    "cnn:wan:free",
+    "albert:equal:free,1f1b",
+    "albert:uneven:free",
+    "albert:four:free",
+    "albert:wan:free,capped",
+]
+
+
+def run(case):
+    workload, bed_name, ways = case.split(":")
+    with Testbed(hosts_of(bed_name)) as bed:
+        cluster = bed.start_workers(options=("--allow-import", "benchmarks"))
+        command = [sys.executable, "-m", "benchmarks.predictions.driver", workload, cluster, *ways.split(",")]
+        lines = bed.run("a", command, timeout_s=900, env={"PLANNER_CACHE_DIR": str(bed.folder)}).splitlines()
+    return {(workload, bed_name, way): json.loads(line) for way, line in zip(ways.split(","), lines, strict=True)}
+
+
+def shape(plan):
+    stages = " → ".join("+".join(stage["devices"]) for stage in plan["stages"])
+    return f"{stages}, size {plan['microbatch_size']}"
+
+
+def summary(name, errors):
+    sizes = [abs(error) for error in errors]
+    return f"{name}: median {statistics.median(sizes):.1%}, worst {max(sizes):.1%}, mean signed {statistics.mean(errors):+.1%}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=CASES)
+    parser.add_argument("--record", type=Path, help="write each plan and measured step here, for `planner report`")
+    options = parser.parse_args()
+    columns = ["Case", "Plan", "Predicted", "Measured", "Error", "Spread of the steps", "Error of each peak"]
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+    times, spreads, peaks, over = [], [], [], 0
+    for case in options.cases:
+        for name, facts in run(case).items():
+            predicted, step_s = facts["plan"]["predicted"], statistics.median(facts["steps_s"])
+            times.append(predicted["step_s"] / step_s - 1)
+            spreads.append((max(facts["steps_s"]) - min(facts["steps_s"])) / step_s)
+            own = [nbytes / facts["memory_bytes"][device] - 1 for device, nbytes in predicted["memory_bytes"].items()]
+            peaks += own
+            over += any(facts["memory_bytes"][device] > cap for device, cap in predicted["offered_bytes"].items())
+            cells = [" ".join(name), shape(facts["plan"]), f"{predicted['step_s']:.2f}", f"{step_s:.2f}"]
+            cells += [f"{times[-1]:+.1%}", f"{spreads[-1]:.0%}", " ".join(f"{error:+.0%}" for error in own)]
+            print(f"| {' | '.join(cells)} |", flush=True)
+            for part in ("plan", "timeline") if options.record else ():
+                (options.record / "-".join(name)).mkdir(parents=True, exist_ok=True)
+                (options.record / "-".join(name) / f"{part}.json").write_text(json.dumps(facts[part]))
+    print(f"\n{len(times)} plans, {over} over a cap. {summary('Step time', times)}. {summary('Peak memory', peaks)}.")
+    print(f"The slowest and the fastest of a plan's steps differ by {statistics.median(spreads):.0%} at the median.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""Runs on the bed's first host: `python -m benchmarks.predictions.driver WORKLOAD CLUSTER WAY...`. A line for each way."""
+
+import functools
+import json
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+import planner
+from benchmarks.predictions import watched_job
+from benchmarks.speed import workloads
+from planner.runtime.net.session import Session
+
+WAYS = {
+    "free": {},
+    "1f1b": {"max_replicas": 1, "use_all_devices": True, "defer": False},
+    "replicas": {"stages": 1, "use_all_devices": True},
+    "recompute": {"max_replicas": 1, "use_all_devices": True, "recompute": True},
+    "capped": {},
+}
+CAP = 0.7
+"""Under `capped`, each device offers this part of what the fullest took in the plan before."""
+
+
+def run(workload, cluster, options):
+    units, *batch = workloads.build(workload)
+    model = workloads.WithLoss(units)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    pipe, steps_s = planner.parallelize(model, optimizer, cluster, **options), []
+    for _ in range(watched_job.TIMED_STEPS + 1):
+        timeline = pipe.timeline() if steps_s else None
+        began_s = time.perf_counter()
+        optimizer.zero_grad()
+        model(*batch).backward()
+        optimizer.step()
+        steps_s.append(time.perf_counter() - began_s)
+    facts = {"plan": pipe.plan.model_dump(mode="json"), "timeline": timeline.model_dump(mode="json")}
+    facts |= {"steps_s": steps_s[2:-1], "memory_bytes": pipe.timeline().memory_bytes}
+    pipe._job.engine.close()  # Nobody needs the weights home.
+    return facts
+
+
+def main(workload, path, *ways):
+    torch.set_num_threads(1)
+    Session.open = functools.partial(Session.open, job_module=watched_job.__name__)
+    cluster, facts = json.loads(Path(path).read_text()), None
+    cluster["key"] = str(Path(path).with_name(cluster["key"]))
+    for way in ways:
+        cap = {"memory": int(CAP * max(facts["memory_bytes"].values()))} if way == "capped" else {}
+        facts = run(workload, cluster | {"devices": [device | cap for device in cluster["devices"]]}, WAYS[way])
+        print(json.dumps(facts), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,208 @@
+"""Takes the gradients of matrix and convolution weights out of autograd's backward.
+
+The stage before waits only for the gradients of the inputs, so those of the weights can be computed later, in time that
+would be idle. And a product that is added straight into `.grad` needs no temporary of the weight's size.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from planner.errors import CaptureError
+from planner.program.graph import Node, references
+from planner.program.model import Stage
+from planner.program.operators import resolve
+
+_WORTH_FUSING_BYTES = 2**18
+"""Below this, a call into Python costs more than the temporary that it saves."""
+_WEIGHT_POSITION = {"aten.linear.default": 1, "aten.addmm.default": 2, "aten.conv2d.default": 1}
+
+
+class Piece(NamedTuple):
+    """One operator's part of a weight's gradient."""
+
+    add: Callable[[Tensor, Tensor, Tensor], None]
+    weight: Tensor
+    x: Tensor
+    gradient: Tensor
+    version: int
+
+
+class Separable(NamedTuple):
+    """An operator whose backward can be taken apart."""
+
+    node: Node
+    plain: Callable[..., Tensor]
+    weight: str
+    may_wait: bool
+    """False if autograd adds to the weight by itself too, so that how it rounds would depend on the plan."""
+
+
+def separable_operators(stage: Stage) -> list[Separable]:
+    weights = {node.name: _weight_of(node, stage) for node in stage.graph.nodes}
+    mixed = {name for node in stage.graph.nodes for name in node.reads if name != weights[node.name]}
+    return [
+        Separable(node, resolve(node), weight, weight not in mixed)
+        for node in stage.graph.nodes
+        if (weight := weights[node.name])
+    ]
+
+
+class Backlog:
+    """The pieces that backwards have left, oldest first. Each weight gets its own in the order of the micro-batches."""
+
+    def __init__(self, separable: Sequence[Separable], *, defers: bool) -> None:
+        """Unless it `defers`, each piece is added at once."""
+        self._separable, self._defers = separable, defers
+        self._pieces: deque[list[Piece]] = deque()
+        self._owed: Counter[int] = Counter()
+
+    def operators(self) -> dict[str, Callable[..., Tensor]]:
+        """What to call in place of some nodes' own operators."""
+        return {
+            node.name: partial(self._call, node.op, plain, self._defers and may_wait)
+            for node, plain, _, may_wait in self._separable
+        }
+
+    def begin_backward(self) -> None:
+        if self._defers:
+            self._pieces.append([])
+
+    def owes(self, weight: Tensor) -> bool:
+        return self._owed[id(weight)] > 0
+
+    def held(self) -> list[Tensor]:
+        return [tensor for pieces in self._pieces for piece in pieces for tensor in (piece.x, piece.gradient)]
+
+    def settle_oldest(self) -> Iterator[Tensor]:
+        """Add the pieces of one backward, and yield each weight that is then owed nothing."""
+        pieces = self._pieces.popleft()[::-1]
+        while pieces:
+            piece = pieces.pop()
+            _add(piece)
+            self._owed[id(piece.weight)] -= 1
+            if not self.owes(piece.weight):
+                yield piece.weight
+
+    def _take(self, later: bool, add: Callable[..., None], weight: Tensor, x: Tensor, gradient: Tensor) -> None:
+        piece = Piece(add, weight, x.detach(), gradient, x._version + gradient._version)
+        if later:
+            self._pieces[-1].append(piece)
+            self._owed[id(weight)] += 1
+        else:
+            _add(piece)
+
+    def _call(self, op: str, plain: Callable[..., Tensor], later: bool, *args: Any) -> Tensor:
+        position = _WEIGHT_POSITION[op]
+        x, weight = args[position - 1 : position + 1]
+        convolves = op == "aten.conv2d.default"
+        worth_it = later or (not convolves and weight.nbytes >= _WORTH_FUSING_BYTES)
+        if not (worth_it and weight.requires_grad and torch.is_grad_enabled() and _is_usual(x, weight, convolves)):
+            return plain(*args)
+        take = partial(self._take, later)
+        if convolves:
+            settings = (*args[3:], *([1, 1], [0, 0], [1, 1], 1)[len(args[3:]) :])
+            return _Convolution.apply(take, x, weight, args[2] if len(args) > 2 else None, settings)
+        bias = args[0] if position == 2 else args[2] if len(args) > 2 else None
+        if bias is not None and bias.shape != (weight.shape[position - 1],):
+            return plain(*args)
+        return _Product.apply(take, x, weight, bias, position == 2)
+
+
+def _weight_of(node: Node, stage: Stage) -> str | None:
+    """The weight of an operator whose backward can be taken apart."""
+    position = _WEIGHT_POSITION.get(node.op)
+    if position is None or node.kwargs or position >= len(node.args):
+        return None
+    name = next(references(node.args[position]), None)
+    alone = list(references(node.args)).count(name or "") == 1
+    return name if alone and name in stage.weights and name not in stage.overwrites else None
+
+
+def _is_usual(x: Tensor, weight: Tensor, convolves: bool) -> bool:
+    shaped = x.dim() == weight.dim() == 4 if convolves else x.dim() >= 2 and weight.dim() == 2
+    return shaped and weight.is_floating_point() and x.layout == torch.strided and x.numel() > 0
+
+
+def _add(piece: Piece) -> None:
+    if piece.x._version + piece.gradient._version != piece.version:
+        raise CaptureError("A value was overwritten before its weight's gradient was computed. Pass `defer=False`.")
+    with torch.no_grad():
+        piece.add(piece.weight, piece.x.to(piece.gradient.dtype), piece.gradient)
+
+
+def _accumulate(weight: Tensor, gradient: Tensor) -> None:
+    if weight.grad is None or weight.grad.is_sparse:
+        if (gradient.dtype, gradient.stride()) != (weight.dtype, weight.stride()):
+            gradient = torch.empty_like(weight).copy_(gradient)
+        weight.grad = gradient if weight.grad is None else gradient.add_(weight.grad)
+    else:
+        weight.grad.add_(gradient)
+
+
+def _add_product(transposed: bool, weight: Tensor, x: Tensor, gradient: Tensor) -> None:
+    rows = x.reshape(-1, x.shape[-1])
+    left, right = (rows.t(), gradient) if transposed else (gradient.t(), rows)
+    if weight.grad is not None and not weight.grad.is_sparse and weight.dtype == gradient.dtype:
+        weight.grad.addmm_(left, right)
+    else:
+        _accumulate(weight, left @ right)
+
+
+class _Product(torch.autograd.Function):
+    """`linear`, or with a `transposed` weight `addmm`. Under autocast the gradient has the dtype that was computed in,
+    and autograd casts what is returned."""
+
+    @staticmethod
+    def forward(ctx: Any, take: Any, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
+        output = torch.nn.functional.linear(x, weight.t() if transposed else weight, bias)
+        ctx.save_for_backward(x.to(output.dtype), weight)
+        ctx.take, ctx.weight, ctx.transposed = take, weight, transposed
+        ctx.set_materialize_grads(False)
+        return output.detach()  # A view could not be written to afterwards.
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        if gradient is None:
+            return (None,) * 5
+        x, weight = ctx.saved_tensors
+        rows, (_, for_x, _, for_bias, _) = gradient.reshape(-1, gradient.shape[-1]), ctx.needs_input_grad
+        of_x = (rows @ (weight.t() if ctx.transposed else weight).to(rows.dtype)).view(x.shape) if for_x else None
+        ctx.take(partial(_add_product, ctx.transposed), ctx.weight, x, rows)
+        return None, of_x, None, rows.sum(0) if for_bias else None, None
+
+
+def _convolution_backward(settings: Any, weight: Tensor, x: Tensor, gradient: Tensor, wanted: list[bool]) -> Any:
+    stride, padding, dilation, groups = settings
+    return torch.ops.aten.convolution_backward(
+        gradient, x, weight.to(x.dtype), None, stride, padding, dilation, False, [0, 0], groups, wanted
+    )
+
+
+def _add_convolution(settings: Any, weight: Tensor, x: Tensor, gradient: Tensor) -> None:
+    _accumulate(weight, _convolution_backward(settings, weight, x, gradient, [False, True, False])[1])
+
+
+class _Convolution(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, take: Any, x: Tensor, weight: Tensor, bias: Tensor | None, settings: Any) -> Tensor:
+        output = torch.conv2d(x, weight, bias, *settings)
+        ctx.save_for_backward(x.to(output.dtype), weight)
+        ctx.take, ctx.weight, ctx.settings = take, weight, settings
+        ctx.set_materialize_grads(False)
+        return output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        if gradient is None:
+            return (None,) * 5
+        (x, weight), (_, for_x, _, for_bias, _) = ctx.saved_tensors, ctx.needs_input_grad
+        of_x = _convolution_backward(ctx.settings, weight, x, gradient, [True, False, False])[0] if for_x else None
+        ctx.take(partial(_add_convolution, ctx.settings), ctx.weight, x, gradient)
+        return None, of_x, None, gradient.sum((0, 2, 3)) if for_bias else None, None
