@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.speed.beds import hosts_of
+from benchmarks.speed.race import record
 from tests.support.testbed import Testbed
 
 CASES = [
@@ -44,7 +45,7 @@ def shape(plan):
 
 def summary(name, errors):
     sizes = [abs(error) for error in errors]
-    return f"{name}: median {statistics.median(sizes):.1%}, worst {max(sizes):.1%}, mean signed {statistics.mean(errors):+.1%}"
+    return f"{name}: median {statistics.median(sizes):.1%}, worst {max(sizes):.1%}, bias {statistics.mean(errors):+.1%}"
 
 
 def main():
@@ -66,9 +67,8 @@ def main():
             cells = [" ".join(name), shape(facts["plan"]), f"{predicted['step_s']:.2f}", f"{step_s:.2f}"]
             cells += [f"{times[-1]:+.1%}", f"{spreads[-1]:.0%}", " ".join(f"{error:+.0%}" for error in own)]
             print(f"| {' | '.join(cells)} |", flush=True)
-            for part in ("plan", "timeline") if options.record else ():
-                (options.record / "-".join(name)).mkdir(parents=True, exist_ok=True)
-                (options.record / "-".join(name) / f"{part}.json").write_text(json.dumps(facts[part]))
+            if options.record:
+                record(options.record / "-".join(name), facts)
     print(f"\n{len(times)} plans, {over} over a cap. {summary('Step time', times)}. {summary('Peak memory', peaks)}.")
     print(f"The slowest and the fastest of a plan's steps differ by {statistics.median(spreads):.0%} at the median.")
 

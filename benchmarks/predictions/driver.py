@@ -1,4 +1,7 @@
-"""Runs on the bed's first host: `python -m benchmarks.predictions.driver WORKLOAD CLUSTER WAY...`. A line for each way."""
+"""Runs on the bed's first host, and prints a line of JSON for each way to plan.
+
+python -m benchmarks.predictions.driver WORKLOAD CLUSTER WAY...
+"""
 
 import functools
 import json

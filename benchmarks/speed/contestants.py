@@ -88,9 +88,7 @@ def main(workload, rank, size, first_host, cluster):
     @functools.cache
     def prepared(line):
         name, *arguments = json.loads(line)
-        step, facts = makers[name](workload, *arguments)
-        step()
-        return step, facts
+        return makers[name](workload, *arguments)
 
     print(json.dumps({}), flush=True)
     for line in sys.stdin:

@@ -165,9 +165,12 @@ class Testbed:
                 self.throttle(host.name, host.cpus)
 
     def throttle(self, name, cpus):
-        """Change the quota of a host that has one. Slices of 1 ms make it steadily slow, and not fast in fits."""
-        period_us = round(1000 / min(cpus or 1, 1))
-        quota_us = cpus and max(1000, round(cpus * period_us))
+        """Change the quota of a host that has one. Slices of 2 ms make it steadily slow, and not fast in fits.
+
+        The kernel grants less than the quota where the period is near its tick, so whole cores get a long one.
+        """
+        period_us = round(2000 / cpus) if cpus and cpus < 1 else 100_000
+        quota_us = cpus and round(cpus * period_us)
         group = self._cgroup(name)
         if (group / "cpu.max").exists():
             (group / "cpu.max").write_text(f"{quota_us or 'max'} {period_us}")
