@@ -16,6 +16,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 import planner
 from benchmarks.speed import workloads
+from planner.runtime.net.machine import keep_freed_memory
 
 
 def stepper(parameters, forward_and_backward):
@@ -76,6 +77,7 @@ def planned(workload, cluster):
 
 def main(workload, rank, size, first_host, cluster):
     torch.set_num_threads(1)
+    keep_freed_memory()  # As planner's workers do, or the others would also race against page faults.
     patience = datetime.timedelta(minutes=5)
     dist.init_process_group("gloo", f"tcp://{first_host}:29500", patience, int(size), int(rank))
     makers = {

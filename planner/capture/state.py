@@ -6,11 +6,13 @@ import dis
 import enum
 import functools
 import logging
+import operator
 import sys
 import sysconfig
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Collection, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +73,10 @@ class _Place:
     ) -> None:
         self.label, self.holder, self.keys, self.ignored = label, holder, keys, ignored
         self.saved = dict(self._contents())
+
+    @property
+    def is_whole_dict(self) -> bool:
+        return type(self.holder) in (dict, OrderedDict) and self.keys is None and not self.ignored
 
     def _contents(self) -> dict[Any, Any]:
         if self.keys is not None:
@@ -136,6 +142,9 @@ class Watch:
                 names = (vars(owner).keys() & self._mentioned) - taken
                 taken |= names
                 self._add(_Place(owner.__name__, owner, names), 0)
+        self._dicts = [place for place in self._places if place.is_whole_dict]
+        self._others = [place for place in self._places if not place.is_whole_dict]
+        self._held = _flat([place.saved for place in self._dicts])
 
     def _add(self, place: _Place, depth: int) -> None:
         self._places.append(place)
@@ -200,12 +209,16 @@ class Watch:
 
     def change(self) -> str | None:
         """The name of something that is no longer as it was."""
-        for place in self._places:
+        # Every call asks, so the thousands of dicts are first compared all at once.
+        lengths, items = _flat([place.holder for place in self._dicts])
+        untouched = lengths == self._held[0] and all(map(operator.is_, items, self._held[1]))
+        for place in self._others if untouched else self._places:
             if (changed := place.change()) is not None:
                 return changed
-        for name, parameter, trainable in self._trainable:
-            if parameter.requires_grad != trainable:
-                return f"{name}.requires_grad"
+        with torch._C.DisableTorchFunctionSubclass():
+            for name, parameter, trainable in self._trainable:
+                if parameter.requires_grad != trainable:
+                    return f"{name}.requires_grad"
         for label, tensor, version, copy in self._tensors:
             if tensor._version != version if copy is None else not _equal(tensor.detach(), copy):
                 return label
@@ -217,6 +230,11 @@ class Watch:
         for _, tensor, _, copy in self._tensors:
             if copy is not None and not _equal(tensor.detach(), copy):
                 tensor.data = copy.clone()
+
+
+def _flat(dicts: list[dict[Any, Any]]) -> tuple[list[int], list[Any]]:
+    filled = list(filter(None, dicts))
+    return list(map(len, dicts)), [*chain.from_iterable(filled), *chain.from_iterable(d.values() for d in filled)]
 
 
 def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:

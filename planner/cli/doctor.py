@@ -74,7 +74,7 @@ def examine(
         return findings
     with session:
         try:
-            findings += _check_links(measure_links(session, progress))
+            findings += _check_links(measure_links(session, progress), session)
         except WorkerError as error:
             return [*findings, Finding("link", error.device or "", "problem", str(error))]
     if train:
@@ -126,7 +126,7 @@ def _check_device(device: "Device", info: "WorkerInfo") -> list[Finding]:
     ]
 
 
-def _check_links(links: "tuple[MeasuredLink, ...]") -> list[Finding]:
+def _check_links(links: "tuple[MeasuredLink, ...]", session: "Session") -> list[Finding]:
     from planner.spec.units import format_bandwidth, format_seconds
 
     by_ends = {(link.source, link.target): link for link in links}
@@ -145,7 +145,11 @@ def _check_links(links: "tuple[MeasuredLink, ...]") -> list[Finding]:
             f"{format_bandwidth(there.bandwidth_bytes_per_s)}, {format_bandwidth(back.bandwidth_bytes_per_s)} back, "
             f"latency {format_seconds((there.latency_s + back.latency_s) / 2)}"
         )
-        if min(there.bandwidth_bytes_per_s, back.bandwidth_bytes_per_s) < SLOW_BYTES_PER_S:
+        backend = next((name for pair, name in session.backends.items() if set(pair) == {first, second}), None)
+        text += f", over {backend}, unencrypted" if backend else ""
+        if first and second and not backend and session.cluster.transport(first, second) != "tls":
+            findings.append(Finding("link", subject, "warning", f"{text}, over TLS: torch.distributed failed."))
+        elif min(there.bandwidth_bytes_per_s, back.bandwidth_bytes_per_s) < SLOW_BYTES_PER_S:
             findings.append(Finding("link", subject, "warning", f"{text}. That is slow: use a cable if you can."))
         else:
             findings.append(Finding("link", subject, "ok", text))

@@ -6,12 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from planner.cost.busy import COMPUTE, Spans, length, merged, spans_by_device, transfer_spans
 from planner.spec.timeline import Timeline
-
-Spans = list[tuple[float, float]]
-"""Sorted stretches of time that do not overlap."""
-
-COMPUTE = ("forward", "backward", "weight", "optimizer")
 
 
 @dataclass(frozen=True)
@@ -39,42 +35,11 @@ def breakdown(timeline: Timeline, devices: Iterable[str]) -> dict[str, Breakdown
     for device in devices:
         compute = computing.get(device, [])
         sync = _minus(syncing.get(device, []), compute)
-        link = _minus(_merged(carrying[device]), _merged(compute + sync))
+        link = _minus(merged(carrying[device]), merged(compute + sync))
         rest_s = max(0.0, timeline.step_s - length(compute) - length(sync) - length(link))
         driver_s = min(rest_s, feeding_s) if len(computing) > 1 else rest_s
         parts[device] = Breakdown(length(compute), length(link), rest_s - driver_s, length(sync), driver_s)
     return parts
-
-
-def spans_by_device(timeline: Timeline, kinds: tuple[str, ...]) -> dict[str, Spans]:
-    spans = defaultdict(list)
-    for event in timeline.events:
-        if event.kind in kinds:
-            spans[event.device].append((event.start_s, event.end_s))
-    return {device: _merged(found) for device, found in spans.items()}
-
-
-def transfer_spans(timeline: Timeline) -> dict[tuple[str, str | None], Spans]:
-    """When something is on its way, for each direction of each link."""
-    spans = defaultdict(list)
-    for event in timeline.events:
-        if event.kind == "transfer":
-            spans[event.device, event.peer].append((event.start_s, event.end_s))
-    return {pair: _merged(found) for pair, found in spans.items()}
-
-
-def length(spans: Spans) -> float:
-    return sum(end - start for start, end in spans)
-
-
-def _merged(spans: Spans) -> Spans:
-    merged: Spans = []
-    for start, end in sorted(spans):
-        if merged and start <= merged[-1][1]:
-            merged[-1] = (merged[-1][0], max(end, merged[-1][1]))
-        elif end > start:
-            merged.append((start, end))
-    return merged
 
 
 def _minus(spans: Spans, holes: Spans) -> Spans:

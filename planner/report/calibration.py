@@ -3,27 +3,17 @@
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
 
+from planner.cost.busy import COMPUTE, Part, busy_s, spans_by_device
 from planner.cost.simulate import simulate
 from planner.errors import ConfigError
-from planner.report.breakdown import COMPUTE, length, spans_by_device, transfer_spans
 from planner.report.scenario import Scenario
 from planner.spec.plan import Plan
 from planner.spec.timeline import Timeline
 
 _ROUNDS = 5
 _MAX_FACTOR = 1e4
-
-
-class Part(NamedTuple):
-    """A device, the links among some devices, or the user's loop. A plan alone may also be limited by memory or
-    by its bubble."""
-
-    kind: Literal["device", "link", "driver", "memory", "bubble"]
-    devices: tuple[str, ...] = ()
 
 
 DRIVER = Part("driver")
@@ -80,22 +70,3 @@ def calibrate(plan: Plan, measured: Timeline | None) -> Calibration:
     driver_s, simulated_s = min(measured.driver_s, measured.step_s), fit.simulate().step_s
     unexplained = (measured.step_s - driver_s) / simulated_s if simulated_s else 1
     return replace(fit, driver_s=driver_s, unexplained=unexplained)
-
-
-def busy_s(plan: Plan, timeline: Timeline) -> dict[Part, float]:
-    """The time for which each device computes, and each link carries something in its busier direction."""
-    busy: dict[Part, float] = defaultdict(float)
-    for device, spans in spans_by_device(timeline, COMPUTE).items():
-        busy[Part("device", (device,))] = length(spans)
-    position = {name: index for index, name in enumerate(plan.devices)}
-    for (source, target), spans in transfer_spans(timeline).items():
-        if source in position and target in position:
-            part = Part("link", tuple(sorted((source, target), key=position.__getitem__)))
-            busy[part] = max(busy[part], length(spans))
-    syncing = spans_by_device(timeline, ("sync",))
-    tied = tuple(stage.devices[0] for stage in plan.stages if len(stage.devices) == 1 and stage.devices[0] in syncing)
-    for group in (tied, *(stage.devices for stage in plan.stages)):
-        if len(group) > 1:
-            # The member that syncs for the shortest time is the one that did not also wait for the others.
-            busy[Part("link", group)] += min(length(syncing.get(name, [])) for name in group)
-    return {part: seconds for part, seconds in busy.items() if seconds > 0}

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from planner.cost.busy import Part, busy_s
 from planner.cost.simulate import simulate
 from planner.report.breakdown import Breakdown, breakdown
-from planner.report.calibration import DRIVER, Calibration, Part, busy_s, calibrate
+from planner.report.calibration import DRIVER, Calibration, calibrate
 from planner.report.wording import limit_text, listed, overflows
 from planner.spec.plan import Plan
 from planner.spec.timeline import Timeline

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from planner.cost.busy import Part
 from planner.cost.simulate import simulate
 from planner.errors import ConfigError, InfeasibleError
-from planner.report.calibration import DRIVER, Calibration, Part
+from planner.report.calibration import DRIVER, Calibration
 from planner.report.diagnosis import Diagnosis, describe
 from planner.report.scenario import Scenario
 from planner.report.wording import listed, overflows

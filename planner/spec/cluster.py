@@ -79,6 +79,7 @@ def _no_flag(value: object) -> object:
     return value
 
 
+Transport = Literal["tls", "torch.distributed"]
 Name = Annotated[str, AfterValidator(_name)]
 Count = Annotated[int, Field(ge=1, le=MAX_DEVICES), BeforeValidator(_no_flag)]
 Bytes = Annotated[
@@ -156,6 +157,8 @@ class LinkSpeed(Record):
     """One way."""
     kind: str | None = None
     """A link of the catalogue, such as `10GbE`. It supplies the bandwidth and latency that are not given."""
+    transport: Transport | None = None
+    """`torch.distributed` sends tensors over NCCL or Gloo, which is faster and not encrypted. By default `tls`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -199,6 +202,10 @@ class Cluster(Document):
             if device.name == name:
                 return device
         raise ConfigError(f"The cluster has no device {name!r}. {suggest(name, [d.name for d in self.devices])}")
+
+    def transport(self, one: str, other: str) -> Transport:
+        given = next((link.transport for link in self.links if {one, other} == set(link.between)), None)
+        return given or (self.default_link and self.default_link.transport) or "tls"
 
     def named(self, *names: str) -> tuple[str, ...]:
         """The devices that a user means. The name of one with a `count` stands for all its copies."""
@@ -281,8 +288,8 @@ def _pairwise(links: tuple[Link, ...], copies: dict[str, tuple[str, ...]]) -> tu
                 )
         if first == second and len(copies[first]) == 1:
             raise MistakeError(f"both ends are {first!r}. Name two devices", "links", index, "between")
-        if link.bandwidth_bytes_per_s is None and link.latency_s is None:
-            raise MistakeError("the link says nothing. Give its bandwidth, latency or kind", "links", index)
+        if link.bandwidth_bytes_per_s is None and link.latency_s is None and link.transport is None:
+            raise MistakeError("the link says nothing. Give its bandwidth, latency, kind or transport", "links", index)
         if frozenset(link.between) in seen:
             message = f"the link between {first!r} and {second!r} is given twice. One entry serves both directions"
             raise MistakeError(message, "links", index)

@@ -20,7 +20,9 @@ class Fit(NamedTuple):
     """The rows of each micro-batch."""
     mode: Mode
     recompute: bool
-    note: str | None = None
+    note: str | None
+    as_planned: bool
+    """Whether the call is as much work as the plan's times are for."""
 
 
 def _scaled(
@@ -49,6 +51,10 @@ def _scaled(
     ]
     update = {"layers": tuple(scaled), "timings": tuple(timings), "batch_size": variant.whole.interface.rows(symbols)}
     return old.model_copy(update=update | ({"shared_weights": layers.shared_weights()} if trains else {}))
+
+
+def _amounts(profile: Profile) -> list[float]:
+    return [profile.batch_size, *(layer.computed_bytes_per_sample for layer in profile.layers)]
 
 
 def fit(
@@ -90,7 +96,8 @@ def fit(
                     *(["recomputation"] if recompute or runs != mode else []),
                 ]
                 note = f"A call outgrows the planned memory, so it runs more slowly, with {' and '.join(changes)}."
-                return Fit(parts, runs, recompute, note if changes else None)
+                same = not changes and _amounts(profile) == _amounts(plan.profile) and mode == plan.profile.mode
+                return Fit(parts, runs, recompute, note if changes else None, same)
     device, (needed, offered) = max(excess.items(), key=lambda item: item[1][0] - item[1][1])
     cause = " Gradients from earlier calls are part of that: call `zero_grad()` before the model." * (
         accumulating and trains

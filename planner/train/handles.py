@@ -73,6 +73,18 @@ def placeholder(like: torch.Tensor) -> torch.Tensor:
 def make_handle(tensor: torch.Tensor, link: Link) -> torch.Tensor:
     """In place, so that optimizers and everything else that holds `tensor` keep holding it."""
     tensor.data = placeholder(tensor)
+    return _linked(tensor, link)
+
+
+def new_handle(like: torch.Tensor, link: Link) -> torch.Tensor:
+    """A loop makes one for each gradient in each step, so it shares another's placeholder where it can."""
+    if isinstance(like, Handle) and not torch.is_inference_mode_enabled():
+        with unhandled():
+            return _linked(torch.Tensor.data.__get__(like), link)  # type: ignore[attr-defined]
+    return make_handle(placeholder(like).detach(), link)
+
+
+def _linked(tensor: torch.Tensor, link: Link) -> torch.Tensor:
     vars(tensor)[LINK] = link
     tensor.__class__ = ParameterHandle if isinstance(tensor, nn.Parameter) else Handle
     return tensor
@@ -151,7 +163,7 @@ class ParameterHandle(Handle, nn.Parameter):
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
         link = vars(self)[LINK]
-        if link_of(value) != link._replace(part="grad"):
+        if value is None or link_of(value) != link._replace(part="grad"):
             link.owner.rebind(link.key, "grad", value)
 
     @grad.deleter

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +30,9 @@ from planner.spec.cluster import Cluster
 from planner.spec.options import Options
 from planner.spec.plan import Plan
 from planner.train.budget import Fit, fit
+from planner.train.drift import Drift
 from planner.train.engine import Engine, MicrobatchSizeChanged
-from planner.train.handles import Handle, NotKept
+from planner.train.handles import Handle, NotKept, unhandled
 from planner.train.planning import choose_plan, measure_subject, subject_of
 from planner.train.recall import Variants
 from planner.train.saving import Saver
@@ -71,6 +73,9 @@ class Job:
         self._fits: dict[Any, Fit] = {}
         self._fits_plan: Plan | None = None
         self._told: set[str] = set()
+        self._drift = Drift()
+        self._calls: list[bool] = []
+        """For each call of this step, whether it was like the one that was profiled."""
 
     def tell(self, message: str) -> None:
         if message not in self._told:
@@ -108,6 +113,7 @@ class Job:
         seed = draw_seed(variant.whole)
         while True:
             way = self._fit(variant, symbols, mode, unwanted)
+            self._calls = [*self._calls[-1:], way.as_planned]
             with contextlib.suppress(MicrobatchSizeChanged):
                 return Invocation(
                     self._ledger,
@@ -173,7 +179,7 @@ class Job:
             self.engine.disconnect()
             raise
 
-    def _solve(self, commands: Commands, options: Options) -> Plan:
+    def _solve(self, commands: Commands, options: Options, *, refresh: bool = False) -> Plan:
         assert self._planned is not None
         settings, tensors, snapshot = self._settings, weights_of(self.model), self.engine.journal.snapshot
         read: Callable[[str], torch.Tensor] = (
@@ -181,7 +187,7 @@ class Job:
         )
         subject = subject_of(self.model, self.optimizer, self._planned, read, keep_outputs=settings.keep_outputs)
         profile = measure_subject(
-            subject, commands, options.microbatch_size, refresh=settings.refresh, progress=settings.progress
+            subject, commands, options.microbatch_size, refresh=refresh or settings.refresh, progress=settings.progress
         )
         return choose_plan(subject, profile, commands.session.cluster, options.model_copy(update={"exclude": ()}))
 
@@ -190,7 +196,7 @@ class Job:
             raise ConfigError("There is no plan to change yet. Call the model first.")
         merged = Options.of(**self.engine.options.model_dump() | options)
         self.snapshot()
-        self.engine.move(cluster or self.engine.cluster, merged, lambda commands: self._solve(commands, merged))
+        self.engine.move(cluster or self.engine.cluster, merged, partial(self._solve, options=merged, refresh=True))
         self.recorder.restart()
 
     def _ship(self, variant: Variant) -> None:
@@ -241,14 +247,15 @@ class Job:
         self.weights.outdate(updates)
         outcome: Outcome = self.engine.change("run", work, lasting=work["mode"] != "inference" or bool(updates))
         if self.optimizer is None:
-            self.recorder.step_ends(self.engine.change("report", lasting=False), self.engine.session)
+            self._step_ends(self.engine.change("report", lasting=False))
         return outcome
 
     def backward(self, program: int, gradients: Pieces) -> Outcome:
         return self.engine.change("backward", program, gradients)
 
     def commit(self, scale: float, keys: Collection[str]) -> None:
-        keys = [key for key in keys if self.weights.tensors[key].requires_grad]  # Some may have been frozen since.
+        with unhandled():  # Some may have been frozen since.
+            keys = [key for key in keys if self.weights.tensors[key].requires_grad]
         self.weights.outdate()
         self.engine.change("commit", scale, keys)
         self.weights.with_grad.update(keys)
@@ -258,8 +265,14 @@ class Job:
         self._ledger.latest = None
         self._weights_changed()
         self.steps += 1
-        reports = self.engine.change("step", description)
+        self._step_ends(self.engine.change("step", description))
+
+    def _step_ends(self, reports: dict[str, Any]) -> None:
         self.recorder.step_ends(reports, self.engine.session)
+        calls, self._calls = self._calls, []
+        if calls and self.engine.plan is not None:
+            for message in self._drift.look(self.engine.plan, self.recorder.timeline, as_planned=calls == [True]):
+                warn(message)
 
     def _release_replaced(self) -> None:
         """Bring home what the model no longer has under that name."""

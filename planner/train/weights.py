@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
@@ -15,7 +16,7 @@ from planner.errors import CaptureError, ConfigError
 from planner.program.files import checksum
 from planner.runtime.store import Entry
 from planner.train.engine import Engine
-from planner.train.handles import Handle, Link, link_of, make_handle, make_ordinary, placeholder, unhandled
+from planner.train.handles import Handle, Link, link_of, make_handle, make_ordinary, new_handle, unhandled
 
 
 def _driver_grad(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -39,7 +40,8 @@ class Weights:
         self.grads_hidden = False
         """While the driver's optimizer steps, so that it passes over what the workers have stepped."""
         self._classes: dict[str, type[torch.Tensor]] = {}
-        self._aliases: dict[tuple[str, str], weakref.WeakValueDictionary[int, torch.Tensor]] = {}
+        self._aliases: dict[tuple[str, str], weakref.WeakValueDictionary[int, torch.Tensor]]
+        self._aliases = defaultdict(weakref.WeakValueDictionary)
         self._pinned: dict[tuple[str, str], tuple[torch.Tensor, int]] = {}
         """Each with its checksum, since a write through `.data` or NumPy leaves no other trace."""
         self._lent: list[tuple[weakref.ref[torch.Tensor], Link]] = []
@@ -94,7 +96,9 @@ class Weights:
     def flush(self) -> None:
         """Send on what was changed here: pinned values, and gradients of what was computed on the driver."""
         self._write_back()
-        for key in self.tensors:
+        with unhandled():
+            touched = [key for key, tensor in self.tensors.items() if torch.Tensor.grad.__get__(tensor) is not None]  # type: ignore[union-attr]
+        for key in touched:
             self._send_driver_grad(key)
 
     def _write_back(self, keys: Collection[str] | None = None) -> None:
@@ -201,10 +205,10 @@ class Weights:
                 make_ordinary(alias, link.of(value if link.view is None else value.contiguous()))
 
     def alias(self, link: Link, like: torch.Tensor) -> torch.Tensor:
-        return self._register(make_handle(placeholder(like).detach(), link), link)
+        return self._register(new_handle(like, link), link)
 
     def _register(self, alias: torch.Tensor, link: Link) -> torch.Tensor:
-        self._aliases.setdefault((link.key, link.part), weakref.WeakValueDictionary())[id(alias)] = alias
+        self._aliases[link.key, link.part][id(alias)] = alias
         return alias
 
     def grad_of(self, key: str) -> torch.Tensor | None:

@@ -3,8 +3,9 @@
 import pytest
 
 from planner import ConfigError
+from planner.cost.busy import Part
 from planner.cost.simulate import simulate
-from planner.report.calibration import DRIVER, Part
+from planner.report.calibration import DRIVER
 from planner.report.diagnosis import diagnose
 from planner.report.scenario import Scenario
 from planner.report.suggestions import suggest

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from planner.errors import WorkerError
+from planner.runtime.net.direct import Direct
 from planner.runtime.net.errors import Aborted, WireError
 from planner.runtime.net.link import Link
 
@@ -34,6 +35,7 @@ class Peers:
         self._on_down = on_down
         self._changed = threading.Condition()
         self._links: dict[str, Link] = {}
+        self._direct: dict[str, Direct] = {}
         self._mailboxes: dict[tuple[str, Tag], deque[Any]] = {}
         self._transfers: deque[Transfer] = deque(maxlen=MAX_TRANSFERS)
         self._waiting: list[tuple[str, Tag]] = []
@@ -50,7 +52,11 @@ class Peers:
             if self.interrupted:
                 return
             epoch = self._epoch
-        link.send(("data", epoch, tag, time.perf_counter(), value))
+        message = ("data", epoch, tag, time.perf_counter(), value)
+        if to in self._direct:
+            self._direct[to].send(link, message)
+        else:
+            link.send(message)
 
     def receive(self, sender: str, tag: Tag) -> Any:
         """Wait for the oldest value with this tag. Raises Aborted on an abort or a fault.
@@ -92,7 +98,8 @@ class Peers:
     @property
     def bytes_moved(self) -> int:
         with self._changed:
-            return sum(link.bytes_sent + link.bytes_received for link in self._links.values())
+            direct_bytes = sum(direct.bytes_moved for direct in self._direct.values())
+            return direct_bytes + sum(link.bytes_sent + link.bytes_received for link in self._links.values())
 
     def add(self, name: str, link: Link) -> None:
         """Take a link. It replaces one whose caller gave up before the welcome reached it."""
@@ -113,6 +120,13 @@ class Peers:
             link.patience_s = link.pace.silence_s
             link.listen(partial(self._deliver, name), partial(self._lose, name))
 
+    def switch(self, ways: dict[str, Direct]) -> None:
+        """Use these for large tensors. Nothing may be on its way to or from those peers."""
+        with self._changed:
+            for name, direct in ways.items() if self._fault is None else ():
+                direct.start(partial(self._deliver, name), partial(self._lose, name))
+                self._direct[name] = direct
+
     def abort(self, epoch: int) -> None:
         """Interrupt every receive and drop all mail, until `resume`."""
         with self._changed:
@@ -120,8 +134,9 @@ class Peers:
             self._epoch = epoch
             self._mailboxes.clear()
             self._transfers.clear()
-            for link in self._links.values():
-                link.discard_queued()
+            # The bytes that a message announces are sent in any case, so it must be too.
+            for name in self._links.keys() - self._direct.keys():
+                self._links[name].discard_queued()
             self._changed.notify_all()
 
     def resume(self) -> None:
@@ -131,9 +146,9 @@ class Peers:
         with self._changed:
             self._fault = self._fault or "The job is over."
             self.abort(-1)
-            links = list(self._links.values())
-        for link in links:
-            link.close()
+            ways: list[Link | Direct] = [*self._links.values(), *self._direct.values()]
+        for way in ways:
+            way.close()
 
     def _link(self, name: str) -> Link:
         if name not in self._links:
@@ -151,6 +166,8 @@ class Peers:
                         self._mailboxes.setdefault((sender, tag), deque()).append(value)
                         self._transfers.append(Transfer(sender, tag, sent_at, time.perf_counter()))
                         self._changed.notify_all()
+            case ("direct", dict(layouts), rest) if sender in self._direct:
+                self._direct[sender].expect(layouts, rest)
             case ("fatal", str(reason)):
                 self._lose(sender, reason)
             case _:

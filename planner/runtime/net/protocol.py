@@ -2,7 +2,7 @@
 
 driver to worker   ("request", id or None, kind, body)   ("abort", id, epoch)   ("close",)
 worker to driver   ("reply", id, value)   ("error", kind, type, out of memory, traceback)   ("link down", peer, reason)
-worker to worker   ("data", epoch, tag, time sent, value)
+worker to worker   ("data", epoch, tag, time sent, value)   ("direct", layouts, such a message without them)
 anyone             ("fatal", reason)
 
 A greeting is answered with ("welcome", details), ("busy", reason) or ("refused", reason).
@@ -53,6 +53,8 @@ class WorkerInfo(Record):
     """Equal for devices that draw on the same free memory."""
     free_memory_bytes: int
     dtypes: tuple[str, ...]
+    backends: tuple[str, ...]
+    """Of `torch.distributed`."""
     allowed_imports: tuple[str, ...] | None
     """None where anything may be imported."""
     pid: int

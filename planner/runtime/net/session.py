@@ -16,10 +16,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-from planner.errors import ConfigError, WorkerError
+from planner.errors import ConfigError, WorkerError, warn
 from planner.runtime.net import blame, joining, wire
 from planner.runtime.net.credentials import Credentials
 from planner.runtime.net.errors import LostError, RemoteError, WireError
+from planner.runtime.net.introducing import introduce
 from planner.runtime.net.joining import reachable
 from planner.runtime.net.link import Link
 from planner.runtime.net.process import WorkerProcess
@@ -52,6 +53,8 @@ class Session:
         self.workers: dict[str, WorkerInfo] = {}
         self.dialled: set[tuple[str, str]] = set()
         """Each link between workers, as (caller, called)."""
+        self.backends: dict[tuple[str, str], str] = {}
+        """Those of them whose tensors go over `torch.distributed`, with its backend."""
         self._pace = Pace(timeout_s)
         self._job = uuid.uuid4().hex
         self._pid = os.getpid()
@@ -86,6 +89,7 @@ class Session:
         try:
             session._join_all(job_module)
             session._connect_mesh()
+            session._connect_direct()
         except BaseException:
             session.close()
             raise
@@ -200,6 +204,15 @@ class Session:
             self.dialled |= {(caller, called) for caller in answers for called, ok in answers[caller].items() if ok}
         names = list(self.workers)
         self.gather({name: ("net.start", [peer for peer in names if self.connected(name, peer)]) for name in names})
+
+    def _connect_direct(self) -> None:
+        pairs = [pair for pair in sorted(self.dialled) if self.cluster.transport(*pair) == "torch.distributed"]
+        self.backends, failures = introduce(pairs, self.workers, self._endpoints, self.gather)
+        for (one, other), reason in failures.items():
+            warn(
+                f"{one} and {other} cannot use torch.distributed, so their tensors go over TLS: {reason}. It needs "
+                'all ports open between them. Set "transport": "tls" for that link to stop trying.'
+            )
 
     def _encode(self, device: str, number: int | None, kind: str, body: Any) -> wire.Encoded:
         if self._closed:

@@ -19,9 +19,10 @@ from typing import Any
 import torch
 
 from planner.errors import WorkerError
-from planner.runtime.net import machine, probes, wire
+from planner.runtime.net import groups, machine, probes, wire
 from planner.runtime.net.context import JobContext
 from planner.runtime.net.dial import dial
+from planner.runtime.net.direct import Introductions
 from planner.runtime.net.errors import Aborted, LinkDown, WireError
 from planner.runtime.net.link import Link
 from planner.runtime.net.peers import Peers
@@ -34,6 +35,7 @@ logger = logging.getLogger(__name__)
 DRIVER_PATIENCE = 3
 """In timeouts. The driver is the user's own process, which a debugger or a long call may hold up."""
 _ABORT = "net.abort"
+_CALLING = ("net.dial", "net.host", "net.meet")
 
 
 class Tenant:
@@ -59,6 +61,7 @@ class Tenant:
         """Serve requests on the calling thread until the job ends."""
         try:
             self._context = self._prepare()
+            self._introductions = Introductions(self._context.device, self.link.pace.silence_s)
             self.link.send(("welcome", self._info().model_dump()))
         except Exception as error:
             self.link.finish(("refused", str(error)))
@@ -110,6 +113,7 @@ class Tenant:
             memory_pool=machine.memory_pool(device),
             free_memory_bytes=machine.free_memory_bytes(device),
             dtypes=tuple(wire.DTYPES),
+            backends=groups.backends(),
             allowed_imports=self._settings.allowed_imports,
             pid=os.getpid(),
             wall_clock_s=time.time(),
@@ -175,6 +179,12 @@ class Tenant:
                 return {name: attempt.result() for name, attempt in attempts.items()}
             case "net.start":
                 return self.peers.start(body)
+            case "net.host":
+                return self._introductions.host(body)
+            case "net.meet":
+                return self._introductions.meet(body)
+            case "net.switch":
+                return self.peers.switch(self._introductions.take(body))
             case "net.echo":
                 return self._echo(body)
             case "net.probe":
@@ -239,7 +249,7 @@ class Tenant:
             counters = (self._ticks, self.peers.bytes_moved, self.link.bytes_sent, self.link.bytes_received)
             running = self._running
             # Calling peers has a deadline of its own.
-            if counters != before or running == "net.dial" or (running and (computing or self._gpu_is_busy())):
+            if counters != before or running in _CALLING or (running and (computing or self._gpu_is_busy())):
                 self._progress += 1
             excused = running is None or self.peers.waiting_for is not None
             if stall.update(object() if excused else self._progress, pace.beat_s) > pace.wedge_s:

@@ -30,6 +30,7 @@ MAX_DIMENSIONS = 64
 _MAGIC = b"PLW1"
 _PREFIX = struct.Struct("<4sIQ")
 _PLAIN = frozenset({type(None), bool, float, str})
+_ATOMS = _PLAIN | {int}
 _MAX_INT = 2**63
 _DTYPE_NAMES = (
     *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
@@ -67,7 +68,9 @@ class Encoded:
         if depth >= MAX_DEPTH:
             raise WireError(f"A value is nested more than {MAX_DEPTH} deep, or holds itself. Flatten it.")
         if isinstance(value, (list, tuple)):
-            return ["l" if isinstance(value, list) else "t", *[self._node(item, depth + 1) for item in value]]
+            plain = _PLAIN.issuperset(map(type, value))
+            items = value if plain else [self._node(item, depth + 1) for item in value]
+            return ["l" if isinstance(value, list) else "t", *items]
         if isinstance(value, dict):
             node = ["d"]
             for key, item in value.items():
@@ -161,23 +164,46 @@ def _malformed(reason: str) -> WireError:
     return WireError(f"A message is malformed: {reason}. Check that both ends run the same version of planner.")
 
 
+def allocate(
+    dtype: torch.dtype,
+    shape: list[Any],
+    strides: list[Any],
+    device: torch.device,
+    admit: Callable[[int], None] = lambda size: _check_size("A tensor", size, MAX_TENSOR_BYTES),
+) -> torch.Tensor:
+    """Room for a tensor that the other end describes. `admit` may refuse its size."""
+    if not len(shape) == len(strides) <= MAX_DIMENSIONS:
+        raise _malformed("a tensor has too many dimensions, or not one stride for each")
+    if not all(type(number) is int and 0 <= number < _MAX_INT for number in shape + strides):
+        raise _malformed("a size or a stride is not a natural number")
+    if not _is_dense(shape, strides):
+        raise _malformed("a tensor has gaps or overlaps")
+    admit(size := math.prod(shape) * dtype.itemsize)
+    try:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    except RuntimeError:
+        if size:
+            raise MemoryError from None
+        raise _malformed("an empty tensor has impossible sizes") from None
+
+
 class _Decoder:
     def __init__(self, fill: Callable[[memoryview], None], data_bytes: int) -> None:
         self._fill = fill
         self.data_bytes = data_bytes
 
     def value(self, node: Any, depth: int) -> Any:
-        if type(node) in _PLAIN or type(node) is int:
+        if type(node) in _ATOMS:
             return node
         if depth > MAX_DEPTH:
             raise _malformed(f"it is nested more than {MAX_DEPTH} deep")
         match node:
             case ["l", *items]:
-                return [self.value(item, depth + 1) for item in items]
+                return self._items(items, depth)
             case ["t", *items]:
-                return tuple([self.value(item, depth + 1) for item in items])
+                return tuple(self._items(items, depth))
             case ["d", *items] if len(items) % 2 == 0:
-                items = [self.value(item, depth + 1) for item in items]
+                items = self._items(items, depth)
                 if not all(isinstance(key, (str, int)) for key in items[::2]):
                     raise _malformed("a key is neither a string nor an integer")
                 return dict(zip(items[::2], items[1::2], strict=True))
@@ -194,27 +220,17 @@ class _Decoder:
                 return int(digits, 16)
         raise _malformed("it holds a value of no known type")
 
+    def _items(self, nodes: list[Any], depth: int) -> list[Any]:
+        return nodes if _ATOMS.issuperset(map(type, nodes)) else [self.value(node, depth + 1) for node in nodes]
+
     def _dtype(self, name: str) -> torch.dtype:
         if name not in DTYPES:
             raise WireError(f"torch {torch.__version__} has no dtype {name[:40]!r}. Use another dtype, or upgrade it.")
         return DTYPES[name]
 
     def _tensor(self, dtype: torch.dtype, shape: list[Any], strides: list[Any]) -> torch.Tensor:
-        if not len(shape) == len(strides) <= MAX_DIMENSIONS:
-            raise _malformed("a tensor has too many dimensions, or not one stride for each")
-        if not all(type(number) is int and 0 <= number < _MAX_INT for number in shape + strides):
-            raise _malformed("a size or a stride is not a natural number")
-        if not _is_dense(shape, strides):
-            raise _malformed("a tensor has gaps or overlaps")
-        size = math.prod(shape) * dtype.itemsize
-        self._spend(size)
-        try:
-            tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-        except RuntimeError:
-            if size:
-                raise MemoryError from None
-            raise _malformed("an empty tensor has impossible sizes") from None
-        if size:
+        tensor = allocate(dtype, shape, strides, torch.device("cpu"), self._spend)
+        if tensor.numel():
             self._fill(_memory(tensor))
         return tensor
 

@@ -1,0 +1,80 @@
+"""Process groups of two workers, made without torch's global state. The only user of `torch.distributed`.
+
+A wait of Gloo's cannot be interrupted, so each has a deadline and runs on a thread that nothing else waits for.
+"""
+
+from __future__ import annotations
+
+import datetime
+import socket
+import time
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+_POLL_S = 1e-4
+
+
+class Meeting(NamedTuple):
+    """Where two workers find each other."""
+
+    host: str
+    port: int
+    guest: str
+    """The address at which the host reaches the other."""
+
+
+def backends() -> tuple[str, ...]:
+    if not dist.is_available():
+        return ()
+    return ("gloo",) * dist.is_gloo_available() + ("nccl",) * dist.is_nccl_available()
+
+
+def host_meeting(endpoint: tuple[str, int], patience_s: float) -> tuple[Meeting, Any]:
+    """Listen only on the interface that leads to `endpoint`, whatever this machine's name resolves to."""
+    family, _, _, _, address = socket.getaddrinfo(*endpoint, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(address)  # This sends nothing.
+        host, guest = probe.getsockname()[0], probe.getpeername()[0]
+    listener = socket.create_server((host, 0), family=family)
+    meeting, timeout = Meeting(host, listener.getsockname()[1], guest), datetime.timedelta(seconds=patience_s)
+    store = dist.TCPStore(
+        host, meeting.port, is_master=True, timeout=timeout, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    return meeting, store
+
+
+def attend(meeting: Meeting, patience_s: float) -> Any:
+    return dist.TCPStore(meeting.host, meeting.port, timeout=datetime.timedelta(seconds=patience_s))
+
+
+class Lane:
+    """Carries tensors one way. Only one thread may use it."""
+
+    def __init__(
+        self, backend: str, store: Any, rank: int, sender: int, address: str, device: torch.device, patience_s: float
+    ) -> None:
+        self.device = device if backend == "nccl" else torch.device("cpu")
+        self._other, self._sends, self._patience_s = 1 - rank, rank == sender, patience_s
+        store, timeout = dist.PrefixStore(f"from {sender}", store), datetime.timedelta(seconds=patience_s)
+        self._group: Any
+        if backend == "nccl":
+            self._group = dist.ProcessGroupNCCL(store, rank, 2, dist.ProcessGroupNCCL.Options())
+        else:
+            options = dist.ProcessGroupGloo._Options()
+            options._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]
+            options._timeout, options._threads = timeout, 1
+            self._group = dist.ProcessGroupGloo(store, rank, 2, options)  # type: ignore[call-overload]
+
+    def move(self, tensor: torch.Tensor) -> None:
+        """Send the tensor, or fill it. Raises RuntimeError if that fails or takes too long."""
+        work = (self._group.send if self._sends else self._group.recv)([tensor], self._other, 0)
+        # NCCL's `wait` would return at once, and hold up the stream that computes instead.
+        deadline = time.monotonic() + self._patience_s
+        while tensor.is_cuda and not work.is_completed():
+            if time.monotonic() > deadline:
+                getattr(self._group, "abort", getattr(self._group, "_abort", lambda: None))()
+                raise RuntimeError(f"NCCL moved nothing for {self._patience_s:.3g} s")
+            time.sleep(_POLL_S)
+        work.wait()

@@ -1,0 +1,71 @@
+"""Notices a device or a link that stays slower than the plan counts on."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from planner.cost.busy import Part, busy_s
+from planner.cost.simulate import simulate
+from planner.spec.plan import Plan
+from planner.spec.timeline import Timeline
+
+LOOK_EVERY_S = 10.0
+LOOKS = 6
+"""In a row, so that a passing disturbance says nothing."""
+_NOTABLE = 1.3
+
+
+class Drift:
+    """Each part is named once for each plan."""
+
+    def __init__(self) -> None:
+        self._plan: Plan | None = None
+        self._planned: tuple[dict[Part, float], float] | None = None
+        self._factors: dict[Part, list[float]] = {}
+        self._told: set[Part] = set()
+        self._look_at_s = 0.0
+
+    def look(self, plan: Plan, timeline: Callable[[], Timeline], *, as_planned: bool) -> list[str]:
+        """What to tell the user after a step. `as_planned` says that it was one call like the profiled one."""
+        if plan is not self._plan:
+            self._plan, self._planned, self._factors, self._told = plan, None, {}, set()
+            self._look_at_s = time.monotonic() + LOOK_EVERY_S
+        if time.monotonic() < self._look_at_s:
+            return []
+        self._look_at_s = time.monotonic() + LOOK_EVERY_S
+        if self._planned is None:
+            simulated = simulate(plan)
+            self._planned = busy_s(plan, simulated), simulated.step_s
+        slow = slow_parts(*self._planned, busy_s(plan, timeline()), as_planned=as_planned)
+        self._factors = {part: [*self._factors.get(part, ())[-LOOKS:], factor] for part, factor in slow.items()}
+        lasting = [part for part, factors in self._factors.items() if len(factors) >= LOOKS and part not in self._told]
+        self._told.update(lasting)
+        return [_message(part, min(self._factors[part])) for part in lasting]
+
+
+def slow_parts(
+    planned: dict[Part, float], step_s: float, measured: dict[Part, float], *, as_planned: bool
+) -> dict[Part, float]:
+    """How many times as long as planned each part took, of those that make the step notably longer.
+
+    For other work than was planned, the device that is least behind tells how much more work it is.
+    """
+    factors = {part: measured[part] / planned[part] for part in measured if part in planned}
+    work = 1.0 if as_planned else min((f for part, f in factors.items() if part.kind == "device"), default=1.0)
+    return {
+        part: factor / work
+        for part, factor in factors.items()
+        # A link's latency does not shrink with the work.
+        if factor > _NOTABLE * (work if part.kind == "device" else max(work, 1))
+        and measured[part] > (1 + _NOTABLE) / 2 * step_s * work
+    }
+
+
+def _message(part: Part, factor: float) -> str:
+    cause = "Is it throttled, or shared?" if part.kind == "device" else "Is other traffic on it?"
+    subject = f"the {'device' if part.kind == 'device' else 'link between'} {' and '.join(part.devices)}"
+    return (
+        f"For a while now, {subject} has taken {factor:.1f} times as long as the plan counts on, and holds up "
+        f"every step. {cause} If it will stay so, `pipe.replan()` measures again and moves layers, and loses no state."
+    )
