@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import planner
+from planner.runtime.net.session import Session
 from tests.support import tiny, zoo
 from tests.support.parity import adamw, assert_same, compare, sgd
 
@@ -62,3 +63,16 @@ def test_the_profile_has_the_gpus_memory_and_times():
     profile = planner.profile(model, (), tiny.words(0), machines("cuda:0"), optimizer=adamw(model.parameters()))
     assert 0 < profile.devices[0].free_memory_bytes <= torch.cuda.get_device_properties(0).total_memory
     assert all(min(timing.forward_s + timing.backward_s) > 0 for timing in profile.timings)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs two GPUs")
+@pytest.mark.parametrize("options", [{"stages": 2}, {"stages": 1, "use_all_devices": True}])
+def test_transfers_and_sums_over_nccl(options):
+    cluster = machines("cuda:0", "cuda:1") | {"default_link": {"transport": "torch.distributed"}}
+    with Session.open(cluster) as session:
+        assert list(session.backends.values()) == ["nccl"]
+
+    def loop(model, optimizer):
+        return tiny.train(model, optimizer, length=80)
+
+    assert compare(tiny.language(width=64), loop, cluster, microbatch_size=2, **options)[1] == []

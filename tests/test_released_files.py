@@ -6,6 +6,7 @@ import pytest
 from safetensors.torch import load_file
 
 import planner
+from planner.cost.simulate import rescore
 from planner.runtime.emitted import EmittedJob
 from planner.spec.timeline import Timeline
 from tests.support import tiny
@@ -29,6 +30,11 @@ def contains(whole, part):
 def test_documents_lose_nothing(cls, name):
     path = V1 / f"{name}.json"
     assert contains(json.loads(cls.load(path).to_json()), json.loads(path.read_text()))
+
+
+def test_the_plan_is_still_known_as_the_solvers():
+    plan = planner.Plan.load(V1 / "plan.json")
+    assert rescore(plan).solver == plan.solver
 
 
 def test_the_cluster_and_profile_still_solve():

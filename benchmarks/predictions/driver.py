@@ -5,6 +5,7 @@ python -m benchmarks.predictions.driver WORKLOAD CLUSTER WAY...
 
 import functools
 import json
+import statistics
 import sys
 import time
 from pathlib import Path
@@ -24,23 +25,25 @@ WAYS = {
     "capped": {},
 }
 CAP = 0.7
-"""Under `capped`, each device offers this part of what the fullest took in the plan before."""
+"""Under `capped`, each device offers this part of what the fullest took in the first plan."""
 
 
 def run(workload, cluster, options):
     units, *batch = workloads.build(workload)
     model = workloads.WithLoss(units)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-    pipe, steps_s = planner.parallelize(model, optimizer, cluster, **options), []
+    pipe, steps_s, timelines = planner.parallelize(model, optimizer, cluster, refresh=True, **options), [], []
     for _ in range(watched_job.TIMED_STEPS + 1):
-        timeline = pipe.timeline() if steps_s else None
         began_s = time.perf_counter()
         optimizer.zero_grad()
         model(*batch).backward()
         optimizer.step()
         steps_s.append(time.perf_counter() - began_s)
+        timelines.append(pipe.timeline())
+    step_s = statistics.median_low(steps_s[2:-1])
+    timeline = timelines[steps_s.index(step_s)]
     facts = {"plan": pipe.plan.model_dump(mode="json"), "timeline": timeline.model_dump(mode="json")}
-    facts |= {"steps_s": steps_s[2:-1], "memory_bytes": pipe.timeline().memory_bytes}
+    facts |= {"step_s": step_s, "memory_bytes": timelines[-1].memory_bytes}
     pipe._job.engine.close()  # Nobody needs the weights home.
     return facts
 
@@ -48,11 +51,12 @@ def run(workload, cluster, options):
 def main(workload, path, *ways):
     torch.set_num_threads(1)
     Session.open = functools.partial(Session.open, job_module=watched_job.__name__)
-    cluster, facts = json.loads(Path(path).read_text()), None
+    cluster, peaks = json.loads(Path(path).read_text()), []
     cluster["key"] = str(Path(path).with_name(cluster["key"]))
     for way in ways:
-        cap = {"memory": int(CAP * max(facts["memory_bytes"].values()))} if way == "capped" else {}
+        cap = {"memory": int(CAP * peaks[0])} if way == "capped" else {}
         facts = run(workload, cluster | {"devices": [device | cap for device in cluster["devices"]]}, WAYS[way])
+        peaks.append(max(facts["memory_bytes"].values()))
         print(json.dumps(facts), flush=True)
 
 

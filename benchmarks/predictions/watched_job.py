@@ -5,7 +5,7 @@ import time
 
 from planner.runtime import job
 
-TIMED_STEPS = 7
+TIMED_STEPS = 9
 """The watching takes time, so it begins after these."""
 
 

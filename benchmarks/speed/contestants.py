@@ -67,12 +67,19 @@ def planned(workload, cluster):
     units, *batch = workloads.build(workload)
     model = workloads.WithLoss(units)
     step, optimizer = stepper(model.parameters(), lambda: model(*batch).backward())
-    pipe = planner.parallelize(model, optimizer, cluster)
+    pipe, ended_s = planner.parallelize(model, optimizer, cluster), time.monotonic()
+
+    def step_as_if_alone():
+        # Snapshots are paced by the time that has passed, and the others' turns are none of this job's.
+        nonlocal ended_s
+        pipe._job.engine.journal._began_s += time.monotonic() - ended_s
+        step()
+        ended_s = time.monotonic()
 
     def facts():
         return {"plan": pipe.plan.model_dump(mode="json"), "timeline": pipe.timeline().model_dump(mode="json")}
 
-    return step, facts
+    return step_as_if_alone, facts
 
 
 def main(workload, rank, size, first_host, cluster):

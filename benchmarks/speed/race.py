@@ -28,7 +28,7 @@ class Race:
     def __init__(self, bed, workload):
         cluster, pipes = bed.start_workers(), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         environment = {"GLOO_SOCKET_IFNAME": "eth0", "PLANNER_CACHE_DIR": str(bed.folder), "PYTHONWARNINGS": "ignore"}
-        environment["TORCH_CPP_LOG_LEVEL"] = "ERROR"
+        environment |= {"TORCH_CPP_LOG_LEVEL": "ERROR", "MALLOC_ARENA_MAX": "1"}  # As for planner's workers.
         command = [sys.executable, "-m", "benchmarks.speed.contestants", workload]
         self.bed, self.warm = bed, set()
         with bed.unthrottled():

@@ -17,6 +17,9 @@ from planner.spec.profile import Profile
 DRIVER_ROUND_TRIPS = 1
 """After the call has returned: the optimizer step. A loop that clips by norm takes one more, which is not foreseen."""
 
+_COPYING_S = 5e-10
+"""For a byte to go into a bucket and out again, as measured on a CPU. Where a link takes less, so does copying."""
+
 
 class Network:
     """Matrices `[source, target]` over the cluster's devices, with the driver last.
@@ -37,6 +40,7 @@ class Network:
         self.host = np.append(np.unique(self.hosts, return_inverse=True)[1], -1)
         self.interface_byte_s = self._interfaces()
         """For each host, its interface, which is taken to be as quick as the host's best link."""
+        self.cpu_share = [measured[name].cpu_share if name in measured else 1.0 for name in self.names]
         self.cpu_figures = self._cpu_figures()
         """For each device, processor time for a message and for a byte: the mean over peers, then for the driver."""
         self._lines: dict[int, tuple[float, float]] = {}
@@ -79,7 +83,8 @@ class Network:
         # Sorted, so that like devices get the very same figure.
         rows = [np.sort(matrix[:-1, :-1], axis=1) for matrix in matrices]
         means = [row.sum(axis=1) / np.maximum((row > 0).sum(axis=1), 1) for row in rows]
-        return [tuple(row) for row in np.stack([*means, *(matrix[-1, :-1] for matrix in matrices)], axis=1).tolist()]
+        figures = np.stack([*means, *(matrix[-1, :-1] for matrix in matrices)]) / self.cpu_share
+        return [tuple(row) for row in figures.T.tolist()]
 
     def require(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         """Raise unless there is a figure for every pair."""
@@ -98,8 +103,9 @@ class Network:
         return float(self.latency_s[pair]), 1 / float(self.byte_s[pair]) if self.byte_s[pair] else np.inf
 
     def reduction_cpu_s(self, members: Sequence[int]) -> float:
-        """Processor time for each byte summed: a member sends and receives nearly all of it twice."""
-        return 4 * (1 - 1 / len(members)) * max(self.cpu_figures[member][1] for member in members)
+        """Processor time for each byte summed: a member sends and receives nearly all of it twice, and copies it."""
+        end_s = max(self.cpu_figures[member][1] for member in members)
+        return 4 * (1 - 1 / len(members)) * end_s + min(end_s, _COPYING_S)
 
     def reduction_line(self, members: Sequence[int]) -> tuple[float, float]:
         """The time to sum a bucket, as seconds for the bucket and seconds for each byte in it."""

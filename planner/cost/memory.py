@@ -40,6 +40,8 @@ def footprint(ranges: Ranges, kind: str, size: int, turns: int, *, recompute: bo
     if not ranges.trains:
         # Nothing holds back a quicker stage before this one.
         return Footprint(fixed + live + (turns - 1) * received, np.zeros_like(fixed))
+    if turns == 1:
+        fixed = fixed - ranges.freed_bytes(size)
     return Footprint(fixed + live, received) if recompute else Footprint(fixed, live)
 
 
@@ -77,7 +79,7 @@ def layout_memory(setting: Setting, layout: Layout) -> dict[str, int]:
                 done = np.arange(turns[replica])
                 holding = np.minimum(held[index][replica], turns[replica] - done) * each[index]
                 owing = np.minimum(done, stage.defer) * ranges.deferred_bytes[index] + ranges.growth_bytes[index]
-                live = (holding + owing * size).max()
+                live = (holding + owing * size).max() + (ranges.freed_bytes(size)[index] if len(done) == 1 else 0)
             memory[name] = math.ceil(fixed[index] + live + waiting)
     return memory
 

@@ -105,16 +105,27 @@ class Ranges:
         running = np.concatenate([[0.0], np.cumsum(values)])
         return running[self.end] - running[self.start]
 
+    def freed_bytes(self, size: int) -> Floats:
+        """By how much the peak of a step's only backward is below all activations and all gradients together.
+
+        It frees the one as it makes the other. A layer's output is counted with the next layer, which stays too.
+        """
+        saved, gradients = (np.cumsum([0, *row]) for row in (self.tables.layers[2] * size, self._layer_trainable))
+        at_layer = np.append(saved[2:], saved[-1]) - gradients[:-1]
+        peak = self._most(at_layer) - saved[self.start] + gradients[self.end]
+        return np.maximum(self.saved_bytes * size + self.trainable_bytes - peak, 0)
+
+    def _most(self, values: Floats) -> Floats:
+        bounds = np.stack([self.start, self.end], axis=1).ravel()
+        return np.maximum.reduceat(np.append(values, 0), bounds)[::2]
+
     def work(self, kind: str, size: int) -> Work:
         if (kind, size) not in self._work:
             forward, backward, optimizer, temporary, unfit, weight, call = self.tables.work(kind, size)
             optimizer_s = self._sum(optimizer)
             for layer, both, nbytes in self._repeats:
                 optimizer_s -= both * (optimizer[layer] * nbytes / max(self._layer_trainable[layer], nbytes, 1))
-            peak = np.zeros(len(self.start))
-            if temporary.any():
-                bounds = np.stack([self.start, self.end], axis=1).ravel()
-                peak = np.maximum.reduceat(np.append(temporary, 0), bounds)[::2]
+            peak = self._most(temporary) if temporary.any() else np.zeros(len(self.start))
             self._work[kind, size] = Work(
                 self._sum(forward) + call[0],
                 (self._sum(backward) + call[0]) * self.trains,

@@ -98,7 +98,7 @@ class Step:
 
     def _advance(self, device: int) -> None:
         """Run the device's actions up to the first that lacks a message."""
-        stage, todo = self._stage_of[device], self._actions[device]
+        stage, todo, share = self._stage_of[device], self._actions[device], self._net.cpu_share[device]
         while self._position[device] < len(todo):
             action = todo[self._position[device]]
             if self._missing[stage, action]:
@@ -107,6 +107,7 @@ class Step:
             arrival_s, receiving_s = self._mail.pop((stage, action), (0.0, 0.0))
             size, forward = self._sizes[action.microbatch], action.kind is Kind.FORWARD
             work_s = self._work_s(device, size)[action.kind]
+            receiving_s /= share
             start_s = max(self._free_s[device], arrival_s) + receiving_s
             end_s = start_s + work_s
             self.events.append((device, action.kind.value, start_s, end_s, action.microbatch, None))
@@ -114,11 +115,11 @@ class Step:
             target = stage + 1 if forward else stage - 1
             if 0 <= target < len(self._owners) and action.kind is not Kind.WEIGHT:
                 peer = self._owners[target][action.microbatch]
-                sending_s += self._cpu_s(device, peer, self._sent[min(stage, target)] * size)
+                sending_s += self._cpu_s(device, peer, self._sent[min(stage, target)] * size) / share
                 heapq.heappush(self._sends, (end_s, device, target, action))
             if forward and self._returns(stage):
                 if self._results[stage]:
-                    sending_s += self._cpu_s(device, self._net.driver, self._results[stage] * size)
+                    sending_s += self._cpu_s(device, self._net.driver, self._results[stage] * size) / share
                 heapq.heappush(self._sends, (end_s, device, -1, action))
             self._free_s[device], self._backward_s[device] = end_s + sending_s, work_s
             self.busy_s[device] += receiving_s + work_s + sending_s

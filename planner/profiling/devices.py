@@ -74,6 +74,7 @@ def measured_devices(session: Session, kinds: Sequence[Kind]) -> tuple[MeasuredD
             host=f"machine {hosts.index(info.machine_id) + 1}",
             free_memory_bytes=info.free_memory_bytes,
             memory_pool=f"memory {pools.index(info.memory_pool) + 1}",
+            cpu_share=info.cpu_share,
             description=hardware_of(info),
         )
         for name, info in session.workers.items()

@@ -68,7 +68,7 @@ class Bench:
         found: dict[str, Figures] = {}
         idle = Trial(idle_request(), self._context.device, self._context.may_import)
         calls = [_Entry(idle, {}) for _ in groups]
-        spent_s, turns = [0.0] * len(groups), [0] * len(groups)
+        spent_s, turns, watch = [0.0] * len(groups), [0] * len(groups), Stopwatch(self._context.device)
         while waiting := [i for i, n in enumerate(turns) if not n or (n < _MOST_TURNS and sum(spent_s) < _MOST_S)]:
             at, began_s = min(waiting, key=spent_s.__getitem__), time.perf_counter()
             if reason := _why_unfit(lambda: self._turn([*groups[at].values(), calls[at]])):  # noqa: B023
@@ -77,8 +77,9 @@ class Bench:
             spent_s[at] += time.perf_counter() - began_s
             turns[at] += 1
             self._context.tick()
+        stretch = watch.stretch()
         for group, call in zip(groups, calls, strict=True):
-            found |= {key: entry.figures | _seconds(entry, call) for key, entry in group.items()}
+            found |= {key: entry.figures | _seconds(entry, call, stretch) for key, entry in group.items()}
         groups.clear()
         if self._context.device.type == "cuda":
             torch.cuda.empty_cache()
@@ -104,9 +105,9 @@ class Bench:
             entry.laps["weight"].append(watch.lap() if list(backlog.settle_oldest()) else 0.0)
 
 
-def _seconds(entry: _Entry, call: _Entry) -> Figures:
+def _seconds(entry: _Entry, call: _Entry, stretch: float) -> Figures:
     """A stage is called once for all its layers, so that time is given apart."""
-    own, idle = ({phase: typical(laps) for phase, laps in each.laps.items()} for each in (entry, call))
+    own, idle = ({phase: typical(laps) * stretch for phase, laps in each.laps.items()} for each in (entry, call))
     forward_s, backward_s = (max(own[phase] - idle[phase], own[phase] / 10) for phase in ("forward", "backward"))
     return {
         "forward_s": forward_s,

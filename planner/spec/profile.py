@@ -79,6 +79,8 @@ class MeasuredDevice(Record):
     free_memory_bytes: NonNegativeInt | None = None
     memory_pool: str | None = None
     """Devices with one pool draw on the same free memory: CPU workers of a host, or a Jetson's CPU and GPU."""
+    cpu_share: PositiveFloat = 1
+    """The part of one core that a quota leaves it. The processor time of its links takes that much longer."""
     description: str | None = None
 
 

@@ -142,7 +142,7 @@ def parallelize(
         refresh: measure again what is cached.
         progress: called with a label, a count and a total while profiling.
         options: the solver's: `stages`, `microbatch_size`, `schedule`, `max_replicas`, `use_all_devices`, `objective`,
-            `time_limit`, `solver`, `pin`, `exclude` and `recompute`.
+            `time_limit`, `solver`, `pin`, `exclude`, `recompute`, `defer` and `compress`.
     """
     if not isinstance(model, nn.Module):
         raise ConfigError(f"`parallelize` takes a torch.nn.Module first, not a {type(model).__name__}.")

@@ -38,7 +38,8 @@ def test_any_pipeline_runs_to_its_end_within_its_memory():
             devices = tuple(f"{at}.{replica}" for replica in range(rng.randint(1, 4)))
             shares = rng.choice([None, tuple(rng.uniform(0.05, 1) for _ in devices)])
             warmup = rng.choice([None, rng.randint(1, 9)])
-            stages.append(Stage(devices=devices, layers=(at, at + 1), shares=shares, warmup=warmup))
+            defer = rng.choice([None, rng.randint(0, 5)])
+            stages.append(Stage(devices=devices, layers=(at, at + 1), shares=shares, warmup=warmup, defer=defer))
         count, mode = rng.randint(1, 20), rng.choice(["loss", "loss", "outputs"])
         schedule = order_stages(stages, "1f1b", count, mode)
         validate(schedule)
@@ -47,8 +48,13 @@ def test_any_pipeline_runs_to_its_end_within_its_memory():
             for name, most in zip(stage.devices, predicted, strict=True):
                 held = [0]
                 for action in schedule.actions[name]:
-                    held.append(held[-1] + (1 if action.kind is Kind.FORWARD else -1))
+                    held.append(held[-1] + (action.kind is Kind.FORWARD) - (action.kind is Kind.BACKWARD))
                 assert max(held) == most
+
+
+def test_weight_gradients_follow_so_many_backwards_later():
+    assert str(order_stages(chain("a", defer=1), "1f1b", 3, "loss")) == "a  F0 B0 F1 B1 W0 F2 B2 W1 W2"
+    assert str(order_stages(chain("a", defer=1), "1f1b", 2, "inference")) == "a  F0 F1"
 
 
 def test_replicas_share_by_speed():
@@ -58,7 +64,7 @@ def test_replicas_share_by_speed():
 
 
 def parse(**orders):
-    kinds = {"F": Kind.FORWARD, "B": Kind.BACKWARD}
+    kinds = {"F": Kind.FORWARD, "B": Kind.BACKWARD, "W": Kind.WEIGHT}
     actions = {name: tuple(Action(kinds[a[0]], int(a[1])) for a in text.split()) for name, text in orders.items()}
     return Schedule(actions, tuple((name, name) for name in orders))
 
@@ -68,6 +74,9 @@ def parse(**orders):
     [
         ("F0 B0 F1 B1", "F0 F1 B0 B1", "deadlocks: a waits at B0, b waits at F1"),
         ("F0 F1 B0 B1", "B0 F0 F1 B1", "deadlocks"),
+        ("F0 F1 B0 B1", "F0 W0 B0 F1 B1 W1", "deadlocks"),
+        ("F0 F1 B0 B1", "F0 B0 F1 B1 W0", "b does not add its weights' gradients once each"),
+        ("F0 F1 B0 B1", "F0 B0 F1 B1 W1 W0", "in order"),
         ("F0 F1 B0", "F0 B0 F1 B1", "a never runs B1"),
         ("F0 F1 F1 B0 B1", "F0 B0 F1 B1", "a runs F1 twice"),
     ],

@@ -94,6 +94,11 @@ def test_tied_weights_shared_hosts_pools_and_measured_links(seed, narrow):
     check(*random_case(seed, layers=4, extras=True), ["ortools"], **VARIANTS[seed % 14 // 2 * (seed % 2)])
 
 
+@pytest.mark.parametrize(("seed", "how"), [(40, "bf16"), (41, "int8")])
+def test_compression(seed, how, narrow):
+    check(*random_case(seed, layers=4), ["ortools"], compress=how)
+
+
 def test_like_devices_are_one_class(narrow):
     profile, cluster = random_case(3, layers=4, devices=4)
     cluster["links"] = []

@@ -37,6 +37,18 @@ def test_copies_and_their_links():
     assert len(cluster.without("orin-1").links) == 3
 
 
+def test_the_transport_is_that_of_the_link_then_the_default_then_tls():
+    direct = {"transport": "torch.distributed"}
+    one = Cluster.load(FULL | {"links": [{"between": ["desk", "orin"], **direct}]})
+    assert [one.transport("orin-2", other) for other in ("desk", "here")] == ["torch.distributed", "tls"]
+    links = [{"between": ["desk", "here"], "transport": "tls"}, {"between": ["desk", "orin"], "latency": "1ms"}]
+    most = Cluster.load(FULL | {"default_link": direct, "links": links})
+    assert [most.transport("desk", other) for other in ("here", "orin-0")] == ["tls", "torch.distributed"]
+    assert Cluster.load(most.model_dump()) == most
+    with pytest.raises(ConfigError, match=r"default_link\.transport.*'tls' or 'torch\.distributed'"):
+        Cluster.load(FULL | {"default_link": {"transport": "nccl"}})
+
+
 def test_round_trips_are_exact(tmp_path):
     cluster = Cluster.load(FULL)
     cluster.save(tmp_path / "copy.json")

@@ -77,5 +77,12 @@ def train(model, optimizer, seeds=range(3), **sizes):
     return losses
 
 
+def outputs_loop(model, optimizer):
+    for seed in range(2):
+        optimizer.zero_grad()
+        model(words(seed)["ids"])["logits"].logsumexp(0).std().backward()
+        optimizer.step()
+
+
 def language_plan(cluster, groups=CHAIN, **options):
     return hand_plan(language(), words(0), cluster, groups, **options)

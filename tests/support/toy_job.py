@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import queue
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -52,6 +53,20 @@ class Job:
 
     def receive(self, body):
         return self.context.peers.receive(*body)
+
+    def pass_on(self, body):
+        sender, target, tag = body
+        self.send((target, tag, self.receive((sender, tag))))
+
+    def flood(self, body):
+        target, tag, count = body
+        for _ in range(count):
+            self.send((target, tag, torch.full((2**18,), -1)))
+
+    def announce_only(self, body):
+        """As if a firewall dropped the connections of torch.distributed."""
+        self.context.peers._direct[body[0]]._outgoing = queue.SimpleQueue()
+        self.flood((*body, 1))
 
     def receive_in_threads(self, bodies):
         with ThreadPoolExecutor(len(bodies)) as pool:

@@ -12,7 +12,7 @@ from torch.optim import lr_scheduler
 import planner
 from tests.support import tiny
 from tests.support.parity import adamw, assert_same, compare, grads, hand_plan, sgd
-from tests.support.tiny import CHAIN, Custom, numbers, train, words
+from tests.support.tiny import CHAIN, Custom, numbers, outputs_loop, train, words
 
 pytestmark = pytest.mark.usefixtures("workers")
 
@@ -39,42 +39,6 @@ def test_the_loop_of_the_readme(same):
     pipe, told = same(loop, optimizer=adamw)
     assert not told
     assert {event.kind for event in pipe.timeline().events} == {"forward", "backward", "transfer", "sync", "optimizer"}
-
-
-@pytest.mark.parametrize(
-    ("groups", "options"),
-    [
-        (CHAIN, {"schedule": "gpipe"}),
-        (CHAIN, {"recompute": True, "microbatch_size": 1}),
-        ([["w0", "w1", "w2"]], {"shares": (3, 1, 1), "microbatch_size": 1}),
-        ([["w2", "w0"], ["w1"]], {"recompute": True}),
-        ([["w1"], ["w0", "w2"]], {"microbatch_size": 4}),
-        ([["w1"]], {}),
-    ],
-)
-def test_any_plan_trains_alike(groups, options, cluster):
-    def loop(model, optimizer):
-        # With two rows, a replica has nothing to do.
-        return train(model, optimizer), train(model, optimizer, rows=2), outputs_loop(model, optimizer)
-
-    compare(tiny.language(), loop, cluster(), optimizer=adamw, plan=tiny.language_plan(cluster(), groups, **options))
-
-
-def test_gradients_larger_than_a_bucket_are_summed(cluster):
-    model, x = nn.Sequential(nn.Linear(1100, 1000), nn.Linear(1000, 3)).double(), numbers(4, 1100)
-
-    def loop(model, optimizer):
-        model(x).square().mean().backward()
-        optimizer.step()
-
-    compare(model, loop, cluster(), plan=hand_plan(model, (x,), cluster(), [["w0", "w1", "w2"]], microbatch_size=1))
-
-
-def outputs_loop(model, optimizer):
-    for seed in range(2):
-        optimizer.zero_grad()
-        model(words(seed)["ids"])["logits"].logsumexp(0).std().backward()
-        optimizer.step()
 
 
 def accumulation(model, optimizer):
@@ -292,60 +256,6 @@ def test_loop(loop, same):
     same(loop)
 
 
-OPTIMIZERS = [
-    n for n, c in vars(torch.optim).items() if isinstance(c, type) and n not in ("Optimizer", "LBFGS", "SparseAdam")
-]
-
-
-@pytest.mark.parametrize("name", [*OPTIMIZERS, "fused"])
-def test_optimizer_with_parameter_groups(name, same):
-    def build(parameters):
-        parameters = [p for p in parameters if p.dim() == 2 or name != "Muon"]
-        groups = [{"params": parameters[:2], "lr": 0.02}, {"params": parameters[2:]}]
-        return torch.optim.AdamW(groups, fused=True) if name == "fused" else getattr(torch.optim, name)(groups, lr=0.01)
-
-    same(train, optimizer=build)
-
-
-def test_sparse_gradients(cluster):
-    model = nn.Sequential(nn.Embedding(11, 4, sparse=True), nn.Linear(4, 2)).double()
-
-    def loop(model, optimizer):
-        for seed in range(3):
-            model(words(seed)["ids"]).square().mean().backward()
-            optimizer.step()
-
-    plan = hand_plan(model, (words(0)["ids"],), cluster(), CHAIN[:2])
-    compare(model, loop, cluster(), optimizer=lambda p: torch.optim.SparseAdam([next(p)], lr=0.1), plan=plan)
-
-
-def test_every_scheduler(same):
-    makers = [
-        lambda o: lr_scheduler.LambdaLR(o, lambda step: 0.9**step),
-        lambda o: lr_scheduler.MultiplicativeLR(o, lambda step: 0.9),
-        lambda o: lr_scheduler.StepLR(o, 1),
-        lambda o: lr_scheduler.MultiStepLR(o, [1]),
-        lambda o: lr_scheduler.PolynomialLR(o),
-        lambda o: lr_scheduler.CosineAnnealingLR(o, 4),
-        lambda o: lr_scheduler.CosineAnnealingWarmRestarts(o, 2),
-        lambda o: lr_scheduler.CyclicLR(o, 0.01, 0.1, 2),
-        lambda o: lr_scheduler.OneCycleLR(o, 0.1, total_steps=9),
-        lambda o: lr_scheduler.SequentialLR(o, [lr_scheduler.LinearLR(o), lr_scheduler.ConstantLR(o)], [1]),
-        lambda o: lr_scheduler.ChainedScheduler([lr_scheduler.ExponentialLR(o, 0.5)]),
-        lambda o: lr_scheduler.ReduceLROnPlateau(o, patience=0),
-    ]
-
-    def loop(model, optimizer):
-        for make in makers:
-            optimizer.param_groups[0]["lr"] = 0.05
-            scheduler = make(optimizer)
-            for seed in range(3):
-                train(model, optimizer, [seed])
-                scheduler.step(*[seed] * isinstance(scheduler, lr_scheduler.ReduceLROnPlateau))
-
-    same(loop)
-
-
 def test_modules_before_and_after_train_too(cluster):
     inner = Custom(lambda m, x, extra: m.chain(x) * extra["gain"][0] + x * extra["shift"])
     whole = nn.ModuleList([nn.Linear(3, 4), inner, nn.Linear(4, 1)]).double()
@@ -440,40 +350,3 @@ def test_a_head_on_selected_rows(cluster):
         model(numbers(8, 4)).backward()
 
     compare(Custom(forward), loop, cluster(2, kind="test"), stages=2, microbatch_size=2)
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_autocast_and_loss_scaling(dtype, cluster):
-    model = tiny.language().float()
-
-    def loop(model, optimizer):
-        # The first scales overflow, and those steps must be skipped.
-        scaler, scales = torch.amp.GradScaler("cpu", init_scale=2.0**19, enabled=dtype == torch.float16), []
-        for seed in range(8):
-            optimizer.zero_grad()
-            with torch.autocast("cpu", dtype):
-                output = model(**words(seed))
-            assert output["logits"].dtype == dtype
-            scaler.scale(output["loss"]).backward()
-            scaler.unscale_(optimizer)
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            scaler.step(optimizer)
-            scaler.update()
-            scales.append(scaler.get_scale())
-        assert dtype != torch.float16 or 2**19 > scales[-1] == scales[-2]
-        return scales
-
-    plan = hand_plan(model, words(0), cluster(), CHAIN, microbatch_size=6)
-    compare(model, loop, cluster(), plan=plan, tolerance=8 * torch.finfo(dtype).eps)
-
-
-def test_a_loss_scale_keeps_small_fp16_gradients_from_underflowing(cluster):
-    model, x = Custom(lambda m, x: m.chain(x).float().sum() * 1e-9).float(), numbers(4, 4).float()
-
-    def loop(model, optimizer):
-        with torch.autocast("cpu", torch.float16):
-            loss = model(x)
-        (loss * 2**26).backward()
-        assert model.a.weight.grad.abs().min() > 0
-
-    compare(model, loop, cluster(), plan=hand_plan(model, (x,), cluster(), CHAIN), tolerance=1e-3)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from planner.train.planning import choose_plan
 from tests.support import zoo
 from tests.support.parity import compare
 
@@ -32,7 +33,14 @@ def training(case, shapes, microbatch_size=None):
 
 
 @pytest.mark.parametrize("name", zoo.CASES)
-def test_model_trains_as_in_plain_pytorch(name, cluster):
+def test_model_trains_as_in_plain_pytorch(name, cluster, monkeypatch):
+    def deferring(*arguments):
+        """Whatever this machine's timings favour, each way to run a backward is met."""
+        plan = choose_plan(*arguments)
+        stages = (stage.model_copy(update={"defer": lag}) for stage, lag in zip(plan.stages, (None, 0, 2), strict=True))
+        return plan.model_copy(update={"stages": tuple(stages)})
+
+    monkeypatch.setattr("planner.train.job.choose_plan", deferring)
     case = zoo.CASES[name]
     torch.manual_seed(0)
     pipe, told = compare(

@@ -76,7 +76,10 @@ class Direct:
             deliver(self._receive(lane, *announced))
 
     def _receive(self, lane: groups.Lane, layouts: Any, rest: Any) -> Any:
-        large = {place: wire.allocate(*layout, lane.device) for place, layout in layouts.items()}
+        large = {
+            place: wire.allocate(dtype, shape, strides, lane.device)
+            for place, (dtype, shape, strides) in layouts.items()
+        }
         for tensor in large.values():
             self._move(lane, tensor)
         places = itertools.count()
@@ -138,7 +141,12 @@ class Introductions:
         return {name: made[name] for name in names}
 
     def _for_each(self, names: Iterable[str], attempt: Callable[[str], Any]) -> dict[str, Any]:
-        attempts = {name: in_thread("direct", attempt, name) for name in names}
+        def answer(name: str) -> Any:
+            try:
+                return attempt(name)
+            except Exception as error:  # A future would keep its traceback, and so the ports, until a collection.
+                return first_line(error)
+
+        attempts = {name: in_thread("direct", answer, name) for name in names}
         done, _ = futures.wait(attempts.values(), 2 * self._patience_s)
-        errors = {name: each.exception() if each in done else TimeoutError() for name, each in attempts.items()}
-        return {name: first_line(error) if error else attempts[name].result() for name, error in errors.items()}
+        return {name: each.result() if each in done else first_line(TimeoutError()) for name, each in attempts.items()}

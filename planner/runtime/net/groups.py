@@ -62,10 +62,11 @@ class Lane:
         if backend == "nccl":
             self._group = dist.ProcessGroupNCCL(store, rank, 2, dist.ProcessGroupNCCL.Options())
         else:
-            options = dist.ProcessGroupGloo._Options()
-            options._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]
+            gloo: Any = dist.ProcessGroupGloo
+            options = gloo._Options()
+            options._devices = [gloo.create_device(hostname=address)]
             options._timeout, options._threads = timeout, 1
-            self._group = dist.ProcessGroupGloo(store, rank, 2, options)  # type: ignore[call-overload]
+            self._group = gloo(store, rank, 2, options)
 
     def move(self, tensor: torch.Tensor) -> None:
         """Send the tensor, or fill it. Raises RuntimeError if that fails or takes too long."""

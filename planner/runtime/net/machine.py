@@ -81,11 +81,12 @@ def usable_cores() -> int:
     counts = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         counts.append(len(os.sched_getaffinity(0)))
-    for group in _cgroups("cpu"):
-        words = _text(group / "cpu.max").split() or [_text(group / f"cpu.cfs_{n}_us") for n in ("quota", "period")]
-        if all(word.isdigit() for word in words):
-            counts.append(math.ceil(int(words[0]) / int(words[1])))
-    return max(1, min(counts))
+    return max(1, min([*counts, *map(math.ceil, _cpu_quotas())]))
+
+
+def cpu_share() -> float:
+    """The part of one core that quotas let this process use, at most 1."""
+    return min([1.0, *_cpu_quotas()])
 
 
 def keep_freed_memory() -> None:
@@ -124,6 +125,14 @@ def _shares_host_memory(device: torch.device) -> bool:
 def _boot_id() -> str:
     # Not /etc/machine-id, which is the same on boards that were flashed from one image.
     return _text(Path("/proc/sys/kernel/random/boot_id")) or socket.gethostname()
+
+
+def _cpu_quotas() -> Iterator[float]:
+    """In cores."""
+    for group in _cgroups("cpu"):
+        words = _text(group / "cpu.max").split() or [_text(group / f"cpu.cfs_{n}_us") for n in ("quota", "period")]
+        if all(word.isdigit() for word in words):
+            yield int(words[0]) / int(words[1])
 
 
 def _cgroup_room_bytes() -> Iterator[int]:

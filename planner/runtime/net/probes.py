@@ -75,7 +75,8 @@ def measure(exchange: Exchange) -> dict[str, float]:
     settle(size // 4)
 
     best_s = {size: min(seconds for seconds, _ in samples[size]) for size in sizes}
-    cpu_s = sum(min(cpu_s for _, cpu_s in samples[size]) - empty_cpu_s for size in sizes)
+    # Training pays the usual processor time, and not the least.
+    cpu_s = sum(statistics.median_low(cpu_s for _, cpu_s in samples[size]) - empty_cpu_s for size in sizes)
     return {
         "bandwidth_bytes_per_s": fit_bandwidth(best_s),
         "latency_s": round_trip_s / 2,

@@ -91,6 +91,8 @@ class WorkerProcess:
                 [sys.executable, "-c", _BOOTSTRAP, "planner-worker", str(os.getpid())],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
+                # glibc would unmap the arenas of threads, and fault them in again, at every large message.
+                env={"MALLOC_ARENA_MAX": "1", **os.environ},
                 # Ctrl-C and Ctrl-Z are for the driver. A supervisor's child stays in the supervisor's group.
                 start_new_session=settings.local,
             )

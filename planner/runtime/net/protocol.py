@@ -44,6 +44,7 @@ class WorkerInfo(Record):
     description: str
     """The model of the processor or the GPU."""
     threads: int
+    cpu_share: float
     torch_version: str
     python_version: str
     hostname: str

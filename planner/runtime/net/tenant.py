@@ -106,6 +106,7 @@ class Tenant:
             device_type=device.type,
             description=machine.describe(device),
             threads=torch.get_num_threads(),
+            cpu_share=machine.cpu_share(),
             torch_version=str(torch.__version__),
             python_version=platform.python_version(),
             hostname=socket.gethostname(),

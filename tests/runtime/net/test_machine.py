@@ -37,6 +37,7 @@ def limited(request, tmp_path, monkeypatch):
 
 
 def test_the_limits_of_an_enclosing_cgroup_hold(limited):
+    assert machine.cpu_share() == 0.5
     assert (machine.free_memory_bytes(CPU), machine.usable_cores()) == (500, 1)
 
 

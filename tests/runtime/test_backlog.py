@@ -1,0 +1,116 @@
+"""Backwards that are taken apart give autograd's gradients."""
+
+import pytest
+import torch
+
+from planner.errors import CaptureError
+from planner.program.graph import Graph, Node, ref
+from planner.program.interpret import Draws
+from planner.program.model import Stage
+from planner.runtime import backlog as module
+from planner.runtime.backlog import Backlog
+from planner.runtime.stage import LoadedStage
+from tests.support.parity import assert_same
+from tests.support.tiny import numbers
+
+X, W, B, Y = map(ref, "xwby")
+LINEAR = ("linear.default", X, W, B)
+IMAGE, KERNEL = (2, 4, 7, 6), (6, 4, 3, 2)
+CASES = {
+    "linear": ([LINEAR], (2, 3, 4), (5, 4), (5,)),
+    "no bias": ([LINEAR[:3]], (3, 4), (5, 4), (5,)),
+    "written to afterwards": ([LINEAR, ("relu_.default", Y)], (2, 3, 4), (5, 4), (5,)),
+    "used twice": ([LINEAR, ("linear.default", Y, W, B)], (2, 3, 4), (4, 4), (4,)),
+    "addmm": ([("addmm.default", B, X, W)], (3, 4), (4, 5), (5,)),
+    "convolution": ([("conv2d.default", X, W)], IMAGE, KERNEL, (6,)),
+    "strided": ([("conv2d.default", X, W, B, [2, 1], [1], [1, 2], 2), ("relu_.default", Y)], IMAGE, (6, 2, 3, 2), (6,)),
+}
+LEFT_TO_AUTOGRAD = {
+    "one row": ([LINEAR], (4,), (5, 4), (5,)),
+    "no rows": ([LINEAR], (0, 4), (5, 4), (5,)),
+    "a matrix as the bias": ([("addmm.default", B, X, W)], (3, 4), (4, 5), (3, 5)),
+    "no batch": ([("conv2d.default", X, W, B)], IMAGE[1:], KERNEL, (6,)),
+    "also read otherwise": ([LINEAR, ("matmul.default", Y, W)], (3, 4), (5, 4), (5,)),
+}
+
+
+def load(steps, precision=None):
+    nodes = []
+    for index, (op, *args) in enumerate(steps):
+        args = [ref(nodes[-1].name) if arg == Y else arg for arg in args]
+        nodes.append(Node(name=f"y{index}", op=f"aten.{op}", args=args))
+    last = (nodes[-1].name,)
+    fields = {"weights": {"w": "w", "b": "b"}, "receives": ("x",), "differentiable": ("x",), "sends": last}
+    return LoadedStage(Stage(graph=Graph(nodes=nodes, outputs=last), **fields), {}, precision, torch.device("cpu"))
+
+
+def run(case, defers, *, precision=None, convert=lambda tensor: tensor, recompute=False):
+    """Three micro-batches. Returns all that was computed, and whether the weight's gradient had to wait."""
+    steps, x_shape, *shapes = case
+    loaded = load(steps, precision)
+    weights = {name: convert(numbers(*shape)).requires_grad_() for name, shape in zip("wb", shapes, strict=True)}
+    backlog, found = None if defers is None else Backlog(loaded.separable, defers=defers), []
+    for seed in range(3):
+        inputs = {"x": convert(numbers(*x_shape, seed=seed))}
+        options = {"train": True, "backlog": backlog, "recompute": recompute}
+        outputs, activation = loaded.forward(inputs, weights, Draws(0, seed), **options)
+        seeds = [(name, numbers(*value.shape, seed=seed)) for name, value in outputs.items()]
+        found += [outputs, loaded.backward(activation, seeds)]
+    waited = weights["w"].grad is None
+    settled = [list(backlog.settle_oldest()) for _ in range(3)] if defers else [[]] * 3
+    assert [len(each) for each in settled] == [0, 0, waited]
+    assert weights["w"].grad.stride() == weights["w"].stride() or defers is None
+    return [*found, {name: weight.grad for name, weight in weights.items()}], waited
+
+
+@pytest.fixture(autouse=True)
+def _fuse_every_size(monkeypatch):
+    monkeypatch.setattr(module, "_WORTH_FUSING_BYTES", 0)
+
+
+@pytest.mark.parametrize("name", CASES | LEFT_TO_AUTOGRAD)
+@pytest.mark.parametrize(("defers", "recompute"), [(False, False), (True, False), (True, True)])
+def test_gradients_are_autograds(name, defers, recompute):
+    case = (CASES | LEFT_TO_AUTOGRAD)[name]
+    found, waited = run(case, defers, recompute=recompute)
+    assert_same(found, run(case, None)[0], 1e-12)
+    assert waited == (defers and name in CASES)
+
+
+def other_strides(tensor):
+    return tensor.permute(*reversed(range(tensor.dim()))).contiguous().permute(*reversed(range(tensor.dim())))
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    ("options", "tolerance"),
+    [
+        ({"convert": other_strides}, 1e-12),
+        ({"convert": lambda tensor: tensor.float(), "precision": "bfloat16"}, 0.02),
+        ({"convert": lambda tensor: tensor.to(torch.complex128) * (1 + 2j)}, 1e-12),
+    ],
+    ids=["strides", "autocast", "complex"],
+)
+def test_other_tensors(name, options, tolerance):
+    steps, *shapes = CASES[name]
+    case = [step for step in steps if step[0] != "relu_.default"], *shapes
+    assert_same(run(case, True, **options)[0], run(case, None, **options)[0], tolerance)
+
+
+def test_a_sparse_gradient_so_far_is_added_to():
+    loaded, weight = load([LINEAR[:3]]), numbers(5, 4).requires_grad_()
+    weight.grad, x = torch.ones(5, 4).double().to_sparse(), numbers(3, 4)
+    backlog = Backlog(loaded.separable, defers=False)
+    _, activation = loaded.forward({"x": x}, {"w": weight}, Draws(0, 0), train=True, backlog=backlog)
+    loaded.backward(activation, [("y0", torch.ones(3, 5))])
+    assert_same(weight.grad, 1 + x.sum(0).expand(5, 4))
+
+
+def test_a_value_that_changes_while_it_waits_is_refused():
+    loaded, x = load([LINEAR[:3]]), numbers(3, 4)
+    backlog, weights = Backlog(loaded.separable, defers=True), {"w": numbers(5, 4).requires_grad_()}
+    _, activation = loaded.forward({"x": x}, weights, Draws(0, 0), train=True, backlog=backlog)
+    loaded.backward(activation, [("y0", torch.ones(3, 5))])
+    x.zero_()
+    with pytest.raises(CaptureError, match="defer=False"):
+        list(backlog.settle_oldest())
