@@ -82,7 +82,7 @@ def tune(race, units, speeds):
     times = {}
 
     def best(candidates):
-        times.update({each: race.seconds(each) for each in candidates if each not in times})
+        times.update({each: min(race.seconds(each), race.seconds(each)) for each in candidates if each not in times})
         return min(times, key=times.get)
 
     found, before = best([("pipelining", split(units, speeds), count) for count in (4, 8, 16, 32)]), None

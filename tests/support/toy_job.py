@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import queue
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -65,7 +64,7 @@ class Job:
 
     def announce_only(self, body):
         """As if a firewall dropped the connections of torch.distributed."""
-        self.context.peers._direct[body[0]]._outgoing = queue.SimpleQueue()
+        self.context.peers._direct[body[0]]._move = lambda *_: None
         self.flood((*body, 1))
 
     def receive_in_threads(self, bodies):
