@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
 
 from planner.cost.layout import Layout, Setting
 from planner.cost.ranges import split_batch
 from planner.schedule.orders import windows
+from planner.solve.problem import Problem
 from planner.solve.warmup import with_windows
 
 
@@ -15,17 +19,32 @@ def deferring(setting: Setting, layout: Layout) -> Iterator[list[Layout]]:
     """Each list is one way, followed by its variants that need less memory.
 
     A stage is idle at the end for one backward of each stage before it, so it defers by about their number. It is
-    idle at the start until its first gradient is back, which further forwards can fill.
+    idle at the start until its first gradient is back, which further forwards can fill. Slow links lengthen both.
     """
     count, _ = split_batch(setting.profile, layout.microbatch_size)
     usual = windows(layout.stages, layout.schedule, count, setting.profile.mode)
     after = range(len(usual) - 1, -1, -1)
     deeper = [max(size, min(2 * stages + 1, count)) for size, stages in zip(usual, after, strict=True)]
-    deep = with_windows(
-        layout, deeper, [0 if stage.warmup else size for stage, size in zip(layout.stages, usual, strict=True)]
-    )
-    for base, factor in ((layout, 1), (deep, 1), (deep, 2), (deep, 4)):
+    deepest = [*(min(3 * size, count) for size in deeper[:-1]), deeper[-1]]
+    unset = [0 if stage.warmup else size for stage, size in zip(layout.stages, usual, strict=True)]
+    deep, far = (with_windows(layout, sizes, unset) for sizes in (deeper, deepest))
+    for base, factor in ((layout, 1), (deep, 1), (deep, 2), (deep, 4), (far, 4), (far, 8)):
         yield [_with_lags(base, factor, most) for most in dict.fromkeys((count - 1, 1, 0))]
+
+
+def mirrored(problem: Problem, layout: Layout) -> Layout | None:
+    """The stages in the opposite order, each with about the same share of the work."""
+    kind = problem.setting.machines[layout.devices[0]].kind
+    done_s = np.cumsum([0, *problem.setting.tables.work(kind, layout.microbatch_size)[:2].sum(axis=0)])
+    stages = layout.stages[::-1]
+    left_s = done_s[-1] - done_s[problem.cuts]
+    inner = [problem.cuts[np.abs(left_s - done_s[stage.layers[0]]).argmin()] for stage in stages[:-1]]
+    ranges = list(pairwise([0, *map(int, inner), len(done_s) - 1]))
+    if any(start >= end for start, end in ranges):
+        return None
+    # Compression belongs to a cut, so it keeps its place.
+    changes = ({"layers": span, "compress": was.compress} for span, was in zip(ranges, layout.stages, strict=True))
+    return replace(layout, stages=tuple(s.model_copy(update=change) for s, change in zip(stages, changes, strict=True)))
 
 
 def _with_lags(layout: Layout, factor: int, most: int) -> Layout:

@@ -14,7 +14,7 @@ from planner.cost.step import Step
 from planner.errors import ConfigError
 from planner.solve.baselines import actions
 from planner.solve.branch import GAP, Candidate
-from planner.solve.deferral import deferring
+from planner.solve.deferral import deferring, mirrored
 from planner.solve.problem import Problem
 from planner.solve.warmup import deepened
 
@@ -68,14 +68,19 @@ class Ranking:
         if self.problem.options.objective == "bottleneck":
             return best
         rival = self._nudge(min([*tuned, *plain, *others], key=lambda scored: scored.step_s))
-        if any(stage.defer is not None for stage in rival.layout.stages):
-            # Deferring shortens the bubble, so larger micro-batches may pay than the formula thinks.
-            larger = [size for size in self.problem.sizes if size > rival.layout.microbatch_size][:1]
-            trials = [self.tune(replace(_usual(rival.layout), microbatch_size=size)) for size in larger]
+        if self.problem.defers and len(rival.layout.stages) > 1:
+            trials = [self.tune(layout) for layout in self._alternatives(_usual(rival.layout)) if not self.spent]
             rival = min([rival, *map(self._nudge, trials)], key=lambda scored: scored.step_s)
         if rival.step_s < best.step_s * (1 - WORTH_IT) or any(other.step_s < best.step_s for other in plain):
             return rival
         return best
+
+    def _alternatives(self, layout: Layout) -> list[Layout]:
+        """Deferring shortens the bubble, so a larger micro-batch or the opposite order may pay after all."""
+        larger = [size for size in self.problem.sizes if size > layout.microbatch_size][:1]
+        orders = [layout, *filter(None, [mirrored(self.problem, layout)])]
+        sizes = [layout.microbatch_size, *larger]
+        return [replace(order, microbatch_size=size) for order in orders for size in sizes]
 
     def score(self, layout: Layout) -> Scored:
         """The time is infinite for a layout that does not fit or is not allowed."""

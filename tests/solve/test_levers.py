@@ -3,9 +3,11 @@
 import pytest
 
 from planner import ConfigError, simulate, solve
+from planner.cost.layout import Layout
 from planner.cost.memory import memory_excess
+from planner.solve.deferral import mirrored
 from tests.cost.plans import written
-from tests.solve.cases import MB, even_cluster, even_profile
+from tests.solve.cases import MB, even_cluster, even_profile, make_problem
 
 
 def separable(layers=8, batch_size=8, **fields):
@@ -66,3 +68,33 @@ def test_compression_is_used_only_when_allowed_and_where_it_saves_time():
     assert lossy.solver.bound_s <= lossy.predicted.step_s < 0.8 * exact.predicted.step_s
     with pytest.raises(ConfigError, match="Give 'bf16' or 'int8'"):
         solve(profile, cluster, compress="fp8")
+
+
+def test_the_opposite_order_keeps_each_devices_share_of_the_work():
+    profile = separable(4, 4)
+    profile["timings"][0] |= {"forward_s": [3.0, 1.0, 1.0, 1.0], "backward_s": [6.0, 2.0, 2.0, 2.0]}
+    plan = written(profile, even_cluster(), ("a", 3, {"compress": "bf16"}), ("b", 4))
+    assert mirrored(make_problem(profile, even_cluster()), Layout.of(plan)) is None
+    plan = written(profile, even_cluster(), ("a", 1, {"compress": "bf16"}), ("b", 4))
+    stages = mirrored(make_problem(profile, even_cluster()), Layout.of(plan)).stages
+    assert [(s.devices, s.layers, s.compress) for s in stages] == [(("b",), (0, 1), "bf16"), (("a",), (1, 4), None)]
+
+
+def test_a_steps_only_backward_frees_activations_as_it_makes_gradients():
+    def megabytes(batch_size, **stage):
+        plan = written(separable(8, batch_size), even_cluster(), ("a", 8, stage))
+        return simulate(plan).memory_bytes["a"] / MB
+
+    # Each layer has 1 MB of weights, of activations and of gradients, and 2 MB of state.
+    assert [megabytes(2), megabytes(1, defer=0), megabytes(1)] == [40, 40, 24 + 10]
+
+
+def test_a_quota_stretches_the_processor_time_of_a_transfer():
+    def step_s(share):
+        profile = even_profile(2, 1)
+        profile["devices"] = [{"name": "b", "kind": profile["timings"][0]["kind"], "cpu_share": share}]
+        profile["links"] = [{"source": "a", "target": "b", "bandwidth_bytes_per_s": MB, "cpu_s_per_message": 1}]
+        return simulate(written(profile, even_cluster(), ("a", 1), ("b", 2))).step_s
+
+    # At a quarter, b ends last: it waits 1 s, receives for 4, computes for 3 and sends for 4.
+    assert (step_s(1), step_s(0.25)) == (8, 12)
