@@ -24,7 +24,7 @@ from planner.spec.units import format_bandwidth, format_seconds
 
 _WORTH_SAYING = 1.03
 _REPLAN = "plan"
-_SETTINGS = ("time_limit", "solver", "exclude")
+_SETTINGS = ("compress", "time_limit", "solver", "exclude")
 _REMEDIES = {
     "device": "look for throttling or another program on it",
     "link": "look for other traffic, or a slower route",
@@ -93,7 +93,7 @@ def _changes(diagnosis: Diagnosis) -> Iterator[_Change]:
     chosen = [key for key, value in options.items() if key not in _SETTINGS and value != getattr(Options(), key)]
     if chosen:
         flags = listed([f"--{key.replace('_', '-')}" for key in chosen])
-        yield _Change(f"Solve without {flags}", now, fit, {"solver": plan.options.solver})
+        yield _Change(f"Solve without {flags}", now, fit, {key: options[key] for key in ("solver", "compress")})
     if not any(part.kind == "link" for part in diagnosis.drifted):
         for text, scenario in _better_links(diagnosis, now):
             yield _Change(text, scenario, fit, options, "link")

@@ -132,7 +132,10 @@ def _is_usual(x: Tensor, weight: Tensor, convolves: bool) -> bool:
 
 def _add(piece: Piece) -> None:
     if piece.x._version + piece.gradient._version != piece.version:
-        raise CaptureError("A value was overwritten before its weight's gradient was computed. Pass `defer=False`.")
+        raise CaptureError(
+            "A value was overwritten before its weight's gradient was computed. Pass `defer=False`, or in a plan of "
+            "your own, remove `defer` from the stages."
+        )
     with torch.no_grad():
         piece.add(piece.weight, piece.x.to(piece.gradient.dtype), piece.gradient)
 

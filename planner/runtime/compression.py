@@ -32,8 +32,16 @@ def unpack(message: Message, device: torch.device) -> dict[str, Any]:
 def _shrinks(value: Any, how: Compression, limit: float) -> bool:
     if not (torch.is_tensor(value) and value.is_floating_point() and value.numel() >= BLOCK):
         return False
+    if packed_bytes(how, value.numel()) >= value.nbytes:
+        return False
+    flat = dense(value).as_strided([value.numel()], [1])
     # A NaN fails the comparison too.
-    return packed_bytes(how, value.numel()) < value.nbytes and float(value.abs().amax()) < limit
+    return all(abs(float(end)) < limit for end in torch.aminmax(flat)) and not _counts(flat)
+
+
+def _counts(flat: torch.Tensor) -> bool:
+    """Whether these are whole numbers, such as positions. A sample settles it for nearly all that are not."""
+    return not any(part.frac().any() for part in (flat[:: len(flat) // BLOCK], flat))
 
 
 def _pack(tensor: torch.Tensor, how: Compression) -> tuple[Any, ...]:
@@ -41,9 +49,11 @@ def _pack(tensor: torch.Tensor, how: Compression) -> tuple[Any, ...]:
     flat = tensor.as_strided([tensor.numel()], [1])
     if how == "bf16":
         return *layout, flat.bfloat16(), None
-    blocks = torch.nn.functional.pad(flat.float(), (0, -len(flat) % BLOCK)).view(-1, BLOCK)
-    scales = (blocks.abs().amax(1, keepdim=True) / 127).clamp_min_(torch.finfo(torch.float32).tiny)
-    return *layout, (blocks / scales).round_().to(torch.int8), scales
+    blocks = flat.new_zeros(-(-len(flat) // BLOCK), BLOCK, dtype=torch.float32)
+    blocks.view(-1)[: len(flat)] = flat
+    largest = torch.maximum(blocks.amax(1, keepdim=True), -blocks.amin(1, keepdim=True))
+    scales = (largest / 127).clamp_min_(torch.finfo(torch.float32).tiny)
+    return *layout, blocks.div_(scales).round_().to(torch.int8), scales
 
 
 def _unpack(parts: tuple[Any, ...], device: torch.device) -> torch.Tensor:

@@ -8,13 +8,16 @@ from typing import Any
 
 import torch
 
+from planner.program.graph import references
 from planner.program.interpret import Draws, Interpreter, autocast
 from planner.program.model import Stage
 from planner.program.nested import map_tensors
 from planner.program.operators import MayImport, anything
-from planner.runtime.backlog import Backlog, separable_operators
+from planner.runtime.backlog import Backlog, Separable, separable_operators
 
 Values = dict[str, Any]
+
+_EMBEDDING = "aten.embedding.default"
 
 
 @dataclass
@@ -27,6 +30,19 @@ class Activation:
     backlog: Backlog | None
     outputs: Values | None = None
     """None where the backward has to compute them again."""
+
+
+def _unshared(gradient: torch.Tensor | None) -> torch.Tensor | None:
+    """autograd makes a weight's first gradient its `.grad`, even if an activation's gradient has the same memory.
+    Adding to it would then change what a deferred product, a running backward or an unsent message has yet to read."""
+    return None if gradient is None else gradient.clone()
+
+
+def _may_share(stage: Stage, separable: list[Separable]) -> set[str]:
+    """All weights but those whose gradients only products and embeddings make, which are new tensors."""
+    own = {operator.node.name: operator.weight for operator in separable}
+    own |= {node.name: next(iter(references(node.args)), "") for node in stage.graph.nodes if node.op == _EMBEDDING}
+    return {name for node in stage.graph.nodes for name in node.reads if name != own.get(node.name)} & {*stage.weights}
 
 
 class LoadedStage:
@@ -42,6 +58,7 @@ class LoadedStage:
         self._constants = {name: constants[name].to(device) for name in stage.constants}
         self._interpreter = Interpreter(stage.graph, device, may_import)
         self.separable = separable_operators(stage)
+        self._may_share = _may_share(stage, self.separable)
 
     def with_buffers_copied(self, weights: Values) -> Values:
         """For a run that must not move BatchNorm's statistics, or any other buffer."""
@@ -83,7 +100,13 @@ class LoadedStage:
         with torch.enable_grad():
             outputs = self._run(activation) if activation.outputs is None else activation.outputs
         roots = [(outputs[name], gradient) for name, gradient in gradients if outputs[name].requires_grad]
-        if roots:
-            torch.autograd.backward([root for root, _ in roots], [g.to(root).expand_as(root) for root, g in roots])
+        weights = map(activation.weights.__getitem__, self._may_share)
+        hooks = [weight.register_hook(_unshared) for weight in weights if weight.requires_grad and weight.grad is None]
+        try:
+            if roots:
+                torch.autograd.backward([root for root, _ in roots], [g.to(root).expand_as(root) for root, g in roots])
+        finally:
+            for hook in hooks:
+                hook.remove()
         found = {name: activation.inputs[name].grad for name in self.stage.differentiable}
         return {name: gradient.to_dense() for name, gradient in found.items() if gradient is not None}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from planner.cost.busy import COMPUTE
 from planner.cost.layout import Layout
 from planner.cost.memory import excess, layout_memory
 from planner.cost.ranges import split_batch
@@ -29,6 +30,10 @@ def find_limit(problem: Problem, layout: Layout, step: Step) -> Limit:
     sync_s = step.synced_s - step.pipeline_s
     if wire_s > busy_s and wire_s > sync_s:
         return wire
+    working_s = sum(e[3] - e[2] for e in step.events if e[0] == device and e[1] in COMPUTE)
+    if busy_s >= BUSY * step.step_s and working_s < busy_s / 2:
+        text = f"Sending and receiving takes the processor of {name} {(busy_s - working_s) / total_s:.0%} of the step."
+        return Limit(kind="link", devices=layout.devices, text=text)
     if busy_s >= BUSY * step.step_s:
         return Limit(kind="device", devices=(name,), text=f"{name} computes for {busy_s / total_s:.0%} of the step.")
     if sync_s > (step.step_s - busy_s) / 2:

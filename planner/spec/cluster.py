@@ -300,5 +300,12 @@ def _pairwise(links: tuple[Link, ...], copies: dict[str, tuple[str, ...]]) -> tu
         ends = itertools.product(copies[first], copies[second])
         for pair in itertools.combinations(copies[first], 2) if first == second else ends:
             if pair[0] != pair[1]:
-                pairs[frozenset(pair)] = link if pair == link.between else link.model_copy(update={"between": pair})
+                pairs[frozenset(pair)] = _narrowed(pairs.get(frozenset(pair)), link, pair)
     return tuple(pairs.values())
+
+
+def _narrowed(wider: Link | None, link: Link, pair: tuple[str, ...]) -> Link:
+    """The speed and the transport are each taken from the narrowest entry that gives them."""
+    gives_speed = link.bandwidth_bytes_per_s is not None or link.latency_s is not None
+    speed = link if gives_speed or wider is None else wider
+    return speed.model_copy(update={"between": pair, "transport": link.transport or (wider and wider.transport)})

@@ -39,3 +39,11 @@ def test_what_rounding_would_ruin_travels_exactly(how):
     for values, gradients in ((broken | masks | others, False), (broken | others, True)):
         torch.testing.assert_close(carried(values, how, gradients)[0], values, atol=0, rtol=0, equal_nan=True)
     assert carried({"size": 3}, how)[0] == {"size": 3}
+
+
+@pytest.mark.parametrize("how", ["bf16", "int8"])
+def test_whole_numbers_travel_exactly(how):
+    positions = torch.arange(1024.0)
+    nearly = positions.index_fill(0, torch.tensor(3), 0.5)
+    exact, packed = pack({"positions": positions, "nearly": nearly}, how, gradients=False)
+    assert (list(exact), list(packed)) == (["positions"], ["nearly"])

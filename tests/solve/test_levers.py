@@ -98,3 +98,9 @@ def test_a_quota_stretches_the_processor_time_of_a_transfer():
 
     # At a quarter, b ends last: it waits 1 s, receives for 4, computes for 3 and sends for 4.
     assert (step_s(1), step_s(0.25)) == (8, 12)
+
+
+def test_a_processor_that_is_busy_with_messages_is_a_limit_of_the_link():
+    links = [{"source": "a", "target": "b", "bandwidth_bytes_per_s": MB, "cpu_s_per_message": 3}]
+    limit = solve(even_profile(2, 16, links=links), even_cluster(), stages=2).explanation.limit
+    assert (limit.kind, limit.text.startswith("Sending and receiving takes")) == ("link", True)

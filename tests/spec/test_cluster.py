@@ -49,6 +49,16 @@ def test_the_transport_is_that_of_the_link_then_the_default_then_tls():
         Cluster.load(FULL | {"default_link": {"transport": "nccl"}})
 
 
+def test_a_narrower_link_overrides_only_the_speed_or_the_transport_that_it_gives():
+    links = [
+        {"between": ["orin", "orin"], "transport": "tls", "latency": "3ms"},
+        {"between": ["orin-0", "orin-1"], "bandwidth": "8Mbit/s"},
+        {"between": ["orin-0", "orin-2"], "transport": "torch.distributed"},
+    ]
+    found = Cluster.load(FULL | {"default_link": {"transport": "torch.distributed"}, "links": links}).links
+    assert [(link.transport, link.latency_s) for link in found[:2]] == [("tls", None), ("torch.distributed", 0.003)]
+
+
 def test_round_trips_are_exact(tmp_path):
     cluster = Cluster.load(FULL)
     cluster.save(tmp_path / "copy.json")

@@ -7,7 +7,7 @@ from torch import nn
 import planner
 from tests.support import tiny
 from tests.support.parity import adamw, compare, grads, hand_plan, sgd
-from tests.support.tiny import CHAIN, numbers, outputs_loop, train, words
+from tests.support.tiny import CHAIN, Custom, numbers, outputs_loop, train, words
 
 pytestmark = pytest.mark.usefixtures("workers")
 
@@ -46,6 +46,19 @@ def test_gradients_larger_than_a_bucket_are_summed(transport, cluster):
         optimizer.step()
 
     compare(model, loop, machines, plan=hand_plan(model, (x,), cluster(), [["w0", "w1", "w2"]], microbatch_size=1))
+
+
+@pytest.mark.parametrize("defer", [None, 2])
+def test_a_weight_whose_gradient_is_a_view_of_an_activations(defer, cluster):
+    def forward(m, x):
+        return m.c(m.b(m.a(x) + m.early.unsqueeze(0)) + m.late.unsqueeze(0)).square().mean()
+
+    def loop(model, optimizer):
+        model(numbers(6, 3, 4)).backward()
+
+    model = Custom(forward, early=nn.Parameter(numbers(3, 4)), late=nn.Parameter(numbers(3, 4)))
+    plan = hand_plan(model, (numbers(6, 3, 4),), cluster(), CHAIN[:2], microbatch_size=1, cuts=[1], defer=defer)
+    compare(model, loop, cluster(), plan=plan)
 
 
 def test_a_pipeline_over_gloo_is_profiled_and_trains_alike(cluster):
