@@ -17,7 +17,7 @@ from tests.support.testbed import Host, Testbed
 
 WAYS = (None, "bf16", "int8")
 BITS_PER_S, TIMED_STEPS = 10e6, 7
-STEPS, WINDOW = 400, 100
+STEPS, WINDOW = 300, 100
 LOCAL = {"devices": [{"name": name, "threads": 1} for name in "ab"]}
 
 
