@@ -26,7 +26,7 @@ def storages(value: Any) -> dict[int, int]:
 
 
 class _Allocations(TorchDispatchMode):
-    """The peak of the bytes that operators return. It does not see what a kernel uses inside."""
+    """The peak of the bytes that operators return. Of what kernels use inside, it knows only `_scratch_bytes`."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -43,8 +43,15 @@ class _Allocations(TorchDispatchMode):
                     self._live.setdefault(address, (nbytes, []))[1].append(weakref.ref(tensor))
 
         map_tensors(note, result)
-        self.peak_bytes = max(self.peak_bytes, sum(nbytes for nbytes, _ in self._live.values()))
+        live_bytes = sum(nbytes for nbytes, _ in self._live.values())
+        self.peak_bytes = max(self.peak_bytes, live_bytes + _scratch_bytes(func, args))
         return result
+
+
+def _scratch_bytes(func: Any, args: Any) -> int:
+    """A CPU's convolution copies its input and its weight into a layout of its own."""
+    first = {torch.ops.aten.convolution.default: 0, torch.ops.aten.convolution_backward.default: 1}.get(func)
+    return 0 if first is None else sum(tensor.nbytes for tensor in args[first : first + 2])
 
 
 def _total(storages: Mapping[int, int], among: Iterable[int]) -> int:

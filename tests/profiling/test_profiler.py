@@ -56,6 +56,12 @@ def test_figures_of_a_known_model(cluster):
     assert planner.Profile.load(profile.model_dump(mode="json")) == profile
 
 
+def test_a_convolutions_temporary_memory_has_its_new_gradient_and_the_kernels_copy(cluster):
+    model = nn.Conv2d(256, 256, 3)
+    profile = planner.profile(model, torch.ones(1, 256, 3, 3), None, cluster(1), optimizer=sgd(model.parameters()))
+    assert profile.timings[0].temporary_bytes[0] / model.weight.nbytes == pytest.approx(2, abs=0.1)
+
+
 def test_identical_layers_are_measured_once_and_cached(cluster, measured):
     def count(model, **options):
         measured.clear()
