@@ -20,7 +20,8 @@ def pack(values: dict[str, Any], how: Compression | None, *, gradients: bool) ->
     if how is None:
         return values, {}
     limit = torch.finfo(torch.bfloat16).max if gradients else _MASK_SIZE
-    packed = {name: _pack(dense(value), how) for name, value in values.items() if _shrinks(value, how, limit)}
+    large = ((name, dense(value)) for name, value in values.items() if _shrinks(value, how))
+    packed = {name: _pack(tensor, how) for name, tensor in large if _bears_rounding(tensor, limit)}
     return {name: value for name, value in values.items() if name not in packed}, packed
 
 
@@ -29,12 +30,14 @@ def unpack(message: Message, device: torch.device) -> dict[str, Any]:
     return exact | {name: _unpack(parts, device) for name, parts in packed.items()}
 
 
-def _shrinks(value: Any, how: Compression, limit: float) -> bool:
+def _shrinks(value: Any, how: Compression) -> bool:
     if not (torch.is_tensor(value) and value.is_floating_point() and value.numel() >= BLOCK):
         return False
-    if packed_bytes(how, value.numel()) >= value.nbytes:
-        return False
-    flat = dense(value).as_strided([value.numel()], [1])
+    return packed_bytes(how, value.numel()) < value.nbytes
+
+
+def _bears_rounding(tensor: torch.Tensor, limit: float) -> bool:
+    flat = tensor.as_strided([tensor.numel()], [1])
     # A NaN fails the comparison too.
     return all(abs(float(end)) < limit for end in torch.aminmax(flat)) and not _counts(flat)
 
