@@ -1,0 +1,233 @@
+"""All that planner uses of torch's private interfaces, and a check that it is still there.
+
+Nothing here falls back on a default: a check that cannot look must not pass. Workers import this module on older
+releases of torch, so each name is looked up when it is used.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
+
+
+def unhandled() -> AbstractContextManager[Any]:
+    """A context in which subclasses of `Tensor` do not get to handle torch's functions."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def storage_users(tensor: Tensor) -> int:
+    """How many tensors share the memory of `tensor`, itself included."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def storage_id(tensor: Tensor) -> int:
+    """A number that the views of one tensor share, even where they have no memory."""
+    return tensor.untyped_storage()._cdata
+
+
+def in_graph(tensor: Tensor) -> bool:
+    """Whether an autograd graph, a view or another holder inside torch refers to this very tensor."""
+    return tensor._use_count() > torch.empty(0)._use_count()
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    """The tensor that this one is a view of."""
+    return tensor._base
+
+
+def version(tensor: Tensor) -> int:
+    """A count of the writes to a tensor and its views."""
+    return tensor._version
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    """Whether a hook runs before or after the tensor's gradient is accumulated."""
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def own_tensors(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The live tables of a module's own parameters and buffers."""
+    return module._parameters, module._buffers
+
+
+def unsaved_buffers(module: nn.Module) -> set[str]:
+    """The names of a module's own buffers that `state_dict` leaves out."""
+    return module._non_persistent_buffers_set
+
+
+def state_dict_hooks(module: nn.Module) -> OrderedDict[int, Any]:
+    """The live table of the hooks that run after a module's `state_dict`."""
+    return module._state_dict_hooks  # type: ignore[return-value]
+
+
+def step_hooks(optimizer: torch.optim.Optimizer) -> tuple[OrderedDict[int, Any], OrderedDict[int, Any]]:
+    """The live tables of the hooks that run before and after an optimizer's step."""
+    return optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    """Whether a hook runs before or after the module's backward."""
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def has_global_backward_hooks() -> bool:
+    """Whether a backward hook is registered for all modules."""
+    return bool(nn.modules.module._global_backward_hooks or nn.modules.module._global_backward_pre_hooks)
+
+
+def derived_attributes(module: nn.Module) -> set[str]:
+    """The attributes that torch's weight norm, spectral norm and pruning compute anew before each use."""
+    hooks = [hook for hook in module._forward_pre_hooks.values() if type(hook).__module__.startswith("torch.nn.utils")]
+    return {vars(hook).get("name") or vars(hook).get("_tensor_name", "") for hook in hooks}
+
+
+def custom_function(node: Any) -> Any:
+    """The `autograd.Function` behind a node of a backward graph, or None for a node of torch's own."""
+    return node._forward_cls if isinstance(node, torch.autograd.function.FunctionCtx) else None
+
+
+def is_fake(tensor: Tensor) -> bool:
+    """Whether a tensor is one of export's stand-ins, which have no values."""
+    return isinstance(tensor, importlib.import_module("torch._subclasses").FakeTensor)
+
+
+def leaves(value: Any) -> list[Any]:
+    """All that nested containers hold."""
+    return importlib.import_module("torch.utils._pytree").tree_leaves(value)
+
+
+def unvalidated_distributions() -> AbstractContextManager[Any]:
+    """A context in which distributions do not check the values of their arguments."""
+    return mock.patch.object(torch.distributions.Distribution, "_validate_args", False)
+
+
+def original_expression(size: torch.SymInt) -> Any:
+    """The expression that a size was born with, before tracing found it equal to another."""
+    return size.node._expr
+
+
+def is_operator(target: Any) -> bool:
+    """Whether something is one overload of an operator, such as `aten.add.Tensor`."""
+    return isinstance(target, torch._ops.OpOverload)
+
+
+def schema(operator: Any) -> Any:
+    """The arguments and results of an operator's overload."""
+    return operator._schema
+
+
+def has_kernel(operator: Any) -> bool:
+    """Whether the dispatcher knows an operator. It does not know TorchScript's built-ins."""
+    return torch._C._dispatch_has_kernel(operator.name())
+
+
+def custom_operator_module(name: str) -> str | None:
+    """The module in which `torch.library.custom_op` defined `namespace::name`, if it did."""
+    if not hasattr(torch.library, "custom_op"):
+        return None
+    definition = torch._library.custom_ops.OPDEFS.get(name)
+    return definition._init_fn.__module__ if definition else None
+
+
+def _counts_users() -> bool:
+    tensor = torch.zeros(1)
+    before, _alias = storage_users(tensor), tensor.detach()
+    return (before, storage_users(tensor)) == (1, 2)
+
+
+def _sees_graphs() -> bool:
+    tensor = torch.zeros(1, requires_grad=True)
+    before, _product = in_graph(tensor), tensor * tensor
+    return not before and in_graph(tensor)
+
+
+def _sees_gradient_hooks() -> bool:
+    plain, before, after = (torch.zeros(1, requires_grad=True) for _ in range(3))
+    before.register_hook(lambda _: None)
+    after.register_post_accumulate_grad_hook(lambda _: None)
+    return [*map(has_gradient_hooks, (plain, before, after))] == [False, True, True]
+
+
+def _sees_custom_functions() -> bool:
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, x: Tensor) -> Tensor:
+            return x.clone()
+
+    return custom_function(Probe.apply(torch.zeros(1, requires_grad=True)).grad_fn) is Probe
+
+
+def _holds_hook(table: str) -> bool:
+    module = nn.Module()
+    getattr(module, "register" + table.replace("_backward", "_full_backward").removesuffix("s"))(lambda *_: None)
+    return len(vars(module)[table]) == 1
+
+
+def _knows_sizes() -> bool:
+    shapes = importlib.import_module("torch.fx.experimental.symbolic_shapes")
+    return original_expression(shapes.ShapeEnv().create_unbacked_symint()).is_Symbol
+
+
+def _bare_optimizer() -> torch.optim.Optimizer:
+    return torch.optim.Optimizer([torch.zeros(1)], {})
+
+
+def _each(probe: Callable[[str], object], owner: str, *names: str) -> dict[str, Callable[[], object]]:
+    return {f"{owner}.{name}": lambda name=name: probe(name) for name in names}  # type: ignore[misc]
+
+
+NEEDED: dict[str, Callable[[], object]] = {
+    "torch._C.DisableTorchFunctionSubclass": unhandled,
+    "UntypedStorage._cdata": lambda: storage_id(torch.zeros(1)),
+    "torch._C._storage_Use_Count": _counts_users,
+    "Tensor._use_count": _sees_graphs,
+    "Tensor._base": lambda: view_base(torch.zeros(1)[:]) is not None,
+    "Tensor._version": lambda: version(torch.zeros(1).add_(1)) > version(torch.zeros(1)),
+    "Tensor._backward_hooks or Tensor._post_accumulate_grad_hooks": _sees_gradient_hooks,
+    **_each(_holds_hook, "Module", *MODULE_HOOKS),
+    **_each(lambda name: name in vars(nn.Module()), "Module", *MODULE_MEMBERS),
+    "Module._non_persistent_buffers_set": lambda: unsaved_buffers(nn.Module()) == set(),
+    "Module._state_dict_hooks": lambda: state_dict_hooks(nn.Module()) == {},
+    **_each(
+        lambda name: isinstance(getattr(nn.modules.module, name), dict),
+        "torch.nn.modules.module",
+        "_global_backward_hooks",
+        "_global_backward_pre_hooks",
+    ),
+    "Optimizer._optimizer_step_pre_hooks or _optimizer_step_post_hooks": lambda: step_hooks(_bare_optimizer()),
+    "the _forward_cls of an autograd.Function's node": _sees_custom_functions,
+    "torch._subclasses.FakeTensor": lambda: not is_fake(torch.zeros(1)),
+    "torch.utils._pytree.tree_leaves": lambda: leaves({"a": [1]}) == [1],
+    "Distribution._validate_args": lambda: hasattr(torch.distributions.Distribution, "_validate_args"),
+    "SymNode._expr": _knows_sizes,
+    "torch._ops.OpOverload": lambda: is_operator(torch.ops.aten.neg.default),
+    "OpOverload._schema": lambda: schema(torch.ops.aten.neg.default).arguments,
+    "torch._C._dispatch_has_kernel": lambda: has_kernel(torch.ops.aten.neg.default),
+    "torch._library.custom_ops.OPDEFS": lambda: custom_operator_module("aten::neg") is None,
+}
+"""What the driver needs, each with a trial that gives a true value if it is there and works as expected."""
+
+
+def missing() -> list[str]:
+    """The names of the private interfaces that this torch lacks, or that behave otherwise in it."""
+
+    def works(trial: Callable[[], object]) -> bool:
+        try:
+            with torch.inference_mode(False), torch.enable_grad():
+                return bool(trial())
+        except Exception:
+            return False
+
+    return [name for name, trial in NEEDED.items() if not works(trial)]
