@@ -44,6 +44,9 @@ def run(
     ] = None,
     recover: Annotated[bool, typer.Option(help="Go on when a worker or a link fails.")] = True,
     timeout: Annotated[float, typer.Option(help="Seconds within which a failure is noticed.")] = 20,
+    step_on: Annotated[
+        str | None, typer.Option(help="Where the optimizer steps: workers or driver. By default, by its class.")
+    ] = None,
     refresh: Refresh = False,
     as_json: AsJson = False,
     *,
@@ -64,7 +67,8 @@ def run(
     with results() as console, progress_bars() as progress:
         import planner
         from planner.train.checkpoint import MODEL_FILE
-        from planner.train.loop import InterruptedTwice, Loop, terminating_like_ctrl_c
+        from planner.train.interrupts import InterruptedTwice
+        from planner.train.loop import Loop, terminating_like_ctrl_c
         from planner.train.script import load_script
 
         script = load_script(model)
@@ -74,7 +78,9 @@ def run(
         if batches is None:
             batches, steps = itertools.repeat(script.example_batch()), steps or _EXAMPLE_STEPS
             say(f"{model} defines no batches(), so every step repeats the example batch.")
-        options.update(plan=given, recover=recover, timeout=timeout, refresh=refresh, progress=progress)
+        options.update(
+            plan=given, recover=recover, timeout=timeout, step_on=step_on, refresh=refresh, progress=progress
+        )
         with planner.parallelize(module, loop.optimizer, machines, **options) as pipe, terminating_like_ctrl_c():
             if checkpoint and (checkpoint / MODEL_FILE).exists():
                 loop.step = int(pipe.load(checkpoint).get("step", 0))

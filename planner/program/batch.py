@@ -78,7 +78,7 @@ class Batch:
     """One call's values, cut into micro-batches of the given numbers of rows."""
 
     def __init__(self, program: Program, values: Values, symbols: dict[str, int], parts: Sequence[int]) -> None:
-        self.program, self.values, self.parts = program, values, parts
+        self.program, self.values, self.parts, self._symbols = program, values, parts, symbols
         self._rows = sum(parts)
         self._starts = [0, *accumulate(parts)]
         self._lengths: dict[str, list[int]] = {}
@@ -88,6 +88,14 @@ class Batch:
             }
             for rows in set(parts)
         }
+
+    def resplit(self, feeds: Mapping[str, Sequence[Any]], parts: Sequence[int]) -> Batch:
+        """The batch that gave `feeds`, in other micro-batches. No result's size may depend on the data."""
+        dims = self.program.split_dims
+        whole = {name: torch.cat(list(each), dims[name]) if name in dims else each[0] for name, each in feeds.items()}
+        batch = Batch(self.program, self.values | whole, self._symbols, parts)
+        batch._lengths = {name: [sum(old) // self._rows * n for n in parts] for name, old in self._lengths.items()}
+        return batch
 
     def feed(self, name: str, microbatch: int) -> Any:
         if name in self.program.sizes:
@@ -103,10 +111,11 @@ class Batch:
 
     def merge(self, name: str, pieces: Sequence[Any]) -> Any:
         result = self.program.results[name]
+        if result.merge == "concat":
+            self._lengths[name] = [piece.shape[result.dim] for piece in pieces]
         if len(pieces) == 1 or result.merge == "first":
             return pieces[0]
         if result.merge == "concat":
-            self._lengths[name] = [piece.shape[result.dim] for piece in pieces]
             return torch.cat(list(pieces), result.dim)
         if not isinstance(pieces[0], torch.Tensor):
             return sum(pieces)

@@ -13,7 +13,8 @@ from planner.cost.memory import thrifty
 from planner.errors import ConfigError
 from planner.program.model import Program
 from planner.runtime.commands import Commands
-from planner.runtime.optimizers import Description
+from planner.runtime.net.errors import RemoteError
+from planner.runtime.optimizers import Changes, Description, agreed
 from planner.runtime.placement import Placement
 from planner.runtime.store import Entry
 from planner.schedule.actions import Kind, Mode, Schedule
@@ -139,15 +140,27 @@ class Driver:
         kinds = {Kind.FORWARD: work["feeds"]} | (_backwards(work["gradients"]) if mode == "loss" else {})
         self._dispatch(program, schedule, kinds, train, orders)
         questions = [("results", train), *([("finish",)] if mode == "loss" else [])]
-        answers = self.commands.ask(dict.fromkeys(self._stage_of, questions))
+        try:
+            answers = self.commands.ask(dict.fromkeys(self._stage_of, questions))
+        except RemoteError as error:
+            if program.updates and not error.out_of_memory:
+                later = [
+                    device for device, index in self._stage_of.items() if index > self._stage_of[str(error.device)]
+                ]
+                self.commands.ask_one(dict.fromkeys(later, ("restore", train)))
+                self._spread_buffers(program)
+            raise
         results: Pieces = {name: [None] * work["microbatches"] for name in work["wanted"]}
         for made, *_ in answers.values():
             for microbatch, values in made.items():
                 for name, value in values.items():
                     results[name][microbatch] = value
+        self._spread_buffers(program)
+        return _outcome(results, [answer[1] for answer in answers.values() if len(answer) > 1])
+
+    def _spread_buffers(self, program: Program) -> None:
         for key, index in program.updates.items():
             self.placement.spread(key, self.plan.stages[index].devices[0])
-        return _outcome(results, [answer[1] for answer in answers.values() if len(answer) > 1])
 
     def backward(self, program: int, gradients: Pieces) -> Outcome:
         """The second half of the latest call in mode `outputs`."""
@@ -190,10 +203,12 @@ class Driver:
     def forget(self, keys: Sequence[str]) -> None:
         self.placement.forget(keys)
 
-    def step(self, description: Description) -> dict[str, Any]:
-        """Returns each worker's report of the step."""
+    def step(self, description: Description, own: Changes) -> tuple[dict[str, Any], Changes]:
+        """Take an optimizer step. Returns each worker's report, and what they and the driver's `own` part wrote."""
         self.commands.change(self._stage_of, "step", description)
-        return self.report()
+        answers = self.commands.ask(dict.fromkeys(self._stage_of, (("report",), ("changes",))))
+        reports = {device: report for device, (report, _) in answers.items()}
+        return reports, agreed(description, [own, *(changes for _, changes in answers.values())])
 
     def report(self) -> dict[str, Any]:
         return self.commands.ask_one(dict.fromkeys(self._stage_of, ("report",)))

@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -14,6 +14,7 @@ from planner.errors import ConfigError, warn
 from planner.program.batch import Batch, Ends
 from planner.program.files import TensorFiles, from_json, save_tensors
 from planner.program.model import Program, Stage
+from planner.runtime import optimizers
 from planner.runtime.commands import Commands
 from planner.runtime.driver import Driver
 from planner.runtime.invocation import Invocation, Ledger, draw_seed
@@ -67,6 +68,9 @@ class EmittedJob:
         self._weights, constants = TensorFiles([folder / WEIGHTS]), read_batch(folder / CONSTANTS)
         self._ends = Ends(program, constants, torch.device("cpu"))
         self._optimizer = from_json(json.loads(self._manifest.optimizer))
+        self._states: dict[str, dict[str, Any]] = {}
+        self._unused: dict[str, torch.Tensor] = {}
+        """With `_states`, for an optimizer that steps here: its parameters that no stage has."""
         self.example = read_batch(folder / EXAMPLE)
         machines = self.plan.cluster if cluster is None else Cluster.load(cluster)
         if cluster is None and any(machines.device(name).address for name in self.plan.devices):
@@ -125,13 +129,29 @@ class EmittedJob:
         """An optimizer step, after which there are no gradients."""
         self._ledger.latest = None
         self._ledger.weights_version += 1
-        self._driver.step(self._optimizer)
+        if optimizers.is_separable(optimizers.find_class(self._optimizer)):
+            self._driver.step(self._optimizer, [])
+        else:
+            self._step_here()
         self._driver.edit("drop", (), self._manifest.trainable)
+
+    def _step_here(self) -> None:
+        held = self._driver.placement.holders
+        keys = [key for group in self._optimizer["groups"] for key in group["params"]]
+        entries = self._driver.placement.read([key for key in keys if key in held], ["weight", "grad"])
+        self._unused = {key: self._unused.get(key, self._weights[key]) for key in keys if key not in held}
+        for key, entry in entries.items():
+            entry["weight"].requires_grad_(key in self._manifest.trainable).grad = entry["grad"]
+        weights = {key: entry["weight"] for key, entry in entries.items()}
+        for index, name, value in optimizers.step(self._optimizer, weights | self._unused, self._states):
+            (self._optimizer["attributes"] if index is None else self._optimizer["groups"][index])[name] = value
+        self._driver.write({key: {"weight": weight} for key, weight in weights.items()})
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model's `state_dict` as safetensors."""
         placement = self._driver.placement
         trained = {key: entry["weight"] for key, entry in placement.read(placement.holders, ["weight"]).items()}
+        trained |= self._unused
         state = {
             name: trained[key] if key in trained else self._weights[key]
             for key, names in self._manifest.names.items()

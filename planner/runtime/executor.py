@@ -32,7 +32,7 @@ class Execution:
                 self._weights[name] = order["buffers"][key].to(context.device)
         self._before = {name: self._weights[name].clone() for name in loaded.stage.once}
         self._activations: dict[int, Activation] = {}
-        self._backwards_left = order["backwards"]
+        self._forwards_left = self._backwards_left = order["backwards"]
         self._results: dict[int, Values] = {}
         self._input_gradients: dict[int, Values] = {}
         self._backlog = backlog = Backlog(loaded.separable, defers=order["defers"])
@@ -58,9 +58,20 @@ class Execution:
             weights = self._weights | {name: value.clone() for name, value in self._before.items() if microbatch}
             draws = Draws(order["seed"], microbatch)
             backlog = self._backlog if order["train"] and (order["defers"] or order["backwards"] > 1) else None
-            outputs, activation = self._loaded.forward(
-                feeds | received, weights, draws, train=order["train"], recompute=order["recompute"], backlog=backlog
-            )
+            try:
+                outputs, activation = self._loaded.forward(
+                    feeds | received,
+                    weights,
+                    draws,
+                    train=order["train"],
+                    recompute=order["recompute"],
+                    backlog=backlog,
+                )
+            except Exception:  # The buffers are left as far as this forward got, not as an earlier one left them.
+                for name in self._before:
+                    self._weights[name].copy_(weights[name])
+                raise
+        self._forwards_left -= 1
         self._send("after", "forward", microbatch, {name: outputs[name] for name in self._stage.sends})
         self._results[microbatch] = {name: outputs[name] for name in self._stage.results if name in order["wanted"]}
         if order["train"]:
@@ -103,6 +114,13 @@ class Execution:
             self._reducer.finish()
             self._meter.record("sync", self._reducer.started_s)
         return [key for key, weight in self._store.weights.items() if weight.grad is not None], self._input_gradients
+
+    def restore_buffers(self) -> None:
+        """Take back what an unfinished call did to buffers. On one device, it would not have got to this stage."""
+        if self._forwards_left:
+            self._forwards_left = 0
+            for name, value in self._before.items():
+                self._weights[name].copy_(value)
 
     def cancel(self) -> None:
         if self._reducer:

@@ -9,13 +9,13 @@ the same random draws, from the real gradient. So the guess decides the speed an
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 
-from planner.errors import CaptureError, ConfigError
+from planner.errors import CaptureError
 from planner.program.batch import Batch, Ends
 from planner.program.model import Program
 from planner.runtime.driver import Outcome, Pieces, Work
@@ -34,7 +34,8 @@ class Ledger:
     """What the calls of one pipeline share."""
 
     runner: Runner
-    can_train: bool = True
+    before_backward: Callable[[], None] = lambda: None
+    """Brings the versions below up to date."""
     latest: object = None
     """Marks the call whose activations or pending gradients the workers have."""
     weights_version: int = 0
@@ -71,10 +72,12 @@ class Invocation:
         recompute: bool = False,
         half: bool = False,
         habits: Habits | None = None,
+        refit: Callable[[], tuple[Sequence[int], bool]] | None = None,
     ) -> None:
         """`buffers` are what a stateful program needs to run again. `half` says that gradients pass through fp16,
-        where the size of the loss scale changes them."""
-        self._ledger, self._ends, self._batch, self._half = ledger, ends, batch, half
+        where the size of the loss scale changes them. `refit` is for a call that was fitted for inference: it gives
+        the rows of each micro-batch, and whether to recompute, should a backward come."""
+        self._ledger, self._ends, self._batch, self._half, self._refit = ledger, ends, batch, half, refit
         self._habits = habits or Habits()
         program, count = ends.program, len(batch.parts)
         fed = dict.fromkeys(name for stage in program.stages for name in stage.feeds)
@@ -132,6 +135,8 @@ class Invocation:
 
     def backward(self, incoming: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
         self._refuse_impossible_backward()
+        if self._refit is not None:
+            self._split_anew(*self._refit())
         gradients = {n: g for n, g in zip(self._work["wanted"], incoming, strict=True) if g is not None}
         pieces = {name: self._batch.share_gradient(name, gradient.detach()) for name, gradient in gradients.items()}
         current, mode = self._ledger.latest is self._mark, self._work["mode"]
@@ -154,11 +159,16 @@ class Invocation:
         found = outcome.input_gradients
         return [self._batch.gather_gradient(n, found[n]) * scale if n in found else None for n in self._leaves]
 
+    def _split_anew(self, parts: Sequence[int], recompute: bool) -> None:
+        self._work["recompute"] = recompute
+        if parts != self._batch.parts:
+            feeds = self._work["feeds"]
+            self._batch = batch = self._batch.resplit(feeds, parts)
+            self._work["feeds"] = {name: [batch.feed(name, index) for index in range(len(parts))] for name in feeds}
+            self._work["microbatches"] = len(parts)
+
     def _refuse_impossible_backward(self) -> None:
-        if not self._ledger.can_train:
-            raise ConfigError(
-                "The pipeline was planned for inference alone. Pass the optimizer to `parallelize` to train."
-            )
+        self._ledger.before_backward()
         if torch.is_grad_enabled():
             raise CaptureError(
                 "`create_graph=True` asks for a second derivative through the workers, which they cannot give. "

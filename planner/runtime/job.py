@@ -15,6 +15,7 @@ from planner.runtime.bench import Bench
 from planner.runtime.executor import Execution
 from planner.runtime.meter import Meter
 from planner.runtime.net.context import JobContext
+from planner.runtime.optimizers import Changes
 from planner.runtime.settings import apply_settings, current_settings
 from planner.runtime.stage import LoadedStage
 from planner.runtime.store import Store
@@ -31,6 +32,7 @@ class Job:
         self._executions: dict[bool, Execution] = {}
         """By whether it trains: a call under `no_grad` may come between a forward and its backward."""
         self._applied = 0
+        self._changes: Changes = []
         bench = Bench(context)
         self._handlers: dict[str, Callable[..., Any]] = {
             "speed": lambda: stopwatch.speed(context.device),
@@ -48,11 +50,13 @@ class Job:
             "act": lambda train, *action: self._executions[train].act(*action),
             "results": lambda train: self._executions[train].take_results(),
             "finish": lambda: self._executions.pop(True).finish_backward(),
+            "restore": lambda train: train in self._executions and self._executions[train].restore_buffers(),
             "commit": store.commit,
             "edit": store.edit_grads,
             "norms": store.norms,
             "step": self._step,
             "report": lambda: self._meter.take() | {"transfers": context.peers.take_transfers()},
+            "changes": lambda: self._changes,
         }
 
     @cached_property
@@ -113,7 +117,7 @@ class Job:
     def _step(self, description: Any) -> None:
         self._end_executions()
         with self._meter.timing("optimizer"):
-            self._store.step(description, self._context.may_import)
+            self._changes = self._store.step(description, self._context.may_import)
 
     def _end_executions(self) -> None:
         while self._executions:

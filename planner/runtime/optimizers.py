@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,26 +12,49 @@ import torch
 from torch.optim import Optimizer
 
 from planner.errors import ConfigError
-from planner.program.compare import pattern
+from planner.program.files import to_json
 from planner.program.operators import MayImport, anything, import_allowed
 
 Description = dict[str, Any]
+Changes = list[tuple[int | None, str, Any]]
+"""What a step wrote outside its state: the index of a group, or None for the optimizer itself; a name; the value."""
 
-_BOOKKEEPING = ("state", "param_groups", "defaults", "step", "_opt_called", "_zero_grad_profile_name", "_step_count")
+_SEPARABLE = (
+    *("ASGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Muon", "NAdam", "RAdam", "RMSprop"),
+    *("Rprop", "SGD", "SparseAdam"),
+)
+_REBUILT = "_planner_rebuilt"
+_BOOKKEEPING = ("state", "param_groups", "defaults", "step", "_opt_called", "_zero_grad_profile_name", _REBUILT)
 
 
-def _plain(value: Any) -> Any:
-    """Raises TypeError for what cannot travel."""
+def is_separable(cls: type) -> bool:
+    """Whether a class is known to step each parameter by itself, and to keep all that it learns in `state`.
+
+    A subclass is not: it may do anything.
+    """
+    return cls.__name__ in _SEPARABLE and cls is vars(torch.optim).get(cls.__name__)
+
+
+def refuse_unimportable(cls: type) -> None:
+    """Raise unless another process can find an optimizer's class by its name."""
+    if cls.__module__ == "__main__" or getattr(sys.modules.get(cls.__module__), cls.__qualname__, None) is not cls:
+        raise ConfigError(
+            f"Other processes cannot import the optimizer {cls.__qualname__}. Define it in a module of its own."
+        )
+
+
+def plain(value: Any, tensor: Callable[[torch.Tensor], torch.Tensor] = torch.clone) -> Any:
+    """A copy of a value in the types that can travel. Raises TypeError, with the type's name, for any other."""
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, torch.Tensor):
-        return value.detach().clone()
+        return tensor(value.detach())
     if value is None or isinstance(value, (bool, int, float, complex, str, torch.dtype)):
         return value
     if isinstance(value, (list, tuple)):
-        return (list if isinstance(value, list) else tuple)(map(_plain, value))
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return (list if isinstance(value, list) else tuple)(plain(item, tensor) for item in value)
+    if isinstance(value, dict) and all(isinstance(key, (str, int)) for key in value):
+        return {key: plain(item, tensor) for key, item in value.items()}
     raise TypeError(type(value).__name__)
 
 
@@ -40,7 +62,7 @@ def _settings(owner: str, settings: Mapping[str, Any]) -> dict[str, Any]:
     result = {}
     for name, value in settings.items():
         try:
-            result[name] = _plain(value)
+            result[name] = plain(value)
         except TypeError as error:
             raise ConfigError(
                 f"The setting `{name}` of {owner} holds a {error}, which cannot be sent to a worker. "
@@ -49,7 +71,7 @@ def _settings(owner: str, settings: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
-def group_settings(optimizer: Optimizer) -> list[dict[str, Any]]:
+def _group_settings(optimizer: Optimizer) -> list[dict[str, Any]]:
     return [
         _settings(type(optimizer).__name__, {k: v for k, v in group.items() if k not in ("params", "param_names")})
         for group in optimizer.param_groups
@@ -57,7 +79,7 @@ def group_settings(optimizer: Optimizer) -> list[dict[str, Any]]:
 
 
 def describe(optimizer: Optimizer, key_of: Callable[[torch.Tensor], str | None]) -> Description:
-    """All but the state. Parameters without a key are left out."""
+    """An optimizer as data, without its state. Parameters that have no key are left out."""
     cls = type(optimizer)
     attributes = {
         name: value
@@ -70,7 +92,7 @@ def describe(optimizer: Optimizer, key_of: Callable[[torch.Tensor], str | None])
         "name": cls.__qualname__,
         "defaults": _settings(cls.__name__, optimizer.defaults),
         "attributes": _settings(cls.__name__, attributes),
-        "groups": [settings | {"params": own} for settings, own in zip(group_settings(optimizer), keys, strict=True)],
+        "groups": [settings | {"params": own} for settings, own in zip(_group_settings(optimizer), keys, strict=True)],
     }
 
 
@@ -78,7 +100,8 @@ def _is_torchs(module: str) -> bool:
     return f"{module}.".startswith("torch.optim.")
 
 
-def _find_class(description: Description, may_import: MayImport) -> type[Optimizer]:
+def find_class(description: Description, may_import: MayImport = anything) -> type[Optimizer]:
+    """The class that a description names."""
     module, name = description["module"], description["name"]
     if _is_torchs(module):
         cls = vars(torch.optim).get(name)
@@ -91,40 +114,80 @@ def _find_class(description: Description, may_import: MayImport) -> type[Optimiz
     return cls
 
 
+def rebuild(cls: type[Optimizer], description: Description, weights: Mapping[str, torch.Tensor]) -> Optimizer:
+    """An optimizer without state, over those of `weights` that the description names."""
+    groups = [
+        plain(group) | {"params": [weights[key] for key in group["params"] if key in weights]}
+        for group in description["groups"]
+    ]
+    # The constructor's arguments are not known, and it has already done its work on the original.
+    optimizer = cls.__new__(cls)
+    Optimizer.__init__(optimizer, groups, description["defaults"])
+    vars(optimizer).update(plain(description["attributes"]), **{_REBUILT: True})
+    return optimizer
+
+
+def is_rebuilt(optimizer: Optimizer) -> bool:
+    """Whether `rebuild` made this optimizer."""
+    return _REBUILT in vars(optimizer)
+
+
 def step(
     description: Description,
     weights: Mapping[str, torch.Tensor],
     states: dict[str, dict[str, Any]],
     may_import: MayImport = anything,
-) -> None:
-    """One step on those of `weights` that the optimizer has and that have a `.grad`. `states` is updated."""
-    cls = _find_class(description, may_import)
-    groups = [
-        group | {"params": own}
-        for group in description["groups"]
-        if (own := [weights[key] for key in group["params"] if key in weights])
-    ]
-    if not groups:
-        return
-    if cls is not torch.optim.AdamW and _is_torchs(cls.__module__):
-        known = inspect.signature(cls).parameters
-        if "decoupled_weight_decay" not in known and any(group.get("decoupled_weight_decay") for group in groups):
-            raise ConfigError(f"{cls.__name__} of torch {torch.__version__} cannot decouple weight decay. Use AdamW.")
+) -> Changes:
+    """Take one step on those of `weights` that the optimizer has, from their `.grad`. `states` is updated."""
+    cls = find_class(description, may_import)
     keys = [key for group in description["groups"] for key in group["params"] if key in weights]
-    state_of = {id(weights[key]): states[key] for key in keys if key in states}
-    groups = [_fused(cls, group, state_of) for group in groups]
-    # The constructor's arguments are not known, and it has already done its work on the driver.
-    optimizer = cls.__new__(cls)
-    Optimizer.__init__(optimizer, groups, description["defaults"])
-    vars(optimizer).update(description["attributes"])
-    for key in keys:
-        if key in states:
-            optimizer.state[weights[key]] = states[key]
+    if not keys:
+        return []
+    decouples = any(group.get("decoupled_weight_decay") for group in description["groups"])
+    if decouples and cls is not torch.optim.AdamW and is_separable(cls):  # noqa: SIM102
+        if "decoupled_weight_decay" not in inspect.signature(cls).parameters:
+            raise ConfigError(f"{cls.__name__} of torch {torch.__version__} cannot decouple weight decay. Use AdamW.")
+    optimizer = rebuild(cls, description, weights)
+    optimizer.state.update({weights[key]: states[key] for key in keys if key in states})
+    optimizer.param_groups = [_fused(cls, group, optimizer.state) for group in optimizer.param_groups]
     optimizer.step()
-    states.update({key: optimizer.state[weights[key]] for key in keys if weights[key] in optimizer.state})
+    states.update({key: optimizer.state.pop(weights[key], {}) for key in dict.fromkeys(keys)})
+    if optimizer.state:
+        raise ConfigError(
+            f"{cls.__name__} keeps state that is no parameter's, so it cannot be rebuilt for each step. Use it with "
+            "`parallelize` or `planner run`, and leave `step_on` out."
+        )
+    return [] if is_separable(cls) else _changes(description, describe(optimizer, lambda _: None))
 
 
-def _fused(cls: type[Optimizer], group: dict[str, Any], state_of: Mapping[int, dict[str, Any]]) -> dict[str, Any]:
+def _differ(one: Any, other: Any) -> bool:
+    return repr(to_json(one)) != repr(to_json(other))
+
+
+def _changes(before: Description, after: Description) -> Changes:
+    tables: list[tuple[int | None, Any, Any]] = [(None, before["attributes"], after["attributes"])]
+    tables += [(index, *pair) for index, pair in enumerate(zip(before["groups"], after["groups"], strict=True))]
+    return [
+        (index, name, value)
+        for index, old, new in tables
+        for name, value in new.items()
+        if name != "params" and (name not in old or _differ(old[name], value))
+    ]
+
+
+def agreed(description: Description, changes: Iterable[Changes]) -> Changes:
+    """Join what the steps on several machines wrote. Raises if they wrote different values in one place."""
+    found: dict[tuple[int | None, str], Any] = {}
+    for index, name, value in (change for each in changes for change in each):
+        if _differ(found.setdefault((index, name), value), value):
+            raise ConfigError(
+                f"The `{name}` of {description['name']} comes out differently on each worker, so its step for one "
+                "parameter depends on the others. The step was not taken. Leave `step_on` out."
+            )
+    return [(index, name, value) for (index, name), value in found.items()]
+
+
+def _fused(cls: type[Optimizer], group: dict[str, Any], state: Mapping[Any, Any]) -> dict[str, Any]:
     """Adam in one pass over memory and with no temporaries, unless the user chose how it runs."""
     if cls not in (torch.optim.Adam, torch.optim.AdamW) or torch.__version__ < "2.5":
         return group
@@ -134,7 +197,7 @@ def _fused(cls: type[Optimizer], group: dict[str, Any], state_of: Mapping[int, d
         return group
     stepped = [weight for weight in group["params"] if weight.grad is not None]
     for weight in stepped:
-        moments = [value for name, value in state_of.get(id(weight), {}).items() if name != "step"]
+        moments = [value for name, value in state.get(weight, {}).items() if name != "step"]
         # The kernel walks memory, whatever the strides. In half precision it would round otherwise than the loop.
         if weight.dtype not in (torch.float32, torch.float64) or not all(
             torch.is_tensor(t) and t.layout == torch.strided and t.dtype == weight.dtype and t.is_contiguous()
@@ -142,49 +205,3 @@ def _fused(cls: type[Optimizer], group: dict[str, Any], state_of: Mapping[int, d
         ):
             return group
     return group | {"fused": True} if all(weight.is_cpu for weight in stepped) else group
-
-
-def refuse_unless_separable(optimizer: Optimizer) -> None:
-    """Each worker steps its own parameters, so a step must treat each by itself and keep all it learns in `state`."""
-    cls = type(optimizer)
-    remedy = "Use another optimizer, or train on one device."
-    if isinstance(optimizer, torch.optim.LBFGS):
-        raise ConfigError(f"LBFGS searches along all parameters at once, and they are on several workers. {remedy}")
-    if _is_torchs(cls.__module__):
-        return
-    if cls.__module__ == "__main__" or getattr(sys.modules.get(cls.__module__), cls.__qualname__, None) is not cls:
-        raise ConfigError(
-            f"Workers cannot import the optimizer {cls.__qualname__}. Define it at the top of a module of its own."
-        )
-    whole, apart = _trial(optimizer)
-    if not all(torch.allclose(a, b, rtol=1e-9, atol=1e-12) for a, b in zip(whole, apart, strict=True)):
-        raise ConfigError(
-            f"A step of {cls.__name__} for one parameter depends on the others, or on values kept outside its "
-            f"`state`, so it cannot be shared among workers. {remedy}"
-        )
-
-
-def _trial(optimizer: Optimizer) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-    """Three steps on two small parameters: by a copy of the optimizer, and as two workers would take them."""
-    like = torch.empty(0, dtype=torch.float64)
-    start = pattern((2, 4, 3), like) * torch.tensor([1.0, 30.0]).view(2, 1, 1)
-    whole, apart = ([part.clone().requires_grad_() for part in start] for _ in range(2))
-    description = describe(optimizer, lambda _: None)
-    description["groups"] = [description["groups"][0] | {"params": ["0", "1"], "lr": 0.1}]
-    reference = type(optimizer).__new__(type(optimizer))
-    Optimizer.__init__(reference, [description["groups"][0] | {"params": whole}], description["defaults"])
-    vars(reference).update(copy.deepcopy(description["attributes"]))
-    states: dict[str, dict[str, Any]] = {}
-    try:
-        for count in range(1, 4):
-            for parameter in (*whole, *apart):
-                parameter.grad = (parameter.detach() * count).sin() * parameter.detach().abs().max()
-            reference.step()
-            for index, parameter in enumerate(apart):
-                step(copy.deepcopy(description), {str(index): parameter}, states)
-    except (RuntimeError, KeyError, AttributeError, TypeError) as error:
-        raise ConfigError(
-            f"{type(optimizer).__name__} cannot be rebuilt on a worker from its settings ({error!r}). "
-            "Use an optimizer that creates its state in `step`."
-        ) from error
-    return whole, apart

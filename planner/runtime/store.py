@@ -17,10 +17,16 @@ from planner.program.operators import MayImport
 from planner.runtime import optimizers
 
 Entry = dict[str, Any]
-"""Any of a weight's parts: `weight`, `grad` (a tensor or None) and `state` (the optimizer's dict for it)."""
+"""Any of a weight's parts: `weight`, `grad` (a tensor or None) and `state` (the optimizer's dict for it).
+
+A gradient travels dense. The `sparse_indices` of one that is sparse can be read too."""
 
 PARTS = ("weight", "grad", "state")
 GRADIENT_EDITS = ("mul_", "div_", "zero_", "clamp_", "clamp_min_", "clamp_max_")
+
+
+def _sparse_indices(grad: torch.Tensor | None) -> torch.Tensor | None:
+    return grad.coalesce().indices() if grad is not None and grad.is_sparse else None
 
 
 class Store:
@@ -55,6 +61,7 @@ class Store:
                 "weight": self.weights[key].detach(),
                 "grad": None if grad is None else grad.to_dense(),
                 "state": self.states.get(key, {}),
+                "sparse_indices": _sparse_indices(self.grads.get(key)) if "sparse_indices" in parts else None,
             }
             entries[key] = {part: entry[part] for part in parts}
         return entries
@@ -93,13 +100,13 @@ class Store:
         norms = {key: torch.linalg.vector_norm(self.grads[key].to_dense(), order) for key in keys}
         return {key: norm.item() for key, norm in norms.items()}
 
-    def step(self, description: optimizers.Description, may_import: MayImport) -> None:
+    def step(self, description: optimizers.Description, may_import: MayImport) -> optimizers.Changes:
         for key, weight in self.weights.items():
             weight.grad = self.grads.get(key)
         if any(group.get("fused") or group.get("capturable") for group in description["groups"]):
             self.states = map_tensors(lambda tensor: tensor.to(self.device), self.states)
             description = map_tensors(lambda tensor: tensor.to(self.device), description)
         try:
-            optimizers.step(description, self.weights, self.states, may_import)
+            return optimizers.step(description, self.weights, self.states, may_import)
         finally:
             self.drop_pending()

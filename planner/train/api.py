@@ -19,10 +19,11 @@ from planner.profiling.timing import Progress
 from planner.profiling.work import count_work
 from planner.runtime.commands import Commands
 from planner.runtime.net.session import Session
-from planner.runtime.optimizers import refuse_unless_separable
+from planner.runtime.optimizers import Description
 from planner.spec.cluster import Cluster
 from planner.spec.options import Options
 from planner.spec.profile import Profile
+from planner.train.adoption import find_optimizers, planned_for
 from planner.train.meta import hollow
 from planner.train.planning import default_cluster, measure_subject, subject_of
 from planner.train.variants import Variant
@@ -52,13 +53,17 @@ def capture_example(
         return Variant(0, call, captured, tensors.__getitem__), tensors.__getitem__
 
 
+def _planned_for(optimizer: Any) -> Description | None:
+    return None if optimizer is None else planned_for(find_optimizers(optimizer), None)
+
+
 def profile(
     model: nn.Module,
     args: Any = (),
     kwargs: Mapping[str, Any] | None = None,
     cluster: ClusterLike = None,
     *,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: Any = None,
     name: str | None = None,
     refresh: bool = False,
     microbatch_size: int | None = None,
@@ -70,12 +75,11 @@ def profile(
     """
     microbatch_size = Options.of(microbatch_size=microbatch_size).microbatch_size
     machines = default_cluster() if cluster is None else Cluster.load(cluster)
-    if optimizer is not None:
-        refuse_unless_separable(optimizer)
+    stepping = _planned_for(optimizer)
     variant, read = capture_example(model, args, kwargs, trains=optimizer is not None, microbatch_size=microbatch_size)
     for note in variant.captured.notes:
         warn(note)
-    subject = subject_of(model, optimizer, variant, read, name=name)
+    subject = subject_of(model, stepping, variant, read, name=name)
     with Session.open(machines) as session:
         return measure_subject(subject, Commands(session), microbatch_size, refresh=refresh, progress=progress)
 
@@ -90,6 +94,6 @@ def describe(
 ) -> tuple[Profile, Callable[[int], Sequence[tuple[float, float, float, float]]]]:
     """A profile without timings, and a counter of each layer's work at a micro-batch size. Nothing is run."""
     variant, read = capture_example(model, args, kwargs, trains=optimizer is not None, skip="this is an estimate")
-    subject = subject_of(model, optimizer, variant, read)
+    subject = subject_of(model, _planned_for(optimizer), variant, read)
     layers, described = unmeasured(subject)
     return described, partial(count_work, subject, layers)

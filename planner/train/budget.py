@@ -53,12 +53,25 @@ def _scaled(
     return old.model_copy(update=update | ({"shared_weights": layers.shared_weights()} if trains else {}))
 
 
+def has_room_for_state(plan: Plan, ratio: float) -> bool:
+    """Whether the workers can hold optimizer state of `ratio` times the size of the trainable weights."""
+    wanted = plan.profile.model_copy(update={"optimizer_state_ratio": ratio})
+    return ratio <= plan.profile.optimizer_state_ratio or not memory_excess(plan, wanted)
+
+
 def _amounts(profile: Profile) -> list[float]:
     return [profile.batch_size, *(layer.computed_bytes_per_sample for layer in profile.layers)]
 
 
 def fit(
-    plan: Plan, variant: Variant, symbols: dict[str, int], mode: Mode, unwanted: frozenset[str], *, accumulating: bool
+    plan: Plan,
+    variant: Variant,
+    symbols: dict[str, int],
+    mode: Mode,
+    unwanted: frozenset[str],
+    *,
+    accumulating: bool,
+    only_size: int | None = None,
 ) -> Fit:
     """The plan's way if that fits; else recomputation, and then smaller micro-batches.
 
@@ -72,9 +85,10 @@ def fit(
     ways: list[tuple[Mode, Mode, bool]] = [(mode, mode, False), *([(mode, mode, True)] if trains else [])]
     if mode == "outputs" and not variant.whole.stateful:
         ways += [("inference", "loss", False), ("inference", "loss", True)]
-    planned = max(plan.microbatch_size, interface.least_rows)
+    planned = only_size or max(plan.microbatch_size, interface.least_rows)
     # Smaller micro-batches would change what BatchNorm computes.
-    sizes = [planned] if variant.captured.accumulates else [planned >> shift for shift in range(planned.bit_length())]
+    fixed = only_size or variant.captured.accumulates
+    sizes = [planned] if fixed else [planned >> shift for shift in range(planned.bit_length())]
     excess: dict[str, tuple[int, int]] = {}
     for size in sizes:
         parts = interface.split(symbols, size)

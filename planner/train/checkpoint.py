@@ -22,7 +22,7 @@ from planner.runtime.store import Entry
 from planner.spec.files import replacing
 
 MODEL_FILE = "model.safetensors"
-_FORMAT, _VERSION = "planner-checkpoint", 1
+_FORMAT, _VERSION = "planner-checkpoint", 2
 
 
 def write_checkpoint(
@@ -71,7 +71,8 @@ def _places(key: str, entry: Entry, names: Sequence[str]) -> Iterator[tuple[bool
                 yield (True, names, tensor) if part == "weight" and names else (False, [name], tensor)
 
 
-def _state_file(folder: Path) -> str:
+def _pointer(folder: Path) -> tuple[str, int]:
+    """The name of the state file, and the version of the format."""
     path = folder / MODEL_FILE
     if not path.is_file():
         raise ConfigError(
@@ -84,13 +85,13 @@ def _state_file(folder: Path) -> str:
         raise ConfigError(f"{path} holds weights alone. Load it with `model.load_state_dict`.") from None
     if version > _VERSION:
         raise ConfigError(f"{folder} is a checkpoint of version {version}, from a newer release. Upgrade planner.")
-    return name
+    return name, version
 
 
 def _remove_leftovers(folder: Path) -> None:
     """The previous state file, and whatever a killed writer left."""
     try:
-        current = _state_file(folder)
+        current, _ = _pointer(folder)
     except ConfigError:
         return
     state = "state-" + "[0-9a-f]" * 12 + ".safetensors"
@@ -101,7 +102,7 @@ def _remove_leftovers(folder: Path) -> None:
 
 
 def copy_checkpoint(source: Path, target: Path) -> None:
-    for name in (_state_file(source), MODEL_FILE):
+    for name in (_pointer(source)[0], MODEL_FILE):
         with replacing(target / name) as scratch:
             shutil.copyfile(source / name, scratch)
     _remove_leftovers(target)
@@ -110,13 +111,14 @@ def copy_checkpoint(source: Path, target: Path) -> None:
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._files = TensorFiles([folder / MODEL_FILE, folder / _state_file(folder)])
+        state_file, self.version = _pointer(folder)
+        self._files = TensorFiles([folder / MODEL_FILE, folder / state_file])
         try:
             contents = json.loads(self._files.metadata["contents"])
             self._entries: dict[str, Any] = contents["entries"]
             self.facts: dict[str, Any] = from_json(contents["facts"])
             self.shapes = {key: self._entry(key, self._files.shapes.__getitem__).get("weight") for key in self._entries}
-            """Of each key's weight. None for a parameter outside the model, which has optimizer state alone."""
+            """Of each key's weight. None for an optimizer's own entry."""
         except (KeyError, ValueError, TypeError, AttributeError) as error:
             raise ConfigError(f"The checkpoint in {folder} is damaged ({error!r}). Use an earlier one.") from None
 

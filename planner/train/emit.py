@@ -65,7 +65,9 @@ def emit(
     folder, tensors = Path(directory), weights_of(model)
     _refuse_foreign_folder(folder)
     refuse_other_models_plan(plan, model)
-    optimizers.refuse_unless_separable(optimizer)
+    optimizers.refuse_unimportable(type(optimizer))
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise ConfigError("LBFGS needs a closure, which an emitted folder lacks. Use `parallelize`.")
     if empty := [key for key, tensor in tensors.items() if tensor.is_meta]:
         raise ConfigError(f"{empty[0]} is on the meta device, so there are no weights to write. Load them first.")
     kwargs = kwargs | ({"target_": target} if loss_fn else {})

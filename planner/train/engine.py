@@ -8,14 +8,16 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 import torch
 
-from planner.errors import ConfigError, InfeasibleError, WorkerError, warn
+from planner.errors import ConfigError, InfeasibleError, PlannerError, WorkerError, warn
 from planner.program.model import Program
+from planner.program.nested import map_tensors
 from planner.runtime.commands import Commands
 from planner.runtime.driver import Driver
 from planner.runtime.net.machine import machine_id
@@ -24,6 +26,7 @@ from planner.runtime.store import PARTS, Entry
 from planner.spec.cluster import Cluster
 from planner.spec.options import Options
 from planner.spec.plan import Plan
+from planner.train.interrupts import uninterrupted
 from planner.train.journal import Journal
 from planner.train.recorder import Recorder
 from planner.train.replanning import hopeless, plan_after_fault
@@ -38,6 +41,7 @@ _RETURN_S = 8.0
 """How long a lost worker gets to come back before the job goes on without it."""
 
 
+_WRITE_BYTES = 64 * 2**20
 _RESPLIT = object()
 
 
@@ -73,7 +77,7 @@ class Engine:
         self._sources: dict[int, Source] = {}
         self._retired: set[int] = set()
         self._news: str | None = None
-        self._edit: tuple[str, tuple[Any, ...], list[str]] | None = None
+        self._edits: deque[tuple[str, tuple[Any, ...], dict[str, None]]] = deque()
 
     def connect(self, devices: Collection[str] | None = None) -> Commands:
         """The first time. Devices that the job cannot use are not called, and so may be switched off."""
@@ -105,6 +109,8 @@ class Engine:
 
     def load(self, number: int, source: Source, keys: Collection[str]) -> None:
         """Those of `keys` that the workers lack must be in the snapshot."""
+        # An earlier attempt may have sent values that have changed since.
+        self._ask(lambda driver: driver.forget(list(driver.placement.holders.keys() - self.keys)))
         self._ask(lambda driver: self._load(driver, number, source))
         self._sources[number] = source
         self.keys.update(keys)
@@ -121,8 +127,8 @@ class Engine:
 
     def snapshot(self, write: Callable[[Path], None]) -> None:
         """Only when no call waits for its backward."""
-        self._flush_edit()
-        with self.recorder.waiting():
+        self.flush_edits()
+        with self.recorder.waiting(), uninterrupted():
             self.journal.take_snapshot(write)
         while self._retired and self._driver:
             number = self._retired.pop()
@@ -131,9 +137,24 @@ class Engine:
 
     def change(self, name: str, *arguments: Any, lasting: bool = True) -> Any:
         """Call a method of the Driver, and log it unless it leaves no trace."""
-        self._flush_edit()
+        self.flush_edits()
+        undoable = self.journal.complete
         if lasting:
             self.journal.write((name, arguments))
+        try:
+            return self._apply(name, arguments, lasting)
+        except (WorkerError, ConfigError) as error:
+            if name == "step" and self.failure is None:
+                self._undo_step(error, possible=undoable)
+            raise
+
+    def _undo_step(self, error: PlannerError, *, possible: bool) -> None:
+        """Other workers may have taken the step, so all start again from the journal, which does not have it."""
+        if not possible:
+            raise self._give_up(error, "only some workers took the step, and `recover=False` keeps no way back")
+        self.disconnect()
+
+    def _apply(self, name: str, arguments: tuple[Any, ...], lasting: bool) -> Any:
         assert self._driver is not None
         driver, serial = self._driver, self._driver.commands.serial
         splits = name == "run" and not arguments[0]["repeat"]
@@ -152,7 +173,7 @@ class Engine:
             queued = driver.commands.serial != serial or self._commands is None
             if name not in ("run", "backward") and queued and isinstance(error, KeyboardInterrupt):
                 self.journal.confirm()
-            elif lasting and (name != "run" or driver.programs[arguments[0]["program"]].updates):
+            elif lasting and name != "step" and (name != "run" or driver.programs[arguments[0]["program"]].updates):
                 self.journal.distrust()
             raise
         self._tell_news()
@@ -165,26 +186,42 @@ class Engine:
         if news is not None:
             warn(news)
 
-    def edit(self, edit: str, arguments: tuple[Any, ...], key: str) -> None:
-        """The loop edits gradients one by one; the workers hear of a run of them at once."""
-        if self._edit is None or self._edit[:2] != (edit, arguments) or key == self._edit[2][-1]:
-            self._flush_edit()
-            self._edit = edit, arguments, []
-        self._edit[2].append(key)
+    def write(self, entries: Mapping[str, Entry]) -> None:
+        """Set parts of weights, in messages of bounded size."""
+        group: dict[str, Entry] = {}
+        sizes: list[int] = []
+        for count, (key, entry) in enumerate(entries.items(), 1):
+            group[key] = entry
+            map_tensors(lambda tensor: sizes.append(tensor.nbytes), entry)
+            if count == len(entries) or sum(sizes) >= _WRITE_BYTES:
+                self.change("write", group)
+                group = {}
+                sizes.clear()
 
-    def _flush_edit(self) -> None:
-        edit, self._edit = self._edit, None
-        if edit is not None:
-            self.change("edit", *edit)
+    def edit(self, edit: str, arguments: tuple[Any, ...], key: str) -> None:
+        """Queue an edit of a gradient. The loop makes them one by one, and the workers hear of a run at once."""
+        if not self._edits or self._edits[-1][:2] != (edit, arguments) or key in self._edits[-1][2]:
+            self._edits.append((edit, arguments, {}))
+        self._edits[-1][2][key] = None
+
+    def flush_edits(self) -> None:
+        """Hand on the queued edits. One that cannot be logged stays queued."""
+        while self._edits:
+            edit, arguments, keys = self._edits[0]
+            command = edit, arguments, list(keys)
+            with uninterrupted():
+                self.journal.write(("edit", command))
+                self._apply("edit", command, True)
+                self._edits.popleft()
 
     def _ask(self, question: Callable[[Driver], T]) -> T:
-        self._flush_edit()
+        self.flush_edits()
         answer = self._do(question)
         self._tell_news()
         return answer
 
     def read(self, keys: Collection[str], parts: Sequence[str]) -> dict[str, Entry]:
-        return self._ask(lambda driver: driver.placement.read(keys, parts))
+        return self._ask(lambda driver: driver.placement.read(keys, parts)) if keys else {}
 
     def stream(self, keys: Collection[str]) -> Iterator[tuple[str, Entry]]:
         for group in self._ask(lambda driver: list(driver.placement.groups(keys))) if keys else ():
@@ -266,7 +303,7 @@ class Engine:
         self.restore(commands, lambda: make_plan(commands))
         self.cluster, self.options = cluster, options
 
-    def _give_up(self, fault: WorkerError, reason: str) -> WorkerError:
+    def _give_up(self, fault: PlannerError, reason: str) -> WorkerError:
         self.disconnect()
         folder, snapshot = self.journal.hand_over(), self.journal.snapshot
         assert snapshot is not None
@@ -274,7 +311,7 @@ class Engine:
             f"{fault}\nThe job cannot go on: {reason.rstrip('.')}.\nStep {snapshot.facts['step']} is saved in "
             f"{folder}. Mend the cluster, and start again from there: `pipe.load` on a new pipeline, or "
             "`planner run --checkpoint`.",
-            device=fault.device,
+            device=fault.device if isinstance(fault, WorkerError) else None,
             checkpoint=folder,
         )
         return self.failure

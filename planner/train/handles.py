@@ -1,25 +1,27 @@
 """Tensors on the driver whose values are on the workers.
 
 A handle keeps its shape, dtype and device, and one NaN for storage. Whatever is done with it runs on a fetched value,
-and what that changes is written back. A view of a handle is a handle. Clipping and scaling gradients moves no data.
+and what that changes is written back. Clipping and scaling gradients moves no data.
 """
 
 from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
 
 from planner.errors import CaptureError, ConfigError
+from planner.program.files import tensor_bytes
 from planner.program.nested import map_tensors
+from planner.program.torch_internals import unhandled
 from planner.runtime.store import GRADIENT_EDITS
+from planner.train.copies import Copies, Slot
 
 LINK = "_planner_link"
-unhandled = torch._C.DisableTorchFunctionSubclass
 
 _ABOUT_THE_TENSOR = frozenset(
     {"size", "dim", "ndimension", "numel", "nelement", "element_size", "is_floating_point", "is_complex", "is_signed"}
@@ -34,63 +36,65 @@ _RAW_MEMORY = frozenset(
 _EDITS = {"__imul__": "mul_", "__itruediv__": "div_", "__idiv__": "div_", "clip_": "clamp_"} | {
     e: e for e in GRADIENT_EDITS
 }
+_RESHAPING = frozenset(
+    {"share_memory_", "set_", "resize_", "resize_as_", "as_strided_", "squeeze_", "unsqueeze_"}
+    | {"t_", "transpose_", "swapaxes_", "swapdims_"}
+)
 _LAYERS = frozenset({"linear", "embedding", "conv1d", "conv2d", "conv3d", "addmm"})
 
 
 class Owner(Protocol):
-    def fetch(self, key: str, part: str, *, pin: bool = False) -> torch.Tensor: ...
-    def store(self, key: str, part: str, value: torch.Tensor) -> None: ...
-    def rebind(self, key: str, part: str, value: torch.Tensor | None) -> None: ...
+    """Whoever has the values behind some handles."""
+
+    copies: Copies
+
+    def fetch(self, slots: Collection[Slot]) -> dict[Slot, torch.Tensor]: ...
+    def rebind(self, slot: Slot, value: torch.Tensor | None, *, same_tensor: bool) -> None: ...
     def grad_of(self, key: str) -> torch.Tensor | None: ...
     def edit_grad(self, edit: str, arguments: tuple[Any, ...], key: str) -> None: ...
     def grad_norm(self, key: str, order: float) -> float: ...
-    def alias(self, link: Link, like: torch.Tensor) -> torch.Tensor: ...
+    def alias(self, link: Link) -> torch.Tensor: ...
     def tell(self, message: str) -> None: ...
 
 
 class Link(NamedTuple):
-    owner: Owner
-    key: str
-    part: str
-    """`weight` or `grad`."""
-    view: tuple[Sequence[int], Sequence[int], int] | None = None
-    """Size, stride and offset within the contiguous value."""
+    """What a handle stands for."""
 
-    def of(self, value: torch.Tensor) -> torch.Tensor:
-        return value if self.view is None else value.as_strided(*self.view)
+    owner: Owner
+    slot: Slot
+    detached: bool = False
+    """It is not the parameter or its gradient, but another tensor on that memory."""
+
+    def fetch(self) -> torch.Tensor:
+        """The value, for reading."""
+        return self.owner.fetch([self.slot])[self.slot]
+
+    def share(self, *, addressed: bool = False) -> torch.Tensor:
+        """Memory that stays true to the value, for reading and writing."""
+        return self.owner.copies.share(self.slot, self.fetch(), addressed=addressed)
 
 
 def link_of(value: Any) -> Link | None:
+    """A handle's link; None for anything else."""
     return vars(value)[LINK] if isinstance(value, Handle) else None
 
 
 def placeholder(like: torch.Tensor) -> torch.Tensor:
+    """A tensor of this shape, dtype and device that has one element of memory."""
     fill = math.nan if like.is_floating_point() else 0
     with torch.inference_mode(False):
         return torch.full((), fill, dtype=like.dtype, device=like.device).expand(like.shape)
 
 
 def make_handle(tensor: torch.Tensor, link: Link) -> torch.Tensor:
-    """In place, so that optimizers and everything else that holds `tensor` keep holding it."""
-    tensor.data = placeholder(tensor)
-    return _linked(tensor, link)
-
-
-def new_handle(like: torch.Tensor, link: Link) -> torch.Tensor:
-    """A loop makes one for each gradient in each step, so it shares another's placeholder where it can."""
-    if isinstance(like, Handle) and not torch.is_inference_mode_enabled():
-        with unhandled():
-            return _linked(torch.Tensor.data.__get__(like), link)  # type: ignore[attr-defined]
-    return make_handle(placeholder(like).detach(), link)
-
-
-def _linked(tensor: torch.Tensor, link: Link) -> torch.Tensor:
+    """Change a tensor's class in place, so that optimizers and all else that holds it keep holding it."""
     vars(tensor)[LINK] = link
     tensor.__class__ = ParameterHandle if isinstance(tensor, nn.Parameter) else Handle
     return tensor
 
 
 def make_ordinary(handle: torch.Tensor, value: torch.Tensor, cls: type[torch.Tensor] = torch.Tensor) -> None:
+    """Turn a handle back into a tensor of class `cls`, on the memory of `value`."""
     handle.__class__ = cls
     del vars(handle)[LINK]
     handle.data = value
@@ -101,14 +105,21 @@ class _Fetch(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, handle: torch.Tensor, value: list[torch.Tensor]) -> torch.Tensor:
+        ctx.handle = handle
         return value[0]
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, None]:
+        link = link_of(ctx.handle)
+        if link and not link.detached and ctx.handle.requires_grad and Slot(link.slot.key, "grad") in link.owner.copies:
+            ctx.handle.grad.add_(gradient)  # The script may be looking at that memory.
+            return None, None
         return gradient, None
 
 
 class Handle(torch.Tensor):
+    """A buffer, a gradient, or another name for a value on the workers."""
+
     @property
     def data(self) -> torch.Tensor:
         return self.detach()
@@ -116,8 +127,10 @@ class Handle(torch.Tensor):
     @data.setter
     def data(self, value: torch.Tensor) -> None:
         link = vars(self)[LINK]
-        if link_of(value) != link:
-            link.owner.rebind(link.key, link.part, value)
+        if link.detached:
+            make_ordinary(self, other.share() if (other := link_of(value)) else value)
+        else:
+            link.owner.rebind(link.slot, value, same_tensor=True)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         return memo.setdefault(id(self), copy.deepcopy(self._ordinary()))
@@ -129,9 +142,10 @@ class Handle(torch.Tensor):
         return repr(self._ordinary())
 
     def _ordinary(self) -> torch.Tensor:
-        link = vars(self)[LINK]
-        value = link.of(link.owner.fetch(link.key, link.part))
-        return nn.Parameter(value, self.requires_grad) if isinstance(self, nn.Parameter) else value
+        value = vars(self)[LINK].fetch().clone()
+        value = nn.Parameter(value, self.requires_grad) if isinstance(self, nn.Parameter) else value
+        vars(value).update({name: item for name, item in vars(self).items() if name != LINK})
+        return value
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -142,29 +156,32 @@ class Handle(torch.Tensor):
                 return func(*args, **kwargs)
         _refuse_unservable(func, name)
         if first and name == "detach":
-            return first.owner.alias(first, args[0])
+            if first.slot.part == "grad":
+                return first.owner.alias(first._replace(detached=True))
+            return first.owner.copies.lend(first.slot)
         if first and name in _CONVERSIONS and not any(map(torch.is_tensor, args[1:])):
             probe = torch.empty(0, dtype=args[0].dtype, device=args[0].device)
             if "memory_format" not in kwargs and func(probe, *args[1:], **kwargs) is probe:
                 return args[0]
         if first and name in _RAW_MEMORY:
-            return func(first.of(first.owner.fetch(first.key, first.part, pin=True)), *args[1:], **kwargs)
+            return func(first.share(addressed=True), *args[1:], **kwargs)
         if (served := _on_workers(name, args, kwargs)) is not NotImplemented:
             return served
         return _on_fetched_values(func, name, args, kwargs)
 
 
 class ParameterHandle(Handle, nn.Parameter):
+    """A parameter whose value and gradient are on the workers."""
+
     @property
     def grad(self) -> torch.Tensor | None:
         link = vars(self)[LINK]
-        return link.owner.grad_of(link.key)
+        return link.owner.grad_of(link.slot.key)
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
         link = vars(self)[LINK]
-        if value is None or link_of(value) != link._replace(part="grad"):
-            link.owner.rebind(link.key, "grad", value)
+        link.owner.rebind(Slot(link.slot.key, "grad"), value, same_tensor=False)
 
     @grad.deleter
     def grad(self) -> None:
@@ -181,13 +198,13 @@ def _refuse_unservable(func: Any, name: str) -> None:
         raise CaptureError(
             "A gradient hook cannot run on a worker. Change `parameter.grad` after `backward()` instead."
         )
-    if name in ("share_memory_", "set_", "resize_", "resize_as_", "t_", "transpose_", "squeeze_", "unsqueeze_"):
+    if name in _RESHAPING:
         raise ConfigError(f"`{name}` cannot be applied to a tensor that is on a worker. Call `pipe.close()` first.")
 
 
 def _number(value: Any) -> Any:
     """Raises TypeError for what is more than a number."""
-    if type(value) is torch.Tensor and value.dim() == 0:
+    if type(value) is torch.Tensor and value.dim() == 0 and not value.is_complex():
         return value.item()
     if value is None or isinstance(value, (int, float)):
         return value
@@ -197,8 +214,8 @@ def _number(value: Any) -> Any:
 def _on_workers(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Norms and scalar edits of whole gradients."""
     each = name.startswith("_foreach_")
-    name, targets = name.removeprefix("_foreach_"), args[0] if each else args[:1]
-    links = [link for link in map(link_of, targets) if link and link.part == "grad" and link.view is None]
+    name, targets = name.removeprefix("_foreach_"), args[0] if each and args else args[:1]
+    links = [link for link in map(link_of, targets) if link and link.slot.part == "grad"]
     if not links or len(links) != len(targets):
         return NotImplemented
     options = {key: value for key, value in kwargs.items() if value is not None and value is not False}
@@ -207,8 +224,8 @@ def _on_workers(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             order = next(iter([*args[1:], *options.values(), 2]))
             order = float(_number(2 if order in ("fro", None) else order))
             norms = [
-                torch.tensor(link.owner.grad_norm(link.key, order), dtype=target.dtype.to_real(), device=target.device)
-                for link, target in zip(links, targets, strict=True)
+                torch.tensor(link.owner.grad_norm(link.slot.key, order), dtype=t.dtype.to_real(), device=t.device)
+                for link, t in zip(links, targets, strict=True)
             ]
             return norms if each else norms[0]
         if name not in _EDITS or (options and not (_EDITS[name] == "clamp_" and len(args) == 1)):
@@ -216,62 +233,74 @@ def _on_workers(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         arguments = tuple(map(_number, [options.get("min"), options.get("max")] if options else args[1:]))
     except TypeError:
         return NotImplemented
+    # What a worker would raise only later, and halfway through the gradients, is raised here.
+    getattr(torch.empty(0, dtype=targets[0].dtype), _EDITS[name])(*arguments)
     for link in links:
-        link.owner.edit_grad(_EDITS[name], arguments, link.key)
+        link.owner.edit_grad(_EDITS[name], arguments, link.slot.key)
     return args[0]
 
 
 def _on_fetched_values(func: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    fetched: dict[Link, tuple[torch.Tensor, int]] = {}
-    stand_ins: list[tuple[torch.Tensor, torch.Tensor]] = []
+    """Run an operator on clones of the values, and keep each that it has changed.
 
-    def fetch(tensor: torch.Tensor) -> torch.Tensor:
-        if (link := link_of(tensor)) is None:
-            return tensor
-        whole = link._replace(view=None)
-        if whole not in fetched:
-            overwritten = name == "copy_" and tensor is args[0] and link.view is None and link_of(args[1]) is None
-            with torch.inference_mode(False):
-                value = (
-                    placeholder(tensor).contiguous().clone() if overwritten else link.owner.fetch(link.key, link.part)
-                )
-            fetched[whole] = value, value._version
-        value = link.of(fetched[whole][0])
-        if tensor.requires_grad and torch.is_grad_enabled():
-            value = _Fetch.apply(tensor, [value.detach()])
+    Comparing finds every write. Schemas and version counters both miss some, those of fused kernels among them.
+    """
+    links: dict[tuple[Owner, Slot], Link] = {}
+    map_tensors(lambda t: (link := link_of(t)) and links.setdefault(link[:2], link), [args, kwargs])
+    first = link_of(args[0]) if args else None
+    blank = first[:2] if first and name == "copy_" and len(args) > 1 and not isinstance(args[1], Handle) else None
+    before: dict[tuple[Owner, Slot], torch.Tensor] = {}
+    for owner in {owner for owner, _ in links}:
+        wanted = [slot for other, slot in links if other is owner and (owner, slot) != blank]
+        before |= {(owner, slot): value for slot, value in owner.fetch(wanted).items()}
         if name in _LAYERS:
-            link.owner.tell(
+            owner.tell(
                 "A part of the model was called by itself, so it runs on the driver and fetches each weight that it "
                 "reads. That is correct but slow. Call the wrapped model, or `pipe.close()` first."
             )
-        stand_ins.append((value, tensor))
+    with torch.inference_mode(False):
+        values = {at: (placeholder(args[0]) if at == blank else before[at]).clone() for at in links}
+    result = _call_on(values, func, args, kwargs)
+    if any(values[at].shape != old.shape for at, old in before.items()):
+        raise ConfigError(f"`{name}` cannot resize a tensor that is on a worker. Give it an `out=` of the right shape.")
+    changed = [at for at in links if at == blank or tensor_bytes(values[at]) != tensor_bytes(before[at])]
+    for owner, slot in changed:
+        owner.copies.update(slot, values[owner, slot])
+    if not changed and (viewed := _viewed(values, result)):  # A view must be of memory that stays true.
+        values |= {(owner, slot): owner.copies.share(slot, before[owner, slot]) for owner, slot in viewed}
+        return _call_on(values, func, args, kwargs)
+    return result
+
+
+def _call_on(values: dict[tuple[Owner, Slot], torch.Tensor], func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call with a value in the place of each handle. Where the value itself comes back, its handle does."""
+    handles: dict[int, torch.Tensor] = {}
+
+    def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+        if (link := link_of(tensor)) is None:
+            return tensor
+        value = values[link[:2]].detach()
+        if tensor.requires_grad and torch.is_grad_enabled():
+            value = _Fetch.apply(tensor, [value])
+        handles[id(value)] = tensor
         return value
 
-    def returned(result: torch.Tensor) -> torch.Tensor:
-        handle = next((handle for value, handle in stand_ins if value is result), None)
-        if handle is not None or result.requires_grad or result.layout != torch.strided:
-            return result if handle is None else handle
-        for link, (value, _) in fetched.items():
-            if result.untyped_storage() is value.untyped_storage():
-                if result.dtype != value.dtype:  # No handle can stand for this view, so it stands on a pinned value.
-                    pinned = link.owner.fetch(link.key, link.part, pin=True)
-                    return func(vars(args[0])[LINK].of(pinned), *args[1:], **kwargs)
-                view = tuple(result.shape), result.stride(), result.storage_offset()
-                return link.owner.alias(link._replace(view=view), result)  # type: ignore[arg-type]
-        return result
+    args, kwargs = map_tensors(stand_in, (args, kwargs))
+    result = func(*args, **kwargs)
+    if type(result) in (torch.Tensor, list, tuple):
+        return map_tensors(lambda tensor: handles.get(id(tensor), tensor), result)
+    return result
 
-    result = func(*map_tensors(fetch, args), **map_tensors(fetch, kwargs))
-    statistics = name in (
-        "batch_norm",
-        "instance_norm",
-        "_amp_foreach_non_finite_check_and_unscale_",
-    )  # They write unseen.
-    for link, (value, version) in fetched.items():
-        if value._version != version or (
-            statistics and not any(h.requires_grad for _, h in stand_ins if link_of(h) == link)
-        ):
-            link.owner.store(link.key, link.part, value)
-    return map_tensors(returned, result) if type(result) in (torch.Tensor, list, tuple) else result
+
+def _viewed(values: dict[tuple[Owner, Slot], torch.Tensor], result: Any) -> list[tuple[Owner, Slot]]:
+    storages: set[int] = set()
+
+    def note(tensor: torch.Tensor) -> None:
+        if not isinstance(tensor, Handle) and tensor.layout == torch.strided:
+            storages.add(tensor.untyped_storage().data_ptr())
+
+    map_tensors(note, result)
+    return [at for at, value in values.items() if value.untyped_storage().data_ptr() in storages]
 
 
 class NotKept(torch.Tensor):

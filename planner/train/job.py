@@ -13,30 +13,35 @@ from typing import Any
 import psutil
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from planner.capture import tree
 from planner.capture.capture import capture, reason_not_to_compare
 from planner.capture.check import weights_of
 from planner.capture.export import Call, call_of
-from planner.errors import ConfigError, WorkerError, warn
+from planner.errors import ConfigError, InfeasibleError, WorkerError, warn
 from planner.profiling.timing import Progress
 from planner.program.batch import Batch, Values
+from planner.program.torch_internals import unhandled
 from planner.runtime.commands import Commands
 from planner.runtime.driver import Outcome, Pieces, Work
 from planner.runtime.invocation import Invocation, Ledger, draw_seed
-from planner.runtime.optimizers import Description
+from planner.runtime.optimizers import Changes, Description, find_class, is_separable
 from planner.schedule.actions import Mode
 from planner.spec.cluster import Cluster
 from planner.spec.options import Options
 from planner.spec.plan import Plan
-from planner.train.budget import Fit, fit
+from planner.train.adoption import Adopted, find_optimizers, planned_for, state_ratio
+from planner.train.budget import Fit, fit, has_room_for_state
 from planner.train.drift import Drift
 from planner.train.engine import Engine, MicrobatchSizeChanged
-from planner.train.handles import Handle, NotKept, unhandled
+from planner.train.handles import Handle, NotKept
+from planner.train.interrupts import uninterrupted
+from planner.train.optimizer_state import RemoteState
 from planner.train.planning import choose_plan, measure_subject, subject_of
 from planner.train.recall import Variants
 from planner.train.saving import Saver
-from planner.train.stepping import Stepper
+from planner.train.stepping import StepOn, Stepper
 from planner.train.variants import Variant
 from planner.train.weights import Weights, refuse_foreign_tensors
 
@@ -52,21 +57,24 @@ class Settings:
     keep_outputs: bool
     refresh: bool
     progress: Progress | None
+    step_on: StepOn
 
 
 class Job:
-    def __init__(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer | None, engine: Engine, settings: Settings
-    ) -> None:
-        self.model, self.optimizer, self.engine, self._settings = model, optimizer, engine, settings
+    def __init__(self, model: nn.Module, optimizer: Any, engine: Engine, settings: Settings) -> None:
+        self.model, self.engine, self._settings = model, engine, settings
         self.forward = model.forward
         self.capturing = False
         self.steps = 0
         self.recorder = engine.recorder
-        self._ledger = Ledger(self, can_train=optimizer is not None)
+        self._trains = optimizer is not None
+        """Known from an optimizer or a backward. Until then, calls do no more than inference needs."""
+        self._may_train = True
+        """False once a plan for training was found not to fit, in a job that may never need one."""
         self.weights = Weights(engine, self.tell, self._weights_changed)
-        self._stepper = Stepper(optimizer, self.weights, engine, self._step) if optimizer else None
-        self.saver = Saver(model, self.weights, self._stepper, engine)
+        self._ledger = Ledger(self, self.weights.flush)
+        self.saver = Saver(model, self.weights, engine)
+        self.adopted = Adopted(model, [] if optimizer is None else find_optimizers(optimizer), self._adopt)
         self._variants = Variants(engine.retire, self.tell)
         self._planned: Variant | None = None
         self._numbers = itertools.count()
@@ -76,6 +84,11 @@ class Job:
         self._drift = Drift()
         self._calls: list[bool] = []
         """For each call of this step, whether it was like the one that was profiled."""
+        self._stepped = optimizer is not None
+
+    def _adopt(self, optimizer: Optimizer) -> Stepper:
+        self.saver.resume(optimizer)
+        return Stepper(optimizer, self, RemoteState(self.weights, self.engine), self._settings.step_on)
 
     def tell(self, message: str) -> None:
         if message not in self._told:
@@ -85,16 +98,17 @@ class Job:
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         grad = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(grad):
-            if self._stepper:
-                self._stepper.begin_call()
             call = call_of(self.model, self.forward, args, kwargs, lambda t: t.clone() if isinstance(t, Handle) else t)
             variant, symbols, values = self._variant(call)
-            differentiable = any(result.differentiable for result in variant.whole.results.values())
-            mode: Mode = "inference"
-            if grad and differentiable and self.optimizer is not None:
-                mode = "loss" if variant.whole.loss and not variant.habits.guess_failed else "outputs"
-            unwanted = frozenset() if mode == "inference" or self._settings.keep_outputs else variant.unwanted(symbols)
             self.weights.flush()
+            if self._looks_like_training(variant) and not self._planned_for_training and self._settings.plan is None:
+                self._try_to_plan_for_training(variant)
+            mode: Mode = "inference"
+            # A call whose buffers are too large to keep cannot run again when its backward turns up.
+            if variant.differentiable and (self._trains or (variant.whole.stateful and self._planned_for_training)):
+                mode = "loss" if variant.whole.loss and not variant.habits.guess_failed else "outputs"
+            keep = mode == "inference" or self._settings.keep_outputs or not self._trains
+            unwanted = frozenset() if keep else variant.unwanted(symbols)
             if (mode != "inference" or variant.whole.updates) and self.engine.journal.due(self._snapshot_s()):
                 self.snapshot()
             self.recorder.call_begins()
@@ -123,12 +137,24 @@ class Job:
                     mode=way.mode,
                     seed=seed,
                     trainable=variant.trainable,
-                    buffers=self._buffers_for_a_repeat(variant) if mode != "inference" else None,
+                    buffers=self._buffers_for_a_repeat(variant) if variant.differentiable else None,
                     unwanted=unwanted,
                     recompute=way.recompute,
                     half=variant.half,
                     habits=variant.habits,
+                    refit=None if self._trains or mode != "inference" else partial(self._refit, variant, symbols, way),
                 ).outputs()
+
+    def _refit(self, variant: Variant, symbols: dict[str, int], way: Fit) -> tuple[list[int], bool]:
+        """Fit a call that ran as inference for its backward, under a plan for training."""
+        if not self._planned_for_training:
+            self._plan_for_training(variant)
+        self._trains = True
+        assert self.engine.plan is not None
+        size = None if variant.splits_freely else way.parts[0]
+        unwanted, accumulating = variant.unwanted(symbols), bool(self.weights.with_grad)
+        again = fit(self.engine.plan, variant, symbols, "loss", unwanted, accumulating=accumulating, only_size=size)
+        return way.parts if size else again.parts, again.recompute
 
     def _buffers_for_a_repeat(self, variant: Variant) -> dict[str, torch.Tensor] | None:
         """Those that the call will change and that its outputs depend on, unless they are too large to keep."""
@@ -136,19 +162,21 @@ class Job:
         keys = [stage.weights[name] for name in stage.once] if variant.whole.stateful else []
         if sum(self.weights.tensors[key].numel() for key in keys) > _REPEATABLE_ELEMENTS:
             return None
-        return {key: entry["weight"] for key, entry in self.weights.read(keys, ["weight"]).items()}
+        return {key: entry["weight"] for key, entry in self.engine.read(keys, ["weight"]).items()}
 
     def _variant(self, call: Call) -> tuple[Variant, dict[str, int], Values]:
         if found := self._variants.find(call, self.weights.buffer):
             return found
         self._release_replaced()
-        if self.engine.plan is None and self.optimizer is not None and not torch.is_grad_enabled():
+        if self.engine.plan is None and self._trains and not torch.is_grad_enabled():
             with torch.enable_grad():  # The plan is for training all the same.
                 self._plan(self._capture(call))
         variant = self._capture(call)
         if self.engine.plan is None:
             self._plan(variant)
         self._ship(variant)
+        if variant.differentiable and self._planned is not None and not self._planned.differentiable:
+            self._planned = variant
         self._variants.add(variant)
         self.recorder.restart()
         values = variant.ends.start(call.tensors, variant.captured.symbols, self.weights.buffer)
@@ -169,46 +197,82 @@ class Job:
         finally:
             self.capturing = False
 
+    @property
+    def _planned_for_training(self) -> bool:
+        return self.engine.plan is not None and (self._trains or self.engine.plan.profile.mode != "inference")
+
+    def _looks_like_training(self, variant: Variant) -> bool:
+        return self._may_train and self.model.training and variant.differentiable
+
     def _plan(self, variant: Variant) -> None:
-        self._planned = variant
-        plan = self._settings.plan
+        plan, options = self._settings.plan, self.engine.options
         commands = self.engine.connect(plan.devices if plan else None)
         try:
-            self.engine.start(commands, plan or self._solve(commands, self.engine.options))
+            if plan is None and not self._trains and self._looks_like_training(variant):
+                try:
+                    plan = self._solve(commands, variant, options, trains=True)
+                except InfeasibleError:
+                    self._may_train = False
+            self.engine.start(commands, plan or self._solve(commands, variant, options, trains=self._trains))
         except BaseException:
             self.engine.disconnect()
             raise
+        self._planned = variant
 
-    def _solve(self, commands: Commands, options: Options, *, refresh: bool = False) -> Plan:
-        assert self._planned is not None
+    def _solve(
+        self, commands: Commands, variant: Variant, options: Options, *, trains: bool, refresh: bool = False
+    ) -> Plan:
         settings, tensors, snapshot = self._settings, weights_of(self.model), self.engine.journal.snapshot
         read: Callable[[str], torch.Tensor] = (
             (lambda key: snapshot.entry(key)["weight"]) if snapshot else tensors.__getitem__
         )
-        subject = subject_of(self.model, self.optimizer, self._planned, read, keep_outputs=settings.keep_outputs)
+        known = [optimizer for optimizer, _ in self.adopted]
+        stepping = planned_for(known, settings.step_on) if trains else None
+        subject = subject_of(self.model, stepping, variant, read, keep_outputs=settings.keep_outputs)
         profile = measure_subject(
             subject, commands, options.microbatch_size, refresh=refresh or settings.refresh, progress=settings.progress
         )
-        return choose_plan(subject, profile, commands.session.cluster, options.model_copy(update={"exclude": ()}))
+        cluster, options = commands.session.cluster, options.model_copy(update={"exclude": ()})
+        try:
+            return choose_plan(subject, profile, cluster, options)
+        except InfeasibleError:
+            if known or not trains:
+                raise
+        # The optimizer was a guess. The real one may have no state, and can step on the driver if it has.
+        return choose_plan(subject, profile.model_copy(update={"optimizer_state_ratio": 0}), cluster, options)
+
+    def _move(self, variant: Variant, cluster: Cluster, options: Options, *, trains: bool, refresh: bool) -> None:
+        self.snapshot()
+        solve = partial(self._solve, variant=variant, options=options, trains=trains, refresh=refresh)
+        self.engine.move(cluster, options, solve)
+        self._planned = variant
+        self.recorder.restart()
+
+    def _plan_for_training(self, variant: Variant) -> None:
+        with torch.enable_grad():
+            self._move(variant, self.engine.cluster, self.engine.options, trains=True, refresh=False)
+
+    def _try_to_plan_for_training(self, variant: Variant) -> None:
+        try:
+            self._plan_for_training(variant)
+        except InfeasibleError:
+            self._may_train = False
 
     def replan(self, cluster: Cluster | None, options: dict[str, Any]) -> None:
-        if self.engine.plan is None:
+        if self._planned is None:
             raise ConfigError("There is no plan to change yet. Call the model first.")
         merged = Options.of(**self.engine.options.model_dump() | options)
-        self.snapshot()
-        self.engine.move(cluster or self.engine.cluster, merged, partial(self._solve, options=merged, refresh=True))
-        self.recorder.restart()
+        trains = self._planned_for_training
+        self._move(self._planned, cluster or self.engine.cluster, merged, trains=trains, refresh=True)
 
     def _ship(self, variant: Variant) -> None:
         tensors = weights_of(self.model)
         new = [key for key in variant.keys if key not in self.weights.tensors]
         if new or self.engine.journal.snapshot is None:
             self.snapshot()  # Workers are filled from a snapshot, so there is one from the start.
-        self.engine.load(variant.number, variant, new)
-        for key in new:
-            self.weights.adopt(key, tensors[key])
-        if self._stepper:
-            self._stepper.drop(new)
+        with uninterrupted():
+            self.engine.load(variant.number, variant, new)
+            self.weights.adopt({key: tensors[key] for key in new})
 
     def _fit(self, variant: Variant, symbols: dict[str, int], mode: Mode, unwanted: frozenset[str]) -> Fit:
         plan = self.engine.plan
@@ -236,7 +300,9 @@ class Job:
 
     def snapshot(self) -> None:
         self._ledger.latest = None  # A snapshot has no pending gradients, so a call that waits must run again.
-        self.engine.snapshot(lambda folder: self.saver.save(folder, self.steps, {"step": self.steps}))
+        extra = {"step": self.steps}
+        self.weights.flush()
+        self.engine.snapshot(lambda folder: self.saver.save(folder, self.adopted, self.steps, extra, strict=False))
 
     def _weights_changed(self, parameters: bool = True) -> None:
         self._ledger.weights_version += parameters
@@ -244,10 +310,12 @@ class Job:
 
     def run(self, work: Work) -> Outcome:
         updates = self._variants.numbered(work["program"]).whole.updates
-        self.weights.outdate(updates)
-        outcome: Outcome = self.engine.change("run", work, lasting=work["mode"] != "inference" or bool(updates))
-        if self.optimizer is None:
-            self._step_ends(self.engine.change("report", lasting=False))
+        with self.weights.changing(weights=updates):
+            outcome: Outcome = self.engine.change("run", work, lasting=work["mode"] != "inference" or bool(updates))
+        if not self._stepped:
+            self.recorder.step_ends(self.engine.change("report", lasting=False), self.engine.session)
+            if not self._trains:
+                self._look_for_drift()
         return outcome
 
     def backward(self, program: int, gradients: Pieces) -> Outcome:
@@ -256,19 +324,51 @@ class Job:
     def commit(self, scale: float, keys: Collection[str]) -> None:
         with unhandled():  # Some may have been frozen since.
             keys = [key for key in keys if self.weights.tensors[key].requires_grad]
-        self.weights.outdate()
-        self.engine.change("commit", scale, keys)
-        self.weights.with_grad.update(keys)
+        self._trains = True
+        with uninterrupted(), self.weights.changing(grads=keys):
+            self.engine.change("commit", scale, keys)
+            self.weights.with_grad.update(keys)
 
-    def _step(self, description: Description) -> None:
-        self.weights.outdate()
+    def has_room_for(self, optimizer: Optimizer) -> bool:
+        """Whether the workers can hold an optimizer's state."""
+        assert self.engine.plan is not None
+        return optimizer in self.adopted.given or has_room_for_state(self.engine.plan, state_ratio(optimizer))
+
+    def prepare_step(self, optimizer: Optimizer, keys: Collection[str]) -> None:
+        """Make the workers ready for this optimizer's state and step."""
+        for other, stepper in self.adopted:
+            if other is not optimizer:
+                stepper.state.follow(other)
+                stepper.state.recall(keys)
+
+    def step_on_workers(self, description: Description, own: Changes) -> Changes:
+        """Have all workers take a step, or none. Returns what it wrote to the optimizer's settings."""
+        if not self.engine.journal.replays and not is_separable(find_class(description)):
+            self.snapshot()  # It may raise on some workers, and there is no log to go back by.
+        with self.weights.changing(weights=[key for group in description["groups"] for key in group["params"]]):
+            self._ledger.latest = None
+            reports, changes = self.engine.change("step", description, own)
+            self._weights_changed()
+            self._step_ends(reports)
+        return changes
+
+    def step_on_driver_begins(self) -> None:
+        """From here on, an optimizer may write to the parameters that it was given."""
         self._ledger.latest = None
         self._weights_changed()
-        self.steps += 1
-        self._step_ends(self.engine.change("step", description))
+
+    def step_on_driver_ends(self) -> None:
+        """Count a step whose weights the next call will send."""
+        if self._calls:
+            self._step_ends(self.engine.change("report", lasting=False))
 
     def _step_ends(self, reports: dict[str, Any]) -> None:
+        self._stepped = True
+        self.steps += bool(self._calls)  # Several optimizers share one step.
         self.recorder.step_ends(reports, self.engine.session)
+        self._look_for_drift()
+
+    def _look_for_drift(self) -> None:
         calls, self._calls = self._calls, []
         if calls and self.engine.plan is not None:
             for message in self._drift.look(self.engine.plan, self.recorder.timeline, as_planned=calls == [True]):
@@ -279,23 +379,31 @@ class Job:
         tensors = weights_of(self.model)
         replaced = [key for key, tensor in self.weights.tensors.items() if tensors.get(key) is not tensor]
         if replaced:
-            self.saver.flush()
-            self._release(dict(self.engine.stream(replaced)))
-            self.engine.change("forget", replaced)
-            self._variants.keep(0)
+            self.weights.flush()
+            entries = dict(self.engine.stream(replaced))
+            with uninterrupted():
+                self.engine.change("forget", replaced)
+                self._release(entries)
+                self._variants.keep(0)
             self.snapshot()
             self.engine.keys.difference_update(replaced)
 
     def _release(self, entries: dict[str, Any]) -> None:
-        for key, entry in entries.items():
-            if self._stepper:
-                self._stepper.drop([key])
-                self._stepper.give_state(self.weights.tensors[key], entry["state"])
-            self.weights.release(key, entry)
+        with uninterrupted():
+            for _, stepper in self.adopted:
+                for key, entry in entries.items():
+                    stepper.state.receive(key, entry["state"])
+                stepper.state.forget(entries)
+            for key, entry in entries.items():
+                self.weights.release(key, entry)
 
     def save(self, folder: Path, extra: dict[str, Any] | None) -> None:
         self._release_replaced()
-        self.saver.save(folder, self.steps, extra)
+        self.saver.save(folder, self.adopted, self.steps, extra, strict=True)
+
+    def _flush_for_closing(self) -> None:
+        self.weights.flush(all_of_them=False)
+        self.engine.flush_edits()
 
     def close(self) -> None:
         """If the workers are lost for good, the model gets the values of the last snapshot."""
@@ -303,7 +411,11 @@ class Job:
         failed_before = engine.failure is not None
         try:
             if keys and not failed_before:
-                self.saver.flush()
+                try:
+                    self._flush_for_closing()
+                except ConfigError:  # A full disk must not keep the weights from coming home.
+                    engine.journal.replays = False
+                    self._flush_for_closing()
                 nbytes = sum(tensor.numel() * tensor.element_size() for tensor in self.weights.tensors.values())
                 if _COPIES_AT_HOME * nbytes < psutil.virtual_memory().available:
                     self._release(dict(engine.stream(keys)))
@@ -312,11 +424,14 @@ class Job:
         except WorkerError:
             if engine.failure is None:
                 raise
-        if snapshot := engine.journal.snapshot:
+        if (snapshot := engine.journal.snapshot) and self.weights.tensors:
+            self.weights.take_from_driver()
             self._release({key: snapshot.entry(key) for key in self.weights.tensors})
+            if engine.failure is not None:
+                with contextlib.suppress(ConfigError):
+                    self.saver.load_optimizers(snapshot, self.adopted)
         self._weights_changed()
-        if self._stepper:
-            self._stepper.close()
+        self.adopted.close()
         engine.close()
         if engine.failure is not None and not failed_before:
             raise engine.failure

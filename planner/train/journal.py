@@ -69,14 +69,19 @@ class Journal:
 
     def write(self, command: tuple[Any, ...]) -> None:
         """Before the command runs, so that a full disk stops it. It counts once it is confirmed."""
-        self._changes += 1
         if self.replays:
             with self._timed(), self._log_path.open("r+b") as file:
                 file.seek(self._log_bytes)  # Over anything that was never confirmed.
                 wire.dump(command, file)
                 self._written_bytes = file.tell()
 
+    @property
+    def complete(self) -> bool:
+        """Whether the snapshot and the log hold all that the workers have done."""
+        return self.replays or not self._changes
+
     def confirm(self) -> None:
+        self._changes += 1
         self._log_bytes = self._written_bytes
 
     def distrust(self) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from planner.train.interrupts import uninterrupted
 from planner.train.randomness import random_state, set_random_state
 from planner.train.script import Script
 
@@ -61,28 +62,6 @@ class Loop:
 
 
 @contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Hold a Ctrl-C back until the block has ended. A second one is not held, in case the block is stuck."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    held: list[bool] = []
-
-    def hold(_signal: int, _frame: object) -> None:
-        if held:
-            raise InterruptedTwice
-        held.append(True)
-
-    previous = signal.signal(signal.SIGINT, hold)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, previous)
-    if held:
-        raise KeyboardInterrupt
-
-
-@contextmanager
 def terminating_like_ctrl_c() -> Iterator[None]:
     """Slurm, systemd and Docker stop a job with SIGTERM."""
     if threading.current_thread() is not threading.main_thread():
@@ -96,7 +75,3 @@ def terminating_like_ctrl_c() -> Iterator[None]:
     finally:
         signal.signal(signal.SIGTERM, previous)
         signal.signal(signal.SIGINT, interrupt)
-
-
-class InterruptedTwice(KeyboardInterrupt):
-    """An uninterrupted block was left half done, so its state must not be saved."""

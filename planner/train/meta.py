@@ -14,6 +14,7 @@ from torch import nn
 from planner.capture.check import weights_of
 from planner.errors import ConfigError
 from planner.program.files import TensorFiles
+from planner.program.torch_internals import own_tensors
 from planner.train.saving import all_names
 
 
@@ -53,9 +54,7 @@ def map_weights(model: nn.Module, source: str | os.PathLike[str]) -> None:
 @contextmanager
 def hollow(model: nn.Module) -> Iterator[bool]:
     """Put memory that is never touched in place of what is on the meta device. Yields whether there was any."""
-    tables: list[dict[str, Any]] = [
-        table for module in model.modules() for table in (module._parameters, module._buffers)
-    ]
+    tables: list[dict[str, Any]] = [table for module in model.modules() for table in own_tensors(module)]
     places = [
         (table, name, tensor)
         for table in tables

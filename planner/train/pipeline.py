@@ -15,17 +15,18 @@ from planner.capture.check import weights_of
 from planner.capture.state import Unwatched
 from planner.errors import ConfigError
 from planner.profiling.timing import Progress
-from planner.runtime.optimizers import refuse_unless_separable
 from planner.spec.cluster import Cluster
 from planner.spec.options import Options
 from planner.spec.plan import Plan
 from planner.spec.timeline import Timeline
+from planner.train.adoption import find_optimizers, planned_for
 from planner.train.checkpoint import Checkpoint
 from planner.train.engine import Engine
 from planner.train.job import Job, Settings
 from planner.train.meta import map_weights
 from planner.train.planning import default_cluster, refuse_other_models_plan
-from planner.train.weights import materialise_state_dict, refuse_foreign_tensors
+from planner.train.stepping import StepOn
+from planner.train.weights import refuse_foreign_tensors
 
 PathLike = str | os.PathLike[str]
 
@@ -47,14 +48,38 @@ class _Forward(Unwatched):
         return getattr, (self.model, "forward")
 
 
+class _OwnState(Unwatched):
+    """Takes the place of `model.__getstate__`, so that a pickled or copied model holds nothing of the pipeline's."""
+
+    def __init__(self, forward: _Forward, own_forward: Any) -> None:
+        self._forward, self._own_forward = forward, own_forward
+
+    def __call__(self) -> Any:
+        model = self._forward.model
+        state = getattr(type(model), "__getstate__", vars)(model)  # Objects have no default before Python 3.11.
+        return self.without_pipeline(dict(state)) if isinstance(state, dict) else state
+
+    def without_pipeline(self, attributes: dict[str, Any]) -> dict[str, Any]:
+        """Take the pipeline out of a model's attributes, in place."""
+        attributes.pop("__getstate__", None)
+        if attributes.get("forward") is self._forward:
+            del attributes["forward"]
+            if self._own_forward is not None:
+                attributes["forward"] = self._own_forward
+        return attributes
+
+    def __reduce__(self) -> Any:
+        return getattr, (self._forward.model, "__getstate__")
+
+
 class Pipeline:
     """A model that runs on a cluster. As a context manager, it closes at the end."""
 
     def __init__(self, job: Job, plan: Plan | None) -> None:
         self._job, self._given_plan = job, plan
-        self._own_forward = vars(job.model).get("forward")
-        self._forward = job.model.forward = _Forward(job)
-        self._hook = job.model._register_state_dict_hook(materialise_state_dict)
+        self._forward = _Forward(job)
+        self._own_state = _OwnState(self._forward, vars(job.model).get("forward"))
+        vars(job.model).update(forward=self._forward, __getstate__=self._own_state)
 
     @property
     def plan(self) -> Plan:
@@ -83,7 +108,7 @@ class Pipeline:
     def load(self, directory: PathLike) -> dict[str, Any]:
         """Restore what `save` wrote, under any plan, and return its `extra`."""
         job, checkpoint = self._open_job(), Checkpoint(Path(directory))
-        job.saver.load(checkpoint)
+        job.saver.load(checkpoint, job.adopted)
         job.steps = checkpoint.facts["step"]
         return checkpoint.facts["extra"]
 
@@ -102,11 +127,7 @@ class Pipeline:
         finally:
             if not job.weights.tensors:  # Otherwise the values are still on the workers, and a second try may get them.
                 self._forward.job = None
-                self._hook.remove()
-                if vars(job.model).get("forward") is self._forward:
-                    del job.model.forward
-                    if self._own_forward is not None:
-                        job.model.forward = self._own_forward
+                self._own_state.without_pipeline(vars(job.model))
 
     def __enter__(self) -> Pipeline:
         return self
@@ -117,7 +138,7 @@ class Pipeline:
 
 def parallelize(
     model: nn.Module,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: Any = None,
     cluster: Cluster | Mapping[str, Any] | PathLike | None = None,
     *,
     plan: Plan | Mapping[str, Any] | PathLike | None = None,
@@ -127,12 +148,14 @@ def parallelize(
     weights: PathLike | None = None,
     refresh: bool = False,
     progress: Progress | None = None,
+    step_on: StepOn = None,
     **options: Any,
 ) -> Pipeline:
     """Make `model` run on `cluster`, in place. Its first call captures, profiles, solves and ships it.
 
     Args:
-        optimizer: steps on the workers from now on. Without one, the plan is for inference.
+        optimizer: one, a list, or a library's wrapper, for the plan to count on. Any optimizer that steps on the
+            model's parameters is adopted, whether or not it is given.
         cluster: a path, a dict or a `Cluster`. By default the plan's, else this machine's GPUs or two CPU workers.
         plan: run this plan in place of solving.
         recover: go on after a fault.
@@ -141,16 +164,16 @@ def parallelize(
         weights: a safetensors file, or a folder of them, that fills a model built on the meta device.
         refresh: measure again what is cached.
         progress: called with a label, a count and a total while profiling.
+        step_on: "workers" or "driver". By default torch's own optimizers step on the workers, and others here.
         options: the solver's: `stages`, `microbatch_size`, `schedule`, `max_replicas`, `use_all_devices`, `objective`,
             `time_limit`, `solver`, `pin`, `exclude`, `recompute`, `defer` and `compress`.
     """
     if not isinstance(model, nn.Module):
         raise ConfigError(f"`parallelize` takes a torch.nn.Module first, not a {type(model).__name__}.")
-    if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
-        raise ConfigError(
-            f"The second argument is the optimizer, not a {type(optimizer).__name__}. "
-            "For inference, pass `cluster=` by name."
-        )
+    if step_on not in (None, "workers", "driver"):
+        raise ConfigError(f"The option step_on cannot be {step_on!r}. Give 'workers' or 'driver', or leave it out.")
+    if optimizer is not None:
+        planned_for(find_optimizers(optimizer), step_on)  # Refuses now what would fail later.
     if isinstance(timeout, bool) or not isinstance(timeout, (int, float)) or not 0 < timeout < math.inf:
         raise ConfigError(f"The option timeout cannot be {timeout!r}. Give a number of seconds above 0.")
     if any(isinstance(module.forward, _Forward) and module.forward.job for module in model.modules()):
@@ -160,8 +183,6 @@ def parallelize(
     machines = Cluster.load(cluster) if cluster is not None else given.cluster if given else default_cluster()
     if given is not None:
         _refuse_unusable_plan(given, model, machines, checked)
-    if optimizer is not None:
-        refuse_unless_separable(optimizer)
     if weights is not None:
         map_weights(model, weights)
     refuse_foreign_tensors(weights_of(model), None)
@@ -173,7 +194,7 @@ def parallelize(
             update=kept | checked.model_dump(include={"microbatch_size"}, exclude_none=True)
         )
     engine = Engine(machines, asked, recover=recover is not False, timeout_s=timeout)
-    return Pipeline(Job(model, optimizer, engine, Settings(given, keep_outputs, refresh, progress)), given)
+    return Pipeline(Job(model, optimizer, engine, Settings(given, keep_outputs, refresh, progress, step_on)), given)
 
 
 def _refuse_unusable_plan(plan: Plan, model: nn.Module, cluster: Cluster, options: Options) -> None:

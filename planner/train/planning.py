@@ -11,8 +11,8 @@ from planner.errors import CaptureError, ConfigError, InfeasibleError
 from planner.profiling.profiler import Subject, measure, model_digest
 from planner.profiling.proof import Prover
 from planner.profiling.timing import Progress
-from planner.runtime import optimizers
 from planner.runtime.commands import Commands
+from planner.runtime.optimizers import Description
 from planner.solve.search import solve
 from planner.spec.cluster import Cluster
 from planner.spec.options import Options
@@ -32,7 +32,7 @@ def default_cluster() -> Cluster:
 
 def subject_of(
     model: nn.Module,
-    optimizer: torch.optim.Optimizer | None,
+    optimizer: Description | None,
     variant: Variant,
     read: Callable[[str], torch.Tensor],
     *,
@@ -44,7 +44,7 @@ def subject_of(
         variant.captured,
         variant.example,
         read,
-        optimizers.describe(optimizer, lambda _: None) if optimizer else None,
+        optimizer,
         frozenset() if keep_outputs or optimizer is None else variant.unwanted(variant.captured.symbols),
         model_digest(model),
     )

@@ -8,24 +8,27 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from planner.capture.check import weights_of
-from planner.errors import ConfigError
-from planner.program.nested import map_tensors, outline
-from planner.runtime.optimizers import group_settings
+from planner.errors import ConfigError, warn
+from planner.program.nested import outline
+from planner.program.torch_internals import own_tensors, unsaved_buffers
 from planner.runtime.store import Entry
+from planner.train.adoption import Adopted
 from planner.train.checkpoint import Checkpoint, write_checkpoint
 from planner.train.engine import Engine
 from planner.train.randomness import random_state, set_random_state
-from planner.train.stepping import Stepper
+from planner.train.saved_optimizer import SavedOptimizer, saved_optimizers
 from planner.train.weights import Weights
 
 
 def all_names(model: nn.Module, *, persistent_only: bool) -> dict[int, list[str]]:
+    """For the id of each parameter and buffer, every name that it has in the model."""
     names: dict[int, list[str]] = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
-        for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
-            if tensor is not None and not (persistent_only and name in module._non_persistent_buffers_set):
+        for name, tensor in (item for table in own_tensors(module) for item in table.items()):
+            if tensor is not None and not (persistent_only and name in unsaved_buffers(module)):
                 names.setdefault(id(tensor), []).append(f"{prefix}.{name}".lstrip("."))
     return names
 
@@ -36,56 +39,49 @@ def names_in_state_dict(model: nn.Module) -> dict[str, tuple[str, ...]]:
     return {key: tuple(every.get(id(tensor), ())) for key, tensor in weights_of(model).items()}
 
 
+def _entry_of(tensor: torch.Tensor) -> Entry:
+    return {"weight": tensor.detach(), "grad": None if tensor.grad is None else tensor.grad.to_dense(), "state": {}}
+
+
+def _fill(tensor: torch.Tensor, entry: Entry) -> None:
+    with torch.no_grad():
+        tensor.copy_(entry["weight"])
+    if isinstance(tensor, nn.Parameter):
+        tensor.grad = None if entry["grad"] is None else entry["grad"].to(tensor.device, tensor.dtype, copy=True)
+
+
 class Saver:
-    def __init__(self, model: nn.Module, weights: Weights, stepper: Stepper | None, engine: Engine) -> None:
-        self._model, self._weights, self._stepper, self._engine = model, weights, stepper, engine
+    """Writes and reads the checkpoints of one job."""
 
-    def _tensors(self) -> tuple[dict[str, torch.Tensor], list[list[str]]]:
-        """The model's, then those that only the optimizer has; and the keys in each of its groups."""
-        tensors = weights_of(self._model)
-        keys = {id(tensor): key for key, tensor in tensors.items()}
-        groups = [group["params"] for group in self._stepper.optimizer.param_groups] if self._stepper else []
-        for index, parameter in enumerate(itertools.chain(*groups)):
-            if id(parameter) not in keys:
-                keys[id(parameter)] = f"outside:{index}"
-                tensors[f"outside:{index}"] = parameter
-        return tensors, [[keys[id(parameter)] for parameter in group] for group in groups]
+    def __init__(self, model: nn.Module, weights: Weights, engine: Engine) -> None:
+        self._model, self._weights, self._engine = model, weights, engine
+        self._unclaimed: list[SavedOptimizer] = []
+        """What was loaded for optimizers that have not stepped yet, and so are not known."""
 
-    def _local_entry(self, tensor: torch.Tensor) -> Entry:
-        grad = None if tensor.grad is None else tensor.grad.to_dense()
-        return {
-            "weight": tensor.detach(),
-            "grad": grad,
-            "state": self._stepper.local_state(tensor) if self._stepper else {},
-        }
+    def _keys(self) -> dict[int, str]:
+        return {id(tensor): key for key, tensor in weights_of(self._model).items()}
 
-    def flush(self) -> None:
+    def save(self, folder: Path, adopted: Adopted, step: int, extra: dict[str, Any] | None, *, strict: bool) -> None:
+        """Write a checkpoint. Unless it is `strict`, an optimizer that cannot be stored is only named in it."""
         self._weights.flush()
-        if self._stepper:
-            self._stepper.flush()
-
-    def save(self, folder: Path, step: int, extra: dict[str, Any] | None = None) -> None:
-        self.flush()
-        tensors, groups = self._tensors()
+        tensors, keys = weights_of(self._model), self._keys()
         remote = [key for key, tensor in tensors.items() if self._weights.key_of(tensor)]
-        local = {key: self._local_entry(tensor) for key, tensor in tensors.items() if not self._weights.key_of(tensor)}
-        settings = group_settings(self._stepper.optimizer) if self._stepper else []
-        facts = {
-            "step": step,
-            "optimizer": type(self._stepper.optimizer).__name__ if self._stepper else None,
-            "groups": [own | {"params": keys} for own, keys in zip(settings, groups, strict=True)],
-            "random": random_state(),
-            "extra": extra or {},
-        }
-        names = names_in_state_dict(self._model)
+        local = {key: _entry_of(tensor) for key, tensor in tensors.items() if not self._weights.key_of(tensor)}
+        saved = []
+        for optimizer, stepper in adopted:
+            stepper.state.follow(optimizer)
+            saved.append(SavedOptimizer.of(optimizer, keys, stepper.state.only_remote(), _entry_of, strict=strict))
+        saved += self._unclaimed
+        local |= {key: entry for number, each in enumerate(saved) for key, entry in each.entries(number).items()}
+        facts = {"step": step, "optimizers": [each.facts for each in saved], "random": random_state()}
         entries = itertools.chain(local.items(), self._engine.stream(remote))
-        write_checkpoint(folder, outline(local) | self._engine.outlines(remote), entries, names, facts)
+        outlines = outline(local) | self._engine.outlines(remote)
+        write_checkpoint(folder, outlines, entries, names_in_state_dict(self._model), facts | {"extra": extra or {}})
 
-    def load(self, checkpoint: Checkpoint) -> None:
-        """Nothing is changed unless all of it fits."""
-        tensors, groups = self._tensors()
-        facts, optimizer = checkpoint.facts, self._stepper.optimizer if self._stepper else None
-        stored = {key: shape for key, shape in checkpoint.shapes.items() if optimizer or not key.startswith("outside:")}
+    def load(self, checkpoint: Checkpoint, adopted: Adopted) -> None:
+        """Restore a checkpoint. Nothing is changed unless all of it fits."""
+        tensors = weights_of(self._model)
+        stored = {key: shape for key, shape in checkpoint.shapes.items() if ":" not in key or key in tensors}
         for key in stored.keys() | tensors.keys():
             shape = list(tensors[key].shape) if key in tensors else None
             if stored.get(key) != shape:
@@ -93,33 +89,51 @@ class Saver:
                     f"{key} is {stored.get(key, 'absent')} in the checkpoint {checkpoint.folder}, and "
                     f"{'absent' if shape is None else shape} here. Load it into the model that it was saved from."
                 )
-        if optimizer and facts["optimizer"]:
-            if (facts["optimizer"], [group["params"] for group in facts["groups"]]) != (
-                type(optimizer).__name__,
-                groups,
-            ):
-                raise ConfigError(
-                    f"The checkpoint {checkpoint.folder} was saved with {facts['optimizer']} and its own "
-                    f"parameter groups. Use the same, or load {checkpoint.folder / 'model.safetensors'} alone."
-                )
-            for group, settings in zip(optimizer.param_groups, facts["groups"], strict=True):
-                group.update({name: value for name, value in settings.items() if name != "params"})
-        self.flush()
-        self._weights.outdate(tensors)
+        self.load_optimizers(checkpoint, adopted)
         for key, tensor in tensors.items():
-            self._load_one(key, tensor, checkpoint.entry(key))
-        set_random_state(facts["random"])
+            _fill(tensor, checkpoint.entry(key))
+        self._weights.flush()
+        set_random_state(checkpoint.facts["random"])
 
-    def _load_one(self, key: str, tensor: torch.Tensor, entry: Entry) -> None:
-        grad = entry["grad"]
-        if self._weights.key_of(tensor):
-            self._weights.store(key, "weight", entry["weight"])
-            if self._stepper:
-                self._engine.change("write", {key: {"state": entry["state"]}})
-                self._stepper.drop([key])
-        else:
-            tensor.detach().copy_(entry["weight"])
-            if self._stepper:
-                self._stepper.give_state(tensor, map_tensors(torch.clone, entry["state"]))
-        if isinstance(tensor, nn.Parameter):
-            tensor.grad = None if grad is None else grad.to(tensor.device, tensor.dtype, copy=True)
+    def load_optimizers(self, checkpoint: Checkpoint, adopted: Adopted) -> None:
+        """Give each optimizer what the checkpoint has of it, or no state if it had taken no step by then."""
+        unclaimed, keys = saved_optimizers(checkpoint), self._keys()
+        claims = [(optimizer, stepper, _claim(unclaimed, optimizer, keys)) for optimizer, stepper in adopted]
+        if unclaimed and any(saved is None and optimizer in adopted.given for optimizer, _, saved in claims):
+            raise ConfigError(
+                f"The checkpoint {checkpoint.folder} was saved with {unclaimed[0].name} and its own parameter "
+                f"groups. Use the same, or load {checkpoint.folder / 'model.safetensors'} alone."
+            )
+        for optimizer, stepper, saved in claims:
+            stepper.state.forget(self._weights.tensors)
+            dict.clear(optimizer.state)
+            if saved is not None:
+                saved.restore(optimizer, _fill)
+        self._unclaimed = unclaimed
+
+    def resume(self, optimizer: Optimizer) -> None:
+        """Give an optimizer at its first step what a loaded checkpoint has of it, unless it has state already."""
+        if not self._unclaimed:
+            return
+        name, remaining = type(optimizer).__name__, list(self._unclaimed)
+        saved = _claim(remaining, optimizer, self._keys())
+        if saved is None:
+            warn(f"The loaded checkpoint has no state for this {name} and its parameter groups, so it starts afresh.")
+        elif saved.outside:
+            raise ConfigError(
+                f"{name} also trains parameters outside the model, which `pipe.load` could not restore without it. "
+                "Pass it to `parallelize`."
+            )
+        elif saved.is_blank(optimizer):
+            saved.restore(optimizer, _fill)
+        self._unclaimed = remaining
+
+
+def _claim(unclaimed: list[SavedOptimizer], optimizer: Optimizer, keys: dict[int, str]) -> SavedOptimizer | None:
+    index = next((index for index, saved in enumerate(unclaimed) if saved.fits(optimizer, keys)), None)
+    if index is not None and unclaimed[index].state_dict is None:
+        raise ConfigError(
+            f"The state of {unclaimed[index].name} could not be stored in this checkpoint. Load its model.safetensors "
+            "alone, with `model.load_state_dict`."
+        )
+    return None if index is None else unclaimed.pop(index)

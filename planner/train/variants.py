@@ -12,11 +12,13 @@ from planner.capture import tree
 from planner.capture.capture import Captured
 from planner.capture.divide import lowest_precision
 from planner.capture.export import Call
+from planner.capture.trace import DATA_DEPENDENT
 from planner.errors import WorkerError
 from planner.profiling.layers import Layers
 from planner.profiling.proof import Prover, is_foreign
 from planner.program.batch import Ends, Values
 from planner.program.model import Program
+from planner.program.sizes import symbols_in
 from planner.runtime.commands import Commands
 from planner.runtime.invocation import Habits
 from planner.spec.plan import Plan
@@ -41,6 +43,7 @@ class Variant:
         self.keys = [*dict.fromkeys([*self.whole.stages[0].weights.values(), *self.whole.head_weights.values()])]
         self.trainable = [key for name, key in self.whole.stages[0].weights.items() if name in self.trace.roots]
         self.half = lowest_precision(self.trace) == torch.float16
+        self.differentiable = torch.is_grad_enabled() and any(r.differentiable for r in self.whole.results.values())
         self.habits = Habits()
         copies = [tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in call.tensors]
         self.example: Values = self.ends.start(copies, captured.symbols, read) or {}
@@ -56,6 +59,13 @@ class Variant:
             return None
         values = self.ends.start(call.tensors, symbols, read)
         return None if values is None else (symbols, values)
+
+    @property
+    def splits_freely(self) -> bool:
+        """Whether other micro-batches would give the same outputs, in pieces of known sizes."""
+        sizes = [size for name in self.whole.results for size in self.trace.values[name].shape or ()]
+        unknown = any(DATA_DEPENDENT in symbols_in(size) for size in sizes)
+        return not (unknown or self.whole.random or self.captured.accumulates)
 
     def unwanted(self, symbols: dict[str, int]) -> frozenset[str]:
         """The outputs too large to bring back from a training call unasked. Once one is, so are the caches after it."""
