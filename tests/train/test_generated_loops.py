@@ -1,0 +1,60 @@
+"""A short run of generated loops from a fixed seed. `python -m benchmarks.loops` is the long one, and shrinks."""
+
+import pytest
+import torch
+
+from tests.support.loops import state
+from tests.support.loops.machine import Failure, Tally, Twins, search
+from tests.support.loops.registry import OPERATIONS
+
+LOOPS = 50
+
+
+@pytest.fixture(autouse=True)
+def _one_thread():
+    """On tensors this small, more threads only wait for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+def test_generated_loops_train_as_plain_pytorch_does(cluster, tmp_path):
+    tally = Tally()
+    search(state.Arena(cluster(), tmp_path), 0, LOOPS, tally, shrink=False)
+    assert len(tally.loops) == LOOPS
+    assert tally.fresh_loops > 1
+    assert tally.operations["train"] > LOOPS / 2
+
+
+def test_rounding_alone_raises_no_alarm(monkeypatch):
+    """Both sides are plain, and each gets its own noise on the inputs."""
+    exact, generator = state.batch, torch.Generator().manual_seed(0)
+
+    def noisy(seed, rows):
+        x, labels = exact(seed, rows)
+        return x + 1e-14 * torch.randn(x.shape, dtype=x.dtype, generator=generator), labels
+
+    monkeypatch.setattr(state, "batch", noisy)
+    tally = Tally()
+    search(None, 0, 100, tally, shrink=False)
+    assert len(+tally.operations) > 0.8 * len(OPERATIONS)
+
+
+@pytest.mark.parametrize(
+    ("kind", "pick"),
+    [
+        ("wrong weight", lambda side: side.model.b.bias.data),
+        ("wrong gradient", lambda side: side.model.b.bias.grad),
+        ("wrong buffer", lambda side: side.model.scale),
+        ("wrong state of AdamW", lambda side: side.optimizers[0].state[side.model.b.bias]["exp_avg"]),
+        ("wrong reference", lambda side: side.references[0][2][0]),
+    ],
+)
+def test_a_small_difference_is_found(kind, pick):
+    twins = Twins(None)
+    twins.act([("start", 0, "adamw", "all", "sgd"), ("train", "inside", 4), ("hold", "data", "grad", "a.weight")])
+    pick(twins.twin)[0] += 1e-6
+    with pytest.raises(Failure, match=kind) as caught:
+        twins.act([("edit", "scale", "weight", "b.weight")])
+    assert caught.value.silent
