@@ -176,11 +176,12 @@ class Copies:
         return copy
 
     def _unheld(self, slots: Iterable[Slot]) -> list[Slot]:
-        memory = {slot: copy.value.untyped_storage().data_ptr() for slot, copy in self._copies.items()}
-        own = Counter(memory.values())  # Several may be pieces of one vector.
-        return [
-            s for s in slots if not self._copies[s].shared or storage_users(self._copies[s].value) <= own[memory[s]]
-        ]
+        """Those whose memory nothing else has. Pieces of one vector do not hold each other, unless they overlap."""
+        memory = {slot: copy.value.untyped_storage().data_ptr() for slot, copy in self._copies.items() if copy.shared}
+        own = Counter(memory.values())
+        held = {slot for slot in memory if storage_users(self._copies[slot].value) > own[memory[slot]]}
+        held.update(*overlaps({slot: self._copies[slot].value for slot in memory if own[memory[slot]] > 1}))
+        return [slot for slot in slots if slot not in held]
 
     def _forget(self, slots: Iterable[Slot]) -> None:
         for slot in slots:

@@ -63,7 +63,7 @@ class Arena:
         model, optimizer = build(self.folder)
         self.plans = [hand_plan(model, tiny.words(0), cluster_of(workers), groups) for groups in LAYOUTS]
         self.plans = [p.model_copy(update={"options": p.options.of(use_all_devices=True)}) for p in self.plans]
-        with planner.parallelize(model, optimizer, cluster_of(workers), plan=self.plans[0]):
+        with planner.parallelize(model, optimizer, cluster_of(workers), plan=self.plans[0], step_on="workers"):
             train(model, optimizer)
         self.expected = model.state_dict(), optimizer.state_dict()["state"]
 
@@ -118,7 +118,9 @@ class Arena:
                 stack.enter_context(mock.patch.object(owner, name, replacement))
             caught = stack.enter_context(warnings.catch_warnings(record=True))
             warnings.simplefilter("always", planner.PlannerWarning)
-            with planner.parallelize(model, optimizer, cluster, plan=plan, timeout=self.timeout_s) as pipe:
+            with planner.parallelize(
+                model, optimizer, cluster, plan=plan, timeout=self.timeout_s, step_on="workers"
+            ) as pipe:
                 train(model, optimizer, before_step)
         assert_same((model.state_dict(), optimizer.state_dict()["state"]), self.expected, 1e-12)
         told = [str(warning.message) for warning in caught if warning.category is planner.PlannerWarning]

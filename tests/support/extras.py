@@ -31,27 +31,6 @@ def switches(x: torch.Tensor) -> torch.Tensor:
 switches.register_fake(lambda x: torch.empty_like(x))
 
 
-class Counting(torch.optim.SGD):
-    def step(self, closure=None):
-        for group in self.param_groups:
-            for parameter in group["params"]:
-                if parameter.grad is not None:
-                    self.state[parameter]["count"] = self.state[parameter].get("count", 0) + 1
-        return super().step(closure)
-
-
-class GlobalNorm(torch.optim.Optimizer):
-    def __init__(self, parameters):
-        super().__init__(parameters, {"lr": 0.1})
-
-    @torch.no_grad()
-    def step(self, closure=None):
-        parameters = [p for group in self.param_groups for p in group["params"] if p.grad is not None]
-        norm = sum(p.grad.square().sum() for p in parameters) ** 0.5
-        for parameter in parameters:
-            parameter -= self.param_groups[0]["lr"] * parameter.grad / norm
-
-
 def trip(folder, phase):
     """If a fault is armed for this phase, tell whoever armed it, and give them a moment to strike."""
     with contextlib.suppress(FileNotFoundError):

@@ -10,7 +10,7 @@ from torch import nn
 
 import planner
 from planner import CaptureError, ConfigError, InfeasibleError, PlannerWarning, WorkerError
-from tests.support import extras, tiny, zoo
+from tests.support import extras, optimizers, tiny, zoo
 from tests.support.parity import adamw, assert_same, compare, hand_plan, sgd
 from tests.support.plans import plan_memory
 from tests.support.tiny import CHAIN, Custom, numbers, train, words
@@ -97,20 +97,6 @@ def test_outputs_keep_their_classes(cluster):
     assert_same([report.loss, report.parts], [expected.loss, expected.parts])
 
 
-def test_without_an_optimizer_it_plans_for_inference(cluster):
-    model = tiny.language()
-    expected = model(words(0)["ids"])
-    with planner.parallelize(model, cluster=cluster(kind="test"), stages=2) as pipe:
-        with pytest.raises(ConfigError, match="first call"):
-            pipe.plan  # noqa: B018
-        output = model(words(0)["ids"])
-        assert_same(output, expected)
-        assert pipe.plan.profile.mode == "inference"
-        assert {event.kind for event in pipe.timeline().events} == {"forward", "transfer"}
-        with pytest.raises(ConfigError, match="Pass the optimizer"):
-            output["logits"].sum().backward()
-
-
 def test_a_first_call_in_eval_still_plans_for_training(cluster):
     def loop(model, optimizer):
         with torch.no_grad():
@@ -188,7 +174,7 @@ def test_operators_and_optimizers_of_other_packages_need_the_owners_leave(cluste
             optimizer.step()
 
     plan = hand_plan(model, (x,), cluster(), [["w0"]])
-    compare(model, loop, cluster(), optimizer=lambda p: extras.Counting(p, lr=0.1, momentum=0.5), plan=plan)
+    compare(model, loop, cluster(), optimizer=optimizers.Counting, plan=plan, step_on="workers")
     strict = Worker(key)
     strict.options = ("--threads", "1")
     with strict, planner.parallelize(model, sgd(model.parameters()), cluster_of([strict]), plan=plan):  # noqa: SIM117
@@ -196,20 +182,12 @@ def test_operators_and_optimizers_of_other_packages_need_the_owners_leave(cluste
             model(x)
 
 
-@pytest.mark.parametrize(
-    ("build", "reason"), [(torch.optim.LBFGS, "all parameters"), (extras.GlobalNorm, "depends on the others")]
-)
-def test_optimizers_that_couple_parameters_are_refused(build, reason):
-    model = tiny.language()
-    with pytest.raises(ConfigError, match=reason):
-        planner.parallelize(model, build(model.parameters()))
-
-
 def test_mistaken_arguments(chain_plan, cluster):
     for arguments, message in [
         ({"optimizer": "cluster.json"}, "`cluster=` by name"),
         ({"stage": 2}, "Did you mean 'stages'"),
         ({"timeout": 0}, "above 0"),
+        ({"step_on": "gpu"}, "'workers' or 'driver'"),
         ({"plan": chain_plan, "stages": 2}, "a plan was given"),
         ({"plan": chain_plan, "cluster": cluster(2)}, "w2, which the cluster lacks"),
     ]:

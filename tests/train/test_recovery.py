@@ -63,7 +63,9 @@ def test_a_cut_link_between_living_workers_is_planned_around(cluster, workers):
 
 def test_out_of_memory_is_named_and_planned_around(arena, cluster):
     model, optimizer = chaos.build(arena.folder)
-    with planner.parallelize(model, optimizer, cluster(kind="test"), microbatch_size=2, stages=2) as pipe:
+    with planner.parallelize(
+        model, optimizer, cluster(kind="test"), microbatch_size=2, stages=2, step_on="workers"
+    ) as pipe:
         with pytest.warns(PlannerWarning, match="out of memory"):
             chaos.train(model, optimizer, lambda step: step == 3 and Path(arena.folder, "out of memory").touch())
         assert any(device.memory_bytes for device in pipe.plan.cluster.devices)
@@ -95,8 +97,10 @@ def test_a_job_that_cannot_go_on_hands_over_a_checkpoint(reason, cluster, worker
         assert_same(train(model, optimizer, [2, 3]), train(plain, reference, [2, 3]))
 
 
-@pytest.mark.parametrize("phase", ["backward", "optimizer step"])
-def test_ctrl_c_leaves_whole_steps(phase, arena, cluster):
+@pytest.mark.parametrize(
+    ("phase", "step_on"), [("backward", "workers"), ("optimizer step", "workers"), ("optimizer step", "driver")]
+)
+def test_ctrl_c_leaves_whole_steps(phase, step_on, arena, cluster):
     def interrupt():
         until(Path(arena.folder, "reached").exists)
         Path(arena.folder, "reached").unlink()
@@ -105,7 +109,7 @@ def test_ctrl_c_leaves_whole_steps(phase, arena, cluster):
     def run(disturbed):
         model, optimizer = chaos.build(arena.folder)
         model.dropout.p = 0
-        with planner.parallelize(model, optimizer, cluster(), plan=arena.plans[0]):
+        with planner.parallelize(model, optimizer, cluster(), plan=arena.plans[0], step_on=step_on):
             train(model, optimizer)
             if disturbed:
                 Path(arena.folder, phase).touch()
