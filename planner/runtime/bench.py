@@ -16,8 +16,8 @@ from typing import Any
 import torch
 
 from planner.errors import ConfigError
+from planner.program.weight_gradients import WeightGradients
 from planner.runtime import optimizers
-from planner.runtime.backlog import Backlog
 from planner.runtime.footprint import layer_bytes, storages
 from planner.runtime.net.context import JobContext
 from planner.runtime.net.machine import is_out_of_memory
@@ -88,7 +88,7 @@ class Bench:
     def _turn(self, entries: list[_Entry]) -> None:
         watch, running = Stopwatch(self._context.device), []
         for entry in entries:
-            backlog = Backlog(entry.trial.loaded.separable, defers=True)
+            backlog = WeightGradients(entry.trial.loaded.separable, defers=True)
             running.append((entry, backlog, entry.trial.forward(backlog)[1]))
             entry.laps["forward"].append(watch.lap())
         owing = []

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from planner.program.interpret import Draws, failed_node
+from planner.program.weight_gradients import WeightGradients as Backlog
 from planner.runtime import compression
-from planner.runtime.backlog import Backlog
 from planner.runtime.meter import Meter
 from planner.runtime.net.context import JobContext
 from planner.runtime.reducer import Reducer

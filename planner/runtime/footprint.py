@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from planner.program.nested import map_tensors
-from planner.runtime.backlog import Backlog
+from planner.program.weight_gradients import WeightGradients
 from planner.runtime.trial import Trial
 
 
@@ -75,7 +75,7 @@ def layer_bytes(trial: Trial, device: torch.device) -> dict[str, int]:
     before_bytes = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
     with _Allocations() as allocations:
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            outputs, activation = trial.forward(Backlog(trial.loaded.separable, defers=False))
+            outputs, activation = trial.forward(WeightGradients(trial.loaded.separable, defers=False))
         received = storages([trial.inputs[name] for name in trial.loaded.stage.receives])
         made = storages(outputs).keys() - received.keys()
         del outputs

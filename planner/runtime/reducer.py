@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from planner.runtime.backlog import Backlog
+from planner.program.weight_gradients import WeightGradients as Backlog
 from planner.runtime.net.peers import Peers
 
 Bucket = Mapping[str, Any]

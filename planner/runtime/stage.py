@@ -13,7 +13,7 @@ from planner.program.interpret import Draws, Interpreter, autocast
 from planner.program.model import Stage
 from planner.program.nested import map_tensors
 from planner.program.operators import MayImport, anything
-from planner.runtime.backlog import Backlog, Separable, separable_operators
+from planner.program.weight_gradients import Separable, WeightGradients, separable_operators
 
 Values = dict[str, Any]
 
@@ -27,7 +27,7 @@ class Activation:
     inputs: Values
     weights: Values
     draws: Draws
-    backlog: Backlog | None
+    backlog: WeightGradients | None
     outputs: Values | None = None
     """None where the backward has to compute them again."""
 
@@ -79,7 +79,7 @@ class LoadedStage:
         *,
         train: bool,
         recompute: bool = False,
-        backlog: Backlog | None = None,
+        backlog: WeightGradients | None = None,
     ) -> tuple[Values, Activation]:
         inputs = map_tensors(lambda tensor: tensor.to(self.device).detach(), inputs)
         if train:

@@ -13,7 +13,7 @@ from planner.program.interpret import Draws, Interpreter, autocast
 from planner.program.model import Stage, decode
 from planner.program.nested import map_tensors
 from planner.program.operators import MayImport, anything
-from planner.runtime.backlog import Backlog
+from planner.program.weight_gradients import WeightGradients
 from planner.runtime.settings import apply_settings, current_settings
 from planner.runtime.stage import Activation, LoadedStage, Values
 
@@ -59,7 +59,7 @@ class Trial:
         self.inputs = {name: values[name] for name in (*stage.feeds, *stage.receives)}
         self._seeds: list[tuple[str, torch.Tensor]] | None = None
 
-    def forward(self, backlog: Backlog | None = None) -> tuple[Values, Activation]:
+    def forward(self, backlog: WeightGradients | None = None) -> tuple[Values, Activation]:
         return self.loaded.forward(self.inputs, self.weights, Draws(0, 0), train=self.train, backlog=backlog)
 
     def seeds(self, activation: Activation) -> list[tuple[str, torch.Tensor]]:

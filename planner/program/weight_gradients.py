@@ -54,7 +54,7 @@ def separable_operators(stage: Stage) -> list[Separable]:
     ]
 
 
-class Backlog:
+class WeightGradients:
     """The pieces that backwards have left, oldest first. Each weight gets its own in the order of the micro-batches."""
 
     def __init__(self, separable: Sequence[Separable], *, defers: bool) -> None:

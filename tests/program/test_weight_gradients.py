@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from planner.errors import CaptureError
+from planner.program import weight_gradients as module
 from planner.program.graph import Graph, Node, ref
 from planner.program.interpret import Draws
 from planner.program.model import Stage
-from planner.runtime import backlog as module
-from planner.runtime.backlog import Backlog
+from planner.program.weight_gradients import WeightGradients
 from planner.runtime.stage import LoadedStage
 from tests.support.parity import assert_same
 from tests.support.tiny import numbers
@@ -49,7 +49,7 @@ def run(case, defers, *, precision=None, convert=lambda tensor: tensor, recomput
     steps, x_shape, *shapes = case
     loaded = load(steps, precision)
     weights = {name: convert(numbers(*shape)).requires_grad_() for name, shape in zip("wb", shapes, strict=True)}
-    backlog, found = None if defers is None else Backlog(loaded.separable, defers=defers), []
+    backlog, found = None if defers is None else WeightGradients(loaded.separable, defers=defers), []
     for seed in range(3):
         inputs = {"x": convert(numbers(*x_shape, seed=seed))}
         options = {"train": True, "backlog": backlog, "recompute": recompute}
@@ -100,7 +100,7 @@ def test_other_tensors(name, options, tolerance):
 def test_a_sparse_gradient_so_far_is_added_to():
     loaded, weight = load([LINEAR[:3]]), numbers(5, 4).requires_grad_()
     weight.grad, x = torch.ones(5, 4).double().to_sparse(), numbers(3, 4)
-    backlog = Backlog(loaded.separable, defers=False)
+    backlog = WeightGradients(loaded.separable, defers=False)
     _, activation = loaded.forward({"x": x}, {"w": weight}, Draws(0, 0), train=True, backlog=backlog)
     loaded.backward(activation, [("y0", torch.ones(3, 5))])
     assert_same(weight.grad, 1 + x.sum(0).expand(5, 4))
@@ -108,7 +108,7 @@ def test_a_sparse_gradient_so_far_is_added_to():
 
 def test_a_value_that_changes_while_it_waits_is_refused():
     loaded, x = load([LINEAR[:3]]), numbers(3, 4)
-    backlog, weights = Backlog(loaded.separable, defers=True), {"w": numbers(5, 4).requires_grad_()}
+    backlog, weights = WeightGradients(loaded.separable, defers=True), {"w": numbers(5, 4).requires_grad_()}
     _, activation = loaded.forward({"x": x}, weights, Draws(0, 0), train=True, backlog=backlog)
     loaded.backward(activation, [("y0", torch.ones(3, 5))])
     x.zero_()
