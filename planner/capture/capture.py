@@ -14,7 +14,7 @@ from planner.capture.check import Checker, normalises_over_batch, refuse_lasting
 from planner.capture.convert import convert
 from planner.capture.cuts import Chain
 from planner.capture.divide import SamplesDepend, batch_candidates, differentiable_values, divide, early_values
-from planner.capture.export import Call, ExportFailed, export, refuse_hooks
+from planner.capture.export import Call, ExportFailed, export, refuse_hooks, refuse_unknown_torch
 from planner.capture.trace import Trace
 from planner.errors import CaptureError
 from planner.program.graph import Graph
@@ -52,6 +52,7 @@ def reason_not_to_compare(weights: Iterable[torch.Tensor]) -> str | None:
 
 def capture(call: Call, *, microbatch_size: int | None = None, skip: str | None = None) -> Captured:
     """Capture under the current grad mode and autocast. `skip` is a reason not to compare with the plain model."""
+    refuse_unknown_torch()
     refuse_hooks(call.model)
     with untouched(call):
         trace = _trace(call)

@@ -17,7 +17,7 @@ from torch.export.graph_signature import InputKind
 from planner.capture.export import Call, Exported, user_line
 from planner.capture.trace import DATA_DEPENDENT, STATISTICS, Trace, Value
 from planner.errors import CaptureError, ConfigError
-from planner.program import operators
+from planner.program import operators, torch_internals
 from planner.program.graph import Node, encode_constant, ref, references, torch_name
 from planner.program.model import Guard, Interface
 from planner.program.sizes import FUNCTIONS, Expression, symbols_in
@@ -56,7 +56,7 @@ def _describe(example: Any, source: str = "") -> Value:
     if isinstance(example, torch.Tensor):
         if example.layout != torch.strided or example.is_nested or example.is_quantized:
             raise CaptureError(f"A sparse, nested or quantized tensor cannot travel ({source}). Use a dense one.")
-        storages = frozenset([example.untyped_storage()._cdata])
+        storages = frozenset([torch_internals.storage_id(example)])
         return Value(tuple(map(_size, example.shape)), example.dtype, storages, source=source)
     if isinstance(example, (list, tuple)):
         parts = tuple(_describe(item, source) for item in example if isinstance(item, torch.Tensor))
@@ -177,7 +177,7 @@ class _Converter:
                     shape.append(size)
                     continue
                 environment = size.node.shape_env
-                born = _expression(size.node._expr)
+                born = _expression(torch_internals.original_expression(size))
                 if not isinstance(born, str) or any(born in earlier for earlier in (*shapes, shape)):
                     born = f"s_{index}_{dim}"
                 shape.append(born)
@@ -250,7 +250,7 @@ class _Converter:
             name += "_"
         value = _describe(source.meta.get("val"), _source(source))
         package = None
-        if isinstance(target, torch._ops.OpOverload):
+        if torch_internals.is_operator(target):
             op = str(target)
             if target.namespace != "aten":
                 package = operators.registering_module(*op.split(".")[:2])
@@ -304,7 +304,7 @@ class _Converter:
 
     def _written(self, node: Node) -> frozenset[int]:
         named = operators.named_arguments(node)
-        schema = operators.resolve(node)._schema  # type: ignore[attr-defined]
+        schema = torch_internals.schema(operators.resolve(node))
         changed = [named.get(item.name) for item in schema.arguments if item.alias_info and item.alias_info.is_write]
         if named.get("training", named.get("use_input_stats")):  # Normalisation's schema does not admit to this.
             changed += [named.get(name) for name in STATISTICS]

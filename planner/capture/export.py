@@ -17,13 +17,12 @@ from unittest import mock
 
 import torch
 from torch import nn
-from torch._subclasses import FakeTensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from planner.capture import tree
 from planner.capture.state import Watch
 from planner.errors import CaptureError, PlannerError
+from planner.program import torch_internals
 from planner.program.graph import torch_name
 
 _NOT_THE_USERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), "<")
@@ -104,8 +103,8 @@ class _Observer(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        for tensor in tree_leaves((args, kwargs)):
-            if isinstance(tensor, torch.Tensor) and not isinstance(tensor, FakeTensor):
+        for tensor in torch_internals.leaves((args, kwargs)):
+            if isinstance(tensor, torch.Tensor) and not torch_internals.is_fake(tensor):
                 self._note_outside(tensor, name)
         if (kwargs or {}).get("generator") is not None:
             _refuse_seeding()
@@ -151,7 +150,7 @@ def _stand_ins(*, symbolic_len: bool) -> Iterator[None]:
         return value.shape[0] if isinstance(value, torch.Tensor) and value.dim() else original_len(value)
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(torch.distributions.Distribution, "_validate_args", False))
+        stack.enter_context(torch_internals.unvalidated_distributions())
         for owner in (torch, torch.random):
             stack.enter_context(mock.patch.object(owner, "manual_seed", _refuse_seeding))
         if symbolic_len:
@@ -191,7 +190,7 @@ def _refuse_custom_backward(outputs: Sequence[Any]) -> None:
             continue
         seen.add(node)
         waiting += [following for following, _ in node.next_functions]  # type: ignore[union-attr]
-        function = getattr(node, "_forward_cls", None)
+        function = torch_internals.custom_function(node)
         if function is None or function.__name__.startswith("GeneratedBackwardFor"):  # A custom operator's.
             continue
         if function.__name__ == "CheckpointFunction":
@@ -206,18 +205,26 @@ def _refuse_custom_backward(outputs: Sequence[Any]) -> None:
         )
 
 
+def refuse_unknown_torch() -> None:
+    """Raise if this torch lacks a private interface that a check rests on."""
+    if gone := torch_internals.missing():
+        raise CaptureError(
+            f"torch {torch.__version__} lacks or has changed {', '.join(gone)}, without which planner cannot tell that "
+            "a model would train as it does in plain PyTorch. Upgrade planner, or install a torch that it supports."
+        )
+
+
 def refuse_hooks(model: nn.Module) -> None:
     """Export drops all that hooks into the backward pass."""
-    everywhere = torch.nn.modules.module
-    if everywhere._global_backward_hooks or everywhere._global_backward_pre_hooks:
+    if torch_internals.has_global_backward_hooks():
         raise CaptureError("A backward hook is registered for all modules, and cannot run on a worker. Remove it.")
     for name, module in model.named_modules():
-        if name and (module._backward_hooks or module._backward_pre_hooks):
+        if name and torch_internals.has_backward_hooks(module):
             raise CaptureError(f"Module {name} has a backward hook, which cannot run on a worker. Remove it.")
     for name, parameter in model.named_parameters():
         if isinstance(parameter, nn.UninitializedParameter):
             raise CaptureError(f"Parameter {name} is lazy and has no shape yet. Call the model before `parallelize`.")
-        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+        if torch_internals.has_gradient_hooks(parameter):
             raise CaptureError(
                 f"Parameter {name} has a gradient hook, which cannot run on a worker. Remove it, and change "
                 "`parameter.grad` after `backward()` instead."

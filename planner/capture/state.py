@@ -20,13 +20,13 @@ import numpy as np
 import torch
 from torch import nn
 
+from planner.program import torch_internals
+
 _SIMPLE = (bool, int, float, str, bytes, type(None), enum.Enum, torch.dtype, torch.device)
 _LIBRARIES = (*map(sysconfig.get_path, ("purelib", "stdlib")), str(Path(torch.__file__).parents[1]), "<frozen")
 _MAX_DEPTH = 4
 _MAX_ITEMS = 10_000
 _MAX_COMPARED_ELEMENTS = 2**24
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_MEMBERS = ("_parameters", "_buffers", "_modules")
 _INTERNAL = frozenset(vars(nn.Module())) - {"training"}
 _MISSING = object()
 
@@ -55,12 +55,6 @@ def _is_users(owner: Any) -> bool:
     module = owner if isinstance(owner, types.ModuleType) else sys.modules.get(owner.__module__)
     file = vars(module).get("__file__") if module else None
     return not file.startswith(_LIBRARIES) if file else module is None or module.__name__ == "__main__"
-
-
-def _derived(module: nn.Module) -> set[str]:
-    """The attributes that torch's weight norm, spectral norm and pruning compute anew before each use."""
-    hooks = [hook for hook in module._forward_pre_hooks.values() if type(hook).__module__.startswith("torch.nn.utils")]
-    return {vars(hook).get("name") or vars(hook).get("_tensor_name", "") for hook in hooks}
 
 
 class _Place:
@@ -152,13 +146,14 @@ class Watch:
             self._visit(f"{place.label}.{key}".strip("."), item, depth)
 
     def _visit_module(self, label: str, module: nn.Module) -> None:
-        own, derived = vars(module), _derived(module)
+        own, derived = vars(module), torch_internals.derived_attributes(module)
         self._places.append(_Place(label, own, ignored=derived))
-        for key in _MEMBERS:
+        for key in torch_internals.MODULE_MEMBERS:
             self._add(_Place(label, own[key]), 0)
         for key, value in own.items():
             # The wrapped model's own hooks run on the driver, as they always did.
-            if (key not in _INTERNAL and key not in derived) or (key in _HOOKS and module is not self._model):
+            hooks = key in torch_internals.MODULE_HOOKS and module is not self._model
+            if hooks or (key not in _INTERNAL and key not in derived):
                 self._visit(f"{label}.{key}", value, 0)
 
     def _visit_function(self, function: types.FunctionType) -> None:
@@ -179,7 +174,8 @@ class Watch:
         if isinstance(value, torch.Tensor):
             if not value.is_inference():
                 small = value.numel() <= _MAX_COMPARED_ELEMENTS and value.layout == torch.strided and not value.is_meta
-                self._tensors.append((label, value, value._version, value.detach().clone() if small else None))
+                copy = value.detach().clone() if small else None
+                self._tensors.append((label, value, torch_internals.version(value), copy))
         elif isinstance(value, np.ndarray):
             self._arrays += [(label, value, value.tobytes())] if value.size <= _MAX_COMPARED_ELEMENTS else []
         elif isinstance(value, (type, types.ModuleType)):
@@ -215,12 +211,12 @@ class Watch:
         for place in self._others if untouched else self._places:
             if (changed := place.change()) is not None:
                 return changed
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch_internals.unhandled():
             for name, parameter, trainable in self._trainable:
                 if parameter.requires_grad != trainable:
                     return f"{name}.requires_grad"
         for label, tensor, version, copy in self._tensors:
-            if tensor._version != version if copy is None else not _equal(tensor.detach(), copy):
+            if torch_internals.version(tensor) != version if copy is None else not _equal(tensor.detach(), copy):
                 return label
         return next((label for label, array, data in self._arrays if array.tobytes() != data), None)
 

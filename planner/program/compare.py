@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from planner.program.torch_internals import TorchDispatchMode, schema
 
 PERIOD = 65521
 _TOLERANCES = {torch.float64: 1e-7, torch.float32: 2e-3, torch.float16: 5e-2}
@@ -29,7 +30,7 @@ class NoRandomness(TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded not in func.tags:
             return func(*args, **kwargs)
         name = func.overloadpacket.__name__.rstrip("_")
-        names = [argument.name for argument in func._schema.arguments]
+        names = [argument.name for argument in schema(func).arguments]
         if name == "native_dropout":
             return args[0] * (1 / (1 - args[1]) if args[1] < 1 else 0), torch.ones_like(args[0], dtype=torch.bool)
         for switch, off in (("dropout_p", 0.0), ("dropout", 0.0), ("training", False)):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from planner.errors import ConfigError
+from planner.program import torch_internals
 from planner.program.graph import Node
 
 MayImport = Callable[[str], bool]
@@ -49,9 +50,7 @@ def import_allowed(module: str, may_import: MayImport, purpose: str) -> Any:
 
 def registering_module(namespace: str, name: str) -> str:
     """The module whose import defines an operator from outside torch."""
-    known = getattr(getattr(getattr(torch, "_library", None), "custom_ops", None), "OPDEFS", {})
-    definition = known.get(f"{namespace}::{name}")
-    return definition._init_fn.__module__ if definition else namespace
+    return torch_internals.custom_operator_module(f"{namespace}::{name}") or namespace
 
 
 def resolve(node: Node, may_import: MayImport = anything) -> Callable[..., Any]:
@@ -71,27 +70,27 @@ def resolve(node: Node, may_import: MayImport = anything) -> Callable[..., Any]:
             raise refusal
     try:
         op = getattr(getattr(getattr(torch.ops, namespace), name), overload[0])
-        schema = op._schema
+        schema = torch_internals.schema(op)
     except (AttributeError, IndexError, RuntimeError, AssertionError):
         raise ConfigError(
             f"torch {torch.__version__} has no operator {node.op}. Upgrade torch on this machine."
         ) from None
-    if name in _DENIED or "Storage" in str(schema) or not torch._C._dispatch_has_kernel(op.name()):
+    if name in _DENIED or "Storage" in str(schema) or not torch_internals.has_kernel(op):
         raise refusal
     return op
 
 
 def named_arguments(node: Node) -> dict[str, Any]:
     """A node's arguments under the names of its schema, defaults included."""
-    schema = getattr(resolve(node), "_schema", None)
-    if schema is None:
+    if node.op.startswith("python."):
         return {}
+    schema = torch_internals.schema(resolve(node))
     defaults = {item.name: item.default_value for item in schema.arguments if item.has_default_value()}
     return defaults | dict(zip((item.name for item in schema.arguments), node.args, strict=False)) | node.kwargs
 
 
 def with_argument(node: Node, name: str, value: Any) -> Node:
-    position = [item.name for item in resolve(node)._schema.arguments].index(name)  # type: ignore[attr-defined]
+    position = [item.name for item in torch_internals.schema(resolve(node)).arguments].index(name)
     if position < len(node.args):
         return node.replace(args=(*node.args[:position], value, *node.args[position + 1 :]))
     return node.replace(kwargs=node.kwargs | {name: value})

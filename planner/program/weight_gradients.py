@@ -18,6 +18,7 @@ from planner.errors import CaptureError
 from planner.program.graph import Node, references
 from planner.program.model import Stage
 from planner.program.operators import resolve
+from planner.program.torch_internals import version
 
 _WORTH_FUSING_BYTES = 2**18
 """Below this, a call into Python costs more than the temporary that it saves."""
@@ -91,7 +92,7 @@ class WeightGradients:
                 yield piece.weight
 
     def _take(self, later: bool, add: Callable[..., None], weight: Tensor, x: Tensor, gradient: Tensor) -> None:
-        piece = Piece(add, weight, x.detach(), gradient, x._version + gradient._version)
+        piece = Piece(add, weight, x.detach(), gradient, version(x) + version(gradient))
         if later:
             self._pieces[-1].append(piece)
             self._owed[id(weight)] += 1
@@ -131,7 +132,7 @@ def _is_usual(x: Tensor, weight: Tensor, convolves: bool) -> bool:
 
 
 def _add(piece: Piece) -> None:
-    if piece.x._version + piece.gradient._version != piece.version:
+    if version(piece.x) + version(piece.gradient) != piece.version:
         raise CaptureError(
             "A value was overwritten before its weight's gradient was computed. Pass `defer=False`, or in a plan of "
             "your own, remove `defer` from the stages."

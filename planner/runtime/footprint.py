@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from planner.program.nested import map_tensors
+from planner.program.torch_internals import TorchDispatchMode
 from planner.program.weight_gradients import WeightGradients
 from planner.runtime.trial import Trial
 
