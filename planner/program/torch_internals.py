@@ -39,7 +39,7 @@ def storage_id(tensor: Tensor) -> int:
 
 def in_graph(tensor: Tensor) -> bool:
     """Whether an autograd graph, a view or another holder inside torch refers to this very tensor."""
-    return tensor._use_count() > torch.empty(0)._use_count()
+    return tensor._use_count() > torch.empty(0)._use_count()  # type: ignore[attr-defined]
 
 
 def view_base(tensor: Tensor) -> Tensor | None:
@@ -74,7 +74,7 @@ def state_dict_hooks(module: nn.Module) -> OrderedDict[int, Any]:
 
 def step_hooks(optimizer: torch.optim.Optimizer) -> tuple[OrderedDict[int, Any], OrderedDict[int, Any]]:
     """The live tables of the hooks that run before and after an optimizer's step."""
-    return optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    return optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks  # type: ignore[return-value]
 
 
 def has_backward_hooks(module: nn.Module) -> bool:
@@ -95,7 +95,8 @@ def derived_attributes(module: nn.Module) -> set[str]:
 
 def custom_function(node: Any) -> Any:
     """The `autograd.Function` behind a node of a backward graph, or None for a node of torch's own."""
-    return node._forward_cls if isinstance(node, torch.autograd.function.FunctionCtx) else None
+    custom = isinstance(node, torch.autograd.function.FunctionCtx)
+    return node._forward_cls if custom else None
 
 
 def is_fake(tensor: Tensor) -> bool:
