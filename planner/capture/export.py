@@ -119,7 +119,13 @@ class _Observer(TorchFunctionMode):
             answer = index < len(self.answers) and self.answers[index]
             self.exported.branches.append((answer, user_line(traceback.extract_stack())))
             return answer
-        if name == "__get__" and getattr(func.__self__, "__name__", "") == "data":
+        if name in ("__get__", "__set__") and getattr(func.__self__, "__name__", "") == "data":
+            if name == "__set__":
+                raise CaptureError(
+                    f"The code at {user_line(traceback.extract_stack())} assigns to `.data`, which a worker would not "
+                    "repeat. Change a parameter in the training loop, in place under `torch.no_grad()`; change a "
+                    "buffer with `copy_`; or compute with the new value without storing it."
+                )
             return args[0].detach()
         return func(*args, **(kwargs or {}))
 
