@@ -22,7 +22,9 @@ from planner.program.graph import Graph, Node
 from planner.program.interpret import Interpreter
 from planner.program.model import Program
 from planner.program.operators import base_name, named_arguments, with_argument
+from planner.program.weight_gradients import WeightGradients, separable_operators
 
+_Backward = Callable[[Sequence[Any]], dict[str, torch.Tensor | None]]
 _STATE_REMEDY = "Compute it in the training loop and pass it to the model as a tensor, or return it as an output."
 
 
@@ -103,18 +105,19 @@ class Checker:
             sample.tensors, sample.symbols, self.weights.__getitem__
         )
         """None if these rows take other branches than the batch."""
+        self._inputs = {f"input {index}": tensor for index, tensor in enumerate(sample.tensors)}
         self._whole: dict[str, Any] | None = None
 
-    def _observe(self, forward: Callable[[], Sequence[Any]], *, gradients: bool = True) -> dict[str, Any]:
+    def _observe(self, forward: Callable[[], Sequence[Any]], backward: _Backward | None = None) -> dict[str, Any]:
+        """The outputs and buffers after `forward`, and the gradients that `backward` finds for those outputs."""
         with NoRandomness():
             outputs = forward()
             paths = tree.paths(self.trace.output_shape)
             if len(outputs) != len(paths):
                 raise CaptureError(f"The model returns other outputs from one run to the next. {_STATE_REMEDY}")
             seen = {f"output `{path}`" if path else "output": out for path, out in zip(paths, outputs, strict=True)}
-            if gradients:
-                leaves = self.weights | {f"input {index}": tensor for index, tensor in enumerate(self.sample.tensors)}
-                seen |= {f"gradient of {name}": grad for name, grad in probe_gradients(outputs, leaves).items()}
+            if backward:
+                seen |= {f"gradient of {name}": grad for name, grad in backward(outputs).items()}
         seen |= {f"buffer {name}": buffer.clone() for name, buffer in self.call.model.named_buffers()}
         return {name: value.detach() if torch.is_tensor(value) else value for name, value in seen.items()}
 
@@ -122,25 +125,41 @@ class Checker:
         return tree.flatten(self.call.run(self.sample.tensors), numbers=True)[0]
 
     def _run(self, program: Program, parts: Sequence[int], *, calls: int = 1) -> dict[str, Any]:
+        """Run a program as the workers do, with their own backwards for products and convolutions."""
         assert self.values is not None
         values, ends = self.values, Ends(program, self.trace.constants, self.device)
+        # Those backwards add to `.grad`, so they get other leaves than the user's.
+        trainable = {
+            key: weight.detach().requires_grad_() for key, weight in self.weights.items() if weight.requires_grad
+        }
+        weights = self.weights | trainable
+        deferred = WeightGradients([op for stage in program.stages for op in separable_operators(stage)], defers=True)
 
         def forward() -> list[Any]:
-            return run_in_process(ends, self.weights, values, self.sample.symbols, parts)
+            return run_in_process(ends, weights, values, self.sample.symbols, parts, deferred.operators())
+
+        def backward(outputs: Sequence[Any]) -> dict[str, torch.Tensor | None]:
+            deferred.begin_backward()
+            found = probe_gradients(outputs, trainable | self._inputs)
+            deferred.settle()
+            for key, leaf in trainable.items():
+                if leaf.grad is not None:
+                    found[key] = leaf.grad if (rest := found[key]) is None else leaf.grad.add_(rest)
+            return found
 
         with untouched(self.call):
-            seen = self._observe(forward)
+            seen = self._observe(forward, backward)
             if calls == 2:
-                seen |= {f"second {name}": value for name, value in self._observe(forward, gradients=False).items()}
+                seen |= {f"second {name}": value for name, value in self._observe(forward).items()}
         return seen
 
     def plain(self) -> dict[str, Any]:
         """Two calls of the model itself, since frozen Python state shows only in the second."""
         with untouched(self.call):
-            seen = self._observe(self._eager)
+            seen = self._observe(self._eager, lambda outputs: probe_gradients(outputs, self.weights | self._inputs))
             refuse_lasting_state(
                 self.call,
-                lambda: seen.update({f"second {k}": v for k, v in self._observe(self._eager, gradients=False).items()}),
+                lambda: seen.update({f"second {k}": v for k, v in self._observe(self._eager).items()}),
             )
         return seen
 

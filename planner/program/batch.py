@@ -141,9 +141,17 @@ class Batch:
 
 
 def run_in_process(
-    ends: Ends, weights: Mapping[str, torch.Tensor], values: Values, symbols: dict[str, int], parts: Sequence[int]
+    ends: Ends,
+    weights: Mapping[str, torch.Tensor],
+    values: Values,
+    symbols: dict[str, int],
+    parts: Sequence[int],
+    operators: Mapping[str, Callable[..., Any]] | None = None,
 ) -> list[Any]:
-    """The outputs of a program whose stages all run here. What crosses a cut is copied, as the network would."""
+    """The outputs of a program whose stages all run here. What crosses a cut is copied, as the network would.
+
+    `operators` replace those of some nodes.
+    """
     program = ends.program
     batch = Batch(program, values, symbols, parts)
     interpreters = [Interpreter(stage.graph, ends.device) for stage in program.stages]
@@ -155,7 +163,8 @@ def run_in_process(
             inputs = {**ends.constants, **{name: weights[key] for name, key in stage.weights.items()}, **crossing}
             inputs |= {name: before[name].clone() for name in stage.once if microbatch}
             with autocast(ends.device, program.autocast):
-                made = interpreter.run(inputs | {name: batch.feed(name, microbatch) for name in stage.feeds})
+                feeds = {name: batch.feed(name, microbatch) for name in stage.feeds}
+                made = interpreter.run(inputs | feeds, operators=operators)
             made = {name: value.clone() if torch.is_tensor(value) else value for name, value in made.items()}
             crossing = {name: made[name] for name in stage.sends}
             for name in stage.results:

@@ -91,6 +91,11 @@ class WeightGradients:
             if not self.owes(piece.weight):
                 yield piece.weight
 
+    def settle(self) -> None:
+        """Add all pieces that wait."""
+        while self._pieces:
+            list(self.settle_oldest())
+
     def _take(self, later: bool, add: Callable[..., None], weight: Tensor, x: Tensor, gradient: Tensor) -> None:
         piece = Piece(add, weight, x.detach(), gradient, version(x) + version(gradient))
         if later:

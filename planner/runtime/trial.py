@@ -85,7 +85,10 @@ def idle_request() -> dict[str, Any]:
 
 
 def sketch(request: Mapping[str, Any], device: torch.device, may_import: MayImport = anything) -> Values | str:
-    """A spread of each output and gradient, without randomness and at full precision; or why the layer fails."""
+    """A spread of each output and gradient, without randomness and at full precision; or why the layer fails.
+
+    The layer runs in both ways that it may train: with autograd alone, and with its weight gradients deferred.
+    """
     settings = current_settings()
     apply_settings(
         {
@@ -97,13 +100,23 @@ def sketch(request: Mapping[str, Any], device: torch.device, may_import: MayImpo
     try:
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), NoRandomness():
             trial = Trial(request, device, may_import)
-            outputs, activation = trial.forward()
-            gradients = trial.loaded.backward(activation, trial.seeds(activation))
+            plain = _sketch_run(trial, None)
+            deferred = _sketch_run(trial, WeightGradients(trial.loaded.separable, defers=True))
     except Exception as error:
         return f"{type(error).__name__}: {error}"
     finally:
         apply_settings(settings)
-    gradients |= {name: weight.grad for name, weight in trial.weights.items() if weight.grad is not None}
+    return plain | {f"{name}, with weight gradients deferred,": value for name, value in deferred.items()}
+
+
+def _sketch_run(trial: Trial, deferred: WeightGradients | None) -> Values:
+    outputs, activation = trial.forward(deferred)
+    gradients = trial.loaded.backward(activation, trial.seeds(activation))
+    if deferred:
+        deferred.settle()
+    for name, weight in trial.weights.items():
+        if weight.grad is not None:
+            gradients[name], weight.grad = weight.grad, None
     found = {f"output {index}": value for index, value in enumerate(outputs.values())}
     found |= {f"gradient {index}": gradients.get(name) for index, name in enumerate([*trial.inputs, *trial.weights])}
     return map_tensors(_spread, found)

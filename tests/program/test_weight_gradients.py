@@ -3,15 +3,20 @@
 import pytest
 import torch
 
+from planner.capture.capture import capture
+from planner.capture.export import call_of
 from planner.errors import CaptureError
 from planner.program import weight_gradients as module
+from planner.program.compare import first_difference
 from planner.program.graph import Graph, Node, ref
 from planner.program.interpret import Draws
 from planner.program.model import Stage
 from planner.program.weight_gradients import WeightGradients
+from planner.runtime.settings import current_settings
 from planner.runtime.stage import LoadedStage
+from planner.runtime.trial import idle_request, sketch
 from tests.support.parity import assert_same
-from tests.support.tiny import numbers
+from tests.support.tiny import Custom, numbers
 
 X, W, B, Y = map(ref, "xwby")
 LINEAR = ("linear.default", X, W, B)
@@ -114,3 +119,39 @@ def test_a_value_that_changes_while_it_waits_is_refused():
     x.zero_()
     with pytest.raises(CaptureError, match="defer=False"):
         list(backlog.settle_oldest())
+
+
+def doubled(function):
+    """A backward that takes the incoming gradient for twice what it is."""
+    return lambda settings, weight, x, gradient, *rest: function(settings, weight, x, 2 * gradient, *rest)
+
+
+BREAKS = {"linear": "_add_product", "convolution": "_convolution_backward"}
+
+
+@pytest.mark.parametrize("name", BREAKS)
+def test_the_comparison_catches_a_broken_backward_and_leaves_grad_alone(name, monkeypatch):
+    model = Custom(lambda m, x: m.chain(m.conv(x)), conv=torch.nn.Conv2d(2, 2, 1))
+    model.a.weight.grad = torch.ones(4, 4).double()
+    call = call_of(model, model.forward, (numbers(6, 2, 3, 4),), {})
+    capture(call)
+    monkeypatch.setattr(module, BREAKS[name], doubled(getattr(module, BREAKS[name])))
+    with pytest.raises(CaptureError, match=r"gradient of \w+\.weight differs"):
+        capture(call)
+    assert [key for key, weight in model.named_parameters() if weight.grad is not None] == ["a.weight"]
+    assert model.a.weight.grad.eq(1).all()
+
+
+@pytest.mark.parametrize("name", BREAKS)
+def test_the_proof_catches_a_broken_backward(name, monkeypatch):
+    steps, *shapes = CASES[name]
+    request = idle_request() | {
+        "stage": load(steps).stage.model_dump(),
+        "made_up": {key: (torch.float32, list(shape)) for key, shape in zip("xwb", shapes, strict=True)},
+        "trainable": ["w", "b"],
+        "settings": current_settings(),
+    }
+    sound = sketch(request, torch.device("cpu"))
+    assert first_difference(sound, sketch(request, torch.device("cpu")), torch.float32) is None
+    monkeypatch.setattr(module, BREAKS[name], doubled(getattr(module, BREAKS[name])))
+    assert "deferred" in first_difference(sound, sketch(request, torch.device("cpu")), torch.float32)
