@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from math import prod
@@ -13,7 +14,15 @@ import torch
 from planner.capture.check import Checker, normalises_over_batch, refuse_lasting_state, take_rows, untouched, weights_of
 from planner.capture.convert import convert
 from planner.capture.cuts import Chain
-from planner.capture.divide import SamplesDepend, batch_candidates, differentiable_values, divide, early_values
+from planner.capture.divide import (
+    Division,
+    RowsMove,
+    SamplesDepend,
+    batch_candidates,
+    differentiable_values,
+    divide,
+    early_values,
+)
 from planner.capture.export import Call, ExportFailed, export, refuse_hooks, refuse_unknown_torch
 from planner.capture.trace import Trace
 from planner.errors import CaptureError
@@ -59,13 +68,26 @@ def capture(call: Call, *, microbatch_size: int | None = None, skip: str | None 
     symbols = trace.interface.bind([tensor.shape for tensor in call.tensors])
     assert symbols is not None, "a trace is valid for its own example"
     obstacle: tuple[SamplesDepend, int] | None = None
-    for dim, batch_symbols in batch_candidates(trace, symbols):
+    candidates = list(batch_candidates(trace, symbols))
+    moved = functools.cache(lambda: _moving_rows(trace, [members for _, members in candidates], symbols))
+    for dim, batch_symbols in candidates:
         try:
-            return _checked(call, trace, batch_symbols, symbols, skip)
+            division = divide(trace, batch_symbols, symbols)
+            if not (division.doubtful and moved()):
+                return _checked(call, trace, division, symbols, skip)
+        except RowsMove:
+            break
         except SamplesDepend as error:
             obstacle = obstacle or ((error, symbols[batch_symbols[0]]) if dim == 0 else None)
         if obstacle and (microbatch_size or 0) >= obstacle[1]:
             break
+    if reason := moved():
+        whole = _checked(call, trace, divide(trace, (), symbols), symbols, skip)
+        note = (
+            f"{reason}. The batch runs whole, so the stages cannot overlap. To have micro-batches, do that step in the "
+            "training loop, or address each row's own elements along another dimension."
+        )
+        return replace(whole, notes=(*whole.notes, note))
     leading = [tensor.shape[0] for tensor in call.tensors if tensor.dim()] or [1]
     rows = leading[0] if obstacle else min(leading)
     if obstacle and rows > 1 and (microbatch_size or 0) < obstacle[1]:
@@ -73,7 +95,7 @@ def capture(call: Call, *, microbatch_size: int | None = None, skip: str | None 
             f"The batch cannot be cut into micro-batches: {obstacle[0]}. Do that step in the training loop, before "
             f"the model or on its outputs, or pass `microbatch_size={obstacle[1]}` to keep the batch whole."
         )
-    whole = _checked(call, trace, (), symbols, skip)
+    whole = _checked(call, trace, divide(trace, (), symbols), symbols, skip)
     if obstacle or rows <= 1 or (microbatch_size or 0) >= rows:
         return whole
     note = (
@@ -81,6 +103,18 @@ def capture(call: Call, *, microbatch_size: int | None = None, skip: str | None 
         "batch runs whole, so the stages cannot overlap."
     )
     return replace(whole, notes=(*whole.notes, note))
+
+
+def _moving_rows(trace: Trace, candidates: Iterable[tuple[str, ...]], symbols: dict[str, int]) -> str | None:
+    """Words for the first operator that rules out a candidate for the batch dimension by moving rows."""
+    for batch_symbols in candidates:
+        try:
+            divide(trace, batch_symbols, symbols)
+        except RowsMove as error:
+            return str(error)
+        except SamplesDepend:
+            continue
+    return None
 
 
 def _device(call: Call) -> torch.device:
@@ -154,10 +188,8 @@ def _outcomes(call: Call, trace: Trace, lines: list[str]) -> Iterator[bool]:
         yield bool(Interpreter(graph, _device(call)).run(known)[name])
 
 
-def _checked(
-    call: Call, trace: Trace, batch_symbols: tuple[str, ...], symbols: dict[str, int], skip: str | None
-) -> Captured:
-    division = divide(trace, batch_symbols, symbols)
+def _checked(call: Call, trace: Trace, division: Division, symbols: dict[str, int], skip: str | None) -> Captured:
+    batch_symbols = division.program.interface.batch_symbols
     norms = [node for node in division.body if normalises_over_batch(node)] if batch_symbols else []
     one_row = division.program.interface.with_rows(symbols, 1)
     # Statistics over one value for each channel are meaningless, and torch refuses to compute them.

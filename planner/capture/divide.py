@@ -10,6 +10,8 @@ import torch
 
 from planner.capture import tree
 from planner.capture.losses import additive_losses, reduction_of
+from planner.capture.positions import BatchDim, Positions
+from planner.capture.rows import movers
 from planner.capture.trace import DATA_DEPENDENT, Trace, Value
 from planner.errors import CaptureError
 from planner.program.graph import Graph, Node, free_names, ref, references
@@ -34,6 +36,13 @@ class SamplesDepend(CaptureError):
     """The model cannot be run on parts of this batch."""
 
 
+class RowsMove(SamplesDepend):
+    """An operator is not known to keep the rows of the batch apart."""
+
+    def __init__(self, place: str) -> None:
+        super().__init__(f"{place} may move data between the rows of the batch")
+
+
 @dataclass(frozen=True)
 class Division:
     trace: Trace
@@ -46,6 +55,8 @@ class Division:
     differentiable: frozenset[str]
     routers: frozenset[str]
     """Auxiliary router losses, which are computed for each micro-batch."""
+    doubtful: bool
+    """Exact, but perhaps along the wrong dimension: the driver has to move rows, or no result depends on the split."""
 
 
 def batch_candidates(trace: Trace, symbols: dict[str, int]) -> Iterator[tuple[int, tuple[str, ...]]]:
@@ -131,10 +142,13 @@ class _Divider:
         self.differentiable = differentiable_values(trace)
         self.early = early_values(trace, self.differentiable)
         self.dims = {name: self._batch_dim(value) for name, value in trace.values.items()}
+        self.positions = Positions(trace, self.dims, symbols)
+        self.movers = {name: name for name in movers(self.positions)} if self.batch else {}
+        """The nodes that may move data between rows, each with the operator to name for it."""
         self.mixing = {node.name for node in trace.nodes if self._mixes(node)}
         self.merges: dict[str, Literal["sum", "mean"]] = {}
 
-    def _batch_dim(self, value: Value) -> int | Literal["irregular"] | None:
+    def _batch_dim(self, value: Value) -> BatchDim:
         """The one dimension that grows in proportion to the batch."""
         if value.parts:
             dims = [self._batch_dim(part) for part in value.parts]
@@ -161,9 +175,9 @@ class _Divider:
         return None if len(set(sizes)) == 1 else sizes == [rows * sizes[0] for rows in _TRIED_ROWS]
 
     def _mixes(self, node: Node) -> bool:
-        """Whether a node makes one sample's value depend on another's, as far as shapes show."""
+        """Whether a node makes one sample's value depend on another's, by its shapes or by positions."""
         own, read = self.dims[node.name], [self.dims[name] for name in node.reads]
-        if own == _IRREGULAR or _IRREGULAR in read:
+        if node.name in self.movers or own == _IRREGULAR or _IRREGULAR in read:
             return True
         if node.draw is not None and base_name(node).startswith(("randperm", "randint")):
             named = named_arguments(node)  # Numbers up to the batch size are drawn to pick other samples.
@@ -203,6 +217,26 @@ class _Divider:
         per_sample = [name for name in others if isinstance(self.dims[name], int)]
         return (trace.ancestors(per_sample) & chosen) | trace.ancestors(routers), routers
 
+    def _supplied(self, for_routers: set[str]) -> dict[str, str]:
+        """The early values that mix samples, each with the node that began it. The driver has the batch for them."""
+        supplied: dict[str, str] = {}
+        for node in self.trace.nodes:
+            inherited = (supplied[need] for need in self.trace.needs[node.name] if need in supplied)
+            cause = next(inherited, node.name if node.name in self.mixing else None)
+            if cause and node.name in self.early and node.name not in for_routers:
+                supplied[node.name] = cause
+        return supplied
+
+    def _keep_whole(self, supplied: dict[str, str]) -> None:
+        """Nothing tells which rows a supplied value's elements belong to, if the data decides how many there are."""
+        values = self.trace.values
+        for node in self.trace.nodes:
+            for read in node.reads if node.name not in self.early else ():
+                sized_by_it = values[read].shape is None and not values[read].parts and values[node.name].ragged
+                if read in supplied and (values[read].ragged or sized_by_it):
+                    self.movers.setdefault(node.name, supplied[read])
+                    self.mixing.add(node.name)
+
     def _tail(self, local: set[str]) -> dict[str, str]:
         """The nodes that need the whole batch, each with the node that began it."""
         trace = self.trace
@@ -220,7 +254,7 @@ class _Divider:
                     self.merges.pop(name, None)
                 elif name in self.mixing and name not in local:
                     regular = all(self.dims[read] != _IRREGULAR for read in node.reads) and self.dims[name] is None
-                    if regular and (merge := reduction_of(node, trace)):
+                    if regular and name not in self.movers and (merge := reduction_of(node, trace)):
                         self.merges[name] = merge
                     else:
                         tail[name] = name
@@ -247,6 +281,8 @@ class _Divider:
                 read in trace.weights and trace.values[read].nbytes({}) > _TAIL_WEIGHT_BYTES for read in node.reads
             )
             if large or node.draw is not None or trace.writes.get(name, frozenset()) & buffers:
+                if cause in self.movers:
+                    raise RowsMove(trace.place(self.movers[cause]))
                 raise SamplesDepend(f"{trace.place(cause)} combines samples, and {trace.place(name)} builds on that")
 
     def _result(self, name: str) -> Result:
@@ -294,7 +330,10 @@ class _Divider:
         trace = self.trace
         local, routers = self._routing() if self.batch else (set(), set())
         self.merges |= dict.fromkeys(routers, "mean")
-        tail = self._tail(local)
+        for_routers = trace.ancestors(routers)
+        supplied = self._supplied(for_routers)
+        self._keep_whole(supplied)
+        tail = self._tail(local - self.movers.keys())
 
         # What is returned counts with all that was written to it; so do checks, and writes to buffers.
         finals = [writer for name in (*trace.outputs, *trace.weights) for writer in trace.writers(name)]
@@ -306,15 +345,12 @@ class _Divider:
         wanted = free_names(tail_nodes, trace.outputs)
         known = self.early | set(trace.interface.inputs)
         results = {name: self._result(name) for name in wanted if name not in known}
+        for name, result in results.items():
+            if result.merge == "concat" and name in self.positions.local:
+                raise RowsMove(trace.place(self.positions.local[name]))
 
-        for_routers = trace.ancestors(routers)
-        supplied = set()  # Early values that mix samples: the driver has the batch to compute them from.
-        for node in trace.nodes:
-            mixed = node.name in self.mixing or any(need in supplied for need in trace.needs[node.name])
-            if mixed and node.name in self.early and node.name not in for_routers:
-                supplied.add(node.name)
         own = (live & trace.by_name.keys()) - self.early - tail.keys()
-        in_body = trace.ancestors(own, trace.by_name.keys() - supplied) - supplied
+        in_body = trace.ancestors(own, trace.by_name.keys() - supplied.keys()) - supplied.keys()
         whole_sizes: dict[str, object] = {}
         body = tuple(
             self._for_stage(node, whole_sizes, node.name not in for_routers) if node.name in own else node
@@ -342,7 +378,8 @@ class _Divider:
             stateful=self._stateful(),
         )
         rebuilt = frozenset(node.name for node in body if node.name in self.early)
-        return Division(trace, program, body, rebuilt, self.differentiable, frozenset(routers & live))
+        doubtful = bool(tail.keys() & self.movers.keys()) or all(r.merge == "first" for r in results.values())
+        return Division(trace, program, body, rebuilt, self.differentiable, frozenset(routers & live), doubtful)
 
 
 def lowest_precision(trace: Trace) -> torch.dtype:

@@ -14,7 +14,7 @@ from planner.capture.tree import Shape
 from planner.program.graph import Node, references
 from planner.program.model import Interface
 from planner.program.operators import named_arguments
-from planner.program.sizes import Expression, evaluate
+from planner.program.sizes import Expression, evaluate, symbols_in
 
 DATA_DEPENDENT = "?"
 """The symbol for a size that only the data tells, such as that of `x[mask]`."""
@@ -37,6 +37,12 @@ class Value:
     def floating(self) -> bool:
         own = self.dtype is not None and (self.dtype.is_floating_point or self.dtype.is_complex)
         return own or any(part.floating for part in self.parts)
+
+    @property
+    def ragged(self) -> bool:
+        """Whether only the data tells one of its sizes."""
+        own = any(DATA_DEPENDENT in symbols_in(size) for size in self.shape or ())
+        return own or any(part.ragged for part in self.parts)
 
     def size(self, symbols: Mapping[str, int]) -> list[int]:
         """A size that depends on the data is taken to be the largest that the inputs have."""
