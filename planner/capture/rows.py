@@ -77,8 +77,10 @@ class _Rules:
         if self._routes(node, name, whole):
             return False
         if name in self._rules:
-            irregular = any(self.dims[value] == "irregular" for value in (node.name, *node.reads))
-            return (irregular and bool(whole)) or not (irregular or self._rules[name](named_arguments(node)))
+            collects = self.dims[node.name] is None and name != "ctc_loss"
+            if collects or any(self.dims[value] == "irregular" for value in (node.name, *node.reads)):
+                return bool(whole)  # The shapes already show that rows mix; is it by positions?
+            return not self._rules[name](named_arguments(node))
         if name.startswith(_OVER_ALL_ROWS) or len(selections) > 1:
             return True
         pointwise = torch.Tag.pointwise in resolve(node).tags  # type: ignore[attr-defined]
