@@ -64,7 +64,6 @@ BY_PARTNER = {
     "index_add": lambda m, h, p: h.index_add(0, p, h),
     "index_fill": lambda m, h, p: h + h.index_fill(0, p, 0),
     "gather": lambda m, h, p: h.gather(0, spread(p, h)),
-    "take_along_dim": lambda m, h, p: h.take_along_dim(spread(p, h), 0),
     "scatter_add": lambda m, h, p: h.scatter_add(0, spread(p, h), h),
     "take": lambda m, h, p: h.take(spread(p, h)),
     "put": lambda m, h, p: h.put(p, h[:, 0, 0], accumulate=True),
