@@ -10,6 +10,7 @@ from planner.cost.simulate import rescore
 from planner.runtime.emitted import EmittedJob
 from planner.spec.timeline import Timeline
 from tests.support import tiny
+from tests.support.optimizers import GlobalNorm
 from tests.support.parity import adamw, assert_same
 from tests.support.workers import ROOT
 
@@ -60,6 +61,27 @@ def test_the_checkpoint_resumes_under_the_plan(cluster):
     for _ in range(3):
         step(plain, reference)
     assert_same(model.state_dict(), plain.state_dict())
+
+
+def test_a_checkpoint_of_version_2_resumes_both_its_optimizers(cluster):
+    def build():
+        model = tiny.language()
+        model.load_state_dict(load_file(V1 / "emitted/initial.safetensors"))
+        return model, [adamw(model.blocks.parameters()), GlobalNorm(model.embed.parameters())]
+
+    def step(model, optimizers):
+        model.zero_grad()
+        model(**load_file(V1 / "emitted/example.safetensors"))["loss"].backward()
+        for optimizer in optimizers:
+            optimizer.step()
+
+    plain, piped = build(), build()
+    with planner.parallelize(*piped, cluster(2), plan=V1 / "plan.json") as pipe:
+        assert pipe.load(V1.with_name("v2") / "checkpoint") == {"step": 2}
+        step(*piped)
+    for _ in range(3):
+        step(*plain)
+    assert_same(piped[0].state_dict(), plain[0].state_dict())
 
 
 def test_the_emitted_folder_trains(cluster, tmp_path):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from planner.program.interpret import Draws, failed_node
-from planner.program.weight_gradients import WeightGradients as Backlog
+from planner.program.weight_gradients import WeightGradients
 from planner.runtime import compression
 from planner.runtime.meter import Meter
 from planner.runtime.net.context import JobContext
@@ -35,7 +35,7 @@ class Execution:
         self._forwards_left = self._backwards_left = order["backwards"]
         self._results: dict[int, Values] = {}
         self._input_gradients: dict[int, Values] = {}
-        self._backlog = backlog = Backlog(loaded.separable, defers=order["defers"])
+        self._backlog = backlog = WeightGradients(loaded.separable, defers=order["defers"])
         self._reducer = Reducer(order, store.weights, backlog, context.peers) if order["buckets"] else None
 
     def act(self, kind: str, microbatch: int, values: Values) -> None:

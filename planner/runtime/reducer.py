@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from planner.program.weight_gradients import WeightGradients as Backlog
+from planner.program.weight_gradients import WeightGradients
 from planner.runtime.net.peers import Peers
 
 Bucket = Mapping[str, Any]
@@ -21,7 +21,7 @@ class Reducer:
     """Every worker takes its buckets in one order, so none waits for another in a circle."""
 
     def __init__(
-        self, order: Mapping[str, Any], weights: Mapping[str, torch.Tensor], backlog: Backlog, peers: Peers
+        self, order: Mapping[str, Any], weights: Mapping[str, torch.Tensor], backlog: WeightGradients, peers: Peers
     ) -> None:
         self._buckets: Sequence[Bucket] = order["buckets"]
         self._weights, self._backlog, self._peers, self._call = weights, backlog, peers, order["call"]

@@ -3,12 +3,14 @@
 import contextlib
 import copy
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 
 import planner
 from planner import ConfigError, PlannerWarning
+from planner.program.batch import Batch
 from tests.support import optimizers, tiny, zoo
 from tests.support.parity import adamw, assert_same, grads, sgd
 from tests.support.plans import plan_memory
@@ -59,7 +61,7 @@ def accelerated(model):
 def schedule_free_wrapper(model):
     from schedulefree import ScheduleFreeWrapper
 
-    optimizer = ScheduleFreeWrapper(torch.optim.RMSprop(model.parameters(), lr=0.01))
+    optimizer = ScheduleFreeWrapper(sgd(model.parameters()))
     optimizer.train()
     losses = train(model, optimizer)
     optimizer.eval()
@@ -113,8 +115,9 @@ def test_a_call_made_for_inference_is_split_anew_for_its_backward(cluster):
         logits = model(ids)["logits"]
         ids.zero_()
         pipe.replan(microbatch_size=4)
-        logits.std().backward()
-        assert {event.microbatch for event in pipe.timeline().events if event.kind == "backward"} == {0, 1}
+        with mock.patch.object(Batch, "resplit", autospec=True, side_effect=Batch.resplit) as resplit:
+            logits.std().backward()
+    assert resplit.call_args.args[2] == [4, 2]
     assert_same(grads(model), grads(plain))
 
 

@@ -70,7 +70,7 @@ def test_prodigy_finds_its_step_size(same):
         assert optimizer.param_groups[0]["d"] > 1e-3
         return losses, optimizer.param_groups[0]["d"]
 
-    same(loop, optimizer=Prodigy)
+    same(loop, optimizer=Prodigy, tolerance=1e-7)  # Its sums are scaled by the step size over 1e-6, rounding included.
 
 
 @pytest.mark.parametrize("step_on", [None, "driver"])
