@@ -50,7 +50,7 @@ class Job:
             "act": lambda train, *action: self._executions[train].act(*action),
             "results": lambda train: self._executions[train].take_results(),
             "finish": lambda: self._executions.pop(True).finish_backward(),
-            "restore": lambda train: train in self._executions and self._executions[train].restore_buffers(),
+            "restore": self._restore,
             "commit": store.commit,
             "edit": store.edit_grads,
             "norms": store.norms,
@@ -113,6 +113,10 @@ class Job:
         self._executions[train] = Execution(
             order, self._stages[order["program"]], self._store, self._context, self._meter
         )
+
+    def _restore(self, train: bool) -> None:
+        if train in self._executions:
+            self._executions[train].restore_buffers()
 
     def _step(self, description: Any) -> None:
         self._end_executions()

@@ -11,7 +11,7 @@ import planner
 from planner import ConfigError
 from planner.runtime.emitted import EmittedJob
 from planner.train.emit import emit
-from tests.support import tiny
+from tests.support import optimizers, tiny
 from tests.support.parity import adamw, assert_same, hand_plan
 from tests.support.tiny import numbers, train, words
 
@@ -67,3 +67,18 @@ def test_a_folder_with_other_files_is_left_alone(chain_plan, tmp_path):
     with pytest.raises(ConfigError, match="new or an empty folder"):
         emit(model, (), words(0), chain_plan, tmp_path, optimizer=adamw(model.parameters()))
     assert (tmp_path / "train.py").read_text() == "mine"
+
+
+@pytest.mark.parametrize("cls", [optimizers.GlobalNorm, optimizers.Counting])
+def test_an_unknown_optimizer_steps_in_the_folders_own_process(cls, cluster, chain_plan, tmp_path):
+    model = tiny.language()
+    optimizer = cls(model.parameters())
+    emit(model, (), words(0), chain_plan, tmp_path / "stages", optimizer=optimizer)
+    planner.Cluster.load(cluster()).save(tmp_path / "cluster.json")
+    with EmittedJob(tmp_path / "stages", tmp_path / "cluster.json") as job:
+        for seed in range(3):
+            job.loss(words(seed)).backward()
+            job.step()
+        job.save(tmp_path / "trained.safetensors")
+    train(model, optimizer)
+    assert_same(load_file(tmp_path / "trained.safetensors"), dict(model.state_dict()))
