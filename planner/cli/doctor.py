@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from rich.console import Console
 
     from planner.runtime.net.session import Session, WorkerInfo
-    from planner.spec.cluster import Cluster, Device
+    from planner.spec.cluster import Cluster, DeviceSpec
     from planner.spec.profile import MeasuredLink
 
 TOLERANCE = 1e-3
@@ -100,7 +100,7 @@ def _open_the_rest(cluster: "Cluster", timeout_s: float) -> tuple["Session | Non
     return None, failures
 
 
-def _check_device(device: "Device", info: "WorkerInfo") -> list[Finding]:
+def _check_device(device: "DeviceSpec", info: "WorkerInfo") -> list[Finding]:
     import time
 
     import torch

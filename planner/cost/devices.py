@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from planner.errors import ConfigError
-from planner.spec.cluster import Cluster, Device
+from planner.spec.cluster import Cluster, DeviceSpec
 from planner.spec.profile import MeasuredDevice, Profile
 
 
@@ -49,7 +49,7 @@ def resolve_devices(profile: Profile, cluster: Cluster, names: tuple[str, ...] |
     return machines
 
 
-def host_of(device: Device, found: MeasuredDevice | None) -> str:
+def host_of(device: DeviceSpec, found: MeasuredDevice | None) -> str:
     if device.host is not None:
         return device.host
     if device.endpoint is not None:
@@ -57,7 +57,7 @@ def host_of(device: Device, found: MeasuredDevice | None) -> str:
     return found.host if found and found.host is not None else f"the host of {device.name}"
 
 
-def _kind(device: Device, found: MeasuredDevice | None, kinds: list[str]) -> str:
+def _kind(device: DeviceSpec, found: MeasuredDevice | None, kinds: list[str]) -> str:
     if not kinds:
         raise ConfigError("The profile has no timings of layers. Make it with a model: `planner profile model.py`.")
     kind = device.kind or (found.kind if found else kinds[0] if len(kinds) == 1 else None)

@@ -11,7 +11,7 @@ import torch
 
 from planner.errors import ConfigError, warn
 from planner.spec.catalogue import device_sheet
-from planner.spec.cluster import Cluster, Device, LinkSpeed
+from planner.spec.cluster import Cluster, DeviceSpec, LinkSpeed
 from planner.spec.profile import MeasuredDevice, Profile, Timing
 from planner.spec.units import parse_bandwidth, parse_bytes
 
@@ -86,7 +86,7 @@ def _timing(
     )
 
 
-def _sheet_figures(device: Device, dtype: torch.dtype) -> tuple[Rates, int]:
+def _sheet_figures(device: DeviceSpec, dtype: torch.dtype) -> tuple[Rates, int]:
     """The rates and the usable memory of a device of the catalogue."""
     try:
         sheet = device_sheet(device.kind or "")

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from planner.cost.devices import Machine, resolve_devices
 from planner.cost.links import Network
-from planner.spec.cluster import Cluster, Device, Link, LinkSpeed
+from planner.spec.cluster import Cluster, DeviceSpec, LinkSpec, LinkSpeed
 from planner.spec.plan import Plan
 from planner.spec.profile import Profile
 
@@ -65,7 +65,7 @@ class Scenario:
             one, other = sorted(pair)
             figures = self.network.lookup(one, other)
             if figures and math.isfinite(figures[1]):
-                links[pair] = Link(
+                links[pair] = LinkSpec(
                     between=(one, other), bandwidth_bytes_per_s=figures[1] / factor, latency_s=figures[0]
                 )
         return self._with({}, {"links": tuple(links.values())})
@@ -143,7 +143,7 @@ class Scenario:
             link.model_copy(update={"between": ends}) for link in self.cluster.links for ends in copied(link.between)
         )
         memory = int(machine.memory_bytes) if math.isfinite(machine.memory_bytes) else None
-        device = Device(name=new).model_copy(update={"kind": original.kind, "memory_bytes": memory})
+        device = DeviceSpec(name=new).model_copy(update={"kind": original.kind, "memory_bytes": memory})
         return self._with(
             {"links": self.profile.links + measured},
             {"devices": (*self.cluster.devices, device), "links": self.cluster.links + given},

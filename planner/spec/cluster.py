@@ -102,7 +102,7 @@ Seconds = Annotated[
 ]
 
 
-class Device(Record):
+class DeviceSpec(Record):
     """One processor, served by one worker."""
 
     model_config = ConfigDict(use_attribute_docstrings=True)
@@ -177,7 +177,7 @@ class LinkSpeed(Record):
         return data
 
 
-class Link(LinkSpeed):
+class LinkSpec(LinkSpeed):
     """The link between two devices. It overrides a measurement."""
 
     between: tuple[Name, Name]
@@ -190,14 +190,14 @@ class Cluster(Document):
 
     format: Literal["planner-cluster"] = Field("planner-cluster", exclude=True)
     version: Literal[1] = Field(1, exclude=True)
-    devices: Annotated[tuple[Device, ...], Field(min_length=1, max_length=MAX_DEVICES)]
+    devices: Annotated[tuple[DeviceSpec, ...], Field(min_length=1, max_length=MAX_DEVICES)]
     key: str | None = None
     """The file from `planner keygen`, relative to this one. Once loaded, the path is absolute."""
     default_link: LinkSpeed | None = None
     """Serves where a link is neither listed nor measured."""
-    links: tuple[Link, ...] = ()
+    links: tuple[LinkSpec, ...] = ()
 
-    def device(self, name: str) -> Device:
+    def device(self, name: str) -> DeviceSpec:
         for device in self.devices:
             if device.name == name:
                 return device
@@ -251,7 +251,7 @@ class Cluster(Document):
         self.__dict__.update(devices=devices, links=_pairwise(self.links, copies))
 
 
-def _copies(devices: tuple[Device, ...]) -> dict[str, tuple[str, ...]]:
+def _copies(devices: tuple[DeviceSpec, ...]) -> dict[str, tuple[str, ...]]:
     """The devices that each name stands for: itself, or its copies."""
     if (total := sum(device.count for device in devices)) > MAX_DEVICES:
         raise MistakeError(f"there are {total} devices, and the limit is {MAX_DEVICES}. Lower a count", "devices")
@@ -276,7 +276,7 @@ def _copies(devices: tuple[Device, ...]) -> dict[str, tuple[str, ...]]:
     return copies
 
 
-def _pairwise(links: tuple[Link, ...], copies: dict[str, tuple[str, ...]]) -> tuple[Link, ...]:
+def _pairwise(links: tuple[LinkSpec, ...], copies: dict[str, tuple[str, ...]]) -> tuple[LinkSpec, ...]:
     """One link for each pair of devices. An entry that names fewer pairs overrides one that names more."""
     seen = set()
     for index, link in enumerate(links):
@@ -294,7 +294,7 @@ def _pairwise(links: tuple[Link, ...], copies: dict[str, tuple[str, ...]]) -> tu
             message = f"the link between {first!r} and {second!r} is given twice. One entry serves both directions"
             raise MistakeError(message, "links", index)
         seen.add(frozenset(link.between))
-    pairs: dict[frozenset[str], Link] = {}
+    pairs: dict[frozenset[str], LinkSpec] = {}
     for link in sorted(links, key=lambda link: -len(copies[link.between[0]]) * len(copies[link.between[1]])):
         first, second = link.between
         ends = itertools.product(copies[first], copies[second])
@@ -304,7 +304,7 @@ def _pairwise(links: tuple[Link, ...], copies: dict[str, tuple[str, ...]]) -> tu
     return tuple(pairs.values())
 
 
-def _narrowed(wider: Link | None, link: Link, pair: tuple[str, ...]) -> Link:
+def _narrowed(wider: LinkSpec | None, link: LinkSpec, pair: tuple[str, ...]) -> LinkSpec:
     """The speed and the transport are each taken from the narrowest entry that gives them."""
     gives_speed = link.bandwidth_bytes_per_s is not None or link.latency_s is not None
     speed = link if gives_speed or wider is None else wider

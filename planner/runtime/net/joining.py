@@ -18,7 +18,7 @@ from planner.runtime.net.link import Link
 from planner.runtime.net.process import Settings, WorkerProcess
 from planner.runtime.net.protocol import Hello, WorkerInfo
 from planner.runtime.net.watch import in_thread
-from planner.spec.cluster import Cluster, Device
+from planner.spec.cluster import Cluster, DeviceSpec
 
 LOOPBACK = "127.0.0.1"
 
@@ -60,7 +60,7 @@ def start_local_workers(cluster: Cluster, credentials: Credentials) -> dict[str,
     }
 
 
-def greeting(device: Device, **fields: object) -> Hello:
+def greeting(device: DeviceSpec, **fields: object) -> Hello:
     return Hello.model_validate(
         {
             "name": device.name,
@@ -73,7 +73,7 @@ def greeting(device: Device, **fields: object) -> Hello:
     )
 
 
-def endpoint_of(device: Device, process: WorkerProcess | None) -> tuple[str, int]:
+def endpoint_of(device: DeviceSpec, process: WorkerProcess | None) -> tuple[str, int]:
     """For a local worker, this waits until it has started."""
     if process is None:
         assert device.endpoint is not None
@@ -100,7 +100,7 @@ def join(endpoint: tuple[str, int], credentials: Credentials, hello: Hello) -> t
 def visit(cluster: Cluster, timeout_s: float, *, explain: bool = True) -> dict[str, WorkerError | None]:
     """For each device, why it would not accept a job now."""
 
-    def ask(device: Device) -> WorkerError | None:
+    def ask(device: DeviceSpec) -> WorkerError | None:
         if device.endpoint is not None:
             hello = greeting(device, role="visitor")
             try:

@@ -26,7 +26,7 @@ from planner.runtime.net.link import Link
 from planner.runtime.net.process import WorkerProcess
 from planner.runtime.net.protocol import JOB_MODULE, WorkerInfo
 from planner.runtime.net.watch import Pace, Stall, in_thread
-from planner.spec.cluster import Cluster, Device
+from planner.spec.cluster import Cluster, DeviceSpec
 
 __all__ = ["LostError", "RemoteError", "Reply", "Session", "WorkerInfo", "reachable"]
 
@@ -177,7 +177,7 @@ class Session:
             attempt.result()
         self.workers = {info.name: info for info in (attempt.result() for attempt in attempts)}
 
-    def _join(self, device: Device, credentials: Credentials, job_module: str) -> WorkerInfo:
+    def _join(self, device: DeviceSpec, credentials: Credentials, job_module: str) -> WorkerInfo:
         self._endpoints[device.name] = endpoint = joining.endpoint_of(device, self._processes.get(device.name))
         hello = joining.greeting(
             device, role="driver", job=self._job, timeout_s=self._pace.timeout_s, job_module=job_module
