@@ -11,13 +11,13 @@ from planner.cost.links import Network
 from planner.cost.ranges import Ranges, Tables, wire_bytes
 from planner.spec.cluster import Cluster
 from planner.spec.compression import Compression
-from planner.spec.plan import Plan, Stage
+from planner.spec.plan import Plan, PlannedStage
 from planner.spec.profile import Profile
 
 
 @dataclass(frozen=True)
 class Layout:
-    stages: tuple[Stage, ...]
+    stages: tuple[PlannedStage, ...]
     microbatch_size: int
     schedule: Literal["1f1b", "gpipe"] = "1f1b"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from planner.spec.plan import Limit, Plan, Stage
+from planner.spec.plan import Limit, Plan, PlannedStage
 from planner.spec.profile import Profile
 from planner.spec.units import format_bytes, format_seconds
 
@@ -59,7 +59,7 @@ def overview(plan: Plan) -> str:
     )
 
 
-def layer_names(plan: Plan, stage: Stage) -> str:
+def layer_names(plan: Plan, stage: PlannedStage) -> str:
     start, end = stage.layers
     first, last = plan.profile.layers[start].name, plan.profile.layers[end - 1].name
     return first if end - start == 1 else f"{first} to {last}"

@@ -20,7 +20,7 @@ from planner.schedule.topology import Floats, Ints
 from planner.solve.fleet import Fleet
 from planner.spec.cluster import Cluster
 from planner.spec.options import Options
-from planner.spec.plan import Stage
+from planner.spec.plan import PlannedStage
 from planner.spec.profile import Profile
 
 MOST_CUTS = 400
@@ -176,10 +176,12 @@ class Problem:
             turns[np.where(turns > 1, turns / np.array(speeds), 0).argmax()] -= 1
         return Team.of(devices, tuple(map(float, turns)), count)
 
-    def stage(self, team: Team, start: int, end: int, recompute: bool) -> Stage:
+    def stage(self, team: Team, start: int, end: int, recompute: bool) -> PlannedStage:
         shares = team.shares if len(set(team.shares)) > 1 else None
         compress = self.options.compress if end < len(self.profile.layers) else None
-        return Stage(devices=team.devices, layers=(start, end), recompute=recompute, shares=shares, compress=compress)
+        return PlannedStage(
+            devices=team.devices, layers=(start, end), recompute=recompute, shares=shares, compress=compress
+        )
 
     @property
     def recomputes(self) -> tuple[bool, ...]:

@@ -16,7 +16,7 @@ from planner.spec.profile import Profile
 BaselineName = Literal["single device", "data parallel", "even split", "split by memory"]
 
 
-class Stage(Record):
+class PlannedStage(Record):
     devices: tuple[str, ...]
     """Several devices are replicas."""
     layers: tuple[NonNegativeInt, NonNegativeInt]
@@ -31,6 +31,9 @@ class Stage(Record):
     """Split each backward, and compute the weights' gradients this many backwards after the inputs'."""
     compress: Compression | None = None
     """For what the stage sends to the next, and the gradients that come back. It changes the result."""
+
+
+Stage = PlannedStage
 
 
 class StageCost(Record):
@@ -94,7 +97,7 @@ class Baseline(Record):
     name: BaselineName
     step_s: float | None = None
     reason: str | None = None
-    stages: tuple[Stage, ...] = ()
+    stages: tuple[PlannedStage, ...] = ()
     microbatch_size: int | None = None
     allowed: bool = True
     """False where the options rule it out, as `stages=3` does a single device. Only then, or under the
@@ -115,7 +118,7 @@ class Plan(Document):
     version: Literal[1] = 1
     microbatch_size: PositiveInt
     schedule: Literal["1f1b", "gpipe"]
-    stages: tuple[Stage, ...]
+    stages: tuple[PlannedStage, ...]
     predicted: Predicted
     solver: SolverResult
     explanation: Explanation | None = None
@@ -144,7 +147,7 @@ class Plan(Document):
         return self
 
 
-def _check_layers(stages: tuple[Stage, ...], count: int) -> None:
+def _check_layers(stages: tuple[PlannedStage, ...], count: int) -> None:
     reached = 0
     for index, stage in enumerate(stages):
         start, end = stage.layers
@@ -160,7 +163,7 @@ def _check_layers(stages: tuple[Stage, ...], count: int) -> None:
         raise ValueError(f"the last stage ends at layer {reached}, but the profile has {count}. End it at {count}")
 
 
-def _check_devices(stages: tuple[Stage, ...], known: list[str]) -> None:
+def _check_devices(stages: tuple[PlannedStage, ...], known: list[str]) -> None:
     free = set(known)
     for index, stage in enumerate(stages):
         if not stage.devices:
