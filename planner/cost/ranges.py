@@ -15,7 +15,7 @@ from planner.spec.profile import Layer, Profile, Timing
 
 
 @dataclass(frozen=True)
-class Work:
+class RangeWork:
     """What each range takes on one kind of device, for one micro-batch."""
 
     forward_s: Floats
@@ -56,7 +56,7 @@ class Tables:
         self._work: dict[tuple[str, int], Floats] = {}
 
     def work(self, kind: str, size: int) -> Floats:
-        """A column for each layer, and rows as in `Work`. The last row repeats the time of a call."""
+        """A column for each layer, and rows as in `RangeWork`. The last row repeats the time of a call."""
         if (kind, size) not in self._work:
             self._work[kind, size] = _interpolate(self.profile, kind, size)
         return self._work[kind, size]
@@ -83,7 +83,7 @@ class Ranges:
         """Trainable bytes that the range shares with layers outside it."""
         self._repeats: list[tuple[int, NDArray[np.bool_], float]] = []
         self._count_shared_once()
-        self._work: dict[tuple[str, int], Work] = {}
+        self._work: dict[tuple[str, int], RangeWork] = {}
 
     def _count_shared_once(self) -> None:
         shared: Counter[tuple[tuple[int, ...], bool]] = Counter()
@@ -119,14 +119,14 @@ class Ranges:
         bounds = np.stack([self.start, self.end], axis=1).ravel()
         return np.maximum.reduceat(np.append(values, 0), bounds)[::2]
 
-    def work(self, kind: str, size: int) -> Work:
+    def work(self, kind: str, size: int) -> RangeWork:
         if (kind, size) not in self._work:
             forward, backward, optimizer, temporary, unfit, weight, call = self.tables.work(kind, size)
             optimizer_s = self._sum(optimizer)
             for layer, both, nbytes in self._repeats:
                 optimizer_s -= both * (optimizer[layer] * nbytes / max(self._layer_trainable[layer], nbytes, 1))
             peak = self._most(temporary) if temporary.any() else np.zeros(len(self.start))
-            self._work[kind, size] = Work(
+            self._work[kind, size] = RangeWork(
                 self._sum(forward) + call[0],
                 (self._sum(backward) + call[0]) * self.trains,
                 np.maximum(optimizer_s, 0) * self.trains,

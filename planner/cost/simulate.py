@@ -12,7 +12,7 @@ from planner.cost.layout import Layout, Setting
 from planner.cost.memory import held_microbatches, layout_memory
 from planner.cost.objective import layout_value
 from planner.cost.ranges import split_batch
-from planner.cost.step import Step
+from planner.cost.step import SimulatedStep
 from planner.errors import ConfigError
 from planner.spec.plan import Plan, Predicted, SolverResult, StageCost
 from planner.spec.timeline import Event, Timeline
@@ -23,7 +23,7 @@ PlanSource = Plan | str | os.PathLike[str] | Mapping[str, Any]
 def simulate(plan: PlanSource) -> Timeline:
     """Play one step of the plan. What the plan itself predicts is ignored, and it need not fit its devices."""
     setting, layout = _open(Plan.load(plan))
-    step, names = Step(setting, layout), setting.network.names
+    step, names = SimulatedStep(setting, layout), setting.network.names
     events = tuple(
         Event(
             device=names[device],
@@ -42,7 +42,7 @@ def rescore(plan: PlanSource) -> Plan:
     """Renew the predictions. A plan that was changed after solving keeps only those claims that still hold."""
     plan = Plan.load(plan)
     setting, layout = _open(plan)
-    predicted, old = predict(setting, layout, Step(setting, layout)), plan.solver
+    predicted, old = predict(setting, layout, SimulatedStep(setting, layout)), plan.solver
     problem, solution = fingerprint(plan).split("-")
     if old.fingerprint == f"{problem}-{solution}":
         return plan.model_copy(update={"predicted": predicted})
@@ -67,7 +67,7 @@ def fingerprint(plan: Plan) -> str:
     return "-".join(hashlib.sha256(repr(part).encode()).hexdigest()[:12] for part in (problem, choices))
 
 
-def predict(setting: Setting, layout: Layout, step: Step) -> Predicted:
+def predict(setting: Setting, layout: Layout, step: SimulatedStep) -> Predicted:
     count, size = split_batch(setting.profile, layout.microbatch_size)
     ranges, net, held = setting.ranges(layout), setting.network, held_microbatches(setting, layout)
     costs = []

@@ -21,7 +21,7 @@ RawEvent = tuple[int, EventKind, float, float, int | None, int | None]
 """Device, kind, start, end, micro-batch and peer. Devices are indices of the network."""
 
 
-class Step:
+class SimulatedStep:
     """The result of a simulation. A transfer holds its link, and both hosts' interfaces, first come first served."""
 
     def __init__(self, setting: Setting, layout: Layout) -> None:

@@ -29,7 +29,7 @@ HUGE_ACTIONS, FAR_BEHIND = 40_000, 1.5
 _NO_LINK = "it needs a link that cannot be used, or of which nothing is known"
 
 
-class Trial(NamedTuple):
+class Attempt(NamedTuple):
     """A layout with its value by the formula, or the reason why it cannot run and the bytes that it lacks."""
 
     layout: Layout | None
@@ -38,7 +38,7 @@ class Trial(NamedTuple):
     short_bytes: float = math.inf
 
 
-def baseline_trials(problem: Problem) -> dict[BaselineName, list[Trial]]:
+def baseline_trials(problem: Problem) -> dict[BaselineName, list[Attempt]]:
     """Each at every micro-batch size, with no deeper warm-up, and recomputing only where it must."""
     layers, machines = len(problem.profile.layers), problem.setting.machines
     chain = [(name,) for name in problem.devices[:layers]]
@@ -59,7 +59,7 @@ def baseline_trials(problem: Problem) -> dict[BaselineName, list[Trial]]:
 
 
 def score_baseline(
-    problem: Problem, name: BaselineName, trials: list[Trial], plan_s: float, simulate: Callable[[Layout], float]
+    problem: Problem, name: BaselineName, trials: list[Attempt], plan_s: float, simulate: Callable[[Layout], float]
 ) -> Baseline:
     """The fastest of the trials. `plan_s` is the value of the best plan."""
     running = sorted(((t.value_s, t.layout) for t in trials if t.layout and not t.reason), key=lambda pair: pair[0])
@@ -100,17 +100,17 @@ def divide(amounts: Floats, weights: Floats) -> list[int]:
     return [*cuts, len(amounts)]
 
 
-def attempt(problem: Problem, teams: Teams, cuts: Sequence[int], microbatch_size: int) -> Trial:
+def attempt(problem: Problem, teams: Teams, cuts: Sequence[int], microbatch_size: int) -> Attempt:
     """Lay these teams out between these cuts."""
     setting, stages = problem.setting, []
     for devices, start, end in zip(teams, cuts, cuts[1:], strict=False):
         team = problem.team(devices, microbatch_size)
         if team is None:
-            return Trial(None, reason=f"the batch has fewer micro-batches than the {len(devices)} replicas")
+            return Attempt(None, reason=f"the batch has fewer micro-batches than the {len(devices)} replicas")
         stages.append(problem.stage(team, start, end, problem.recomputes[0]))
     layout = Layout(tuple(stages), microbatch_size, problem.schedule)
     if reason := unfit_layer(setting, layout):
-        return Trial(None, reason=reason)
+        return Attempt(None, reason=reason)
     over = excess(setting.machines, layout_memory(setting, layout))
     if over and len(problem.recomputes) > 1:
         short = {name for name in layout.devices if name in over or setting.machines[name].pool in over}
@@ -121,11 +121,11 @@ def attempt(problem: Problem, teams: Teams, cuts: Sequence[int], microbatch_size
     if over:
         name, (needed, offered) = max(over.items(), key=lambda item: item[1][0] - item[1][1])
         reason = f"{name} would need {format_bytes(needed)} and offers {format_bytes(offered)}"
-        return Trial(layout, math.inf, reason, _shortfall(over))
+        return Attempt(layout, math.inf, reason, _shortfall(over))
     value_s = layout_value(setting, layout, "step")
     if not math.isfinite(value_s):
-        return Trial(None, reason=_NO_LINK)
-    return Trial(layout, value_s)
+        return Attempt(None, reason=_NO_LINK)
+    return Attempt(layout, value_s)
 
 
 def _shortfall(over: dict[str, tuple[int, int]]) -> int:

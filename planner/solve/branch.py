@@ -19,9 +19,9 @@ from planner.cost.layout import Layout
 from planner.cost.objective import layout_value
 from planner.cost.ranges import split_batch
 from planner.schedule.topology import Ints
-from planner.solve.graph import Graph, Path
+from planner.solve.graph import Path, StageGraph
 from planner.solve.ilp import solve_ilp
-from planner.solve.labels import sweep
+from planner.solve.labels import run_labelling
 from planner.solve.pricing import Column, Priced, improve
 from planner.solve.problem import Problem
 from planner.solve.relaxation import Box, Links, Prices, Relaxation
@@ -54,7 +54,7 @@ class Found(NamedTuple):
 @dataclass(frozen=True)
 class Region:
     bound_s: float
-    graph: Graph
+    graph: StageGraph
     links: Links
     arcs: Ints
     prices: Prices
@@ -71,7 +71,7 @@ class Search:
         self.best_s = min([below_s, *(seed.value_s for seed in self.seeds)])
         self.unopened = sorted((self._poured_bound(size), size) for size in problem.sizes)
         self.paths: dict[tuple[int, Path], float] = {}
-        self.graphs: dict[int, Graph] = {}
+        self.graphs: dict[int, StageGraph] = {}
         self.queue: list[tuple[float, int, Region]] = []
         self.abandoned_s = np.inf
         """The lowest bound of the regions that were given up."""
@@ -128,7 +128,7 @@ class Search:
         deadline = self.deadline if self.best_s < np.inf else np.inf
         cutoff_s = self.best_s * NEAR
         try:
-            graph = self.graphs[microbatch_size] = Graph(self.problem, microbatch_size, cutoff_s, deadline)
+            graph = self.graphs[microbatch_size] = StageGraph(self.problem, microbatch_size, cutoff_s, deadline)
         except TimeoutError:
             self.abandoned_s = min(self.abandoned_s, bound_s)
             return
@@ -138,7 +138,7 @@ class Search:
         relaxation = Relaxation(graph, links, Box(), np.arange(len(graph.arcs.start)))
         distances = relaxation.price(prices)
         if distances.bound_s < cutoff_s:
-            plans, dropped_s = sweep(relaxation, prices, distances, cutoff_s, FIRST_WIDTH, deadline)
+            plans, dropped_s = run_labelling(relaxation, prices, distances, cutoff_s, FIRST_WIDTH, deadline)
             self._record(graph, plans)
             arcs = relaxation.survivors(distances, self.cutoff_s)
             # A partial plan has a column for each class.
@@ -154,7 +154,7 @@ class Search:
         bound_s = max(region.bound_s, priced.distances.bound_s)
         if bound_s >= self.cutoff_s:
             return
-        plans, dropped_s = sweep(
+        plans, dropped_s = run_labelling(
             relaxation, priced.prices, priced.distances, self.cutoff_s, region.width, self.deadline
         )
         self._record(graph, plans)
@@ -197,7 +197,7 @@ class Search:
             arcs = list(dict.fromkeys(itertools.chain(*paths)))[: len(paths[0]) + 30]
             self._solve(self.graphs[size], np.sort(arcs), Box(), self.best_s, seconds, paths[0])
 
-    def _solve(self, graph: Graph, arcs: Ints, box: Box, scale_s: float, seconds: float, hint: Path = ()) -> float:
+    def _solve(self, graph: StageGraph, arcs: Ints, box: Box, scale_s: float, seconds: float, hint: Path = ()) -> float:
         """Run the integer program, and return a bound for the plans in it that were not recorded."""
         path, bound_s, finished = solve_ilp(graph, arcs, box, scale_s, seconds, hint)
         if path:
@@ -214,7 +214,7 @@ class Search:
         if region.bound_s < self.cutoff_s and len(region.arcs):
             heapq.heappush(self.queue, (region.bound_s, next(self._serial), region))
 
-    def _record(self, graph: Graph, plans: list[tuple[float, Path]]) -> None:
+    def _record(self, graph: StageGraph, plans: list[tuple[float, Path]]) -> None:
         for value_s, path in plans:
             self.paths[graph.microbatch_size, path] = value_s
             self.best_s = min(self.best_s, value_s)

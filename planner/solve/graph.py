@@ -53,7 +53,7 @@ Path = tuple[int, ...]
 """Indices of arcs, from the first stage to the last."""
 
 
-class Graph:
+class StageGraph:
     def __init__(
         self, problem: Problem, microbatch_size: int, cutoff_s: float, deadline: float, *, paced: bool = False
     ) -> None:

@@ -10,35 +10,35 @@ import numpy as np
 from planner.cost.objective import crossing_part
 from planner.schedule.topology import Ints
 from planner.solve.backends import Model, solve_model
-from planner.solve.graph import Graph, Path
+from planner.solve.graph import Path, StageGraph
 from planner.solve.relaxation import Box
 
 MOST_VARIABLES = 30_000
 
 Node = tuple[int, int]
 """A cut, and the devices after it. The second is always 0 where no memory depends on it."""
-Terms = dict[int, float]
+Coefficients = dict[int, float]
 
 
-class Result(NamedTuple):
+class IlpResult(NamedTuple):
     path: Path | None
     bound_s: float
     finished: bool
 
 
-def solve_ilp(graph: Graph, arcs: Ints, box: Box, scale_s: float, seconds: float, hint: Path = ()) -> Result:
+def solve_ilp(graph: StageGraph, arcs: Ints, box: Box, scale_s: float, seconds: float, hint: Path = ()) -> IlpResult:
     """The best plan made of these arcs. Nothing is learnt, at once, if the model would be too large."""
     flow = _ArcFlow(graph, arcs, box, scale_s or 1.0)
     if not flow.build():
-        return Result(None, -np.inf, False)
+        return IlpResult(None, -np.inf, False)
     flow.suggest(hint)
     values, bound, finished = solve_model(flow.model, graph.problem.options.solver, seconds)
     path = None if values is None else tuple(sorted(arc for (arc, _), x in flow.x.items() if values[x] > 0.5))
-    return Result(path, bound * flow.scale_s, finished)
+    return IlpResult(path, bound * flow.scale_s, finished)
 
 
 class _ArcFlow:
-    def __init__(self, graph: Graph, arcs: Ints, box: Box, scale_s: float) -> None:
+    def __init__(self, graph: StageGraph, arcs: Ints, box: Box, scale_s: float) -> None:
         self.graph, self.arcs, self.box, self.scale_s = graph, arcs, box, scale_s
         self.layered = bool(len(graph.pool_caps)) or bool((graph.arcs.deepest[arcs] < graph.depth).any())
         self.model = Model()
@@ -48,8 +48,8 @@ class _ArcFlow:
         """For an arc and its depth."""
         self.y: dict[tuple[Node, int, int], int] = {}
         """For a node, the group before it and the group after."""
-        self.ending: dict[Node, dict[int, Terms]] = defaultdict(lambda: defaultdict(dict))
-        self.starting: dict[Node, dict[int, Terms]] = defaultdict(lambda: defaultdict(dict))
+        self.ending: dict[Node, dict[int, Coefficients]] = defaultdict(lambda: defaultdict(dict))
+        self.starting: dict[Node, dict[int, Coefficients]] = defaultdict(lambda: defaultdict(dict))
 
     def build(self) -> bool:
         if not (len(self.arcs) <= MOST_VARIABLES and self._stages() and self._links()):
@@ -119,7 +119,7 @@ class _ArcFlow:
                     model.require({**_terms(x, covers * seconds / self.scale_s), largest: -1}, upper=0)  # (5)
                 for uses, count in zip(graph.uses[arcs.group].T, graph.problem.fleet.counts, strict=True):
                     model.require({**_terms(x, uses * seconds / self.scale_s), largest: -count}, upper=0)  # (10)
-        by_cut: dict[int, Terms] = defaultdict(lambda: {self.T: -1})
+        by_cut: dict[int, Coefficients] = defaultdict(lambda: {self.T: -1})
         for ((cut, _), g, h), y in self.y.items():
             by_cut[cut][y] = graph.crossing_bytes[cut] * graph.link_steady_byte_s[g, h] / self.scale_s
         for terms in by_cut.values():
@@ -155,5 +155,5 @@ class _ArcFlow:
             self.model.hint = {x: float(key in chosen) for key, x in self.x.items()}
 
 
-def _terms(variables: Ints, values: np.ndarray) -> Terms:
+def _terms(variables: Ints, values: np.ndarray) -> Coefficients:
     return dict(zip(variables[values != 0].tolist(), values[values != 0].tolist(), strict=True))

@@ -53,21 +53,21 @@ class Labels(NamedTuple):
         return Labels._make(column[which] for column in self)
 
 
-class Outcome(NamedTuple):
+class LabellingResult(NamedTuple):
     plans: list[tuple[float, Path]]
     dropped_s: float
     """No plan that was missed is below this. It is infinite if the program was exact."""
 
 
-def sweep(
+def run_labelling(
     relaxation: Relaxation, prices: Prices, distances: Distances, cutoff_s: float, width: int, deadline: float
-) -> Outcome:
+) -> LabellingResult:
     # A pace leaves a plan so little room that it is easy to grow one which cannot be finished.
     probes = Probes(relaxation, prices, distances, deadline) if relaxation.pace else None
-    return _Sweep(relaxation, prices, distances, probes, cutoff_s, width).run(deadline)
+    return _Labelling(relaxation, prices, distances, probes, cutoff_s, width).run(deadline)
 
 
-class _Sweep:
+class _Labelling:
     def __init__(
         self,
         relaxation: Relaxation,
@@ -88,7 +88,7 @@ class _Sweep:
         columns = len(self.fleet.counts) + len(self.graph.ties) + 3
         self.hashing = np.random.default_rng(0).integers(1, 2**62, columns)
 
-    def run(self, deadline: float) -> Outcome:
+    def run(self, deadline: float) -> LabellingResult:
         graph, zero = self.graph, np.zeros(1)
         labels = Labels(
             cut=np.array([graph.last]),
@@ -110,9 +110,9 @@ class _Sweep:
             for grow in (self._choose_group, self._choose_start):
                 if len(labels.cut):
                     if time.monotonic() > deadline:
-                        return Outcome(self.plans, min(self.dropped_s, labels.bound_s.min()))
+                        return LabellingResult(self.plans, min(self.dropped_s, labels.bound_s.min()))
                     labels = self._select(grow(labels))
-        return Outcome(self.plans, self.dropped_s)
+        return LabellingResult(self.plans, self.dropped_s)
 
     def _left(self, labels: Labels) -> Floats:
         """`[4, label]`: the prices of the pools and of the units not yet used, and their weight by speed."""

@@ -8,7 +8,7 @@ from planner.cost.busy import COMPUTE
 from planner.cost.layout import Layout
 from planner.cost.memory import excess, layout_memory
 from planner.cost.ranges import split_batch
-from planner.cost.step import Step
+from planner.cost.step import SimulatedStep
 from planner.solve.baselines import MOST_ACTIONS, actions
 from planner.solve.problem import Problem
 from planner.spec.plan import Limit
@@ -20,7 +20,7 @@ BUSY = 0.7
 """The part of a step for which a device or link must work to be the limit by itself."""
 
 
-def find_limit(problem: Problem, layout: Layout, step: Step) -> Limit:
+def find_limit(problem: Problem, layout: Layout, step: SimulatedStep) -> Limit:
     net, total_s = problem.setting.network, step.step_s or 1.0
     if memory := _memory_limit(problem, layout, step):
         return memory
@@ -55,7 +55,7 @@ def find_limit(problem: Problem, layout: Layout, step: Step) -> Limit:
     return Limit(kind="bubble", devices=layout.devices, text=text)
 
 
-def _busiest_wire(problem: Problem, layout: Layout, step: Step) -> tuple[float, Limit]:
+def _busiest_wire(problem: Problem, layout: Layout, step: SimulatedStep) -> tuple[float, Limit]:
     net = problem.setting.network
     pair, wire_s = max(step.wire_s.items(), key=lambda item: item[1])
     (host, _), interface_s = max(step.interface_s.items(), key=lambda item: item[1], default=((0, True), 0.0))
@@ -70,7 +70,7 @@ def _busiest_wire(problem: Problem, layout: Layout, step: Step) -> tuple[float, 
     return wire_s, Limit(kind="link", devices=names, text=text)
 
 
-def _memory_limit(problem: Problem, layout: Layout, step: Step) -> Limit | None:
+def _memory_limit(problem: Problem, layout: Layout, step: SimulatedStep) -> Limit | None:
     """Look for a clearly faster plan that only memory rules out."""
     setting, size = problem.setting, layout.microbatch_size
     fastest = max(problem.devices, key=lambda name: problem.speed(name, size))
@@ -84,7 +84,11 @@ def _memory_limit(problem: Problem, layout: Layout, step: Step) -> Limit | None:
     limits = []
     for dream, subject in dreams:
         over = excess(setting.machines, layout_memory(setting, dream))
-        if over and problem.allows(dream) and (step_s := Step(setting, dream).step_s) < step.step_s * (1 - NOTABLE):
+        if (
+            over
+            and problem.allows(dream)
+            and (step_s := SimulatedStep(setting, dream).step_s) < step.step_s * (1 - NOTABLE)
+        ):
             name, (needed, offered) = max(over.items(), key=lambda item: item[1][0] - item[1][1])
             text = (
                 f"{subject} would take {format_seconds(step_s)}, not {format_seconds(step.step_s)}, "

@@ -17,7 +17,7 @@ USUAL_IDLE = 0.1
 """The part of a period that stages not yet chosen are expected to have to spare for a link."""
 
 
-class Pace(NamedTuple):
+class TargetPeriod(NamedTuple):
     steady_s: float
     """The steady term that no stage may exceed."""
     periods: float

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from planner.cost.layout import Layout
 from planner.cost.ranges import split_batch
-from planner.cost.step import Step
+from planner.cost.step import SimulatedStep
 from planner.errors import ConfigError
 from planner.solve.baselines import actions
 from planner.solve.branch import GAP, Candidate
@@ -45,7 +45,7 @@ class Ranking:
         self._usable: dict[Layout, bool] = {}
         self._known: dict[Layout, float] = {}
         self._busiest_s: dict[Layout, float] = {}
-        self._fastest: tuple[Layout, Step] | None = None
+        self._fastest: tuple[Layout, SimulatedStep] | None = None
         self._tuned: dict[Layout, Scored] = {}
 
     @property
@@ -94,7 +94,7 @@ class Ranking:
             self.effort -= actions(self.problem, layout)
             began = time.monotonic()
             try:
-                step = Step(self.problem.setting, layout)
+                step = SimulatedStep(self.problem.setting, layout)
             except ConfigError:
                 # A moved cut can bring a tied weight to a device that cannot reach its other holders.
                 return math.inf
@@ -104,10 +104,10 @@ class Ranking:
                 self._fastest = layout, step
         return self._known[layout]
 
-    def step(self, layout: Layout) -> Step:
+    def step(self, layout: Layout) -> SimulatedStep:
         if self._fastest and self._fastest[0] == layout:
             return self._fastest[1]
-        return Step(self.problem.setting, layout)
+        return SimulatedStep(self.problem.setting, layout)
 
     def tune(self, layout: Layout) -> Scored:
         """Deepen the warm-up where that hides transfers, or go over to GPipe; and defer where that fills the bubble."""

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from planner.schedule.topology import Floats, Ints
-from planner.solve.graph import Graph
-from planner.solve.pace import Pace
+from planner.solve.graph import StageGraph
+from planner.solve.pace import TargetPeriod
 
 MOST_TYPES = 40
 MOST_CELLS = 1_500_000
@@ -43,7 +43,7 @@ class Prices(NamedTuple):
     """One number, of a stage, where their count is fixed."""
 
     @classmethod
-    def by_speed(cls, graph: Graph) -> Prices:
+    def by_speed(cls, graph: StageGraph) -> Prices:
         """The prices at which all devices are equally good value if work can be poured among them."""
         fleet = graph.problem.fleet
         weights = fleet.speeds / (fleet.speeds @ fleet.counts)
@@ -60,7 +60,7 @@ class Prices(NamedTuple):
 class Links:
     """Links between types of groups. With few groups each is a type; with many, a type has its members' best link."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: StageGraph) -> None:
         fleet, groups = graph.problem.fleet, np.arange(len(graph.uses))
         self.site_units = graph.uses @ fleet.sites.T
         """`[group, site]`."""
@@ -110,7 +110,7 @@ class Distances:
 class Relaxation:
     """The paths of a box, over some of a graph's arcs."""
 
-    def __init__(self, graph: Graph, links: Links, box: Box, arcs: Ints, pace: Pace | None = None) -> None:
+    def __init__(self, graph: StageGraph, links: Links, box: Box, arcs: Ints, pace: TargetPeriod | None = None) -> None:
         """With a `pace`, slow links add to the depth. That guides a search, and gives no bound."""
         table = graph.arcs
         self.graph, self.links, self.box, self.pace = graph, links, box, pace

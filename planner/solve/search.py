@@ -25,15 +25,15 @@ from planner.spec.options import Options
 from planner.spec.plan import Explanation, Plan, SolverResult
 from planner.spec.profile import Profile
 
-Source = str | os.PathLike[str] | Mapping[str, Any]
+DocumentSource = str | os.PathLike[str] | Mapping[str, Any]
 
 PARTS = (0.45, 0.7, 0.85, 0.93)
 """The parts of the time limit at which the search pauses, must have paused and ends, and the simulations end."""
 
 
 def solve(
-    profile: Profile | Source,
-    cluster: Cluster | Source,
+    profile: Profile | DocumentSource,
+    cluster: Cluster | DocumentSource,
     *,
     microbatch_sizes: Sequence[int] | None = None,
     **options: Any,

@@ -10,7 +10,7 @@ import numpy as np
 from planner.cost.layout import Layout
 from planner.cost.memory import footprint
 from planner.cost.ranges import Ranges, split_batch
-from planner.solve.baselines import Teams, Trial, attempt, divide
+from planner.solve.baselines import Attempt, Teams, attempt, divide
 from planner.solve.problem import Problem
 from planner.solve.ranking import Ranking, Scored
 from planner.spec.units import format_bandwidth, format_bytes, format_seconds
@@ -62,7 +62,7 @@ def _useless(problem: Problem, layout: Layout, name: str) -> str | None:
 
 def _try(problem: Problem, chosen: Scored, name: str, ranking: Ranking) -> tuple[str, Scored]:
     layout, never = chosen.layout, Scored(math.inf, chosen.layout)
-    trials: list[tuple[Trial, str]] = []
+    trials: list[tuple[Attempt, str]] = []
     for teams, how in _ways(problem, layout, name):
         if not trials or not ranking.late:
             trials.append((attempt(problem, teams, _balance(problem, teams, layout), layout.microbatch_size), how))

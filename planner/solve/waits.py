@@ -16,9 +16,9 @@ import numpy as np
 from planner.cost.layout import Layout
 from planner.schedule.orders import windows
 from planner.solve.branch import ROUNDS, Candidate
-from planner.solve.graph import Graph, Path
-from planner.solve.labels import sweep
-from planner.solve.pace import Pace
+from planner.solve.graph import Path, StageGraph
+from planner.solve.labels import run_labelling
+from planner.solve.pace import TargetPeriod
 from planner.solve.pricing import Column, improve
 from planner.solve.problem import Problem
 from planner.solve.ranking import WORTH_IT, Ranking, Scored
@@ -47,14 +47,14 @@ def plans_that_wait_less(
         if len(layout.stages) == 1 or best_s < least_s * (1 + WORTH_IT):
             break
         with contextlib.suppress(TimeoutError):
-            graph = Graph(narrowed, size, best_s, deadline, paced=True)
+            graph = StageGraph(narrowed, size, best_s, deadline, paced=True)
             for rank, other in enumerate(_quickest(graph, least_s * (1 + WORTH_IT / 2), best_s, deadline)[:KEPT]):
                 if not (rank and ranking.spent):
                     found.append(ranking.tune(other))
     return found
 
 
-def _quickest(graph: Graph, enough_s: float, cutoff_s: float, deadline: float) -> list[Layout]:
+def _quickest(graph: StageGraph, enough_s: float, cutoff_s: float, deadline: float) -> list[Layout]:
     """Plans that keep to a period, with their warm-ups; the best first. One below `enough_s` ends the search."""
     periods = graph.formula.count * graph.formula.fullness - 1
     if periods <= 0 or not len(graph.arcs.start):
@@ -67,13 +67,13 @@ def _quickest(graph: Graph, enough_s: float, cutoff_s: float, deadline: float) -
     for _ in range(TRIES):
         if not PRECISION * cutoff_s < high_s - low_s < np.inf or time.monotonic() > deadline:
             break
-        pace = Pace(low_s + (high_s - low_s) * PART, periods)
+        pace = TargetPeriod(low_s + (high_s - low_s) * PART, periods)
         relaxation = Relaxation(graph, links, Box(pace.steady_s, pace.steady_s), arcs, pace)
         priced = improve(relaxation, prices, columns, cutoff_s, ROUNDS, deadline)
         plans = []
         if priced.distances.bound_s < cutoff_s:
             prices, columns = priced.prices, priced.columns
-            plans = sweep(relaxation, prices, priced.distances, cutoff_s, WIDTH, deadline).plans
+            plans = run_labelling(relaxation, prices, priced.distances, cutoff_s, WIDTH, deadline).plans
         if not plans:
             low_s = pace.steady_s
             continue
@@ -86,7 +86,7 @@ def _quickest(graph: Graph, enough_s: float, cutoff_s: float, deadline: float) -
     return list(dict.fromkeys(layout for _, layout in sorted(found, key=lambda pair: pair[0])))
 
 
-def warmed(graph: Graph, path: Path, pace: Pace) -> Layout:
+def warmed(graph: StageGraph, path: Path, pace: TargetPeriod) -> Layout:
     """The layout of a path, with the warm-ups that keep it to the pace."""
     layout, arcs = graph.layout(path), graph.arcs.take(np.array(path))
     idle_s = pace.idle_s(arcs.steady_s, graph.widths[arcs.group], graph.gaps[arcs.group])

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from planner.errors import ConfigError
-from planner.spec.jsonc import Source
+from planner.spec.jsonc import JsonFile
 from planner.spec.mistakes import explain
 
 MAX_FILE_BYTES = 128 * 2**20
@@ -38,7 +38,7 @@ class Document(Record):
         if isinstance(source, Mapping):
             file, data, label = None, source, f"The {noun}"
         elif isinstance(source, str | os.PathLike):
-            file = Source.read(Path(os.path.expanduser(source)), MAX_FILE_BYTES)
+            file = JsonFile.read(Path(os.path.expanduser(source)), MAX_FILE_BYTES)
             data, label = file.parse(), str(file.path)
         else:
             raise ConfigError(f"A {type(source).__name__} is not a {noun}. Pass a path, a dict or a {cls.__name__}.")

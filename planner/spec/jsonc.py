@@ -42,14 +42,14 @@ class _RepeatedKeyError(Exception):
 
 
 @dataclass(frozen=True)
-class Source:
+class JsonFile:
     """The text of a file. Comments are blanked out, so that all else keeps its line and column."""
 
     path: Path
     text: str
 
     @classmethod
-    def read(cls, path: Path, max_bytes: int) -> Source:
+    def read(cls, path: Path, max_bytes: int) -> JsonFile:
         try:
             with path.open("rb") as file:
                 too_large = path.stat().st_size > max_bytes

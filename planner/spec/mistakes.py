@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from planner.spec.jsonc import Place, Source
+from planner.spec.jsonc import JsonFile, Place
 
 _SHOWN = 5
 _WANTED = {
@@ -46,7 +46,7 @@ def suggest(word: str, known: Collection[str]) -> str:
     return f"Use one of: {', '.join(list(known)[:20])}{', ...' if len(known) > 20 else ''}."
 
 
-def explain(error: ValidationError, model: type[BaseModel], source: Source | None) -> str:
+def explain(error: ValidationError, model: type[BaseModel], source: JsonFile | None) -> str:
     """One line for each of the first few faults."""
     details = error.errors(include_url=False)
     # A mistyped key is also a missing one, and a list whose items failed is also too short.

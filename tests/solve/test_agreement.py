@@ -8,9 +8,9 @@ import pytest
 
 from planner.cost.objective import layout_value
 from planner.solve import branch, relaxation
-from planner.solve.graph import Graph
+from planner.solve.graph import StageGraph
 from planner.solve.ilp import solve_ilp
-from planner.solve.labels import sweep
+from planner.solve.labels import run_labelling
 from planner.solve.pricing import improve
 from planner.solve.relaxation import Box, Links, Prices, Relaxation
 from tests.solve.cases import brute_force, make_problem, random_case
@@ -28,7 +28,7 @@ VARIANTS = [
 
 def relaxations(problem):
     for size in problem.sizes:
-        graph = Graph(problem, size, math.inf, math.inf)
+        graph = StageGraph(problem, size, math.inf, math.inf)
         if len(graph.arcs.start):
             yield Relaxation(graph, Links(graph), Box(), np.arange(len(graph.arcs.start)))
 
@@ -51,7 +51,7 @@ def by_program(problem, width):
     best_s = bound_s = math.inf
     for paths in relaxations(problem):
         priced = improve(paths, Prices.by_speed(paths.graph), [], math.inf, 30, math.inf)
-        plans, dropped_s = sweep(paths, priced.prices, priced.distances, math.inf, width, math.inf)
+        plans, dropped_s = run_labelling(paths, priced.prices, priced.distances, math.inf, width, math.inf)
         best_s = min([best_s, *(value_s for value_s, _ in plans)])
         bound_s = min(bound_s, best_s, max(dropped_s, priced.distances.bound_s))
     return best_s, bound_s

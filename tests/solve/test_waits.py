@@ -6,10 +6,10 @@ import random
 import numpy as np
 import pytest
 
-from planner.cost.step import Step
-from planner.solve.graph import Graph
-from planner.solve.labels import sweep
-from planner.solve.pace import Pace
+from planner.cost.step import SimulatedStep
+from planner.solve.graph import StageGraph
+from planner.solve.labels import run_labelling
+from planner.solve.pace import TargetPeriod
 from planner.solve.pricing import improve
 from planner.solve.relaxation import Box, Links, Prices, Relaxation
 from planner.solve.search import solve
@@ -18,7 +18,7 @@ from tests.solve.cases import MB, even_cluster, even_profile, make_problem
 
 
 def test_idle_time_on_either_side_covers_a_round_trip():
-    pace = Pace(steady_s=100, periods=10)
+    pace = TargetPeriod(steady_s=100, periods=10)
     extra, left_s = pace.cover(np.array([-1, 2, 3, 12, 13]), np.full(5, 2.0))
     assert extra.tolist() == [0, 0, 1, 1, 2]
     assert left_s.tolist() == [2, 0, 2, 0, 2]
@@ -34,15 +34,18 @@ def test_the_simulator_keeps_to_the_period(seed):
     for device in cluster["devices"]:
         device["kind"] = rng.choice(["quick", "slow"])
     problem = make_problem(profile, cluster, max_replicas=1)
-    graph, pace = Graph(problem, 1, math.inf, math.inf, paced=True), Pace(47 * 10.0, 47)
+    graph, pace = StageGraph(problem, 1, math.inf, math.inf, paced=True), TargetPeriod(47 * 10.0, 47)
     paths = Relaxation(graph, Links(graph), Box(pace.steady_s, pace.steady_s), np.arange(len(graph.arcs.start)), pace)
     priced = improve(paths, Prices.by_speed(graph), [], math.inf, 10, math.inf)
-    plans = sweep(paths, priced.prices, priced.distances, math.inf, 100, math.inf).plans
+    plans = run_labelling(paths, priced.prices, priced.distances, math.inf, 100, math.inf).plans
     assert plans
     for _, path in plans:
         layout = warmed(graph, path, pace)
         trips_s = sum(graph.link_s[0, -1] + graph.link_byte_s[0, -1] * graph.crossing_bytes[graph.arcs.end[list(path)]])
-        assert Step(problem.setting, layout).step_s <= graph.arcs.fill_s[list(path)].sum() + trips_s + pace.steady_s
+        assert (
+            SimulatedStep(problem.setting, layout).step_s
+            <= graph.arcs.fill_s[list(path)].sum() + trips_s + pace.steady_s
+        )
     assert problem.fits(warmed(graph, min(plans)[1], pace))
 
 
