@@ -69,7 +69,7 @@ class Search:
         self.problem, self.deadline = problem, np.inf
         self.seeds = [Candidate(self._value(layout), layout) for layout in seeds]
         self.best_s = min([below_s, *(seed.value_s for seed in self.seeds)])
-        self.unopened = sorted((self._poured_bound(size), size) for size in problem.sizes)
+        self.unopened = sorted((self._fluid_bound(size), size) for size in problem.sizes)
         self.paths: dict[tuple[int, Path], float] = {}
         self.graphs: dict[int, StageGraph] = {}
         self.queue: list[tuple[float, int, Region]] = []
@@ -115,7 +115,7 @@ class Search:
     def _value(self, layout: Layout) -> float:
         return layout_value(self.problem.setting, layout, self.problem.options.objective)
 
-    def _poured_bound(self, microbatch_size: int) -> float:
+    def _fluid_bound(self, microbatch_size: int) -> float:
         """The time if work could be poured among the devices, with no links and no bubble."""
         problem = self.problem
         _, work, speed = problem.least_work(microbatch_size)
@@ -142,7 +142,7 @@ class Search:
             self._record(graph, plans)
             arcs = relaxation.survivors(distances, self.cutoff_s)
             # A partial plan has a column for each class.
-            width = max(WIDTH * 16 // max(len(self.problem.fleet.counts), 16), 1)
+            width = max(WIDTH * 16 // max(len(self.problem.classes.counts), 16), 1)
             self._push(Region(max(bound_s, distances.bound_s, dropped_s), graph, links, arcs, prices, width))
 
     def _visit(self, region: Region) -> None:

@@ -55,26 +55,26 @@ Path = tuple[int, ...]
 
 class StageGraph:
     def __init__(
-        self, problem: Problem, microbatch_size: int, cutoff_s: float, deadline: float, *, paced: bool = False
+        self, problem: Problem, microbatch_size: int, cutoff_s: float, deadline: float, *, periodic: bool = False
     ) -> None:
         """Leave out arcs that no plan below `cutoff_s` can use. Raise `TimeoutError` past the deadline.
 
-        A `paced` graph is for plans with deeper warm-ups, where depth also counts the further micro-batches.
+        A `periodic` graph is for plans with deeper warm-ups, where depth also counts the further micro-batches.
         """
-        self.problem, self.microbatch_size, fleet = problem, microbatch_size, problem.fleet
+        self.problem, self.microbatch_size, classes = problem, microbatch_size, problem.classes
         self.formula = Formula(problem.setting, microbatch_size, problem.options.objective)
-        self.last, self._paced = len(problem.cuts) - 1, paced
+        self.last, self._periodic = len(problem.cuts) - 1, periodic
         self.crossing_bytes = problem.setting.tables.wire_bytes[problem.cuts]
-        self.depth = int(fleet.counts @ fleet.widths)
+        self.depth = int(classes.counts @ classes.widths)
         """The most devices that a plan can have."""
-        self.reach = max(self.depth, min(self.formula.count, self.depth + max(self.depth, 64)) * paced)
+        self.reach = max(self.depth, min(self.formula.count, self.depth + max(self.depth, 64)) * periodic)
         """The greatest depth."""
         groups = problem.groups[0]
-        teams = [problem.team(fleet.devices(group), microbatch_size) for group in groups]
+        teams = [problem.team(classes.devices(group), microbatch_size) for group in groups]
         self.teams = [team for team in teams if team]
         self.uses = groups[[team is not None for team in teams]]
         """`[group, class]`: the units that a group takes."""
-        self.widths = self.uses @ fleet.widths
+        self.widths = self.uses @ classes.widths
         self.gaps = np.array([self.formula.count / min(team.turns) for team in self.teams])
         """The micro-batches from one of the slowest replica's to its next."""
         self.pool_caps = np.maximum(list(problem.pools.values()), 1.0)
@@ -98,15 +98,15 @@ class StageGraph:
 
     def _join_groups(self) -> None:
         """Fill the matrices `[earlier group, later group]` of links and tied weights."""
-        fleet, formula, present = self.problem.fleet, self.formula, self.uses > 0
-        first, last = fleet.ends()
+        classes, formula, present = self.problem.classes, self.formula, self.uses > 0
+        first, last = classes.ends()
         figures = np.zeros((len(Wires._fields), len(present), len(present)))
         blocks = formula.wires(np.concatenate(first).tolist(), np.concatenate(last).tolist())
         for figure, block in zip(figures, blocks, strict=True):
-            worst = np.nan_to_num(fleet.worst(block), nan=0, posinf=np.inf)
+            worst = np.nan_to_num(classes.worst(block), nan=0, posinf=np.inf)
             rows = np.where(present[:, :, None], worst, 0).max(axis=1)
-            for later, classes in enumerate(present):
-                figure[:, later] = rows[:, classes].max(axis=1)
+            for later, members in enumerate(present):
+                figure[:, later] = rows[:, members].max(axis=1)
         wires, compatible = Wires(*figures), self._compatible()
         wires.trip_latency_s[~compatible] = np.inf
         turns = np.array([max(team.turns) for team in self.teams])
@@ -126,14 +126,14 @@ class StageGraph:
     def _compatible(self) -> NDArray[np.bool_]:
         """`[group, group]`: whether the cluster has the units for both."""
         fits = np.ones((len(self.uses), len(self.uses)), dtype=bool)
-        for use, count in zip(self.uses.T, self.problem.fleet.counts, strict=True):
+        for use, count in zip(self.uses.T, self.problem.classes.counts, strict=True):
             fits &= use[:, None] + use <= count
         return fits
 
     def _share_hosts(self) -> None:
         """A host of one unit has its interface counted in that unit's arc. The others are counted along the path."""
         net = self.formula.network
-        hosts = [int(net.host[net.index[unit[0]]]) for units in self.problem.fleet.classes for unit in units]
+        hosts = [int(net.host[net.index[unit[0]]]) for units in self.problem.classes.units for unit in units]
         busy = [host for host in sorted(set(hosts)) if hosts.count(host) > 1 and self.formula.interface_rate(host)]
         parts = [self.formula.host_parts(team) for team in self.teams]
         self.host_parts = np.array([[part.get(host, 0) for host in busy] for part in parts]).reshape(
@@ -214,7 +214,7 @@ class StageGraph:
             fixed, each = footprint(
                 ranges, kind, self.formula.size, turns, recompute=recompute, replicated=len(team.devices) > 1
             )
-            if self._paced:
+            if self._periodic:
                 # A deeper warm-up in the stage before lets one more message wait here.
                 fixed = fixed + ranges.received_bytes * self.formula.size
             levels = held[:, replicas[0]]
@@ -238,7 +238,7 @@ class StageGraph:
         taken, stages = np.zeros(self.uses.shape[1], dtype=np.int64), []
         for arc in path:
             use, like = self.uses[arcs.group[arc]], self.teams[arcs.group[arc]]
-            team = Team(problem.fleet.devices(use, taken), like.shares, like.dealt, like.turns)
+            team = Team(problem.classes.devices(use, taken), like.shares, like.dealt, like.turns)
             start, end = problem.cuts[[arcs.start[arc], arcs.end[arc]]].tolist()
             stages.append(problem.stage(team, start, end, bool(arcs.recompute[arc])))
             taken += use

@@ -105,7 +105,7 @@ class _ArcFlow:
 
     def _devices(self, x: Ints, arc: Ints) -> None:
         problem = self.graph.problem
-        for uses, count in zip(self.graph.uses[self.graph.arcs.group[arc]].T, problem.fleet.counts, strict=True):
+        for uses, count in zip(self.graph.uses[self.graph.arcs.group[arc]].T, problem.classes.counts, strict=True):
             self.model.require(_terms(x, uses), count if problem.options.use_all_devices else -np.inf, count)  # (3)
         if stages := problem.options.stages:
             self.model.require(_terms(x, np.ones(len(x))), stages, stages)  # (4)
@@ -117,7 +117,7 @@ class _ArcFlow:
                 for layer in np.unique(arcs.start):
                     covers = (arcs.start <= layer) & (layer < arcs.end)
                     model.require({**_terms(x, covers * seconds / self.scale_s), largest: -1}, upper=0)  # (5)
-                for uses, count in zip(graph.uses[arcs.group].T, graph.problem.fleet.counts, strict=True):
+                for uses, count in zip(graph.uses[arcs.group].T, graph.problem.classes.counts, strict=True):
                     model.require({**_terms(x, uses * seconds / self.scale_s), largest: -count}, upper=0)  # (10)
         by_cut: dict[int, Coefficients] = defaultdict(lambda: {self.T: -1})
         for ((cut, _), g, h), y in self.y.items():

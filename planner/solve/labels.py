@@ -16,7 +16,7 @@ import numpy as np
 from planner.cost.objective import crossing_part
 from planner.schedule.topology import Floats, Ints
 from planner.solve.graph import Path
-from planner.solve.probes import Probes
+from planner.solve.perturbed_prices import PerturbedPrices
 from planner.solve.relaxation import Distances, Prices, Relaxation
 
 CHUNK = 400_000
@@ -43,9 +43,9 @@ class Labels(NamedTuple):
     anchors: Ints
     """`[label, tie]`: the group that holds the weight's last reader, while its first is still to come; else -1."""
     extra: Ints
-    """Under a pace, the further micro-batches that the earliest stage has in flight."""
+    """Under a target period, the further micro-batches that the earliest stage has in flight."""
     owed_s: Floats
-    """Under a pace, the round trip to the earliest stage that has its layers, less the idle time it has left."""
+    """Under a target period, the round trip to the earliest stage that has its layers, less the idle time it has left."""
     path: Ints
     bound_s: Floats
 
@@ -62,9 +62,9 @@ class LabellingResult(NamedTuple):
 def run_labelling(
     relaxation: Relaxation, prices: Prices, distances: Distances, cutoff_s: float, width: int, deadline: float
 ) -> LabellingResult:
-    # A pace leaves a plan so little room that it is easy to grow one which cannot be finished.
-    probes = Probes(relaxation, prices, distances, deadline) if relaxation.pace else None
-    return _Labelling(relaxation, prices, distances, probes, cutoff_s, width).run(deadline)
+    # A target period leaves a plan so little room that it is easy to grow one which cannot be finished.
+    perturbed = PerturbedPrices(relaxation, prices, distances, deadline) if relaxation.target else None
+    return _Labelling(relaxation, prices, distances, perturbed, cutoff_s, width).run(deadline)
 
 
 class _Labelling:
@@ -73,19 +73,19 @@ class _Labelling:
         relaxation: Relaxation,
         prices: Prices,
         distances: Distances,
-        probes: Probes | None,
+        perturbed: PerturbedPrices | None,
         cutoff_s: float,
         width: int,
     ) -> None:
         self.relaxation, self.graph, self.box = relaxation, relaxation.graph, relaxation.box
         self.prices, self.distances, self.cutoff_s, self.width = prices, distances, cutoff_s, width
-        self.fleet, self.options = self.graph.problem.fleet, self.graph.problem.options
+        self.classes, self.options = self.graph.problem.classes, self.graph.problem.options
         self.weights = Prices.by_speed(self.graph).steady
         self.load_ending, self.load_before = relaxation.least_load(self.weights)
         self.entry_s = relaxation.links.entry_prices(prices)[0]
-        self.pace, self.probes, self.dropped_s = relaxation.pace, probes, np.inf
+        self.target, self.perturbed, self.dropped_s = relaxation.target, perturbed, np.inf
         self.plans: list[tuple[float, Path]] = []
-        columns = len(self.fleet.counts) + len(self.graph.ties) + 3
+        columns = len(self.classes.counts) + len(self.graph.ties) + 3
         self.hashing = np.random.default_rng(0).integers(1, 2**62, columns)
 
     def run(self, deadline: float) -> LabellingResult:
@@ -93,7 +93,7 @@ class _Labelling:
         labels = Labels(
             cut=np.array([graph.last]),
             group=np.array([-1]),
-            used=np.zeros((1, len(self.fleet.counts)), dtype=np.int16),
+            used=np.zeros((1, len(self.classes.counts)), dtype=np.int16),
             fill_s=zero,
             steady_s=zero,
             tail_s=zero,
@@ -117,7 +117,7 @@ class _Labelling:
     def _left(self, labels: Labels) -> Floats:
         """`[4, label]`: the prices of the pools and of the units not yet used, and their weight by speed."""
         prices = self.prices
-        left = np.stack([prices.unit, prices.steady, prices.tail, self.weights]) @ (self.fleet.counts - labels.used).T
+        left = np.stack([prices.unit, prices.steady, prices.tail, self.weights]) @ (self.classes.counts - labels.used).T
         left[0] += prices.pool.sum()
         return left
 
@@ -148,23 +148,23 @@ class _Labelling:
                 for column in (labels.fill_s, labels.steady_s, labels.sites_s)
             )
             nbytes = graph.crossing_bytes[labels.cut, None]
-            depth = np.broadcast_to((labels.used @ self.fleet.widths + labels.extra)[:, None], fill_s.shape)
+            depth = np.broadcast_to((labels.used @ self.classes.widths + labels.extra)[:, None], fill_s.shape)
             owed_s = np.zeros(fill_s.shape)
             if placed:
                 trip_s = graph.link_s.T[labels.group] + nbytes * graph.link_byte_s.T[labels.group]
                 fill_s += trip_s
-                if self.pace:
+                if self.target:
                     owed_s = labels.owed_s[:, None] + trip_s
-                    depth = depth + self.pace.expected(owed_s)
+                    depth = depth + self.target.expected(owed_s)
                 link_s = nbytes * graph.link_steady_byte_s.T[labels.group]
                 fill_s[link_s > self.box.most_steady_s] = np.inf
                 steady_s = np.maximum(steady_s, link_s)
                 sites_s += self.entry_s.T[labels.group]
-            for used, uses, count in zip(labels.used.T, graph.uses.T, self.fleet.counts, strict=True):
+            for used, uses, count in zip(labels.used.T, graph.uses.T, self.classes.counts, strict=True):
                 takers = np.flatnonzero(uses)
                 fill_s[:, takers] += np.where(used[:, None] + uses[takers] > count, np.inf, 0)
             depth = self.relaxation.depth_index(depth)
-            cell = (labels.cut[:, None], every_group, depth) if self.pace else (labels.cut, slice(None), depth[:, 0])
+            cell = (labels.cut[:, None], every_group, depth) if self.target else (labels.cut, slice(None), depth[:, 0])
             paid_s = fill_s + sites_s + self.distances.ending[cell] - self._stages_left_s(placed)
             paid_s += self._pool_s(labels.pool_bytes)[:, None]
             load_s = self.load_ending[cell]
@@ -172,8 +172,8 @@ class _Labelling:
             row, group = np.unravel_index(self._promising(bound_s.ravel()), bound_s.shape)
             parent = labels.take(row)
             bound_s = bound_s[row, group]
-            if self.probes:
-                bound_s += self.probes.ending_s((parent.cut, group, depth[row, group]), parent.used)
+            if self.perturbed:
+                bound_s += self.perturbed.ending_s((parent.cut, group, depth[row, group]), parent.used)
             host_s = parent.host_s
             if placed and len(graph.host_rates):
                 parts = crossing_part(graph.host_parts[group], graph.host_parts[parent.group])
@@ -202,11 +202,11 @@ class _Labelling:
 
     def _add_arcs(self, labels: Labels, row: Ints, arc: Ints) -> Labels:
         graph, relaxation, arcs = self.graph, self.relaxation, self.relaxation.arcs
-        placed, devices = labels.path.shape[1] + 1, (labels.used @ self.fleet.widths)[row]
+        placed, devices = labels.path.shape[1] + 1, (labels.used @ self.classes.widths)[row]
         start, group, extra, owed_s = arcs.start[arc], labels.group[row], labels.extra[row], labels.owed_s[row]
-        if self.pace:
-            idle_s = self.pace.idle_s(arcs.steady_s[arc], graph.widths[group], graph.gaps[group])
-            further, left_s = self.pace.cover(owed_s, idle_s)
+        if self.target:
+            idle_s = self.target.idle_s(arcs.steady_s[arc], graph.widths[group], graph.gaps[group])
+            further, left_s = self.target.cover(owed_s, idle_s)
             extra, owed_s = extra + further, -left_s
         depth = np.minimum(devices + extra, graph.reach)
         fill_s = np.where(depth <= arcs.deepest[arc], labels.fill_s[row] + arcs.fill_s[arc], np.inf)
@@ -234,8 +234,8 @@ class _Labelling:
         bound_s = self._bound(paid_s, steady_s, tail_s, self._left(labels)[:, row], self.load_before[cell])
         bound_s[whole | (devices == graph.depth)] = np.inf
         keep = self._promising(bound_s)
-        if self.probes:
-            bound_s[keep] += self.probes.before_s(tuple(index[keep] for index in cell), labels.used[row[keep]])
+        if self.perturbed:
+            bound_s[keep] += self.perturbed.before_s(tuple(index[keep] for index in cell), labels.used[row[keep]])
         parent = labels.take(row[keep])
         return parent._replace(
             cut=start[keep],

@@ -101,8 +101,8 @@ class _Master:
 
     def __init__(self, relaxation: Relaxation, scale_s: float) -> None:
         problem, box = relaxation.graph.problem, relaxation.box
-        self._counts, self._scale_s = problem.fleet.counts, scale_s
-        classes, sites, stages = len(self._counts), len(problem.fleet.sites), problem.options.stages
+        self._counts, self._scale_s = problem.classes.counts, scale_s
+        classes, sites, stages = len(self._counts), len(problem.classes.sites), problem.options.stages
         pools = len(relaxation.graph.pool_caps)
         self._splits = np.cumsum([classes, classes, classes, sites, pools])
         self._units = np.concatenate([np.ones(classes), np.full(2 * classes, scale_s), np.ones(sites + pools + 1)])

@@ -17,7 +17,7 @@ from planner.cost.ranges import Ranges, split_batch
 from planner.cost.simulate import unfit_layer
 from planner.errors import ConfigError, InfeasibleError
 from planner.schedule.topology import Floats, Ints
-from planner.solve.fleet import Fleet
+from planner.solve.device_classes import DeviceClasses
 from planner.spec.cluster import Cluster
 from planner.spec.options import Options
 from planner.spec.plan import PlannedStage
@@ -148,10 +148,11 @@ class Problem:
 
     def with_groups_of(self, layouts: Iterable[Layout]) -> Problem:
         """The same with single units, and with only those replica groups that these layouts have."""
-        groups, class_of = self.groups[0], self.fleet.class_of
+        groups, class_of = self.groups[0], self.classes.class_of
         wanted = {
             tuple(
-                np.bincount([class_of[name] for name in stage.devices], minlength=groups.shape[1]) // self.fleet.widths
+                np.bincount([class_of[name] for name in stage.devices], minlength=groups.shape[1])
+                // self.classes.widths
             )
             for layout in layouts
             for stage in layout.stages
@@ -240,14 +241,14 @@ class Problem:
         return self.schedule == "1f1b" and self.profile.mode == "loss"
 
     @cached_property
-    def fleet(self) -> Fleet:
+    def classes(self) -> DeviceClasses:
         speeds = {name: self.speed(name, self.sizes[0]) for name in self.devices}
         apart, keep_all = set(self.pins.values()), self.options.use_all_devices
         largest = min(self.largest, split_batch(self.profile, self.sizes[0])[0])
         if not all(layer.replicable for layer in self.profile.layers):
             largest = 1
         stages = self.options.stages or 1
-        return Fleet(self.setting, speeds, apart, self.pools, largest=largest, stages=stages, keep_all=keep_all)
+        return DeviceClasses(self.setting, speeds, apart, self.pools, largest=largest, stages=stages, keep_all=keep_all)
 
     @cached_property
     def cuts(self) -> Ints:
@@ -274,11 +275,11 @@ class Problem:
         """`[group, class]` counts, and whether that is every group allowed."""
         largest = min(self.largest, split_batch(self.profile, self.sizes[0])[0])
         most = min(MOST_GROUPS, max(MOST_ARCS // len(self.ranges.start), 31))
-        return self.fleet.groups(max(largest, self.fleet.widths.max()), most)
+        return self.classes.groups(max(largest, self.classes.widths.max()), most)
 
     def covers(self) -> str:
         groups, complete = self.groups
-        limits = list(self.fleet.limits)
+        limits = list(self.classes.limits)
         if not complete:
             limits.append(f"replica groups from a set of {len(groups)}")
         if len(self.cuts) <= len(self.profile.layers):

@@ -12,7 +12,7 @@ import numpy as np
 
 from planner.schedule.topology import Floats, Ints
 from planner.solve.graph import StageGraph
-from planner.solve.pace import TargetPeriod
+from planner.solve.period import TargetPeriod
 
 MOST_TYPES = 40
 MOST_CELLS = 1_500_000
@@ -45,13 +45,13 @@ class Prices(NamedTuple):
     @classmethod
     def by_speed(cls, graph: StageGraph) -> Prices:
         """The prices at which all devices are equally good value if work can be poured among them."""
-        fleet = graph.problem.fleet
-        weights = fleet.speeds / (fleet.speeds @ fleet.counts)
+        classes = graph.problem.classes
+        weights = classes.speeds / (classes.speeds @ classes.counts)
         return cls(
             np.zeros_like(weights),
             weights,
             weights,
-            np.zeros(len(fleet.sites)),
+            np.zeros(len(classes.sites)),
             np.zeros(len(graph.pool_caps)),
             np.zeros(1),
         )
@@ -61,12 +61,12 @@ class Links:
     """Links between types of groups. With few groups each is a type; with many, a type has its members' best link."""
 
     def __init__(self, graph: StageGraph) -> None:
-        fleet, groups = graph.problem.fleet, np.arange(len(graph.uses))
-        self.site_units = graph.uses @ fleet.sites.T
+        classes, groups = graph.problem.classes, np.arange(len(graph.uses))
+        self.site_units = graph.uses @ classes.sites.T
         """`[group, site]`."""
-        self.site_sizes = fleet.sites @ fleet.counts
+        self.site_sizes = classes.sites @ classes.counts
         self.touches = self.site_units > 0
-        alone = (graph.uses.sum(axis=1) == 1) & (len(fleet.counts) <= MOST_TYPES) | (len(groups) <= MOST_TYPES)
+        alone = (graph.uses.sum(axis=1) == 1) & (len(classes.counts) <= MOST_TYPES) | (len(groups) <= MOST_TYPES)
         keys = np.column_stack([np.where(alone, groups, -1), self.touches])
         _, self.example, self.type = np.unique(keys, axis=0, return_index=True, return_inverse=True)
         self.type = self.type.ravel()
@@ -110,10 +110,12 @@ class Distances:
 class Relaxation:
     """The paths of a box, over some of a graph's arcs."""
 
-    def __init__(self, graph: StageGraph, links: Links, box: Box, arcs: Ints, pace: TargetPeriod | None = None) -> None:
-        """With a `pace`, slow links add to the depth. That guides a search, and gives no bound."""
+    def __init__(
+        self, graph: StageGraph, links: Links, box: Box, arcs: Ints, target: TargetPeriod | None = None
+    ) -> None:
+        """With a `target` period, slow links add to the depth. That guides a search, and gives no bound."""
         table = graph.arcs
-        self.graph, self.links, self.box, self.pace = graph, links, box, pace
+        self.graph, self.links, self.box, self.target = graph, links, box, target
         self.index = arcs[(table.steady_s[arcs] <= box.most_steady_s) & (table.tail_s[arcs] <= box.most_tail_s)]
         """Into the graph's arcs."""
         self.arcs = arcs_ = table.take(self.index)
@@ -125,7 +127,9 @@ class Relaxation:
         self._link_fill_s = np.where(links.steady_s <= box.most_steady_s, links.fill_s, np.inf)
         self.step, self.depths = self._depth_grid()
         reach = np.arange(self.depths)
-        self._extra = pace.expected(links.fill_s) // self.step if pace else np.zeros(links.fill_s.shape, dtype=np.int64)
+        self._extra = (
+            target.expected(links.fill_s) // self.step if target else np.zeros(links.fill_s.shape, dtype=np.int64)
+        )
         """`[cut, earlier type, later type]`: the steps of depth that a link adds."""
         deeper = np.minimum(reach + graph.widths[arcs_.group, None] // self.step, self.depths - 1)
         self._source = (arcs_.start * len(links.example) + links.type[arcs_.group])[:, None] * self.depths + deeper
@@ -143,7 +147,7 @@ class Relaxation:
         limited = self.arcs.deepest[self.arcs.deepest < self.graph.reach]
         if not len(limited):
             return 1, 1
-        most = int(np.clip(MOST_CELLS // len(self.index), 2, 130 if self.pace else 66))
+        most = int(np.clip(MOST_CELLS // len(self.index), 2, 130 if self.target else 66))
         step = max(min(-(-(limited.max() + 1) // (most - 1)), self.graph.widths.max() // 4), 1)
         return int(step), int(min(limited.max() // step + 2, most))
 
@@ -154,7 +158,7 @@ class Relaxation:
         return self.graph.uses @ prices.unit + self.links.site_units @ prices.site + prices.stage
 
     def price(self, prices: Prices) -> Distances:
-        graph, arcs, box, counts = self.graph, self.arcs, self.box, self.graph.problem.fleet.counts
+        graph, arcs, box, counts = self.graph, self.arcs, self.box, self.graph.problem.classes.counts
         arc_s = arcs.fill_s + self.group_prices(prices)[arcs.group]
         arc_s += (graph.uses @ prices.steady)[arcs.group] * arcs.steady_s
         arc_s += (graph.uses @ prices.tail)[arcs.group] * arcs.tail_s
@@ -190,7 +194,7 @@ class Relaxation:
 
     def _across(self, ending: Floats, cut: int) -> Floats:
         """From `[type, depth]` to `[type, later type, depth after the link]`."""
-        if not self.pace:
+        if not self.target:
             return ending[:, None]
         deeper = np.minimum(self._extra[cut, ..., None] + np.arange(self.depths), self.depths - 1)
         return ending[np.arange(len(ending))[:, None, None], deeper]

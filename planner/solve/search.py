@@ -14,12 +14,12 @@ from planner.errors import InfeasibleError
 from planner.solve.backends import check_backend
 from planner.solve.baselines import baseline_trials, score_baseline
 from planner.solve.branch import GAP, Found, Search
+from planner.solve.explain_limit import find_limit
+from planner.solve.explain_unused import explain_unused
 from planner.solve.infeasible import check_layers, diagnose
-from planner.solve.limit import find_limit
+from planner.solve.period_search import search_periods
 from planner.solve.problem import Problem
 from planner.solve.ranking import WORTH_IT, Ranking, Scored
-from planner.solve.unused import explain_unused
-from planner.solve.waits import plans_that_wait_less
 from planner.spec.cluster import Cluster
 from planner.spec.options import Options
 from planner.spec.plan import Explanation, Plan, SolverResult
@@ -92,7 +92,7 @@ def _search(problem: Problem, seeds: Iterable[Layout], began: float) -> tuple[Fo
     pause, paused, search_ends, ranking_ends = (began + part * problem.options.time_limit for part in PARTS)
     search, ranking = Search(problem, seeds), Ranking(problem, ranking_ends)
     found = search.run(paused, pause=pause)
-    others = plans_that_wait_less(problem, found.candidates, ranking, search_ends)
+    others = search_periods(problem, found.candidates, ranking, search_ends)
     if found.finished:
         return found, ranking, others
     found = search.run(search_ends - 4 * ranking.longest_s)
@@ -100,7 +100,7 @@ def _search(problem: Problem, seeds: Iterable[Layout], began: float) -> tuple[Fo
         return found, ranking, others
     # A finished search gives the same plan wherever it paused, if there is time to start again from its optimum.
     fresh = Ranking(problem, ranking_ends)
-    again = plans_that_wait_less(problem, found.candidates, fresh, search_ends)
+    again = search_periods(problem, found.candidates, fresh, search_ends)
     return found, fresh, again + others * (time.monotonic() > search_ends - 4 * fresh.longest_s)
 
 

@@ -103,7 +103,7 @@ def test_like_devices_are_one_class(narrow):
     profile, cluster = random_case(3, layers=4, devices=4)
     cluster["links"] = []
     cluster["devices"] = [{**cluster["devices"][0], "name": name} for name in "abcd"]
-    assert make_problem(profile, cluster).fleet.counts.tolist() == [4]
+    assert make_problem(profile, cluster).classes.counts.tolist() == [4]
     check(profile, cluster, ["ortools"], microbatch_size=1, recompute=False)
 
 

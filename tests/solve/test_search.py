@@ -7,7 +7,7 @@ import pytest
 from planner.cost.memory import memory_excess
 from planner.cost.simulate import simulate
 from planner.errors import ConfigError, InfeasibleError
-from planner.solve import branch, fleet, problem, search
+from planner.solve import branch, device_classes, problem, search
 from planner.solve.search import solve
 from tests.solve.cases import MB, brute_force, even_cluster, even_profile, make_problem, random_case
 
@@ -106,7 +106,7 @@ def test_it_names_the_limit(kind, batch_size, layer, options):
 
 
 def test_a_restricted_search_says_so(monkeypatch):
-    monkeypatch.setattr(fleet, "MANY_CLASSES", 2)
+    monkeypatch.setattr(device_classes, "MANY_CLASSES", 2)
     monkeypatch.setattr(problem, "MOST_GROUPS", 2)
     monkeypatch.setattr(problem, "MOST_CUTS", 10)
     cluster = even_cluster(8)

@@ -18,7 +18,7 @@ from planner.schedule.orders import windows
 from planner.solve.branch import ROUNDS, Candidate
 from planner.solve.graph import Path, StageGraph
 from planner.solve.labels import run_labelling
-from planner.solve.pace import TargetPeriod
+from planner.solve.period import TargetPeriod
 from planner.solve.pricing import Column, improve
 from planner.solve.problem import Problem
 from planner.solve.ranking import WORTH_IT, Ranking, Scored
@@ -32,7 +32,7 @@ PRECISION = 0.005
 """Of the period, as a part of the step."""
 
 
-def plans_that_wait_less(
+def search_periods(
     problem: Problem, candidates: Sequence[Candidate], ranking: Ranking, deadline: float
 ) -> list[Scored]:
     if not (candidates and problem.windowed and problem.options.objective == "step"):
@@ -47,7 +47,7 @@ def plans_that_wait_less(
         if len(layout.stages) == 1 or best_s < least_s * (1 + WORTH_IT):
             break
         with contextlib.suppress(TimeoutError):
-            graph = StageGraph(narrowed, size, best_s, deadline, paced=True)
+            graph = StageGraph(narrowed, size, best_s, deadline, periodic=True)
             for rank, other in enumerate(_quickest(graph, least_s * (1 + WORTH_IT / 2), best_s, deadline)[:KEPT]):
                 if not (rank and ranking.spent):
                     found.append(ranking.tune(other))
@@ -67,34 +67,34 @@ def _quickest(graph: StageGraph, enough_s: float, cutoff_s: float, deadline: flo
     for _ in range(TRIES):
         if not PRECISION * cutoff_s < high_s - low_s < np.inf or time.monotonic() > deadline:
             break
-        pace = TargetPeriod(low_s + (high_s - low_s) * PART, periods)
-        relaxation = Relaxation(graph, links, Box(pace.steady_s, pace.steady_s), arcs, pace)
+        target = TargetPeriod(low_s + (high_s - low_s) * PART, periods)
+        relaxation = Relaxation(graph, links, Box(target.steady_s, target.steady_s), arcs, target)
         priced = improve(relaxation, prices, columns, cutoff_s, ROUNDS, deadline)
         plans = []
         if priced.distances.bound_s < cutoff_s:
             prices, columns = priced.prices, priced.columns
             plans = run_labelling(relaxation, prices, priced.distances, cutoff_s, WIDTH, deadline).plans
         if not plans:
-            low_s = pace.steady_s
+            low_s = target.steady_s
             continue
-        high_s = pace.steady_s
+        high_s = target.steady_s
         for value_s, path in sorted(plans)[:KEPT]:
-            # Its waits can stretch a plan's period up to the pace.
-            found.append((value_s - graph.arcs.steady_s[list(path)].max() + high_s, warmed(graph, path, pace)))
+            # Its waits can stretch a plan's period up to the target period.
+            found.append((value_s - graph.arcs.steady_s[list(path)].max() + high_s, warmed(graph, path, target)))
         if min(value_s for value_s, _ in found) < enough_s:
             break
     return list(dict.fromkeys(layout for _, layout in sorted(found, key=lambda pair: pair[0])))
 
 
-def warmed(graph: StageGraph, path: Path, pace: TargetPeriod) -> Layout:
-    """The layout of a path, with the warm-ups that keep it to the pace."""
+def warmed(graph: StageGraph, path: Path, target: TargetPeriod) -> Layout:
+    """The layout of a path, with the warm-ups that keep it to the target period."""
     layout, arcs = graph.layout(path), graph.arcs.take(np.array(path))
-    idle_s = pace.idle_s(arcs.steady_s, graph.widths[arcs.group], graph.gaps[arcs.group])
+    idle_s = target.idle_s(arcs.steady_s, graph.widths[arcs.group], graph.gaps[arcs.group])
     pairs = arcs.group[:-1], arcs.group[1:]
     trips_s = np.append(graph.link_s[pairs] + graph.crossing_bytes[arcs.end[:-1]] * graph.link_byte_s[pairs], 0)
     extras, left_s = np.zeros(len(path), dtype=np.int64), np.zeros(())
     for at in reversed(range(len(path))):
-        extra, left_s = pace.cover(trips_s[at] - left_s, idle_s[at])
+        extra, left_s = target.cover(trips_s[at] - left_s, idle_s[at])
         extras[: at + 1] += extra
     extras[-1] = 0
     count = graph.formula.count

@@ -9,17 +9,17 @@ import pytest
 from planner.cost.step import SimulatedStep
 from planner.solve.graph import StageGraph
 from planner.solve.labels import run_labelling
-from planner.solve.pace import TargetPeriod
+from planner.solve.period import TargetPeriod
+from planner.solve.period_search import warmed
 from planner.solve.pricing import improve
 from planner.solve.relaxation import Box, Links, Prices, Relaxation
 from planner.solve.search import solve
-from planner.solve.waits import warmed
 from tests.solve.cases import MB, even_cluster, even_profile, make_problem
 
 
 def test_idle_time_on_either_side_covers_a_round_trip():
-    pace = TargetPeriod(steady_s=100, periods=10)
-    extra, left_s = pace.cover(np.array([-1, 2, 3, 12, 13]), np.full(5, 2.0))
+    target = TargetPeriod(steady_s=100, periods=10)
+    extra, left_s = target.cover(np.array([-1, 2, 3, 12, 13]), np.full(5, 2.0))
     assert extra.tolist() == [0, 0, 1, 1, 2]
     assert left_s.tolist() == [2, 0, 2, 0, 2]
 
@@ -34,19 +34,21 @@ def test_the_simulator_keeps_to_the_period(seed):
     for device in cluster["devices"]:
         device["kind"] = rng.choice(["quick", "slow"])
     problem = make_problem(profile, cluster, max_replicas=1)
-    graph, pace = StageGraph(problem, 1, math.inf, math.inf, paced=True), TargetPeriod(47 * 10.0, 47)
-    paths = Relaxation(graph, Links(graph), Box(pace.steady_s, pace.steady_s), np.arange(len(graph.arcs.start)), pace)
+    graph, target = StageGraph(problem, 1, math.inf, math.inf, periodic=True), TargetPeriod(47 * 10.0, 47)
+    paths = Relaxation(
+        graph, Links(graph), Box(target.steady_s, target.steady_s), np.arange(len(graph.arcs.start)), target
+    )
     priced = improve(paths, Prices.by_speed(graph), [], math.inf, 10, math.inf)
     plans = run_labelling(paths, priced.prices, priced.distances, math.inf, 100, math.inf).plans
     assert plans
     for _, path in plans:
-        layout = warmed(graph, path, pace)
+        layout = warmed(graph, path, target)
         trips_s = sum(graph.link_s[0, -1] + graph.link_byte_s[0, -1] * graph.crossing_bytes[graph.arcs.end[list(path)]])
         assert (
             SimulatedStep(problem.setting, layout).step_s
-            <= graph.arcs.fill_s[list(path)].sum() + trips_s + pace.steady_s
+            <= graph.arcs.fill_s[list(path)].sum() + trips_s + target.steady_s
         )
-    assert problem.fits(warmed(graph, min(plans)[1], pace))
+    assert problem.fits(warmed(graph, min(plans)[1], target))
 
 
 def test_scarce_micro_batches_go_to_the_slow_link_alone():

@@ -19,7 +19,7 @@ Unit = tuple[str, ...]
 """What a stage takes whole: one device, or on a large cluster one host."""
 
 
-class Fleet:
+class DeviceClasses:
     """Units of one class have the same kinds, memory and links, so a plan needs only their count."""
 
     def __init__(
@@ -37,22 +37,22 @@ class Fleet:
         self._setting, self._apart, self._pools = setting, apart, pools
         self.limits: list[str] = []
         """In words, the choices that were given up."""
-        self.classes = self._classify([(name,) for name in speed])
+        self.units = self._classify([(name,) for name in speed])
         hosts: dict[Hashable, list[str]] = {}
         for name in sorted(speed, key=lambda name: -speed[name]):
             hosts.setdefault((name,) if name in apart else setting.machines[name].host, []).append(name)
-        if len(self.classes) > MANY_CLASSES and 1 < max(map(len, hosts.values())) <= largest and stages <= len(hosts):
-            self.classes = self._classify([tuple(names) for names in hosts.values()])
+        if len(self.units) > MANY_CLASSES and 1 < max(map(len, hosts.values())) <= largest and stages <= len(hosts):
+            self.units = self._classify([tuple(names) for names in hosts.values()])
             self.limits.append("the devices of a host all run one stage")
-        self.classes.sort(key=lambda units: (units[0][0] not in apart, -sum(speed[name] for name in units[0])))
-        if len(self.classes) > MOST_CLASSES and stages <= MOST_CLASSES and not keep_all:
-            del self.classes[MOST_CLASSES:]
-            self.limits.append(f"only the fastest {sum(len(u) for units in self.classes for u in units)} devices")
-        self.class_of = {name: at for at, units in enumerate(self.classes) for unit in units for name in unit}
-        self.counts = np.array([len(units) for units in self.classes])
-        self.widths = np.array([len(units[0]) for units in self.classes])
+        self.units.sort(key=lambda units: (units[0][0] not in apart, -sum(speed[name] for name in units[0])))
+        if len(self.units) > MOST_CLASSES and stages <= MOST_CLASSES and not keep_all:
+            del self.units[MOST_CLASSES:]
+            self.limits.append(f"only the fastest {sum(len(u) for units in self.units for u in units)} devices")
+        self.class_of = {name: at for at, units in enumerate(self.units) for unit in units for name in unit}
+        self.counts = np.array([len(units) for units in self.units])
+        self.widths = np.array([len(units[0]) for units in self.units])
         """Devices in a unit."""
-        self.speeds = np.array([sum(speed[name] for name in units[0]) for units in self.classes])
+        self.speeds = np.array([sum(speed[name] for name in units[0]) for units in self.units])
         net = setting.network
         typical_bytes = np.median(setting.tables.crossing_bytes)
         cost = self.between(net.latency_s + max(typical_bytes, 1) * net.byte_s)
@@ -99,7 +99,7 @@ class Fleet:
     def ends(self) -> tuple[list[list[int]], list[list[int]]]:
         """The network's indices of each class's first unit and of its last."""
         index = self._setting.network.index
-        first, last = ([[index[name] for name in units[at]] for units in self.classes] for at in (0, -1))
+        first, last = ([[index[name] for name in units[at]] for units in self.units] for at in (0, -1))
         return first, last
 
     def between(self, matrix: Floats) -> Floats:
@@ -116,7 +116,7 @@ class Fleet:
         return tuple(
             name
             for index in np.flatnonzero(group)
-            for unit in self.classes[index][0 if taken is None else taken[index] :][: group[index]]
+            for unit in self.units[index][0 if taken is None else taken[index] :][: group[index]]
             for name in unit
         )
 

@@ -32,7 +32,7 @@ def explain_unused(problem: Problem, chosen: Scored, ranking: Ranking) -> tuple[
         elif name not in usable:
             reasons[name] = "The driver cannot reach it."
         elif name not in used:
-            key = (problem.fleet.class_of.get(name), problem.setting.machines[name].kind)
+            key = (problem.classes.class_of.get(name), problem.setting.machines[name].kind)
             if key not in tried:
                 reason = _useless(problem, chosen.layout, name)
                 if reason is None and len(tried) < MOST_TRIED and not ranking.late:

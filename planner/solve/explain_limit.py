@@ -76,24 +76,24 @@ def _memory_limit(problem: Problem, layout: Layout, step: SimulatedStep) -> Limi
     fastest = max(problem.devices, key=lambda name: problem.speed(name, size))
     plain = tuple(stage.model_copy(update={"recompute": problem.recomputes[0]}) for stage in layout.stages)
     alone = plain[0].model_copy(update={"devices": (fastest,), "layers": (0, plain[-1].layers[1]), "shares": None})
-    dreams = [(replace(layout, stages=(alone,)), f"{fastest} alone")]
+    ideals = [(replace(layout, stages=(alone,)), f"{fastest} alone")]
     if plain != layout.stages:
-        dreams.append((replace(layout, stages=plain), "Without recomputation, the plan"))
+        ideals.append((replace(layout, stages=plain), "Without recomputation, the plan"))
     if problem.windowed and len(plain) > 1 and actions(problem, layout) < MOST_ACTIONS:
-        dreams.append((replace(layout, stages=plain, schedule="gpipe"), "With all micro-batches in flight, the plan"))
+        ideals.append((replace(layout, stages=plain, schedule="gpipe"), "With all micro-batches in flight, the plan"))
     limits = []
-    for dream, subject in dreams:
-        over = excess(setting.machines, layout_memory(setting, dream))
+    for ideal, subject in ideals:
+        over = excess(setting.machines, layout_memory(setting, ideal))
         if (
             over
-            and problem.allows(dream)
-            and (step_s := SimulatedStep(setting, dream).step_s) < step.step_s * (1 - NOTABLE)
+            and problem.allows(ideal)
+            and (step_s := SimulatedStep(setting, ideal).step_s) < step.step_s * (1 - NOTABLE)
         ):
             name, (needed, offered) = max(over.items(), key=lambda item: item[1][0] - item[1][1])
             text = (
                 f"{subject} would take {format_seconds(step_s)}, not {format_seconds(step.step_s)}, "
                 f"but {name} would need {format_bytes(needed)} and offers {format_bytes(offered)}."
             )
-            short = tuple(other for other in dream.devices if other in over or setting.machines[other].pool in over)
+            short = tuple(other for other in ideal.devices if other in over or setting.machines[other].pool in over)
             limits.append((needed / max(offered, 1), Limit(kind="memory", devices=short, text=text)))
     return min(limits, key=lambda pair: pair[0])[1] if limits else None

@@ -20,13 +20,13 @@ PARTS = (0.03, 0.15)
 Cells = tuple[Ints, ...]
 
 
-class Probes:
+class PerturbedPrices:
     def __init__(self, relaxation: Relaxation, prices: Prices, distances: Distances, deadline: float) -> None:
-        fleet, size = relaxation.graph.problem.fleet, np.abs(prices.unit)
-        dearest = sorted((fleet.speeds == speed for speed in np.unique(fleet.speeds)), key=lambda s: -size[s].max())
+        classes, size = relaxation.graph.problem.classes, np.abs(prices.unit)
+        dearest = sorted((classes.speeds == speed for speed in np.unique(classes.speeds)), key=lambda s: -size[s].max())
         steps = [alike * part * (size + 0.1 * size.max()) for alike in dearest[:MOST_SPEEDS] for part in PARTS]
         changes = [change for step in steps for change in (step, -np.minimum(step, size)) if change.any()]
-        self._counts, self._unit = fleet.counts, np.zeros((len(fleet.counts), len(changes)))
+        self._counts, self._unit = classes.counts, np.zeros((len(classes.counts), len(changes)))
         self._ending = np.zeros((*distances.ending.shape, len(changes)), dtype=np.float32)
         self._before = np.zeros((*distances.before.shape, len(changes)), dtype=np.float32)
         for at, change in enumerate(changes):
