@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import difflib
 import math
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -19,6 +18,7 @@ from planner.errors import ConfigError, InfeasibleError
 from planner.schedule.topology import Floats, Ints
 from planner.solve.device_classes import DeviceClasses
 from planner.spec.cluster import Cluster
+from planner.spec.mistakes import suggest
 from planner.spec.options import Options
 from planner.spec.plan import PlannedStage
 from planner.spec.profile import Profile
@@ -55,7 +55,7 @@ class Problem:
         for option, named in (("exclude", options.exclude), ("pin", options.pin.values())):
             for name in named:
                 if name not in names:
-                    raise ConfigError(f"{option} names the unknown device {name!r}. {_suggest(name, names)}")
+                    raise ConfigError(f"{option} names the unknown device {name!r}. {suggest(name, names)}")
         if not profile.layers:
             raise ConfigError("The profile has no layers. Make it with a model: `planner profile model.py`.")
         kept = tuple(name for name in names if name not in options.exclude)
@@ -74,9 +74,7 @@ class Problem:
             else:
                 layers = [at for at, name in enumerate(names) if name == key or name.startswith(f"{key}.")]
             if not layers:
-                raise ConfigError(
-                    f"pin names {key!r}, which is none of the {len(names)} layers. {_suggest(key, names)}"
-                )
+                raise ConfigError(f"pin names {key!r}, which is none of the {len(names)} layers. {suggest(key, names)}")
             for layer in layers:
                 if pins.setdefault(layer, device) != device:
                     raise ConfigError(f"Layer {names[layer]} is pinned to {pins[layer]} and {device}. Remove one pin.")
@@ -288,11 +286,3 @@ class Problem:
         replicas = "replicas (sharing micro-batches by speed), " * (self.largest > 1)
         text = f"every choice of devices, order, cuts, {replicas}recomputation and schedule that the options allow"
         return f"{text}, at micro-batch {sizes}" + (f"; restricted to: {'; '.join(limits)}" if limits else "")
-
-
-def _suggest(name: str, known: Iterable[str]) -> str:
-    known = list(known)
-    close = difflib.get_close_matches(name, known, n=1)
-    return (
-        f"Did you mean {close[0]!r}?" if close else f"Use one of: {', '.join(known[:8])}{', ...' * (len(known) > 8)}."
-    )

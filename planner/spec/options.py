@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PositiveFloat, ValidationError
@@ -10,6 +9,7 @@ from pydantic import BeforeValidator, Field, PositiveFloat, ValidationError
 from planner.errors import ConfigError
 from planner.spec.compression import Compression
 from planner.spec.files import Record
+from planner.spec.mistakes import suggest
 
 
 def _not_a_flag(value: object) -> object:
@@ -76,9 +76,7 @@ class Options(Record):
         """Check keyword arguments. One that is None takes its default."""
         for name in options:
             if name not in cls.model_fields:
-                close = difflib.get_close_matches(name, cls.model_fields, n=1)
-                remedy = f"Did you mean {close[0]!r}?" if close else f"Use one of: {', '.join(cls.model_fields)}."
-                raise ConfigError(f"There is no option {name!r}. {remedy}")
+                raise ConfigError(f"There is no option {name!r}. {suggest(name, cls.model_fields)}")
         try:
             return cls(**{name: value for name, value in options.items() if value is not None})
         except ValidationError as error:
