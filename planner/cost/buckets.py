@@ -21,6 +21,7 @@ class GradientRun(NamedTuple):
 
 
 def gradient_runs(setting: Setting, layout: Layout) -> list[GradientRun]:
+    """List the gradients that must be summed, in the order in which the backward yields them."""
     profile, stages = setting.profile, layout.stages
     if profile.mode == "inference" or not (profile.shared_weights or any(len(s.devices) > 1 for s in stages)):
         return []

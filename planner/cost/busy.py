@@ -42,6 +42,7 @@ def busy_s(plan: Plan, timeline: Timeline) -> dict[Part, float]:
 
 
 def spans_by_device(timeline: Timeline, kinds: tuple[str, ...]) -> dict[str, Spans]:
+    """The stretches of time that each device spends on events of these kinds."""
     spans = defaultdict(list)
     for event in timeline.events:
         if event.kind in kinds:
@@ -59,10 +60,12 @@ def transfer_spans(timeline: Timeline) -> dict[tuple[str, str | None], Spans]:
 
 
 def length(spans: Spans) -> float:
+    """The total time of the spans."""
     return sum(end - start for start, end in spans)
 
 
 def merged(spans: Spans) -> Spans:
+    """Sort spans, and join those that overlap or touch."""
     merged: Spans = []
     for start, end in sorted(spans):
         if merged and start <= merged[-1][1]:

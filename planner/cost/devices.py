@@ -12,6 +12,8 @@ from planner.spec.profile import MeasuredDevice, Profile
 
 @dataclass(frozen=True)
 class Machine:
+    """A device with its kind, host and memory settled."""
+
     name: str
     kind: str
     host: str
@@ -50,6 +52,7 @@ def resolve_devices(profile: Profile, cluster: Cluster, names: tuple[str, ...] |
 
 
 def host_of(device: DeviceSpec, found: MeasuredDevice | None) -> str:
+    """Name the device's host: the one given, that of its address, the one measured, or one of its own."""
     if device.host is not None:
         return device.host
     if device.endpoint is not None:

@@ -17,12 +17,15 @@ from planner.spec.profile import Profile
 
 @dataclass(frozen=True)
 class Layout:
+    """The choices of a plan: its stages, micro-batch size and schedule."""
+
     stages: tuple[PlannedStage, ...]
     microbatch_size: int
     schedule: Literal["1f1b", "gpipe"] = "1f1b"
 
     @classmethod
     def of(cls, plan: Plan) -> Layout:
+        """Take the choices out of a plan."""
         return cls(plan.stages, plan.microbatch_size, plan.schedule)
 
     @property

@@ -22,7 +22,7 @@ _COPYING_S = 5e-10
 
 
 class Network:
-    """Matrices `[source, target]` over the cluster's devices, with the driver last.
+    """The figures of every link, as matrices `[source, target]` over the cluster's devices, with the driver last.
 
     A pair that cannot connect has infinite latency. A pair with no figure has a `byte_s` of NaN.
     """
@@ -97,6 +97,7 @@ class Network:
             )
 
     def lookup(self, source: str, target: str) -> tuple[float, float] | None:
+        """Return a link's latency and bandwidth; None if it is broken or unknown."""
         pair = self.index[source], self.index[target]
         if np.isinf(self.latency_s[pair]) or np.isnan(self.byte_s[pair]):
             return None

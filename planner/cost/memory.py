@@ -20,7 +20,7 @@ from planner.spec.profile import Profile
 
 
 class Footprint(NamedTuple):
-    """A device's peak is `fixed + in flight * each`, for each range."""
+    """A device's memory for each range of layers. Its peak is `fixed + in flight * each`."""
 
     fixed_bytes: Floats
     each_bytes: Floats
@@ -56,6 +56,7 @@ def held_microbatches(setting: Setting, layout: Layout) -> list[list[int]]:
 
 
 def layout_memory(setting: Setting, layout: Layout) -> dict[str, int]:
+    """The peak bytes of each device of a layout."""
     count, size = split_batch(setting.profile, layout.microbatch_size)
     ranges, held = setting.ranges(layout), held_microbatches(setting, layout)
     sizes = windows(layout.stages, layout.schedule, count, setting.profile.mode)
@@ -91,6 +92,7 @@ def thrifty(plan: Plan) -> Plan:
 
 
 def excess(machines: Mapping[str, Machine], memory: Mapping[str, int]) -> dict[str, tuple[int, int]]:
+    """The bytes needed and offered, for each device or pool that is too small for `memory`."""
     over = {}
     pools: dict[str, list[Machine]] = {}
     for name, needed in memory.items():

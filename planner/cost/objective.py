@@ -24,6 +24,8 @@ from planner.spec.options import Objective
 
 
 class Terms(NamedTuple):
+    """The three terms of the formula, for each range of layers."""
+
     fill_s: Floats
     steady_s: Floats
     tail_s: Floats
@@ -52,6 +54,7 @@ class Team:
 
     @classmethod
     def of(cls, devices: tuple[str, ...], shares: tuple[float, ...], count: int) -> Team:
+        """Deal `count` micro-batches to the devices by their shares."""
         dealt = deal(shares, count)
         return cls(devices, shares, dealt, np.bincount(dealt, minlength=len(devices)).tolist())
 
@@ -68,6 +71,7 @@ class Formula:
         self.passes = 1 if setting.profile.mode == "inference" else 2
 
     def stage(self, team: Team, ranges: Ranges, recompute: bool) -> Terms:
+        """The terms of a stage on this team, for each range of layers."""
         net, zero = self.network, np.zeros(len(ranges.start))
         members = [net.index[name] for name in team.devices]
         fill, busy, backward, optimizer = zero, zero, zero, zero
@@ -130,7 +134,7 @@ class Formula:
         return np.maximum(np.maximum(whole_s - backward_s, last_s), nbytes * self.network.reduction_cpu_s(members))
 
     def wires(self, sources: Sequence[int], targets: Sequence[int]) -> Wires:
-        """Matrices for each pair of these devices."""
+        """The figures of the links from each source to each target, as matrices."""
         net, there, back = self.network, np.ix_(sources, targets), np.ix_(targets, sources)
         latency_s, byte_s = net.latency_s[there], net.byte_s[there]
         if self.passes == 1:
@@ -176,7 +180,7 @@ class Formula:
         return dict(spans)
 
     def tie_s(self, wires: Wires, nbytes: int) -> Floats:
-        """The sum of a tied weight's gradient. It waits for the earlier stage's last backward, so it adds to fill."""
+        """The time to sum a tied weight's gradient. It follows the earlier stage's backward, so it adds to fill."""
         if self.bottleneck:
             return np.where(np.isinf(wires.trip_latency_s), np.inf, 0)
         return -(-nbytes // BUCKET_BYTES) * wires.trip_latency_s + nbytes * wires.sum_byte_s

@@ -56,14 +56,14 @@ class Tables:
         self._work: dict[tuple[str, int], Floats] = {}
 
     def work(self, kind: str, size: int) -> Floats:
-        """A column for each layer, and rows as in `RangeWork`. The last row repeats the time of a call."""
+        """A kind's figures: a column for each layer, rows as in `RangeWork`, and a last row with the time of a call."""
         if (kind, size) not in self._work:
             self._work[kind, size] = _interpolate(self.profile, kind, size)
         return self._work[kind, size]
 
 
 class Ranges:
-    """Each attribute has one value for each half-open range `[start, end)`. Activation sizes are for one sample."""
+    """Sums over half-open ranges `[start, end)` of layers, one value for each. Activations are for one sample."""
 
     def __init__(self, tables: Tables, start: ArrayLike, end: ArrayLike) -> None:
         self.tables, self.profile = tables, tables.profile
@@ -120,6 +120,7 @@ class Ranges:
         return np.maximum.reduceat(np.append(values, 0), bounds)[::2]
 
     def work(self, kind: str, size: int) -> RangeWork:
+        """The times and temporary memory of each range, on this kind at this micro-batch size."""
         if (kind, size) not in self._work:
             forward, backward, optimizer, temporary, unfit, weight, call = self.tables.work(kind, size)
             optimizer_s = self._sum(optimizer)

@@ -68,6 +68,7 @@ def fingerprint(plan: Plan) -> str:
 
 
 def predict(setting: Setting, layout: Layout, step: SimulatedStep) -> Predicted:
+    """Gather the times and memory that a plan stores from its simulated step."""
     count, size = split_batch(setting.profile, layout.microbatch_size)
     ranges, net, held = setting.ranges(layout), setting.network, held_microbatches(setting, layout)
     costs = []

@@ -22,7 +22,10 @@ class Breakdown:
 
 
 def breakdown(timeline: Timeline, devices: Iterable[str]) -> dict[str, Breakdown]:
-    """An idle device waits for a link while a tensor travels to it, or from it to a device that is idle too."""
+    """Divide each device's step into computing and the reasons for waiting.
+
+    An idle device waits for a link while a tensor travels to it, or from it to a device that is idle too.
+    """
     computing = spans_by_device(timeline, COMPUTE)
     syncing = spans_by_device(timeline, ("sync",))
     carrying: dict[str | None, Spans] = defaultdict(list)

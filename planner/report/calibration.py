@@ -21,6 +21,8 @@ DRIVER = Part("driver")
 
 @dataclass(frozen=True)
 class Calibration:
+    """A plan, with the slowdowns that make its simulation match a measured step."""
+
     plan: Plan
     profiled: Scenario
     slowdowns: dict[Part, float]
@@ -30,6 +32,7 @@ class Calibration:
     """The measured time of the pipeline over the time that is simulated with the slowdowns."""
 
     def scenario(self) -> Scenario:
+        """The profile and cluster with the slowdowns applied."""
         devices = {part.devices[0]: factor for part, factor in self.slowdowns.items() if part.kind == "device"}
         links = {
             frozenset(pair): factor
@@ -39,11 +42,12 @@ class Calibration:
         return self.profiled.with_slowdowns(devices).with_link_slowdowns(links)
 
     def restoring(self, part: Part) -> Calibration:
-        """The same, with one part as it was profiled."""
+        """Copy the calibration with one part as it was profiled."""
         slowdowns = {other: factor for other, factor in self.slowdowns.items() if other != part}
         return replace(self, slowdowns=slowdowns, driver_s=0 if part == DRIVER else self.driver_s)
 
     def simulate(self) -> Timeline:
+        """Play the plan's step with the slowdowns."""
         return simulate(self.scenario().holding(self.plan))
 
     def real_s(self, simulated_s: float) -> float:
@@ -52,6 +56,7 @@ class Calibration:
 
 
 def calibrate(plan: Plan, measured: Timeline | None) -> Calibration:
+    """Fit the slowdowns to a measured step of this plan. Without one, there are none."""
     fit = Calibration(plan, Scenario.of(plan.profile, plan.cluster, set(plan.options.exclude) - set(plan.devices)), {})
     if measured is None:
         return fit

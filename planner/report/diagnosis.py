@@ -21,6 +21,8 @@ _BUSY = 0.7
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """A plan's predicted and measured step, with its bottleneck and the sentences that explain it."""
+
     plan: Plan
     predicted: Timeline
     measured: Timeline | None
@@ -38,6 +40,7 @@ class Diagnosis:
 
 
 def diagnose(plan: Plan, measured: Timeline | None = None) -> Diagnosis:
+    """Find the bottleneck of the measured step, or of the predicted one if there is none."""
     predicted, fit = simulate(plan), calibrate(plan, measured)
     step = measured or predicted
     busy = busy_s(plan, step)
@@ -66,6 +69,7 @@ def diagnose(plan: Plan, measured: Timeline | None = None) -> Diagnosis:
 
 
 def describe(part: Part) -> str:
+    """Name a part within a sentence, as in `the link between desk and orin`."""
     if part.kind == "link":
         return f"the {'link between' if len(part.devices) == 2 else 'network among'} {listed(part.devices)}"
     return f"the device {listed(part.devices)}" if part.kind == "device" else "the data loader"

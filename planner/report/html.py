@@ -23,7 +23,7 @@ _MOST_DEVICES = 32
 
 
 def report_page(diagnosis: Diagnosis, suggestions: Sequence[Suggestion] | None = None) -> str:
-    """The whole report. `suggestions` is None where none were sought."""
+    """Render the whole report. `suggestions` is None where none were sought."""
     plan = diagnosis.plan
     return _page(
         f"{plan.profile.name}: training plan",
@@ -39,7 +39,7 @@ def report_page(diagnosis: Diagnosis, suggestions: Sequence[Suggestion] | None =
 
 
 def plan_fragment(plan: Plan) -> str:
-    """A plan for a notebook. Its styles apply only within it."""
+    """Render a plan for a notebook. Its styles apply only within it."""
     diagnosis = diagnose(plan)
     header = _header(plan.profile.name, wording.overview(plan), wording.is_estimated(plan.profile))
     lead = tag("section", "lead", tag("p", "", " ".join(diagnosis.sentences)))
@@ -49,6 +49,7 @@ def plan_fragment(plan: Plan) -> str:
 
 
 def sweep_page(sweep: Sweep) -> str:
+    """Render the speed and the best plan of each case of a sweep."""
     best = max(point.samples_per_s for point in sweep.points)
     bars = [
         _bar(

@@ -19,10 +19,12 @@ def tag(name: str, css: str = "", *content: Content, **attributes: str | float) 
 
 
 def render(element: Element) -> str:
+    """Write an element as HTML, with its text escaped."""
     return tostring(element, encoding="unicode", method="html")
 
 
 def picture(label: str, width: float, height: float, *content: Content) -> Element:
+    """An SVG element of this size, with a label for screen readers."""
     return tag("svg", "", *content, viewBox=f"0 0 {width:g} {height:g}", role="img", aria_label=label)
 
 

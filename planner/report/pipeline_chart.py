@@ -21,11 +21,12 @@ _MOST_UNUSED = 15
 
 
 def colour(stage: int) -> str:
+    """The CSS class of a stage's colour."""
     return f"stage{stage % _COLOURS}"
 
 
 def cluster_chart(diagnosis: Diagnosis) -> Element:
-    """Stages run left to right, then back on the next row, so that neighbours always touch."""
+    """Draw the stages on their devices: left to right, then back on the next row, so that neighbours touch."""
     plan = diagnosis.plan
     columns = min(_COLUMNS, len(plan.stages))
     pitch = min(360, (WIDTH - _CARD_WIDTH - 20) / max(1, columns - 1))
@@ -123,7 +124,7 @@ def _link(diagnosis: Diagnosis, index: int, previous: tuple[float, float, float]
 
 
 def layer_chart(diagnosis: Diagnosis) -> Element:
-    """A column for each layer, as tall as its time on the first device, so that heights compare."""
+    """Draw a column for each layer, as tall as its time on the first device, so that heights compare."""
     plan, height = diagnosis.plan, 90
     kind = diagnosis.calibration.profiled.machines[plan.devices[0]].kind
     work = Setting(plan.profile, plan.cluster, plan.devices).tables.work(kind, plan.microbatch_size)

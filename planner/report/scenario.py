@@ -17,12 +17,14 @@ from planner.spec.profile import Profile
 
 @dataclass(frozen=True)
 class Scenario:
+    """A profile and a cluster, from which changed copies are made."""
+
     profile: Profile
     cluster: Cluster
 
     @classmethod
     def of(cls, profile: Profile, cluster: Cluster, exclude: Collection[str] = ()) -> Scenario:
-        """Name each device's kind, which could no longer be inferred once there are more kinds."""
+        """Make a scenario that names each device's kind, which could not be inferred once there are more kinds."""
         cluster = cluster.without(*exclude)
         machines = resolve_devices(profile, cluster)
         devices = tuple(device.model_copy(update={"kind": machines[device.name].kind}) for device in cluster.devices)
@@ -46,7 +48,7 @@ class Scenario:
         return min((sum(timing.forward_s) + sum(timing.backward_s)) / timing.microbatch_size for timing in timings)
 
     def with_slowdowns(self, factors: dict[str, float]) -> Scenario:
-        """Each named device takes its factor times as long."""
+        """Make each named device take its factor times as long."""
         timings, devices = list(self.profile.timings), []
         for device in self.cluster.devices:
             if device.name in factors:
@@ -59,7 +61,7 @@ class Scenario:
         return self._with({"timings": tuple(timings)}, {"devices": tuple(devices)})
 
     def with_link_slowdowns(self, factors: dict[frozenset[str], float]) -> Scenario:
-        """The bandwidth of each pair is divided by its factor."""
+        """Divide the bandwidth of each pair by its factor."""
         links = {frozenset(link.between): link for link in self.cluster.links}
         for pair, factor in factors.items():
             one, other = sorted(pair)
@@ -89,7 +91,7 @@ class Scenario:
         return self._with({"links": measured}, given)
 
     def with_link_speed(self, speed: LinkSpeed) -> Scenario:
-        """Every link at one bandwidth. Latencies stay, unless the speed has one."""
+        """Set every link to one bandwidth. Latencies stay, unless the speed has one."""
         bandwidth, latency_s = speed.bandwidth_bytes_per_s, speed.latency_s
         given = self.cluster.default_link
         default = speed.model_copy(update={"latency_s": given.latency_s}) if given and latency_s is None else speed
@@ -98,6 +100,7 @@ class Scenario:
         return scenario.with_each_link("latency_s", lambda present: present if latency_s is None else latency_s)
 
     def with_memory(self, factor: int) -> Scenario:
+        """Multiply each device's cap and free memory by the factor."""
         measured = tuple(
             device.model_copy(
                 update={"free_memory_bytes": device.free_memory_bytes and device.free_memory_bytes * factor}
@@ -111,13 +114,15 @@ class Scenario:
         return self._with({"devices": measured}, {"devices": devices})
 
     def with_batch_size(self, batch_size: int) -> Scenario:
+        """Change the size of the batch."""
         return self._with({"batch_size": batch_size}, {})
 
     def without(self, *names: str) -> Scenario:
+        """Remove these devices and their links."""
         return Scenario(self.profile, self.cluster.without(*names))
 
     def with_copy(self, name: str) -> Scenario:
-        """One more machine like the named device, with the same links. The two are linked as it is to its nearest."""
+        """Add a machine like the named device, with the same links. The two are linked as it is to its nearest."""
         original, machine, network = self.cluster.device(name), self.machines[name], self.network
         taken = {*self.machines, *(device.name for device in self.profile.devices)}
         new = next(new for index in range(1, len(taken) + 2) if (new := f"{name[:90]}+{index}") not in taken)

@@ -33,6 +33,8 @@ _REMEDIES = {
 
 @dataclass(frozen=True)
 class Suggestion:
+    """A change in words, with the step time that it is expected to give."""
+
     text: str
     step_s: float
     gain: float
@@ -52,7 +54,7 @@ class _Change(NamedTuple):
 def suggest(
     diagnosis: Diagnosis, time_limit_s: float = 3, progress: Callable[[str, int, int], None] | None = None
 ) -> list[Suggestion]:
-    """Changes that relieve the bottleneck come first, and then the others by their gain."""
+    """Solve again for each change, and list those that gain: what relieves the bottleneck first, then by gain."""
     plan, ranked = diagnosis.plan, []
     changes, free_gain = list(_changes(diagnosis)), 1.0
     for index, change in enumerate(changes):

@@ -18,6 +18,8 @@ from planner.spec.units import format_bandwidth
 
 @dataclass(frozen=True)
 class Point:
+    """One case of a sweep, with its best plan."""
+
     label: str
     plan: Plan | None
     reason: str | None = None
@@ -30,6 +32,8 @@ class Point:
 
 @dataclass(frozen=True)
 class Sweep:
+    """The cases of a model in which one thing is varied."""
+
     name: str
     varied: str
     estimated: bool
@@ -37,11 +41,12 @@ class Sweep:
 
 
 def at_speeds(scenario: Scenario, speeds: Sequence[LinkSpeed]) -> list[tuple[str, Scenario]]:
+    """Make a labelled case for each speed, with every link at that speed."""
     return [(s.kind or format_bandwidth(s.bandwidth_bytes_per_s or 0), scenario.with_link_speed(s)) for s in speeds]
 
 
 def at_counts(scenario: Scenario, counts: Sequence[int], like: str | None) -> list[tuple[str, Scenario]]:
-    """The cluster's first devices, and beyond its size copies: of the device `like`, or of each in turn."""
+    """Make a labelled case for each count: the first devices, then copies of the device `like` or of each in turn."""
     names = list(scenario.machines)
     if like is not None:
         like = scenario.cluster.named(like)[0]
@@ -56,6 +61,7 @@ def solve_each(
     options: dict[str, Any],
     progress: Callable[[str, int, int], None],
 ) -> Sweep:
+    """Find the best plan of each case, or the reason why none fits."""
     points: list[Point] = []
     for index, (label, case) in enumerate(cases):
         progress("Solving each case", index, len(cases))

@@ -24,6 +24,7 @@ _MOST_ROWS = 24
 
 
 def profile_view(profile: Profile) -> Group:
+    """Show a profile's timings, its devices and its slowest links."""
     parts: list[RenderableType] = []
     if profile.layers:
         weights = sum(layer.parameter_bytes for layer in profile.layers)
@@ -66,6 +67,7 @@ def profile_view(profile: Profile) -> Group:
 
 
 def plan_view(plan: Plan, *, with_limit: bool = True) -> Group:
+    """Show a plan's stages, step time, bound and baselines."""
     parts: list[RenderableType] = [_title(plan.profile.name, wording.overview(plan))]
     if wording.is_estimated(plan.profile):
         parts.append(Text(wording.ESTIMATED, style="yellow"))
@@ -83,6 +85,7 @@ def plan_view(plan: Plan, *, with_limit: bool = True) -> Group:
 
 
 def diagnosis_view(diagnosis: Diagnosis, suggestions: Sequence[Suggestion] = ()) -> Group:
+    """Show the bottleneck, where each device's step goes, and what would help."""
     rows = [
         (name, *(f"{getattr(part, key) / (diagnosis.step_s or 1):.0%}" for key in wording.PARTS))
         for name, part in list(diagnosis.breakdown.items())[:_MOST_ROWS]
@@ -99,6 +102,7 @@ def diagnosis_view(diagnosis: Diagnosis, suggestions: Sequence[Suggestion] = ())
 
 
 def run_view(diagnosis: Diagnosis, median_s: float, steps: int) -> Group:
+    """Show a run's median step against the prediction, and its diagnosis."""
     predicted_s = diagnosis.plan.predicted.step_s
     times = (
         f"Step time: {wording.time_word(diagnosis.plan).lower()} {format_seconds(predicted_s)}, "
@@ -109,6 +113,7 @@ def run_view(diagnosis: Diagnosis, median_s: float, steps: int) -> Group:
 
 
 def sweep_view(sweep: Sweep) -> Group:
+    """Show the best plan and the speed of each case of a sweep."""
     best = max(point.samples_per_s for point in sweep.points) or 1
     rows = [
         (

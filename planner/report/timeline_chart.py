@@ -25,7 +25,7 @@ _LEFT, _RIGHT = 120, 24
 
 
 def timeline_chart(timeline: Timeline, devices: Sequence[str], span_s: float) -> Element:
-    """`span_s` fills the width, so that two charts can share a scale."""
+    """Draw a row of events for each device. `span_s` fills the width, so that two charts can share a scale."""
     pitch = 34 if len(devices) <= 6 else 20
     thick, bottom = pitch * 0.62, len(devices) * pitch
     scale = (WIDTH - _LEFT - _RIGHT) / (span_s or 1)

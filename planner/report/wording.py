@@ -31,23 +31,28 @@ class Rival(NamedTuple):
 
 
 def is_estimated(profile: Profile) -> bool:
+    """Whether the profile's times were computed and not measured."""
     return "estimated" in profile.provenance
 
 
 def time_word(plan: Plan) -> str:
+    """The word for the plan's times: `Estimated` or `Predicted`."""
     return "Estimated" if is_estimated(plan.profile) else "Predicted"
 
 
 def listed(names: Sequence[str], most: int = 4) -> str:
+    """Join names as in `a, b and c`. Beyond `most`, the rest are counted."""
     shown = list(names) if len(names) <= most else [*names[: most - 1], f"{len(names) - most + 1} more"]
     return f"{', '.join(shown[:-1])} and {shown[-1]}" if len(shown) > 1 else "".join(shown)
 
 
 def counted(count: int, noun: str) -> str:
+    """Write a count with its noun, as in `2 micro-batches`."""
     return f"{count} {noun}" + ("" if count == 1 else "es" if noun.endswith("ch") else "s")
 
 
 def overview(plan: Plan) -> str:
+    """Sum up the plan's stages, devices, micro-batches and schedule in one line."""
     microbatches = -(-plan.profile.batch_size // plan.microbatch_size)
     devices = counted(len(plan.cluster.devices), "device")
     if len(plan.devices) < len(plan.cluster.devices):
@@ -60,19 +65,21 @@ def overview(plan: Plan) -> str:
 
 
 def layer_names(plan: Plan, stage: PlannedStage) -> str:
+    """Name the stage's first and last layer."""
     start, end = stage.layers
     first, last = plan.profile.layers[start].name, plan.profile.layers[end - 1].name
     return first if end - start == 1 else f"{first} to {last}"
 
 
 def memory_of(plan: Plan, device: str) -> str:
+    """Write a device's predicted peak, and what it offers if that is known."""
     used = format_bytes(plan.predicted.memory_bytes.get(device, 0))
     offered = plan.predicted.offered_bytes.get(device)
     return used if offered is None else f"{used} of {format_bytes(offered)}"
 
 
 def overflows(plan: Plan) -> list[str]:
-    """A plan that was edited by hand need not fit."""
+    """Give a sentence for each of the first few devices that lack memory, as in a plan that was edited by hand."""
     over = [
         name for name, cap in plan.predicted.offered_bytes.items() if plan.predicted.memory_bytes.get(name, 0) > cap
     ]
@@ -81,6 +88,7 @@ def overflows(plan: Plan) -> list[str]:
 
 
 def memory_warnings(plan: Plan) -> list[str]:
+    """Give the `overflows`, and a warning for the devices whose memory is not known."""
     unknown = [name for name in plan.devices if name not in plan.predicted.offered_bytes]
     if not unknown:
         return overflows(plan)
@@ -109,6 +117,7 @@ def stage_rows(plan: Plan) -> list[tuple[str, ...]]:
 
 
 def limit_text(limit: Limit, article: str = "The") -> str:
+    """Say what the bottleneck is. `article` opens the sentence."""
     opening = {
         "device": "a device:",
         "link": "the network.",
@@ -120,6 +129,7 @@ def limit_text(limit: Limit, article: str = "The") -> str:
 
 
 def proof(plan: Plan) -> str:
+    """Say how the search ended, what its bound is, and what that covers."""
     solver = plan.solver
     how = {
         "optimal": "proved optimal",
@@ -140,6 +150,7 @@ def proof(plan: Plan) -> str:
 
 
 def rivals(plan: Plan) -> list[Rival]:
+    """Compare the plan with each of its baselines."""
     rows = []
     for baseline in plan.explanation.baselines if plan.explanation else ():
         name = baseline.name.capitalize()

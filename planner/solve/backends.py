@@ -25,12 +25,16 @@ _PULP_SOLVERS = {
 
 
 class Variable(NamedTuple):
+    """A column of a model: binary, or continuous from `lower` up."""
+
     cost: float
     binary: bool
     lower: float
 
 
 class Row(NamedTuple):
+    """A constraint: the variables' coefficients, and the limits of their sum."""
+
     terms: dict[int, float]
     lower: float
     upper: float
@@ -38,21 +42,25 @@ class Row(NamedTuple):
 
 @dataclass
 class Model:
-    """Minimise the variables' cost, with each row's sum within its limits."""
+    """A linear model that minimises the variables' cost, with each row's sum within its limits."""
 
     variables: list[Variable] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)
     hint: dict[int, float] = field(default_factory=dict)
 
     def variable(self, cost: float, *, binary: bool = False, lower: float = 0.0) -> int:
+        """Add a variable and return its index."""
         self.variables.append(Variable(float(cost), binary, float(lower)))
         return len(self.variables) - 1
 
     def require(self, terms: dict[int, float], lower: float = -math.inf, upper: float = math.inf) -> None:
+        """Add a row. It is an equation, or has only one finite limit."""
         self.rows.append(Row({key: float(value) for key, value in terms.items() if value}, float(lower), float(upper)))
 
 
 class Solution(NamedTuple):
+    """The best values that a solver found, if any, and its lower bound."""
+
     values: list[float] | None
     bound: float
     """Infinite if the model has no solution."""
@@ -60,11 +68,13 @@ class Solution(NamedTuple):
 
 
 def check_backend(backend: Backend) -> None:
+    """Raise `ConfigError` if the solver is not installed."""
     if backend != "ortools":
         _pulp_solver(backend, 1.0)
 
 
 def solve_model(model: Model, backend: Backend, seconds: float) -> Solution:
+    """Minimise the model with that solver, for at most `seconds`."""
     return _with_ortools(model, seconds) if backend == "ortools" else _with_pulp(model, backend, seconds)
 
 
@@ -158,6 +168,7 @@ class GrowingProgram:
         self._variables: list[Any] = []
 
     def add(self, cost: float, entries: Floats, lower: float = 0.0) -> None:
+        """Add a column, with one entry for each row."""
         variable = self._solver.NumVar(float(lower), math.inf, "")
         self._solver.Objective().SetCoefficient(variable, float(cost))
         for row in np.flatnonzero(np.abs(entries) > 1e-10):
@@ -165,7 +176,7 @@ class GrowingProgram:
         self._variables.append(variable)
 
     def solve(self) -> tuple[float, Floats, Floats] | None:
-        """The optimum, the values and the duals; None after numerical trouble."""
+        """Return the optimum, the values and the duals; None after numerical trouble."""
         if self._solver.Solve() != self._solver.OPTIMAL:
             return None
         values = np.array([variable.solution_value() for variable in self._variables])

@@ -39,7 +39,7 @@ class Attempt(NamedTuple):
 
 
 def baseline_trials(problem: Problem) -> dict[BaselineName, list[Attempt]]:
-    """Each at every micro-batch size, with no deeper warm-up, and recomputing only where it must."""
+    """Lay out each baseline at every micro-batch size, with the usual warm-up, recomputing only where it must."""
     layers, machines = len(problem.profile.layers), problem.setting.machines
     chain = [(name,) for name in problem.devices[:layers]]
     memory = np.array([machines[name].memory_bytes for (name,) in chain], dtype=float)
@@ -61,7 +61,7 @@ def baseline_trials(problem: Problem) -> dict[BaselineName, list[Attempt]]:
 def score_baseline(
     problem: Problem, name: BaselineName, trials: list[Attempt], plan_s: float, simulate: Callable[[Layout], float]
 ) -> Baseline:
-    """The fastest of the trials. `plan_s` is the value of the best plan."""
+    """Report the fastest of a baseline's trials, or why none runs. `plan_s` is the value of the best plan."""
     running = sorted(((t.value_s, t.layout) for t in trials if t.layout and not t.reason), key=lambda pair: pair[0])
     if not running:
         return Baseline(name=name, reason=min(trials, key=lambda trial: trial.short_bytes).reason)
@@ -85,7 +85,7 @@ def score_baseline(
 
 
 def actions(problem: Problem, layout: Layout) -> int:
-    """The size of a layout's simulation."""
+    """Count the forwards and backwards that simulating the layout plays."""
     return 2 * len(layout.stages) * split_batch(problem.profile, layout.microbatch_size)[0]
 
 
@@ -101,7 +101,7 @@ def divide(amounts: Floats, weights: Floats) -> list[int]:
 
 
 def attempt(problem: Problem, teams: Teams, cuts: Sequence[int], microbatch_size: int) -> Attempt:
-    """Lay these teams out between these cuts."""
+    """Lay these teams out between these cuts, and value the layout or say why it cannot run."""
     setting, stages = problem.setting, []
     for devices, start, end in zip(teams, cuts, cuts[1:], strict=False):
         team = problem.team(devices, microbatch_size)

@@ -40,11 +40,15 @@ WORTH_SPLITTING = 0.002
 
 
 class Candidate(NamedTuple):
+    """A layout that fits, with its value by the formula."""
+
     value_s: float
     layout: Layout
 
 
 class Found(NamedTuple):
+    """The best plans so far, a lower bound on all plans, and whether the two have met."""
+
     candidates: list[Candidate]
     """The best first."""
     bound_s: float
@@ -53,6 +57,8 @@ class Found(NamedTuple):
 
 @dataclass(frozen=True)
 class Region:
+    """A node of the branch and bound: one micro-batch size, one box, and the arcs that are left in it."""
+
     bound_s: float
     graph: StageGraph
     links: Links
@@ -64,6 +70,8 @@ class Region:
 
 
 class Search:
+    """A branch and bound that can be paused and resumed."""
+
     def __init__(self, problem: Problem, seeds: Iterable[Layout] = (), *, below_s: float = np.inf) -> None:
         """`seeds` are layouts that fit and keep to the options."""
         self.problem, self.deadline = problem, np.inf
@@ -79,6 +87,7 @@ class Search:
 
     @property
     def cutoff_s(self) -> float:
+        """The value that a plan must be below to count as better."""
         return self.best_s * (1 - GAP)
 
     def run(self, deadline: float, *, visits: float = np.inf, pause: float = np.inf, any_plan: bool = False) -> Found:

@@ -16,7 +16,7 @@ from planner.solve.warmup import with_windows
 
 
 def deferring(setting: Setting, layout: Layout) -> Iterator[list[Layout]]:
-    """Each list is one way, followed by its variants that need less memory.
+    """Yield ways to defer, each as a list: the layout, then its variants that need less memory.
 
     A stage is idle at the end for one backward of each stage before it, so it defers by about their number. It is
     idle at the start until its first gradient is back, which further forwards can fill. Slow links lengthen both.
@@ -33,7 +33,7 @@ def deferring(setting: Setting, layout: Layout) -> Iterator[list[Layout]]:
 
 
 def mirrored(problem: Problem, layout: Layout) -> Layout | None:
-    """The stages in the opposite order, each with about the same share of the work."""
+    """Reverse the stages, each keeping about its share of the work; None if one would be left empty."""
     kind = problem.setting.machines[layout.devices[0]].kind
     done_s = np.cumsum([0, *problem.setting.tables.work(kind, layout.microbatch_size)[:2].sum(axis=0)])
     stages = layout.stages[::-1]

@@ -20,7 +20,7 @@ Unit = tuple[str, ...]
 
 
 class DeviceClasses:
-    """Units of one class have the same kinds, memory and links, so a plan needs only their count."""
+    """The cluster as classes of units with the same kinds, memory and links, so a plan needs only their count."""
 
     def __init__(
         self,
@@ -103,16 +103,17 @@ class DeviceClasses:
         return first, last
 
     def between(self, matrix: Floats) -> Floats:
-        """From a figure for pairs of devices to the worst for two different units of each pair of classes."""
+        """Reduce a figure for pairs of devices to the worst for two different units of each pair of classes."""
         first, last = self.ends()
         return self.worst(matrix[np.ix_(np.concatenate(first), np.concatenate(last))])
 
     def worst(self, block: Floats) -> Floats:
+        """Reduce a matrix over the devices of one unit of each class to its largest entry for each pair of classes."""
         starts = np.cumsum(self.widths) - self.widths
         return np.maximum.reduceat(np.maximum.reduceat(block, starts, axis=0), starts, axis=1)
 
     def devices(self, group: Ints, taken: Ints | None = None) -> tuple[str, ...]:
-        """Devices for a group, past the units of each class that are `taken`."""
+        """Pick the devices for a group, past the units of each class that are `taken`."""
         return tuple(
             name
             for index in np.flatnonzero(group)
@@ -121,7 +122,7 @@ class DeviceClasses:
         )
 
     def groups(self, largest: int, most: int) -> tuple[Ints, bool]:
-        """`[group, class]` counts of units, of at most `largest` devices, and whether that is every such group."""
+        """List groups of at most `largest` devices as `[group, class]` counts, and say whether that is all of them."""
         found = list(islice(self._every_group((), largest), 1, max(most, len(self.counts)) + 2))
         complete = len(found) <= max(most, len(self.counts))
         if not complete:

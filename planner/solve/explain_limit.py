@@ -21,6 +21,7 @@ BUSY = 0.7
 
 
 def find_limit(problem: Problem, layout: Layout, step: SimulatedStep) -> Limit:
+    """Name what limits the simulated step: memory, a link, a device, the gradient sync or the bubble."""
     net, total_s = problem.setting.network, step.step_s or 1.0
     if memory := _memory_limit(problem, layout, step):
         return memory

@@ -21,7 +21,7 @@ PLACES = 4
 
 
 def explain_unused(problem: Problem, chosen: Scored, ranking: Ranking) -> tuple[dict[str, str], Scored]:
-    """A sentence for each device, and the fastest plan that was met while trying them."""
+    """Give a sentence for each unused device, and the fastest plan that was met while trying them."""
     used, usable = set(chosen.layout.devices), set(problem.devices)
     reasons: dict[str, str] = {}
     tried: dict[tuple[int | None, str], str] = {}

@@ -20,7 +20,7 @@ from planner.solve.problem import Problem
 
 
 class Arcs(NamedTuple):
-    """Columns of a table, sorted by end and then group. `start` and `end` count the problem's cuts."""
+    """The possible stages, as columns sorted by end and then group. `start` and `end` count the problem's cuts."""
 
     start: Ints
     end: Ints
@@ -36,6 +36,7 @@ class Arcs(NamedTuple):
     """`[arc, pool]`, apart from what is in flight."""
 
     def take(self, which: Ints) -> Arcs:
+        """Select rows."""
         return Arcs._make(column[which] for column in self)
 
 
@@ -54,6 +55,8 @@ Path = tuple[int, ...]
 
 
 class StageGraph:
+    """Every stage that fits at one micro-batch size, and the cost of each link between two groups."""
+
     def __init__(
         self, problem: Problem, microbatch_size: int, cutoff_s: float, deadline: float, *, periodic: bool = False
     ) -> None:
@@ -228,12 +231,13 @@ class StageGraph:
         return deepest, each, pool
 
     def pool_use(self, arcs: Ints, depth: Ints) -> Floats:
-        """`[arc, pool]`: bytes, at a depth that counts the arc's own devices."""
+        """The bytes that arcs take of each pool, `[arc, pool]`, at a depth that counts the arc's own devices."""
         table = self.arcs
         held = self.pool_held[table.group[arcs], np.where(table.end[arcs] == self.last, 0, depth)]
         return table.pool_bytes[arcs] + table.each_bytes[arcs, None] * held
 
     def layout(self, path: Path) -> Layout:
+        """Turn a path into stages on named devices."""
         problem, arcs = self.problem, self.arcs
         taken, stages = np.zeros(self.uses.shape[1], dtype=np.int64), []
         for arc in path:

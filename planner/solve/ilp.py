@@ -21,13 +21,15 @@ Coefficients = dict[int, float]
 
 
 class IlpResult(NamedTuple):
+    """The best path found, if any, and a lower bound on all plans made of the given arcs."""
+
     path: Path | None
     bound_s: float
     finished: bool
 
 
 def solve_ilp(graph: StageGraph, arcs: Ints, box: Box, scale_s: float, seconds: float, hint: Path = ()) -> IlpResult:
-    """The best plan made of these arcs. Nothing is learnt, at once, if the model would be too large."""
+    """Find the best plan made of these arcs. A model that would be too large is given up at once, with no bound."""
     flow = _ArcFlow(graph, arcs, box, scale_s or 1.0)
     if not flow.build():
         return IlpResult(None, -np.inf, False)

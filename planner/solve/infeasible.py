@@ -54,7 +54,7 @@ def check_layers(problem: Problem, deadline: float) -> None:
 
 
 def diagnose(problem: Problem, deadline: float, cause: str | None = None) -> InfeasibleError:
-    """Every remedy that the error names was checked by finding a plan with it."""
+    """Build the error that says why no plan fits. Each remedy that it names was checked by finding a plan with it."""
     remedies: list[str] = []
     more_memory: list[str] = []
     roomy = _any_plan(_with_memory(problem, math.inf), deadline)

@@ -26,7 +26,7 @@ KEPT = 12
 
 
 class Labels(NamedTuple):
-    """Columns of a table of partial plans."""
+    """Partial plans, as the columns of a table."""
 
     cut: Ints
     group: Ints
@@ -45,15 +45,18 @@ class Labels(NamedTuple):
     extra: Ints
     """Under a target period, the further micro-batches that the earliest stage has in flight."""
     owed_s: Floats
-    """Under a target period, the round trip to the earliest stage that has its layers, less the idle time it has left."""
+    """Under a target period, the round trip to the earliest stage that has its layers, less its spare idle time."""
     path: Ints
     bound_s: Floats
 
     def take(self, which: Ints | slice) -> Labels:
+        """Select rows."""
         return Labels._make(column[which] for column in self)
 
 
 class LabellingResult(NamedTuple):
+    """The whole plans that were found, each with its value."""
+
     plans: list[tuple[float, Path]]
     dropped_s: float
     """No plan that was missed is below this. It is infinite if the program was exact."""
@@ -62,6 +65,7 @@ class LabellingResult(NamedTuple):
 def run_labelling(
     relaxation: Relaxation, prices: Prices, distances: Distances, cutoff_s: float, width: int, deadline: float
 ) -> LabellingResult:
+    """Find plans below the cutoff, keeping at most `width` partial plans at each step."""
     # A target period leaves a plan so little room that it is easy to grow one which cannot be finished.
     perturbed = PerturbedPrices(relaxation, prices, distances, deadline) if relaxation.target else None
     return _Labelling(relaxation, prices, distances, perturbed, cutoff_s, width).run(deadline)

@@ -18,6 +18,8 @@ USUAL_IDLE = 0.1
 
 
 class TargetPeriod(NamedTuple):
+    """The time in which the pipeline is to finish each micro-batch."""
+
     steady_s: float
     """The steady term that no stage may exceed."""
     periods: float
@@ -28,7 +30,7 @@ class TargetPeriod(NamedTuple):
         return self.steady_s / self.periods
 
     def idle_s(self, steady_s: Floats, replicas: Ints, gaps: Floats) -> Floats:
-        """Negative where a slow replica, which gets one in `gaps` micro-batches, keeps its own for too long."""
+        """A stage's idle time in a period; negative where a replica that gets one micro-batch in `gaps` is too slow."""
         return (replicas * self.steady_s - gaps * steady_s) / self.periods
 
     def cover(self, owed_s: Floats, idle_s: Floats) -> tuple[Ints, Floats]:
@@ -40,7 +42,7 @@ class TargetPeriod(NamedTuple):
         return extra, idle_s - np.maximum(owed_s - extra * self.period_s, 0)
 
     def expected(self, owed_s: Floats) -> Ints:
-        """The further micro-batches of a stage whose idle time is not known yet."""
+        """Estimate the further micro-batches of a stage whose idle time is not known yet."""
         return self._periods_in(owed_s - USUAL_IDLE * self.period_s)
 
     def _periods_in(self, seconds: Floats) -> Ints:

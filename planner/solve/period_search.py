@@ -35,6 +35,7 @@ PRECISION = 0.005
 def search_periods(
     problem: Problem, candidates: Sequence[Candidate], ranking: Ranking, deadline: float
 ) -> list[Scored]:
+    """Simulate the best candidate and, if it waits for its links, plans that have the memory not to."""
     if not (candidates and problem.windowed and problem.options.objective == "step"):
         return []
     least_s, layout = candidates[0]

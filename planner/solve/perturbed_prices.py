@@ -21,6 +21,8 @@ Cells = tuple[Ints, ...]
 
 
 class PerturbedPrices:
+    """Shortest paths at several prices near the best ones, kept as differences from those at the best."""
+
     def __init__(self, relaxation: Relaxation, prices: Prices, distances: Distances, deadline: float) -> None:
         classes, size = relaxation.graph.problem.classes, np.abs(prices.unit)
         dearest = sorted((classes.speeds == speed for speed in np.unique(classes.speeds)), key=lambda s: -size[s].max())
@@ -41,6 +43,7 @@ class PerturbedPrices:
         return self._rise_s(self._ending[cells], used)
 
     def before_s(self, cells: Cells, used: Ints) -> Floats:
+        """The same as `ending_s`, at cells of `before`."""
         return self._rise_s(self._before[cells], used)
 
     def _rise_s(self, distances_s: np.ndarray, used: Ints) -> Floats:

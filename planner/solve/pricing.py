@@ -18,7 +18,7 @@ CLOSE = 5e-4
 
 
 class Column(NamedTuple):
-    """A path, which may use devices more than once."""
+    """A path as a column of the master program. It may use devices more than once."""
 
     fill_s: float
     steady_s: float
@@ -29,6 +29,8 @@ class Column(NamedTuple):
 
 
 class Priced(NamedTuple):
+    """The best prices that column generation found, with their shortest paths and the columns to start from next."""
+
     prices: Prices
     distances: Distances
     columns: list[Column]

@@ -30,6 +30,8 @@ MOST_ARCS = 1_500_000
 
 
 class Problem:
+    """A profile, a cluster and options that were checked together, with the choices that they leave open."""
+
     def __init__(self, setting: Setting, options: Options, admitted: Sequence[int] | None = None) -> None:
         self.setting, self.options, self.admitted = setting, options, admitted
         self.profile, net = setting.profile, setting.network
@@ -51,6 +53,7 @@ class Problem:
 
     @classmethod
     def of(cls, profile: Profile, cluster: Cluster, options: Options, admitted: Sequence[int] | None = None) -> Problem:
+        """Build the problem. An unknown name raises `ConfigError`, and options that conflict `InfeasibleError`."""
         names = [device.name for device in cluster.devices]
         for option, named in (("exclude", options.exclude), ("pin", options.pin.values())):
             for name in named:
@@ -117,12 +120,12 @@ class Problem:
         return sorted(timed & set(self.admitted) or set(self.admitted)) if self.admitted else sorted(timed)
 
     def layer_s(self, kind: str, microbatch_size: int) -> Floats:
-        """Each layer's forward and backward; infinite where the kind cannot run it."""
+        """The time of each layer's forward and backward; infinite where the kind cannot run it."""
         work = self.setting.tables.work(kind, min(microbatch_size, self.profile.batch_size))
         return np.where(work[4] > 0, np.inf, work[0] + work[1] * (self.profile.mode != "inference"))
 
     def speed(self, name: str, microbatch_size: int) -> float:
-        """Micro-batches for each second, over the whole model. Layers that it cannot run count as the mean."""
+        """A device's micro-batches a second, over the whole model. Layers that it cannot run count as the mean."""
         key = (self.setting.machines[name].kind, microbatch_size)
         if key not in self._speeds:
             times = self.layer_s(*key)
@@ -138,14 +141,14 @@ class Problem:
         return times.min(axis=0), (times.T * list(kinds.values())).min(axis=1), sum(speeds.values())
 
     def without_replicas(self) -> Problem:
-        """The same with one unit for each stage, and with what has been derived so far."""
+        """Copy the problem with one unit for each stage. What has been derived so far is shared."""
         other = copy.copy(self)
         other.largest = 1
         other.__dict__.pop("groups", None)
         return other
 
     def with_groups_of(self, layouts: Iterable[Layout]) -> Problem:
-        """The same with single units, and with only those replica groups that these layouts have."""
+        """Copy the problem with single units, and with only those replica groups that these layouts have."""
         groups, class_of = self.groups[0], self.classes.class_of
         wanted = {
             tuple(
@@ -176,6 +179,7 @@ class Problem:
         return Team.of(devices, tuple(map(float, turns)), count)
 
     def stage(self, team: Team, start: int, end: int, recompute: bool) -> PlannedStage:
+        """Make the stage in which a team runs the layers `[start, end)`."""
         shares = team.shares if len(set(team.shares)) > 1 else None
         compress = self.options.compress if end < len(self.profile.layers) else None
         return PlannedStage(
@@ -184,6 +188,7 @@ class Problem:
 
     @property
     def recomputes(self) -> tuple[bool, ...]:
+        """The settings of recomputation that a stage may have, the faster first."""
         if self.profile.mode == "inference":
             return (False,)
         return (False, True) if self.options.recompute is None else (self.options.recompute,)
@@ -206,6 +211,7 @@ class Problem:
         )
 
     def fits(self, layout: Layout) -> bool:
+        """Whether each layer can run where the layout puts it, within the memory of every device and pool."""
         setting = self.setting
         return not (unfit_layer(setting, layout) or excess(setting.machines, layout_memory(setting, layout)))
 
@@ -240,6 +246,7 @@ class Problem:
 
     @cached_property
     def classes(self) -> DeviceClasses:
+        """The devices, sorted into classes whose members can be swapped."""
         speeds = {name: self.speed(name, self.sizes[0]) for name in self.devices}
         apart, keep_all = set(self.pins.values()), self.options.use_all_devices
         largest = min(self.largest, split_batch(self.profile, self.sizes[0])[0])
@@ -265,17 +272,19 @@ class Problem:
 
     @cached_property
     def ranges(self) -> Ranges:
+        """Every range of layers between two of the cuts."""
         start, end = np.triu_indices(len(self.cuts), 1)
         return Ranges(self.setting.tables, self.cuts[start], self.cuts[end])
 
     @cached_property
     def groups(self) -> tuple[Ints, bool]:
-        """`[group, class]` counts, and whether that is every group allowed."""
+        """The replica groups to choose from, as `[group, class]` counts, and whether that is every group allowed."""
         largest = min(self.largest, split_batch(self.profile, self.sizes[0])[0])
         most = min(MOST_GROUPS, max(MOST_ARCS // len(self.ranges.start), 31))
         return self.classes.groups(max(largest, self.classes.widths.max()), most)
 
     def covers(self) -> str:
+        """Say in words for which choices the bound holds."""
         groups, complete = self.groups
         limits = list(self.classes.limits)
         if not complete:

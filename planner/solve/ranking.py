@@ -27,6 +27,8 @@ ACTIONS_PER_DEVICE, MOST_ACTIONS, ACTIONS_PER_LAYOUT = 8_000, 160_000, 120
 
 
 class Scored(NamedTuple):
+    """A layout with its simulated step time."""
+
     step_s: float
     layout: Layout
 
@@ -37,6 +39,8 @@ def _usual(layout: Layout) -> Layout:
 
 
 class Ranking:
+    """Simulates and improves layouts, within a budget of simulated actions and a deadline."""
+
     def __init__(self, problem: Problem, deadline: float) -> None:
         self.problem, self.deadline = problem, deadline
         self.effort = min(ACTIONS_PER_DEVICE * max(len(problem.devices), 4), MOST_ACTIONS)
@@ -50,10 +54,12 @@ class Ranking:
 
     @property
     def spent(self) -> bool:
+        """Whether the budget or the time has run out."""
         return self.effort <= 0 or self.late
 
     @property
     def late(self) -> bool:
+        """Whether two more simulations could pass the deadline."""
         return time.monotonic() + 2 * self.longest_s > self.deadline
 
     def choose(self, candidates: Sequence[Candidate], plain: Sequence[Scored], others: Sequence[Scored]) -> Scored:
@@ -83,13 +89,14 @@ class Ranking:
         return [replace(order, microbatch_size=size) for order in orders for size in sizes]
 
     def score(self, layout: Layout) -> Scored:
-        """The time is infinite for a layout that does not fit or is not allowed."""
+        """Simulate a layout. The time is infinite if it does not fit or is not allowed."""
         if layout not in self._usable:
             self.effort -= ACTIONS_PER_LAYOUT
             self._usable[layout] = self.problem.allows(layout) and self.problem.fits(layout)
         return Scored(self.simulate(layout) if self._usable[layout] else math.inf, layout)
 
     def simulate(self, layout: Layout) -> float:
+        """Return the simulated step time, whether or not the layout fits; infinite if its devices cannot connect."""
         if layout not in self._known:
             self.effort -= actions(self.problem, layout)
             began = time.monotonic()
@@ -105,6 +112,7 @@ class Ranking:
         return self._known[layout]
 
     def step(self, layout: Layout) -> SimulatedStep:
+        """Return the layout's whole simulation. Only that of the fastest layout is kept; others are played again."""
         if self._fastest and self._fastest[0] == layout:
             return self._fastest[1]
         return SimulatedStep(self.problem.setting, layout)
@@ -151,7 +159,7 @@ class Ranking:
         return best
 
     def uncompressed(self, best: Scored) -> Scored:
-        """Precision is given up only at the cuts where that saves time."""
+        """Take compression off each cut where it saves too little time."""
         enough_s = best.step_s * (1 + WORTH_IT)
         for index, stage in enumerate(best.layout.stages):
             if stage.compress and not self.late:

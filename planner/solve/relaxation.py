@@ -44,7 +44,7 @@ class Prices(NamedTuple):
 
     @classmethod
     def by_speed(cls, graph: StageGraph) -> Prices:
-        """The prices at which all devices are equally good value if work can be poured among them."""
+        """The prices at which all devices are equally good value if work can be divided freely among them."""
         classes = graph.problem.classes
         weights = classes.speeds / (classes.speeds @ classes.counts)
         return cls(
@@ -152,12 +152,15 @@ class Relaxation:
         return int(step), int(min(limited.max() // step + 2, most))
 
     def depth_index(self, depth: Ints) -> Ints:
+        """The cell of the depth grid that each depth falls in."""
         return np.minimum(depth // self.step, self.depths - 1)
 
     def group_prices(self, prices: Prices) -> Floats:
+        """What a stage of each group pays for its units, its sites and being one more stage."""
         return self.graph.uses @ prices.unit + self.links.site_units @ prices.site + prices.stage
 
     def price(self, prices: Prices) -> Distances:
+        """Find the shortest paths at these prices, and the lower bound that they give."""
         graph, arcs, box, counts = self.graph, self.arcs, self.box, self.graph.problem.classes.counts
         arc_s = arcs.fill_s + self.group_prices(prices)[arcs.group]
         arc_s += (graph.uses @ prices.steady)[arcs.group] * arcs.steady_s
@@ -173,7 +176,7 @@ class Relaxation:
         return Distances(ending, before, arc_s, link_s, float(ending[-1, :, 0].min(initial=np.inf) + rest_s))
 
     def least_load(self, weights: Floats) -> tuple[Floats, Floats]:
-        """Like `ending` and `before`, for the sum of steady terms with a weight for each class."""
+        """Find `ending` and `before` as in `Distances`, for the sum of steady terms with a weight for each class."""
         arc_s = (self.graph.uses @ weights)[self.arcs.group] * self.arcs.steady_s
         link_s = np.where(np.isinf(self._link_fill_s), np.inf, 0)
         return self._walk(arc_s, link_s, np.zeros(len(self.links.example)))

@@ -81,6 +81,7 @@ def _room(setting: Setting, name: str, low: dict[str, int], high: dict[str, int]
 
 
 def with_windows(layout: Layout, sizes: Sequence[int], usual: Sequence[int]) -> Layout:
+    """Set each stage's warm-up to its size, where that is above the usual one."""
     stages = zip(layout.stages, sizes, usual, strict=True)
     changed = (stage.model_copy(update={"warmup": size if size > least else None}) for stage, size, least in stages)
     return replace(layout, stages=tuple(changed))

@@ -15,6 +15,8 @@ from planner.spec.mistakes import MistakeError, suggest
 
 
 class Sheet(Record):
+    """An entry of the catalogue, with the source of its figures."""
+
     kind: str
     aliases: tuple[str, ...] = ()
     description: str
@@ -24,6 +26,8 @@ class Sheet(Record):
 
 
 class DeviceSheet(Sheet):
+    """The peak arithmetic, memory bandwidth and memory of a kind of device."""
+
     fp32_tflops: PositiveFloat
     tf32_tflops: PositiveFloat | None = None
     """Given where it is higher than that of fp32."""
@@ -34,11 +38,15 @@ class DeviceSheet(Sheet):
 
 
 class LinkSheet(Sheet):
+    """The bandwidth and latency of a kind of link."""
+
     bandwidth: str
     latency: str
 
 
 class Catalogue(Document):
+    """All kinds of device and link that are known by name."""
+
     device_kinds: tuple[DeviceSheet, ...]
     link_kinds: tuple[LinkSheet, ...]
 
@@ -48,6 +56,7 @@ S = TypeVar("S", bound=Sheet)
 
 @functools.cache
 def catalogue() -> Catalogue:
+    """Load the catalogue that ships with the package, once."""
     package = Path(__file__).parents[1]
     # A wheel holds the folder inside the package, and a checkout beside it.
     root = package if (package / "profiles").is_dir() else package.parent
@@ -55,10 +64,12 @@ def catalogue() -> Catalogue:
 
 
 def device_sheet(kind: str) -> DeviceSheet:
+    """Find a kind of device by its name or an alias, or raise `MistakeError` with the nearest."""
     return _find(kind, catalogue().device_kinds, "device")
 
 
 def link_sheet(kind: str) -> LinkSheet:
+    """Find a kind of link by its name or an alias, or raise `MistakeError` with the nearest."""
     return _find(kind, catalogue().link_kinds, "link")
 
 

@@ -36,7 +36,7 @@ _HOST_NAME = re.compile(r"(?:\w(?:[\w-]{0,61}\w)?\.)*\w(?:[\w-]{0,61}\w)?\.?")
 
 
 def split_address(address: str) -> tuple[str, int]:
-    """Host (an IPv6 address without its brackets) and port. Raises `ValueError` with a remedy."""
+    """Split into host (an IPv6 address without its brackets) and port. Raises `ValueError` with a remedy."""
     match = re.fullmatch(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[^:/\[\]]+)):(?P<port>[0-9]{1,9})", address)
     if not match:
         raise ValueError(
@@ -198,12 +198,14 @@ class Cluster(Document):
     links: tuple[LinkSpec, ...] = ()
 
     def device(self, name: str) -> DeviceSpec:
+        """Find a device by its name, or raise `ConfigError` with the nearest."""
         for device in self.devices:
             if device.name == name:
                 return device
         raise ConfigError(f"The cluster has no device {name!r}. {suggest(name, [d.name for d in self.devices])}")
 
     def transport(self, one: str, other: str) -> Transport:
+        """How two devices exchange tensors: as their link says, else as the default link does, else over TLS."""
         given = next((link.transport for link in self.links if {one, other} == set(link.between)), None)
         return given or (self.default_link and self.default_link.transport) or "tls"
 
@@ -217,7 +219,7 @@ class Cluster(Document):
         return tuple(found)
 
     def without_excluded(self, names: Sequence[str]) -> Cluster:
-        """`without`, for names that a user gave."""
+        """Remove the devices that a user named. Raise `ConfigError` for an unknown name, or if none is left."""
         rest = self.without(*self.named(*names))
         if not rest.devices:
             raise ConfigError("Every device is excluded. Leave at least one.")

@@ -11,4 +11,5 @@ BLOCK = 128
 
 
 def packed_bytes(how: Compression, floats: float) -> float:
+    """The bytes that so many numbers take once compressed, scales included."""
     return floats * (2 if how == "bf16" else 1 + 4 / BLOCK)

@@ -73,9 +73,11 @@ class Document(Record):
             )
 
     def to_json(self) -> str:
+        """The text of the file, without the fields that are None."""
         return self.model_dump_json(indent=1, exclude_none=True, by_alias=True) + "\n"
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the file, whole or not at all."""
         write_text(path, self.to_json())
 
 
@@ -100,5 +102,6 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:
+    """Write UTF-8 text to a file, whole or not at all."""
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8")

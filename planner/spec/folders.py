@@ -9,4 +9,5 @@ import platformdirs
 
 
 def cache_folder(name: str) -> Path:
+    """The path of a named cache, under `PLANNER_CACHE_DIR` or the user's cache folder. It is not created."""
     return Path(os.environ.get("PLANNER_CACHE_DIR") or platformdirs.user_cache_dir("planner")) / name

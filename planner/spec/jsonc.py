@@ -50,6 +50,7 @@ class JsonFile:
 
     @classmethod
     def read(cls, path: Path, max_bytes: int) -> JsonFile:
+        """Read and decode a file. Raise `ConfigError` if it is missing, too large or not text."""
         try:
             with path.open("rb") as file:
                 too_large = path.stat().st_size > max_bytes
@@ -70,6 +71,7 @@ class JsonFile:
         return cls(path, _FILLER.sub(_blank, re.sub(r"\r+\n?", "\n", text)))
 
     def parse(self) -> Any:
+        """Return the file's value. Raise `ConfigError` with the place and a remedy if it is not JSON."""
         if not self.text.strip():
             raise ConfigError(f"{self.path} is empty. Write a JSON object in it.")
         self._check_depth()

@@ -47,7 +47,7 @@ def suggest(word: str, known: Collection[str]) -> str:
 
 
 def explain(error: ValidationError, model: type[BaseModel], source: JsonFile | None) -> str:
-    """One line for each of the first few faults."""
+    """Describe a failed validation, with one line for each of the first few faults."""
     details = error.errors(include_url=False)
     # A mistyped key is also a missing one, and a list whose items failed is also too short.
     mistyped = {detail["loc"][:-1] for detail in details if detail["type"] == "extra_forbidden"}

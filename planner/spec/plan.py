@@ -17,6 +17,8 @@ BaselineName = Literal["single device", "data parallel", "even split", "split by
 
 
 class PlannedStage(Record):
+    """A range of layers, the devices that run it, and how they run it."""
+
     devices: tuple[str, ...]
     """Several devices are replicas."""
     layers: tuple[NonNegativeInt, NonNegativeInt]
@@ -37,7 +39,7 @@ Stage = PlannedStage
 
 
 class StageCost(Record):
-    """Times are for one micro-batch on the stage's slowest replica."""
+    """What a stage is predicted to take. Times are for one micro-batch on its slowest replica."""
 
     forward_s: float
     backward_s: float
@@ -52,6 +54,8 @@ class StageCost(Record):
 
 
 class Predicted(Record):
+    """The simulator's step time and memory for a plan."""
+
     step_s: float
     memory_bytes: dict[str, int]
     offered_bytes: dict[str, int] = Field(default_factory=dict)
@@ -63,6 +67,8 @@ class Predicted(Record):
 
 
 class SolverResult(Record):
+    """How the search ended, and how far the plan is from its lower bound."""
+
     status: str
     """`optimal`: the plan meets the bound. `ranked`: the search finished, and the simulator found this plan faster
     than the objective's optimum. `feasible`: the search stopped early, as at its time limit. `edited`: the plan was
@@ -107,6 +113,8 @@ class Baseline(Record):
 
 
 class Explanation(Record):
+    """What limits a plan, why it leaves devices out, and how the baselines compare."""
+
     limit: Limit
     unused: dict[str, str] = Field(default_factory=dict)
     """For each device that was left out, a sentence that says why."""
@@ -114,6 +122,8 @@ class Explanation(Record):
 
 
 class Plan(Document):
+    """The stages and schedule of a pipeline, with the profile, cluster and options that it was solved for."""
+
     format: Literal["planner-plan"] = "planner-plan"
     version: Literal[1] = 1
     microbatch_size: PositiveInt

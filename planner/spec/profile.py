@@ -12,6 +12,8 @@ MAX_LAYERS = 10_000
 
 
 class Layer(Record):
+    """The sizes of one piece of the model, between two places where it can be cut."""
+
     name: str
     parameter_bytes: NonNegativeInt
     """Every parameter and buffer that the layer reads, shared ones included."""
@@ -48,7 +50,7 @@ class SharedWeight(Record):
 
 
 class Timing(Record):
-    """One value for each layer, on one kind of device, for one micro-batch."""
+    """The times and temporary memory of each layer, on one kind of device, for one micro-batch."""
 
     kind: str
     microbatch_size: PositiveInt
@@ -66,12 +68,15 @@ class Timing(Record):
     """Layers that this kind cannot run at this size, for lack of memory or of an operator. Their times mean nothing."""
 
     def slowed(self, factor: float) -> Timing:
+        """Copy the timing with every time multiplied by the factor."""
         rows = {name: getattr(self, name) for name in ("forward_s", "backward_s", "weight_s", "optimizer_s")}
         scaled = {name: row and tuple(seconds * factor for seconds in row) for name, row in rows.items()}
         return self.model_copy(update=scaled | {"call_s": self.call_s * factor})
 
 
 class MeasuredDevice(Record):
+    """What profiling found out about a device."""
+
     name: str
     kind: str
     host: str | None = None
@@ -97,6 +102,8 @@ class MeasuredLink(Record):
 
 
 class Profile(Document):
+    """A model's layers with their timings, and the devices and links that were measured."""
+
     format: Literal["planner-profile"] = "planner-profile"
     version: Literal[1] = 1
     name: str

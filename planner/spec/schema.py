@@ -13,6 +13,7 @@ SCHEMA_PATH = Path(__file__).with_name("cluster.schema.json")
 
 
 def cluster_schema() -> dict[str, Any]:
+    """Derive the JSON Schema from `Cluster`, with the key `$schema` allowed."""
     schema = Cluster.model_json_schema()
     schema["properties"]["$schema"] = {"type": "string"}
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

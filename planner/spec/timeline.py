@@ -12,6 +12,8 @@ from planner.spec.files import Document, Record, write_text
 
 
 class Event(Record):
+    """One stretch of work on a device, or one transfer from it."""
+
     device: str
     kind: Literal["forward", "backward", "weight", "transfer", "sync", "optimizer"]
     """`weight` is the part of a backward that a stage deferred."""
@@ -28,7 +30,7 @@ class Event(Record):
 
 
 class Timeline(Document):
-    """Times count from the moment at which the driver begins the step's first call."""
+    """The events of one step. Times count from the moment at which the driver begins the step's first call."""
 
     format: Literal["planner-timeline"] = "planner-timeline"
     version: Literal[1] = 1

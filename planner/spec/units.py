@@ -49,7 +49,7 @@ def _split(value: object, example: str) -> tuple[Decimal, str]:
 
 
 def parse_bytes(value: object) -> int:
-    """A size. `GB` is 10^9 bytes, `GiB` is 2^30, and a bare number counts bytes."""
+    """Read a size. `GB` is 10^9 bytes, `GiB` is 2^30, and a bare number counts bytes."""
     number, unit = _split(value, '"8GB" or "7.5GiB"')
     match = _SIZE.fullmatch(unit or "B")
     if not match:
@@ -58,7 +58,7 @@ def parse_bytes(value: object) -> int:
 
 
 def parse_bandwidth(value: object) -> float:
-    """A rate, in bytes for each second."""
+    """Read a rate, and return it in bytes for each second."""
     number, unit = _split(value, '"1Gbit/s" or "125MB/s"')
     letter = unit[0].upper().replace("K", "k") if unit[:1].lower() in ("k", "m", "g", "t") else "M"
     choice = f'Write "{number:f}{letter}bit/s" for bits or "{number:f}{letter}B/s" for bytes'
@@ -78,7 +78,7 @@ def parse_bandwidth(value: object) -> float:
 
 
 def parse_seconds(value: object) -> float:
-    """A duration. Only zero may go without a unit."""
+    """Read a duration. Only zero may go without a unit."""
     number, unit = _split(value, '"0.2ms"')
     if not unit and number:
         raise ValueError(f'{value!r} has no unit. Write "{number:f}ms" or "{number:f}s"')
@@ -89,6 +89,7 @@ def parse_seconds(value: object) -> float:
 
 
 def format_bytes(count: float) -> str:
+    """Write a size in binary units, as in `7.5 GiB`."""
     for prefix in ("Ti", "Gi", "Mi", "Ki"):
         if abs(count) >= _PREFIXES[prefix.lower()]:
             return f"{count / _PREFIXES[prefix.lower()]:.1f} {prefix}B"
@@ -96,12 +97,14 @@ def format_bytes(count: float) -> str:
 
 
 def format_seconds(seconds: float) -> str:
+    """Write a duration in seconds, or in milliseconds below one."""
     if seconds >= 100:
         return f"{seconds:.0f} s"
     return f"{seconds:.2f} s" if seconds >= 0.9995 else f"{seconds * 1e3:.3g} ms"
 
 
 def format_bandwidth(bytes_per_s: float) -> str:
+    """Write a rate in bits for each second, as in `1 Gbit/s`."""
     bits = float(f"{bytes_per_s * 8:.3g}")
     for prefix in ("T", "G", "M"):
         if bits >= _PREFIXES[prefix.lower()]:
