@@ -86,11 +86,10 @@ class StageGraph:
         self._join_groups()
         self._share_hosts()
         self._spans = np.triu_indices(len(problem.cuts), 1)
-        least_s, work, self._total_speed = problem.least_work(microbatch_size)
-        self._fill_outside_s, self._work_outside = (
-            self._outside(least_s) * (not self.formula.bottleneck),
-            self._outside(work),
-        )
+        _, work, self._total_speed = problem.least_work(microbatch_size)
+        running = np.cumsum([0, *np.where(np.isfinite(work), work, 0)])
+        self._work_outside = running[-1] - running[problem.ranges.end] + running[problem.ranges.start]
+        """For each range, the least work of the other layers."""
         parts = [_no_arcs(len(self.pool_caps))]
         for group in range(len(self.teams)):
             if time.monotonic() > deadline:
@@ -151,11 +150,6 @@ class StageGraph:
             for part in parts
         ]
 
-    def _outside(self, layer_s: Floats) -> Floats:
-        """For each range, the sum over the layers outside it."""
-        running_s, ranges = np.cumsum([0, *np.where(np.isfinite(layer_s), layer_s, 0)]), self.problem.ranges
-        return running_s[-1] - running_s[ranges.end] + running_s[ranges.start]
-
     def _least_rest(self, team: Team) -> Floats:
         """For each range, the least time of the busiest among the devices that run the other layers."""
         speed = self._total_speed - sum(self.problem.speed(name, self.microbatch_size) for name in team.devices)
@@ -189,7 +183,7 @@ class StageGraph:
                 break
             fill_s, steady_s, tail_s = self.formula.stage(team, ranges, recompute)
             fill_s, steady_s = fill_s + tie_s, np.maximum(steady_s, interface_s)
-            allowed &= fill_s + steady_s + tail_s + self._fill_outside_s < cutoff_s
+            allowed &= fill_s + steady_s + tail_s < cutoff_s
             if not allowed.any():
                 break
             deepest, each, pool = self._memory(team, recompute, held, pooled)
