@@ -40,18 +40,15 @@ def search_periods(
         return []
     least_s, layout = candidates[0]
     found = [ranking.tune(layout)]
-    deadline -= 4 * ranking.longest_s
+    best_s, deadline = found[0].step_s, deadline - 4 * ranking.longest_s
+    if len(layout.stages) == 1 or best_s < least_s * (1 + WORTH_IT):
+        return found
     narrowed = problem.with_groups_of(other.layout for other in candidates)
-    # A smaller size is the other way to make room.
-    for size in sorted((size for size in problem.sizes if size <= layout.microbatch_size), reverse=True)[:2]:
-        best_s = min(scored.step_s for scored in found)
-        if len(layout.stages) == 1 or best_s < least_s * (1 + WORTH_IT):
-            break
-        with contextlib.suppress(TimeoutError):
-            graph = StageGraph(narrowed, size, best_s, deadline, periodic=True)
-            for rank, other in enumerate(_quickest(graph, least_s * (1 + WORTH_IT / 2), best_s, deadline)[:KEPT]):
-                if not (rank and ranking.spent):
-                    found.append(ranking.tune(other))
+    with contextlib.suppress(TimeoutError):
+        graph = StageGraph(narrowed, layout.microbatch_size, best_s, deadline, periodic=True)
+        for rank, other in enumerate(_quickest(graph, least_s * (1 + WORTH_IT / 2), best_s, deadline)[:KEPT]):
+            if not (rank and ranking.spent):
+                found.append(ranking.tune(other))
     return found
 
 
