@@ -36,8 +36,6 @@ class Labels(NamedTuple):
     fill_s: Floats
     steady_s: Floats
     tail_s: Floats
-    sites_s: Floats
-    """The price so far of the rows for sites."""
     pool_bytes: Floats
     host_s: Floats
     anchors: Ints
@@ -86,7 +84,6 @@ class _Labelling:
         self.classes, self.options = self.graph.problem.classes, self.graph.problem.options
         self.weights = Prices.by_speed(self.graph).steady
         self.load_ending, self.load_before = relaxation.least_load(self.weights)
-        self.entry_s = relaxation.links.entry_prices(prices)[0]
         self.target, self.perturbed, self.dropped_s = relaxation.target, perturbed, np.inf
         self.plans: list[tuple[float, Path]] = []
         columns = len(self.classes.counts) + len(self.graph.ties) + 3
@@ -101,7 +98,6 @@ class _Labelling:
             fill_s=zero,
             steady_s=zero,
             tail_s=zero,
-            sites_s=zero,
             pool_bytes=np.zeros((1, len(graph.pool_caps))),
             host_s=np.zeros((1, len(graph.host_rates))),
             anchors=np.full((1, len(graph.ties)), -1),
@@ -147,10 +143,8 @@ class _Labelling:
         rows, every_group = max(CHUNK // len(graph.uses), 1), np.arange(len(graph.uses))
         for low in range(0, len(every.cut), rows):
             labels = every.take(slice(low, low + rows))
-            fill_s, steady_s, sites_s = (
-                np.repeat(column[:, None], len(graph.uses), axis=1)
-                for column in (labels.fill_s, labels.steady_s, labels.sites_s)
-            )
+            fill_s = np.repeat(labels.fill_s[:, None], len(graph.uses), axis=1)
+            steady_s = np.repeat(labels.steady_s[:, None], len(graph.uses), axis=1)
             nbytes = graph.crossing_bytes[labels.cut, None]
             depth = np.broadcast_to((labels.used @ self.classes.widths + labels.extra)[:, None], fill_s.shape)
             owed_s = np.zeros(fill_s.shape)
@@ -163,13 +157,12 @@ class _Labelling:
                 link_s = nbytes * graph.link_steady_byte_s.T[labels.group]
                 fill_s[link_s > self.box.most_steady_s] = np.inf
                 steady_s = np.maximum(steady_s, link_s)
-                sites_s += self.entry_s.T[labels.group]
             for used, uses, count in zip(labels.used.T, graph.uses.T, self.classes.counts, strict=True):
                 takers = np.flatnonzero(uses)
                 fill_s[:, takers] += np.where(used[:, None] + uses[takers] > count, np.inf, 0)
             depth = self.relaxation.depth_index(depth)
             cell = (labels.cut[:, None], every_group, depth) if self.target else (labels.cut, slice(None), depth[:, 0])
-            paid_s = fill_s + sites_s + self.distances.ending[cell] - self._stages_left_s(placed)
+            paid_s = fill_s + self.distances.ending[cell] - self._stages_left_s(placed)
             paid_s += self._pool_s(labels.pool_bytes)[:, None]
             load_s = self.load_ending[cell]
             bound_s = self._bound(paid_s, steady_s, labels.tail_s[:, None], self._left(labels)[..., None], load_s)
@@ -187,7 +180,6 @@ class _Labelling:
                 used=parent.used + graph.uses[group].astype(np.int16),
                 fill_s=fill_s[row, group],
                 steady_s=np.maximum(steady_s[row, group], host_s.max(axis=1, initial=0)),
-                sites_s=sites_s[row, group] + (self.relaxation.links.site_units @ self.prices.site)[group],
                 host_s=host_s,
                 owed_s=owed_s[row, group],
                 bound_s=bound_s,
@@ -233,7 +225,7 @@ class _Labelling:
         done = np.flatnonzero(whole)
         self._finish(labels, row[done], arc[done], fill_s[done] + steady_s[done] + tail_s[done])
         cell = start, relaxation.links.type[group], relaxation.depth_index(depth)
-        paid_s = fill_s + labels.sites_s[row] + self.distances.before[cell] - self._stages_left_s(placed)
+        paid_s = fill_s + self.distances.before[cell] - self._stages_left_s(placed)
         paid_s += self._pool_s(pool_bytes)
         bound_s = self._bound(paid_s, steady_s, tail_s, self._left(labels)[:, row], self.load_before[cell])
         bound_s[whole | (devices == graph.depth)] = np.inf

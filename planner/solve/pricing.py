@@ -81,20 +81,9 @@ def improve(
 
 def _column(relaxation: Relaxation, distances: Distances) -> Column:
     path, links_s = relaxation.shortest(distances)
-    arcs, links = relaxation.arcs.take(np.array(path[::-1])), relaxation.links
-    uses, touches = relaxation.graph.uses[arcs.group], links.touches[arcs.group]
-    entries = touches[0] + (touches[1:] & ~touches[:-1]).sum(axis=0)
-    sites = links.site_units[arcs.group].sum(axis=0) - links.site_sizes * entries
-    rows = np.concatenate(
-        [
-            uses.sum(axis=0),
-            arcs.steady_s @ uses,
-            arcs.tail_s @ uses,
-            sites,
-            relaxation.pool_parts[path].sum(axis=0),
-            [len(path)],
-        ]
-    )
+    arcs = relaxation.arcs.take(np.array(path[::-1]))
+    uses, pools = relaxation.graph.uses[arcs.group], relaxation.pool_parts[path].sum(axis=0)
+    rows = np.concatenate([uses.sum(axis=0), arcs.steady_s @ uses, arcs.tail_s @ uses, pools, [len(path)]])
     return Column(arcs.fill_s.sum() + links_s, arcs.steady_s.max(), arcs.tail_s.max(), rows)
 
 
@@ -104,11 +93,10 @@ class _Master:
     def __init__(self, relaxation: Relaxation, scale_s: float) -> None:
         problem, box = relaxation.graph.problem, relaxation.box
         self._counts, self._scale_s = problem.classes.counts, scale_s
-        classes, sites, stages = len(self._counts), len(problem.classes.sites), problem.options.stages
-        pools = len(relaxation.graph.pool_caps)
-        self._splits = np.cumsum([classes, classes, classes, sites, pools])
-        self._units = np.concatenate([np.ones(classes), np.full(2 * classes, scale_s), np.ones(sites + pools + 1)])
-        upper = np.concatenate([self._counts, np.zeros(2 * classes + sites), np.ones(pools), [stages or np.inf, 1]])
+        classes, pools, stages = len(self._counts), len(relaxation.graph.pool_caps), problem.options.stages
+        self._splits = np.cumsum([classes, classes, classes, pools])
+        self._units = np.concatenate([np.ones(classes), np.full(2 * classes, scale_s), np.ones(pools + 1)])
+        upper = np.concatenate([self._counts, np.zeros(2 * classes), np.ones(pools), [stages or np.inf, 1]])
         lower = np.concatenate([np.full(len(upper) - 2, -np.inf), [stages or -np.inf, 1]])
         if problem.options.use_all_devices:
             lower[:classes] = self._counts
@@ -133,9 +121,9 @@ class _Master:
             return None
         value, values, duals = solution
         prices = -duals[:-1] * self._scale_s / self._units
-        unit, steady, tail, site, pool, stage = np.split(
+        unit, steady, tail, pool, stage = np.split(
             np.where(self._signed, np.maximum(prices, 0), prices) * ~self._free, self._splits
         )
         steady, tail = (weights / max(weights @ self._counts, 1) for weights in (steady, tail))
         mean_s = (values[0] * self._scale_s, values[1] * self._scale_s)
-        return value * self._scale_s, Prices(unit, steady, tail, site, pool, stage), values[self._fixed :], mean_s
+        return value * self._scale_s, Prices(unit, steady, tail, pool, stage), values[self._fixed :], mean_s

@@ -35,8 +35,6 @@ class Prices(NamedTuple):
     steady: Floats
     tail: Floats
     """For each class: of a unit, and of a second of its steady and tail terms."""
-    site: Floats
-    """For each site: of using more units than its entries allow."""
     pool: Floats
     """For each pool: of all its memory."""
     stage: Floats
@@ -47,31 +45,24 @@ class Prices(NamedTuple):
         """The prices at which all devices are equally good value if work can be divided freely among them."""
         classes = graph.problem.classes
         weights = classes.speeds / (classes.speeds @ classes.counts)
-        return cls(
-            np.zeros_like(weights),
-            weights,
-            weights,
-            np.zeros(len(classes.sites)),
-            np.zeros(len(graph.pool_caps)),
-            np.zeros(1),
-        )
+        return cls(np.zeros_like(weights), weights, weights, np.zeros(len(graph.pool_caps)), np.zeros(1))
 
 
 class Links:
-    """Links between types of groups. With few groups each is a type; with many, a type has its members' best link."""
+    """Links between types of groups. With few groups each is a type.
+
+    With many, the groups that touch the same sites are one type, which has its members' best link.
+    """
 
     def __init__(self, graph: StageGraph) -> None:
         classes, groups = graph.problem.classes, np.arange(len(graph.uses))
-        self.site_units = graph.uses @ classes.sites.T
-        """`[group, site]`."""
-        self.site_sizes = classes.sites @ classes.counts
-        self.touches = self.site_units > 0
+        touches = graph.uses @ classes.sites.T > 0
         alone = (graph.uses.sum(axis=1) == 1) & (len(classes.counts) <= MOST_TYPES) | (len(groups) <= MOST_TYPES)
-        keys = np.column_stack([np.where(alone, groups, -1), self.touches])
-        _, self.example, self.type = np.unique(keys, axis=0, return_index=True, return_inverse=True)
-        self.type = self.type.ravel()
+        keys = np.column_stack([np.where(alone, groups, -1), touches])
+        types, self.type = np.unique(keys, axis=0, return_inverse=True)
+        self.count, self.type = len(types), self.type.ravel()
         self.order = np.argsort(self.type, kind="stable")
-        self.starts = np.searchsorted(self.type[self.order], np.arange(len(self.example)))
+        self.starts = np.searchsorted(self.type[self.order], np.arange(self.count))
         usable = np.isfinite(graph.link_s)
         constant_s, byte_s, steady_byte_s = (
             self.least(self.least(np.where(usable, matrix, np.inf)).T).T
@@ -88,11 +79,6 @@ class Links:
             return by_group[self.order]
         return np.minimum.reduceat(by_group[self.order], self.starts)
 
-    def entry_prices(self, prices: Prices) -> tuple[Floats, Floats]:
-        """What entering sites earns: `[earlier group, later group]`, and for a first stage."""
-        earned = self.touches * (prices.site * self.site_sizes)
-        return -(~self.touches @ earned.T), -earned.sum(axis=1)
-
 
 @dataclass(frozen=True)
 class Distances:
@@ -103,7 +89,6 @@ class Distances:
     before: Floats
     """`[cut, type, depth]`: up to and with the link into a stage of this type that starts at the cut."""
     arc_s: Floats
-    link_s: Floats
     bound_s: float
 
 
@@ -132,7 +117,7 @@ class Relaxation:
         )
         """`[cut, earlier type, later type]`: the steps of depth that a link adds."""
         deeper = np.minimum(reach + graph.widths[arcs_.group, None] // self.step, self.depths - 1)
-        self._source = (arcs_.start * len(links.example) + links.type[arcs_.group])[:, None] * self.depths + deeper
+        self._source = (arcs_.start * links.count + links.type[arcs_.group])[:, None] * self.depths + deeper
         too_deep = reach * self.step + graph.widths[arcs_.group, None] > arcs_.deepest[:, None]
         self._source[too_deep] = -1
         self._slices = []
@@ -155,39 +140,32 @@ class Relaxation:
         """The cell of the depth grid that each depth falls in."""
         return np.minimum(depth // self.step, self.depths - 1)
 
-    def group_prices(self, prices: Prices) -> Floats:
-        """What a stage of each group pays for its units, its sites and being one more stage."""
-        return self.graph.uses @ prices.unit + self.links.site_units @ prices.site + prices.stage
-
     def price(self, prices: Prices) -> Distances:
         """Find the shortest paths at these prices, and the lower bound that they give."""
         graph, arcs, box, counts = self.graph, self.arcs, self.box, self.graph.problem.classes.counts
-        arc_s = arcs.fill_s + self.group_prices(prices)[arcs.group]
+        arc_s = arcs.fill_s + (graph.uses @ prices.unit + prices.stage)[arcs.group]
         arc_s += (graph.uses @ prices.steady)[arcs.group] * arcs.steady_s
         arc_s += (graph.uses @ prices.tail)[arcs.group] * arcs.tail_s
         if prices.pool.any():
             arc_s += self.pool_parts @ prices.pool
-        between, first = self.links.entry_prices(prices)
-        example = self.links.example
-        link_s = self._link_fill_s + between[np.ix_(example, example)]
-        ending, before = self._walk(arc_s, link_s, first[example])
+        ending, before = self._walk(arc_s, self._link_fill_s)
         rest_s = box.least_steady_s * (1 - prices.steady @ counts) + box.least_tail_s * (1 - prices.tail @ counts)
         rest_s -= prices.unit @ counts + prices.pool.sum() + prices.stage[0] * (graph.problem.options.stages or 0)
-        return Distances(ending, before, arc_s, link_s, float(ending[-1, :, 0].min(initial=np.inf) + rest_s))
+        return Distances(ending, before, arc_s, float(ending[-1, :, 0].min(initial=np.inf) + rest_s))
 
     def least_load(self, weights: Floats) -> tuple[Floats, Floats]:
         """Find `ending` and `before` as in `Distances`, for the sum of steady terms with a weight for each class."""
         arc_s = (self.graph.uses @ weights)[self.arcs.group] * self.arcs.steady_s
         link_s = np.where(np.isinf(self._link_fill_s), np.inf, 0)
-        return self._walk(arc_s, link_s, np.zeros(len(self.links.example)))
+        return self._walk(arc_s, link_s)
 
-    def _walk(self, arc_s: Floats, link_s: Floats, first_s: Floats) -> tuple[Floats, Floats]:
+    def _walk(self, arc_s: Floats, link_s: Floats) -> tuple[Floats, Floats]:
         cuts = self.graph.last + 1
         ending = np.full((cuts, len(self.graph.uses), self.depths), np.inf)
         # The extra cell stays infinite, for arcs that are too deep.
-        cells = np.full(cuts * len(first_s) * self.depths + 1, np.inf)
-        before = cells[:-1].reshape(cuts, len(first_s), self.depths)
-        before[0] = first_s[:, None]
+        cells = np.full(cuts * self.links.count * self.depths + 1, np.inf)
+        before = cells[:-1].reshape(cuts, self.links.count, self.depths)
+        before[0] = 0
         arc_s, link_s = arc_s[:, None], link_s[..., None]
         for end, part, present, starts in self._slices:
             ending[end, present] = np.minimum.reduceat(cells[self._source[part]] + arc_s[part], starts)
@@ -217,7 +195,7 @@ class Relaxation:
                 return path, links_s
             deeper = np.minimum(depth + self._extra[cut, types, later], self.depths - 1)
             group = int(
-                (distances.ending[cut, np.arange(groups), deeper] + distances.link_s[cut, types, later]).argmin()
+                (distances.ending[cut, np.arange(groups), deeper] + self._link_fill_s[cut, types, later]).argmin()
             )
             depth = deeper[group]
             links_s += self._link_fill_s[cut, types[group], later]
@@ -227,9 +205,9 @@ class Relaxation:
         arcs, types = self.arcs, self.links.type[self.arcs.group]
         starting = np.full(distances.before.shape[:2], np.inf)
         onward_s = np.full(len(self.index), np.inf)
-        cell = arcs.start * len(self.links.example) + types
+        cell = arcs.start * self.links.count + types
         for end, part, _, _ in reversed(self._slices):
-            after_s = (distances.link_s[end] + starting[end]).min(axis=1)[types[part]] if end < self.graph.last else 0
+            after_s = (self._link_fill_s[end] + starting[end]).min(axis=1)[types[part]] if end < self.graph.last else 0
             onward_s[part] = distances.arc_s[part] + after_s
             np.minimum.at(starting.ravel(), cell[part], onward_s[part])
         through_s = np.append(distances.before.ravel(), np.inf)[self._source[:, 0]] + onward_s
