@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from planner.runtime.net.credentials import Credentials
+from planner.protocol.credentials import Credentials
 from tests.support.chaos import KINDS, PHASES, Arena
 from tests.support.workers import Worker, revive
 

@@ -13,8 +13,8 @@ import torch
 import transformers
 
 from planner import Cluster, Profile
+from planner.frontend.api import describe, profile
 from planner.profiling.estimate import estimate
-from planner.train.api import describe, profile
 
 # The catalogue has no GH200, whose GPU is an H100 with other memory.
 CATALOGUE_KINDS = {"GH-96": "H100"}

@@ -9,12 +9,12 @@ import tempfile
 from pathlib import Path
 
 import torch
+from tests.train.test_models import SHAPES, training
 
-from planner.runtime.net.credentials import Credentials
+from planner.protocol.credentials import Credentials
 from tests.support import zoo
 from tests.support.parity import adamw, compare, sgd
 from tests.support.workers import Worker, cluster_of
-from tests.train.test_models import SHAPES, training
 
 
 def main(python):

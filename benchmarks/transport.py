@@ -5,8 +5,8 @@ python -m benchmarks.transport
 
 import statistics
 
+from planner.driver.session import Session
 from planner.profiling.links import measure_links
-from planner.runtime.net.session import Session
 
 ROUNDS = 3
 

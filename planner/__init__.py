@@ -14,12 +14,12 @@ from planner.errors import CaptureError, ConfigError, InfeasibleError, PlannerEr
 
 if TYPE_CHECKING:
     from planner.cost.simulate import simulate
+    from planner.frontend.api import profile
+    from planner.frontend.pipeline import Pipeline, parallelize
     from planner.solve.search import solve
     from planner.spec.cluster import Cluster
     from planner.spec.plan import Plan
     from planner.spec.profile import Profile
-    from planner.train.api import profile
-    from planner.train.pipeline import Pipeline, parallelize
 
 __all__ = [
     "CaptureError",
@@ -40,11 +40,11 @@ __all__ = [
 
 _HOMES = {
     "Cluster": "planner.spec.cluster",
-    "Pipeline": "planner.train.pipeline",
+    "Pipeline": "planner.frontend.pipeline",
     "Plan": "planner.spec.plan",
     "Profile": "planner.spec.profile",
-    "parallelize": "planner.train.pipeline",
-    "profile": "planner.train.api",
+    "parallelize": "planner.frontend.pipeline",
+    "profile": "planner.frontend.api",
     "simulate": "planner.cost.simulate",
     "solve": "planner.solve.search",
 }

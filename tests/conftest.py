@@ -4,6 +4,8 @@ import tempfile
 
 import pytest
 
+from tests.support import tiny
+from tests.support.parity import compare
 from tests.support.workers import Worker, cluster_of, revive
 
 
@@ -14,7 +16,7 @@ def pytest_configure(config):
 
 @pytest.fixture(scope="session")
 def key(tmp_path_factory):
-    from planner.runtime.net.credentials import Credentials
+    from planner.protocol.credentials import Credentials
 
     path = tmp_path_factory.mktemp("key") / "cluster.key"
     Credentials.generate().save(path)
@@ -48,3 +50,30 @@ def cluster(workers):
         return cluster_of(workers[:n], **device_fields)
 
     return make
+
+
+@pytest.fixture
+def open_session():
+    from planner.driver.session import Session
+    from tests.support.toy_job import MODULE
+
+    sessions = []
+
+    def make(cluster, **options):
+        sessions.append(Session.open(cluster, **{"job_module": MODULE, **options}))
+        return sessions[-1]
+
+    yield make
+    for session in sessions:
+        session.close()
+
+
+@pytest.fixture(scope="session")
+def chain_plan(cluster):
+    return tiny.language_plan(cluster())
+
+
+@pytest.fixture
+def same(cluster, chain_plan):
+    """Compare a loop over the small language model, on three stages, with plain PyTorch."""
+    return lambda loop, **options: compare(tiny.language(), loop, cluster(), plan=chain_plan, **options)

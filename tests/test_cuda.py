@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import planner
-from planner.runtime.net.session import Session
+from planner.driver.session import Session
 from tests.support import tiny, zoo
 from tests.support.parity import adamw, assert_same, compare, sgd
 

@@ -15,7 +15,7 @@ import torch
 import planner
 from benchmarks.predictions import watched_job
 from benchmarks.speed import workloads
-from planner.runtime.net.session import Session
+from planner.driver.session import Session
 
 WAYS = {
     "free": {},

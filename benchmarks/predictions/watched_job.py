@@ -3,7 +3,7 @@
 import threading
 import time
 
-from planner.runtime import job
+from planner.worker import job
 
 TIMED_STEPS = 9
 """The watching takes time, so it begins after these."""

@@ -16,7 +16,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 import planner
 from benchmarks.speed import workloads
-from planner.runtime.net.machine import keep_freed_memory
+from planner.protocol.machine import keep_freed_memory
 
 
 def stepper(parameters, forward_and_backward):

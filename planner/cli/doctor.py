@@ -14,7 +14,7 @@ from planner.errors import PlannerError, WorkerError
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from planner.runtime.net.session import Session, WorkerInfo
+    from planner.driver.session import Session, WorkerInfo
     from planner.spec.cluster import Cluster, DeviceSpec
     from planner.spec.profile import MeasuredLink
 
@@ -86,8 +86,8 @@ def examine(
 
 
 def _open_the_rest(cluster: "Cluster", timeout_s: float) -> tuple["Session | None", dict[str, str]]:
-    from planner.runtime.net.joining import visit
-    from planner.runtime.net.session import Session
+    from planner.driver.joining import visit
+    from planner.driver.session import Session
 
     failures = {name: str(error) for name, error in visit(cluster, timeout_s).items() if error is not None}
     while len(failures) < len(cluster.devices):
@@ -171,7 +171,7 @@ def chains_through(names: list[str], connected: Callable[[str, str], bool]) -> l
 
 
 def _check_training(cluster: "Cluster", chain: list[str]) -> Finding:
-    from planner.train.selftest import train_briefly
+    from planner.frontend.scripts.selftest import train_briefly
 
     subject = ", ".join(chain)
     try:

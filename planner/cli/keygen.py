@@ -13,7 +13,7 @@ def keygen(
     force: Annotated[bool, typer.Option("--force", help="Replace a key that is already there.")] = False,
 ) -> None:
     """Make the cluster's credentials."""
-    from planner.runtime.net.credentials import Credentials
+    from planner.protocol.credentials import Credentials
 
     if output.is_dir():
         raise ConfigError(f"{output} is a folder. Name a file, such as {output / 'cluster.key'}.")

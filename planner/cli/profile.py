@@ -35,7 +35,7 @@ def profile(
     machines = Cluster.load(cluster or CLUSTER)
     with results() as console:
         if model is None:
-            from planner.train.api import profile_cluster
+            from planner.frontend.api import profile_cluster
 
             with progress_bars() as progress:
                 result = profile_cluster(machines, progress=progress)

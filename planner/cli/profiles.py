@@ -29,8 +29,8 @@ def obtain(
 
 
 def measured(path: Path, cluster: Cluster, refresh: bool, microbatch_size: int | None) -> Profile:
-    from planner.train.api import profile
-    from planner.train.script import blaming, load_script
+    from planner.frontend.api import profile
+    from planner.frontend.scripts.script import blaming, load_script
 
     script = load_script(path)
     model = script.build_model()
@@ -53,9 +53,9 @@ def measured(path: Path, cluster: Cluster, refresh: bool, microbatch_size: int |
 def _estimated(path: Path, cluster: Cluster, microbatch_size: int | None) -> tuple[Profile, Cluster]:
     import torch
 
+    from planner.frontend.api import describe
+    from planner.frontend.scripts.script import blaming, load_script
     from planner.profiling.estimate import estimate
-    from planner.train.api import describe
-    from planner.train.script import blaming, load_script
 
     script = load_script(path)
     try:

@@ -19,10 +19,10 @@ from planner.cli.output import AsJson, print_json, progress_bars, results, say
 from planner.errors import ConfigError, PlannerError, WorkerError
 
 if TYPE_CHECKING:
+    from planner.frontend.pipeline import Pipeline
+    from planner.frontend.scripts.loop import Loop
     from planner.spec.plan import Plan
     from planner.spec.timeline import Timeline
-    from planner.train.loop import Loop
-    from planner.train.pipeline import Pipeline
 
 _EXAMPLE_STEPS = 20
 _RECORDED_STEPS = 15
@@ -66,10 +66,10 @@ def run(
             (folder / ".probe").unlink()
     with results() as console, progress_bars() as progress:
         import planner
-        from planner.train.checkpoint import MODEL_FILE
-        from planner.train.interrupts import InterruptedTwice
-        from planner.train.loop import Loop, terminating_like_ctrl_c
-        from planner.train.script import load_script
+        from planner.driver.checkpoint import MODEL_FILE
+        from planner.driver.interrupts import InterruptedTwice
+        from planner.frontend.scripts.loop import Loop, terminating_like_ctrl_c
+        from planner.frontend.scripts.script import load_script
 
         script = load_script(model)
         module = script.build_model()
@@ -137,7 +137,7 @@ def _save(pipe: Pipeline, loop: Loop, checkpoint: Path | None) -> None:
 
 def _keep_snapshot(snapshot: Path, checkpoint: Path | None, saved_step: int) -> None:
     """So that the same command resumes."""
-    from planner.train.checkpoint import Checkpoint, copy_checkpoint
+    from planner.driver.checkpoint import Checkpoint, copy_checkpoint
 
     if checkpoint and (step := Checkpoint(snapshot).facts["step"]) > saved_step:
         say(f"Writing step {step} to {checkpoint}...")

@@ -40,9 +40,9 @@ def worker(
     ] = "10GiB",
 ) -> None:
     """Serve jobs on this machine, one after another."""
-    from planner.runtime.net.credentials import Credentials
-    from planner.runtime.net.process import Settings
-    from planner.runtime.net.supervisor import host_to_bind, supervise
+    from planner.protocol.credentials import Credentials
+    from planner.protocol.process import Settings
+    from planner.worker.supervisor import host_to_bind, supervise
 
     host, port = _parse_listen(listen)
     for package in allow_import or ():

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
+from planner.driver.command_queue import Commands
+from planner.driver.session import Session, WorkerInfo
 from planner.profiling.cache import alike
-from planner.runtime.commands import Commands
-from planner.runtime.net.session import Session, WorkerInfo
 from planner.spec.profile import MeasuredDevice
 
 

@@ -17,8 +17,8 @@ from planner.program.batch import Batch, Values
 from planner.program.graph import Graph, Node, free_names, ref
 from planner.program.model import Stage
 from planner.program.operators import base_name, named_arguments
+from planner.program.settings import current_settings
 from planner.program.sizes import evaluate
-from planner.runtime.settings import current_settings
 from planner.spec.profile import Layer, SharedWeight
 
 _GIVEN_BUFFER_BYTES = 4 * 2**20

@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable
 
-from planner.runtime.net import probes
-from planner.runtime.net.session import Session
+from planner.driver.session import Session
+from planner.protocol import probes
 from planner.spec.profile import MeasuredLink
 
 

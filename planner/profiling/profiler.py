@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from planner.capture.capture import Captured
+from planner.driver.command_queue import Commands
 from planner.errors import warn
 from planner.profiling.devices import Kind, find_kinds, measured_devices
 from planner.profiling.layers import Layers, offered_layers
@@ -22,8 +23,7 @@ from planner.profiling.links import measure_links
 from planner.profiling.proof import Prover
 from planner.profiling.timing import Figures, Item, Progress, measure_items
 from planner.program.batch import Batch, Values
-from planner.runtime.commands import Commands
-from planner.runtime.optimizers import Description
+from planner.program.optimizers import Description
 from planner.schedule.actions import Mode
 from planner.spec.profile import Layer, Profile, Timing
 

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable
 import torch
 
 from planner.capture.divide import lowest_precision
+from planner.driver.command_queue import Commands
+from planner.driver.session import WorkerInfo
 from planner.profiling.layers import Layers
 from planner.program.batch import Batch, Values
 from planner.program.compare import first_difference
-from planner.runtime import trial
-from planner.runtime.commands import Commands
-from planner.runtime.net.session import WorkerInfo
+from planner.worker.measuring import trial
 
 
 def is_foreign(info: WorkerInfo, device: torch.device) -> bool:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from planner.driver.command_queue import Commands
 from planner.profiling.cache import LayerCache
 from planner.profiling.devices import Kind, rounds
-from planner.runtime.commands import Commands
 
 Progress = Callable[[str, int, int], None]
 Figures = dict[str, Any]

@@ -13,7 +13,7 @@ from planner.profiling.profiler import Subject
 from planner.program.batch import Batch
 from planner.program.nested import map_tensors
 from planner.program.operators import anything
-from planner.runtime.trial import Trial
+from planner.worker.measuring.trial import Trial
 
 _META = torch.device("meta")
 

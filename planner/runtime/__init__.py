@@ -1,1 +1,1 @@
-"""Workers, the connections between them, and the driver that commands them."""
+"""Only `emitted` is here, under the name by which emitted folders import it."""

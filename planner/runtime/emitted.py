@@ -10,15 +10,15 @@ from typing import Any, Literal
 
 import torch
 
+from planner.driver.calls import Invocation, Ledger, draw_seed
+from planner.driver.command_queue import Commands
+from planner.driver.driver import Driver
+from planner.driver.session import Session
 from planner.errors import ConfigError, warn
+from planner.program import optimizers
 from planner.program.batch import Batch, Ends
 from planner.program.files import TensorFiles, from_json, save_tensors
 from planner.program.model import Program, Stage
-from planner.runtime import optimizers
-from planner.runtime.commands import Commands
-from planner.runtime.driver import Driver
-from planner.runtime.invocation import Invocation, Ledger, draw_seed
-from planner.runtime.net.session import Session
 from planner.spec.cluster import Cluster
 from planner.spec.files import Document
 from planner.spec.plan import Plan

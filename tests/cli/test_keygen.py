@@ -2,7 +2,7 @@ import pytest
 
 from planner.cli.keygen import keygen
 from planner.errors import ConfigError
-from planner.runtime.net.credentials import Credentials
+from planner.protocol.credentials import Credentials
 
 
 def test_the_key_is_private_and_is_replaced_only_on_request(tmp_path, capsys):

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from planner import Plan, Profile
-from planner.train.loop import Loop
-from planner.train.script import load_script
+from planner.frontend.scripts.loop import Loop
+from planner.frontend.scripts.script import load_script
 
 MODEL = """\
 import os, torch
@@ -83,7 +83,7 @@ def test_an_interrupt_writes_a_checkpoint_from_which_the_run_goes_on(stop, plann
 
 
 def test_a_job_that_cannot_go_on_resumes_from_its_snapshot(planner, job, workers, monkeypatch):
-    monkeypatch.setattr("planner.train.journal.Journal.due", lambda *_: True)
+    monkeypatch.setattr("planner.driver.journal.Journal.due", lambda *_: True)
     step = Loop._step
     with monkeypatch.context() as patch:
         patch.setattr(Loop, "_step", lambda self, *rest: (self.step == 3 and workers[0].kill(), step(self, *rest)))

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from planner.cli.worker import worker
+from planner.driver.session import Session
 from planner.errors import ConfigError
-from planner.runtime.net.session import Session
 from tests.support.toy_job import MODULE
 from tests.support.workers import Worker, is_running
 
@@ -53,5 +53,5 @@ def test_mistakes_in_flags_are_plain_errors(key, options, words):
 
 
 def test_the_supervisor_loads_neither_torch_nor_grpc():
-    code = "import sys, planner.cli.worker, planner.runtime.net.supervisor; print({'torch', 'grpc'} & set(sys.modules))"
+    code = "import sys, planner.cli.worker, planner.worker.supervisor; print({'torch', 'grpc'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60).stdout == "set()\n"

@@ -2,9 +2,9 @@ import itertools
 
 import pytest
 
+from planner.driver.session import Session
 from planner.profiling.links import measure_links
-from planner.runtime.net import probes
-from planner.runtime.net.session import Session
+from planner.protocol import probes
 
 
 def test_every_direction_is_measured(cluster):

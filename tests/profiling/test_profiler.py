@@ -4,8 +4,8 @@ from torch import nn
 
 import planner
 from planner import PlannerWarning, WorkerError
+from planner.driver.command_queue import Commands
 from planner.profiling import cache, devices, proof
-from planner.runtime.commands import Commands
 from tests.support import extras, tiny
 from tests.support.parity import adamw, assert_same, compare, hand_plan, sgd
 from tests.support.tiny import Custom, numbers
@@ -113,7 +113,7 @@ def test_a_layer_too_large_for_the_device_is_recorded_and_the_rest_measured(clus
 
 def test_an_unlike_worker_must_prove_its_layers(cluster, key, workers, monkeypatch):
     monkeypatch.setattr(proof, "is_foreign", lambda *_: True)
-    monkeypatch.setattr("planner.train.variants.is_foreign", lambda *_: True)
+    monkeypatch.setattr("planner.frontend.variants.is_foreign", lambda *_: True)
     x = numbers(4, 4)
 
     def build():

@@ -12,7 +12,7 @@ from planner.capture.export import call_of
 from planner.program.graph import MAX_NODES, Node
 from planner.program.model import Stage, decode
 from planner.program.operators import resolve
-from planner.runtime.stage import LoadedStage
+from planner.worker.stage import LoadedStage
 from tests.support import tiny
 
 JUNK = [

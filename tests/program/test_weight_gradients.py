@@ -11,10 +11,10 @@ from planner.program.compare import first_difference
 from planner.program.graph import Graph, Node, ref
 from planner.program.interpret import Draws
 from planner.program.model import Stage
+from planner.program.settings import current_settings
 from planner.program.weight_gradients import WeightGradients
-from planner.runtime.settings import current_settings
-from planner.runtime.stage import LoadedStage
-from planner.runtime.trial import idle_request, sketch
+from planner.worker.measuring.trial import idle_request, sketch
+from planner.worker.stage import LoadedStage
 from tests.support.parity import assert_same
 from tests.support.tiny import Custom, numbers
 

@@ -13,8 +13,8 @@ from unittest import mock
 import torch
 
 import planner
-from planner.train.engine import Engine
-from planner.train.journal import Journal
+from planner.driver.journal import Journal
+from planner.driver.recovery import Engine
 from tests.support import extras, tiny
 from tests.support.parity import assert_same, hand_plan
 from tests.support.workers import Relay, cluster_of, revive

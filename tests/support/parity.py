@@ -7,9 +7,9 @@ import warnings
 import torch
 
 import planner
+from planner.frontend.api import describe
 from planner.spec.plan import Plan, Predicted, SolverResult, Stage
 from planner.spec.profile import Timing
-from planner.train.api import describe
 
 sgd = functools.partial(torch.optim.SGD, lr=0.05, momentum=0.9)
 adamw = functools.partial(torch.optim.AdamW, lr=0.01)

@@ -23,7 +23,7 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
-from planner.runtime.net.credentials import Credentials
+from planner.protocol.credentials import Credentials
 from tests.support.workers import ROOT, Worker, until
 
 PORT = 7070

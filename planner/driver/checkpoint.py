@@ -1,0 +1,129 @@
+"""Checkpoints: two safetensors files, written a piece at a time.
+
+`model.safetensors` is the model's `state_dict`. Its metadata names the second file, which has a new name each time
+and holds all the rest. Replacing the first file is therefore the one step at which a new checkpoint takes over.
+"""
+
+from __future__ import annotations
+
+import json
+import shutil
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from planner.errors import ConfigError
+from planner.program.files import Layout, TensorFiles, TensorWriter, from_json, to_json
+from planner.program.nested import map_tensors
+from planner.spec.files import replacing
+from planner.worker.store import Entry
+
+MODEL_FILE = "model.safetensors"
+_FORMAT, _VERSION = "planner-checkpoint", 2
+
+
+def write_checkpoint(
+    folder: Path,
+    outlines: Mapping[str, Entry],
+    entries: Iterable[tuple[str, Entry]],
+    names: Mapping[str, Sequence[str]],
+    facts: dict[str, Any],
+) -> None:
+    """`outlines` are the `entries` without data (see `nested.outline`). `names` gives each key's names in the
+    `state_dict`: several for a tied weight, none for a tensor that it leaves out."""
+    state_file = f"state-{uuid.uuid4().hex[:12]}.safetensors"
+    layouts: dict[bool, dict[str, Layout]] = {True: {}, False: {}}
+    stored: dict[str, Any] = {}
+    for key, outline in outlines.items():
+        places = list(_places(key, outline, names.get(key, ())))
+        for in_model, own, tensor in places:
+            layouts[in_model] |= dict.fromkeys(own, (tensor.dtype, list(tensor.shape[1:])))
+        first_names = (own[0] for _, own, _ in places)
+        stored[key] = to_json(outline, lambda _, first_names=first_names: next(first_names))  # type: ignore[misc]
+    contents = json.dumps({"entries": stored, "facts": to_json(facts)})
+    pointer = json.dumps({"format": _FORMAT, "version": _VERSION, "state": state_file})
+    try:
+        with (
+            replacing(folder / MODEL_FILE) as model_scratch,
+            replacing(folder / state_file) as state_scratch,
+            TensorWriter(model_scratch, layouts[True], {"planner": pointer}) as model,
+            TensorWriter(state_scratch, layouts[False], {"contents": contents}) as state,
+        ):
+            for key, entry in entries:
+                for in_model, own, tensor in _places(key, entry, names.get(key, ())):
+                    for name in own:
+                        (model if in_model else state).write(name, tensor)
+    finally:
+        _remove_leftovers(folder)
+
+
+def _places(key: str, entry: Entry, names: Sequence[str]) -> Iterator[tuple[bool, Sequence[str], torch.Tensor]]:
+    """For each tensor of an entry: whether it goes in the model's file, and under which names."""
+    for part, value in entry.items():
+        for label, item in value.items() if part == "state" else [("", value)]:
+            tensors: list[torch.Tensor] = []
+            map_tensors(tensors.append, item)
+            for index, tensor in enumerate(tensors):
+                name = "/".join(filter(None, [part, key, str(label), str(index) if len(tensors) > 1 else ""]))
+                yield (True, names, tensor) if part == "weight" and names else (False, [name], tensor)
+
+
+def _pointer(folder: Path) -> tuple[str, int]:
+    """The name of the state file, and the version of the format."""
+    path = folder / MODEL_FILE
+    if not path.is_file():
+        raise ConfigError(
+            f"There is no checkpoint in {folder}: it has no {MODEL_FILE}. Give a folder that `save` wrote."
+        )
+    try:
+        pointer = json.loads(TensorFiles([path]).metadata["planner"])
+        version, name = int(pointer["version"]), Path(pointer["state"]).name
+    except (KeyError, ValueError, TypeError):
+        raise ConfigError(f"{path} holds weights alone. Load it with `model.load_state_dict`.") from None
+    if version > _VERSION:
+        raise ConfigError(f"{folder} is a checkpoint of version {version}, from a newer release. Upgrade planner.")
+    return name, version
+
+
+def _remove_leftovers(folder: Path) -> None:
+    """The previous state file, and whatever a killed writer left."""
+    try:
+        current, _ = _pointer(folder)
+    except ConfigError:
+        return
+    state = "state-" + "[0-9a-f]" * 12 + ".safetensors"
+    for pattern in (state, f".{state}.*.tmp", f".{MODEL_FILE}.*.tmp"):
+        for path in folder.glob(pattern):
+            if path.name != current:
+                path.unlink(missing_ok=True)
+
+
+def copy_checkpoint(source: Path, target: Path) -> None:
+    for name in (_pointer(source)[0], MODEL_FILE):
+        with replacing(target / name) as scratch:
+            shutil.copyfile(source / name, scratch)
+    _remove_leftovers(target)
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        state_file, self.version = _pointer(folder)
+        self._files = TensorFiles([folder / MODEL_FILE, folder / state_file])
+        try:
+            contents = json.loads(self._files.metadata["contents"])
+            self._entries: dict[str, Any] = contents["entries"]
+            self.facts: dict[str, Any] = from_json(contents["facts"])
+            self.shapes = {key: self._entry(key, self._files.shapes.__getitem__).get("weight") for key in self._entries}
+            """Of each key's weight. None for an optimizer's own entry."""
+        except (KeyError, ValueError, TypeError, AttributeError) as error:
+            raise ConfigError(f"The checkpoint in {folder} is damaged ({error!r}). Use an earlier one.") from None
+
+    def _entry(self, key: str, tensor: Callable[[str], Any]) -> Entry:
+        return from_json(self._entries[key], tensor)
+
+    def entry(self, key: str) -> Entry:
+        return self._entry(key, self._files.__getitem__)

@@ -1,0 +1,73 @@
+"""Commands to the workers, gathered into few messages."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from planner.driver.session import RemoteError, Session
+
+Command = tuple[int | None, str, tuple[Any, ...]]
+
+
+class Commands:
+    """A change of the training state rides along with the next question. It reaches every worker exactly once, even
+    if Ctrl-C or an error interrupts that question, so the workers never disagree about which steps were taken."""
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.serial = 0
+        """Counts the changes that are sure to reach the workers."""
+        self._unconfirmed: dict[str, list[Command]] = {name: [] for name in session.workers}
+        self._unsent: dict[str, list[Command]] = {name: [] for name in session.workers}
+        self._interrupted = False
+
+    def change(self, devices: Iterable[str], name: str, *arguments: Any) -> None:
+        self.serial += 1
+        for device in devices:
+            self._unconfirmed[device].append((self.serial, name, arguments))
+            self._unsent[device].append((self.serial, name, arguments))
+
+    def queue(self, device: str, name: str, *arguments: Any) -> None:
+        """A command that an interruption may drop."""
+        self._settle()
+        self._unsent[device].append((None, name, arguments))
+
+    def send(self, device: str) -> None:
+        """Start the worker on what is queued."""
+        self._settle()
+        self._interrupted = True
+        self.session.post(device, "commands", self._take(device))
+        self._interrupted = False
+
+    def ask(self, questions: Mapping[str, Iterable[tuple[Any, ...]]]) -> dict[str, list[Any]]:
+        """Each question is a name and arguments. An empty list only waits for the worker."""
+        self._settle()
+        asked = {device: [(None, name, tuple(rest)) for name, *rest in each] for device, each in questions.items()}
+        self._interrupted = True
+        try:
+            answers = self.session.gather({d: ("commands", self._take(d) + own) for d, own in asked.items()})
+        except (RemoteError, KeyboardInterrupt):
+            self._settle()  # Now, or the other workers would go on waiting for the one that stopped.
+            raise
+        self._interrupted = False
+        for device in asked:
+            self._unconfirmed[device].clear()
+        return {device: answers[device][len(answers[device]) - len(own) :] for device, own in asked.items()}
+
+    def ask_one(self, questions: Mapping[str, tuple[Any, ...]]) -> dict[str, Any]:
+        return {device: answer for device, [answer] in self.ask({d: [q] for d, q in questions.items()}).items()}
+
+    def interrupt(self) -> None:
+        """Give up what was queued or started, changes excepted."""
+        self._interrupted = True
+
+    def _take(self, device: str) -> list[Command]:
+        commands, self._unsent[device] = self._unsent[device], []
+        return commands
+
+    def _settle(self) -> None:
+        if self._interrupted:
+            self.session.abort()
+            self._unsent = {device: list(changes) for device, changes in self._unconfirmed.items()}
+            self._interrupted = False

@@ -1,0 +1,58 @@
+"""The errors in which the driver names what failed."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from planner.protocol.errors import LostError, RemoteError
+
+
+def lost_worker(name: str, address: str | None, reason: str) -> LostError:
+    if address is None:
+        where, remedy = (
+            "on this machine",
+            "If the system ended it for lack of memory, lower its `memory` in the cluster.",
+        )
+    else:
+        where, remedy = f"at {address}", "Check that machine, its network and the log of its `planner worker`."
+    end = "" if reason.endswith("\n") else ". "
+    return LostError(f"Lost the worker {name} {where}: {reason}{end}{remedy}", device=name)
+
+
+def lost_link(one: str, other: str, reason: str) -> LostError:
+    return LostError(
+        f"Lost the link between {one} and {other}: {reason}. Both still answer the driver. "
+        "Check the network between them with `planner doctor`.",
+        link=(one, other),
+    )
+
+
+def raised(name: str, error_type: str, out_of_memory: bool, trace: str) -> RemoteError:
+    causes = re.findall(rf"^(?:\w+\.)*{re.escape(error_type)}(: .*)$", trace, re.MULTILINE)
+    what = "ran out of memory." if out_of_memory else f"raised {error_type}{causes[-1] if causes else '.'}"
+    remedy = " Lower its `memory` in the cluster, so that the plan leaves it more room." if out_of_memory else ""
+    return RemoteError(
+        f"The worker {name} {what}{remedy}\n\n{trace.rstrip()}",
+        device=name,
+        error_type=error_type,
+        out_of_memory=out_of_memory,
+    )
+
+
+def standstill(statuses: Mapping[str, Mapping[str, Any]], awaited: str, seconds: float) -> LostError:
+    """Follow who waits for whom, from a worker that owes a reply, to one that waits for nobody or closes a circle."""
+    name, chain = awaited, []
+    while name not in chain and statuses[name].get("waiting"):
+        chain.append(name)
+        name = statuses[name]["waiting"][0]
+    story = ["{} waits for {} to send {}".format(waiter, *statuses[waiter]["waiting"]) for waiter in chain]
+    if name not in chain:
+        running = statuses[name].get("running")
+        story.append(f"{name} is stuck in {running!r}" if running else f"{name} is idle")
+    return LostError(
+        f"No worker has made progress for {seconds:.3g} s: {'; '.join(story)}. "
+        f"Check the log of {name}; if it is only slow, allow a longer timeout.",
+        device=name,
+    )

@@ -1,0 +1,121 @@
+"""The driver's first steps: the key, the local workers, and the greeting of each worker."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import ValidationError
+
+from planner.errors import ConfigError, WorkerError
+from planner.protocol import machine
+from planner.protocol.credentials import Credentials
+from planner.protocol.dial import dial_patiently
+from planner.protocol.link import Link
+from planner.protocol.messages import Hello, WorkerInfo
+from planner.protocol.process import Settings, WorkerProcess
+from planner.protocol.timeouts import in_thread
+from planner.spec.cluster import Cluster, DeviceSpec
+
+LOOPBACK = "127.0.0.1"
+
+RETIRED_JOBS: deque[str] = deque(maxlen=64)
+"""The jobs that this process has closed. It outlives sessions because it is what one must tell the next."""
+
+
+def credentials_for(cluster: Cluster) -> Credentials:
+    remote = [device.name for device in cluster.devices if device.address is not None]
+    if not remote:
+        return Credentials.generate()
+    if cluster.key is None:
+        raise ConfigError(
+            f'The cluster has no "key", and {remote[0]} cannot be called without one. '
+            'Add "key": "cluster.key", naming a copy of the file that the workers were started with.'
+        )
+    return Credentials.load(cluster.key)
+
+
+def start_local_workers(cluster: Cluster, credentials: Credentials) -> dict[str, WorkerProcess]:
+    """They listen on loopback alone. To remote workers they are the ones who call."""
+    local = [device for device in cluster.devices if device.address is None]
+    on_cpu = [device for device in local if (device.device or "cpu") == "cpu"]
+    spare = machine.usable_cores() - sum(device.threads or 0 for device in on_cpu)
+    share = max(1, spare // max(1, sum(device.threads is None for device in on_cpu)))
+    return {
+        device.name: WorkerProcess(
+            Settings(
+                host=LOOPBACK,
+                port=0,
+                credentials=credentials,
+                local=True,
+                device=device.device or "cpu",
+                threads=device.threads or (share if device in on_cpu else 1),
+                allowed_imports=None,
+            )
+        )
+        for device in local
+    }
+
+
+def greeting(device: DeviceSpec, **fields: object) -> Hello:
+    return Hello.model_validate(
+        {
+            "name": device.name,
+            "device": device.device,
+            "threads": device.threads,
+            "caller": f"process {os.getpid()} on {socket.gethostname()}",
+            "retired": tuple(RETIRED_JOBS),
+            **fields,
+        }
+    )
+
+
+def endpoint_of(device: DeviceSpec, process: WorkerProcess | None) -> tuple[str, int]:
+    """For a local worker, this waits until it has started."""
+    if process is None:
+        assert device.endpoint is not None
+        return device.endpoint
+    try:
+        process.wait_until_ready()
+    except ConfigError as error:
+        raise WorkerError(f"The worker {device.name} cannot start. {error}", device=device.name) from None
+    return LOOPBACK, process.port
+
+
+def join(endpoint: tuple[str, int], credentials: Credentials, hello: Hello) -> tuple[Link, WorkerInfo]:
+    link, details = dial_patiently(endpoint, credentials, hello, max(hello.timeout_s, 2.0))
+    try:
+        return link, WorkerInfo.model_validate(details)
+    except ValidationError:
+        link.close()
+        raise WorkerError(
+            f"The welcome of {hello.name} is not understood. Install the same version of planner on both machines.",
+            device=hello.name,
+        ) from None
+
+
+def visit(cluster: Cluster, timeout_s: float, *, explain: bool = True) -> dict[str, WorkerError | None]:
+    """For each device, why it would not accept a job now."""
+
+    def ask(device: DeviceSpec) -> WorkerError | None:
+        if device.endpoint is not None:
+            hello = greeting(device, role="visitor")
+            try:
+                link, _ = dial_patiently(device.endpoint, credentials, hello, timeout_s, explain=explain)
+            except WorkerError as error:
+                return error
+            link.close()
+        return None
+
+    credentials = credentials_for(cluster)
+    answers = {device.name: in_thread("visit", ask, device) for device in cluster.devices}
+    return {name: answer.result() for name, answer in answers.items()}
+
+
+def reachable(cluster: Cluster | Mapping[str, Any] | str | os.PathLike[str], timeout_s: float) -> set[str]:
+    """The devices that would accept a job now. Waits up to `timeout_s` for those that seem to be on their way back."""
+    answers = visit(Cluster.load(cluster), timeout_s, explain=False)
+    return {name for name, error in answers.items() if error is None}

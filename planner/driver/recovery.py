@@ -1,0 +1,328 @@
+"""The workers of a job, behind an interface that outlasts any of them.
+
+Every command that changes the training state is logged in terms that hold under any plan. After a fault the engine
+opens a new session on whoever is left, restores the last snapshot and replays the log.
+"""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+import torch
+
+from planner.driver.command_queue import Commands
+from planner.driver.driver import Driver
+from planner.driver.interrupts import uninterrupted
+from planner.driver.journal import Journal
+from planner.driver.recorder import Recorder
+from planner.driver.replanning import hopeless, plan_after_fault
+from planner.driver.session import LostError, RemoteError, Session, reachable
+from planner.errors import ConfigError, InfeasibleError, PlannerError, WorkerError, warn
+from planner.program.model import Program
+from planner.program.nested import map_tensors
+from planner.protocol.machine import machine_id
+from planner.spec.cluster import Cluster
+from planner.spec.options import Options
+from planner.spec.plan import Plan
+from planner.worker.store import PARTS, Entry
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_MAX_ATTEMPTS = 6
+"""In a row, with no command getting through."""
+_RETURN_S = 8.0
+"""How long a lost worker gets to come back before the job goes on without it."""
+
+
+_WRITE_BYTES = 64 * 2**20
+_RESPLIT = object()
+
+
+class MicrobatchSizeChanged(Exception):
+    """A recovery changed the plan while a call ran. Nothing of the call remains, and it must be split anew."""
+
+
+class Source(Protocol):
+    """A capture, which can be cut for any plan."""
+
+    @property
+    def constants(self) -> dict[str, torch.Tensor]: ...
+    def cut(self, plan: Plan) -> Program: ...
+    def vet(self, plan: Plan, commands: Commands, read: Callable[[str], torch.Tensor]) -> None: ...
+
+
+def is_fault(error: BaseException) -> bool:
+    return isinstance(error, LostError) or (isinstance(error, RemoteError) and error.out_of_memory)
+
+
+class Engine:
+    def __init__(self, cluster: Cluster, options: Options, *, recover: bool, timeout_s: float) -> None:
+        self.cluster, self._timeout_s = cluster, timeout_s
+        self.options = options
+        """The user's. A plan made after a fault may have relaxed its own."""
+        self.journal = Journal(machine_id()[:12], replays=recover)
+        self.recorder = Recorder()
+        self.keys: set[str] = set()
+        """The weights that the workers hold."""
+        self.failure: WorkerError | None = None
+        self._commands: Commands | None = None
+        self._driver: Driver | None = None
+        self._sources: dict[int, Source] = {}
+        self._retired: set[int] = set()
+        self._news: str | None = None
+        self._edits: deque[tuple[str, tuple[Any, ...], dict[str, None]]] = deque()
+
+    def connect(self, devices: Collection[str] | None = None) -> Commands:
+        """The first time. Devices that the job cannot use are not called, and so may be switched off."""
+        self._commands = self._open(self.cluster, self.options, devices)
+        return self._commands
+
+    def _open(self, cluster: Cluster, options: Options, devices: Collection[str] | None = None) -> Commands:
+        cluster = cluster.without_excluded(options.exclude)
+        if devices is not None:
+            cluster = cluster.without(*(device.name for device in cluster.devices if device.name not in devices))
+        return Commands(Session.open(cluster, timeout_s=self._timeout_s))
+
+    @property
+    def session(self) -> Session:
+        assert self._driver is not None
+        return self._driver.commands.session
+
+    @property
+    def plan(self) -> Plan | None:
+        return self._driver.plan if self._driver else None
+
+    def start(self, commands: Commands, plan: Plan) -> None:
+        self._driver = Driver(commands, plan)
+
+    def disconnect(self) -> None:
+        commands, self._commands = self._commands, None
+        if commands is not None:
+            commands.session.close()
+
+    def load(self, number: int, source: Source, keys: Collection[str]) -> None:
+        """Those of `keys` that the workers lack must be in the snapshot."""
+        # An earlier attempt may have sent values that have changed since.
+        self._ask(lambda driver: driver.forget(list(driver.placement.holders.keys() - self.keys)))
+        self._ask(lambda driver: self._load(driver, number, source))
+        self._sources[number] = source
+        self.keys.update(keys)
+
+    def _load(self, driver: Driver, number: int, source: Source) -> None:
+        snapshot = self.journal.snapshot
+        assert snapshot is not None
+        source.vet(driver.plan, driver.commands, lambda key: snapshot.entry(key)["weight"])
+        driver.load(number, source.cut(driver.plan), source.constants, snapshot.entry)
+
+    def retire(self, number: int) -> None:
+        """The log may still name this program, so it goes with the next snapshot."""
+        self._retired.add(number)
+
+    def snapshot(self, write: Callable[[Path], None]) -> None:
+        """Only when no call waits for its backward."""
+        self.flush_edits()
+        with self.recorder.waiting(), uninterrupted():
+            self.journal.take_snapshot(write)
+        while self._retired and self._driver:
+            number = self._retired.pop()
+            self._sources.pop(number, None)
+            self._driver.unload(number)
+
+    def change(self, name: str, *arguments: Any, lasting: bool = True) -> Any:
+        """Call a method of the Driver, and log it unless it leaves no trace."""
+        self.flush_edits()
+        undoable = self.journal.complete
+        if lasting:
+            self.journal.write((name, arguments))
+        try:
+            return self._apply(name, arguments, lasting)
+        except (WorkerError, ConfigError) as error:
+            if name == "step" and self.failure is None:
+                self._undo_step(error, possible=undoable)
+            raise
+
+    def _undo_step(self, error: PlannerError, *, possible: bool) -> None:
+        """Other workers may have taken the step, so all start again from the journal, which does not have it."""
+        if not possible:
+            raise self._give_up(error, "only some workers took the step, and `recover=False` keeps no way back")
+        self.disconnect()
+
+    def _apply(self, name: str, arguments: tuple[Any, ...], lasting: bool) -> Any:
+        assert self._driver is not None
+        driver, serial = self._driver, self._driver.commands.serial
+        splits = name == "run" and not arguments[0]["repeat"]
+
+        def apply(now: Driver) -> Any:
+            if splits and now.plan.microbatch_size != driver.plan.microbatch_size:
+                return _RESPLIT
+            return getattr(now, name)(*arguments)
+
+        try:
+            result = self._do(apply)
+            if lasting and result is not _RESPLIT:
+                self.journal.confirm()
+        except BaseException as error:
+            # After Ctrl-C a run is dropped, but a change that was queued still reaches every worker.
+            queued = driver.commands.serial != serial or self._commands is None
+            if name not in ("run", "backward") and queued and isinstance(error, KeyboardInterrupt):
+                self.journal.confirm()
+            elif lasting and name != "step" and (name != "run" or driver.programs[arguments[0]["program"]].updates):
+                self.journal.distrust()
+            raise
+        self._tell_news()
+        if result is _RESPLIT:
+            raise MicrobatchSizeChanged
+        return result
+
+    def _tell_news(self) -> None:
+        news, self._news = self._news, None
+        if news is not None:
+            warn(news)
+
+    def write(self, entries: Mapping[str, Entry]) -> None:
+        """Set parts of weights, in messages of bounded size."""
+        group: dict[str, Entry] = {}
+        sizes: list[int] = []
+        for count, (key, entry) in enumerate(entries.items(), 1):
+            group[key] = entry
+            map_tensors(lambda tensor: sizes.append(tensor.nbytes), entry)
+            if count == len(entries) or sum(sizes) >= _WRITE_BYTES:
+                self.change("write", group)
+                group = {}
+                sizes.clear()
+
+    def edit(self, edit: str, arguments: tuple[Any, ...], key: str) -> None:
+        """Queue an edit of a gradient. The loop makes them one by one, and the workers hear of a run at once."""
+        if not self._edits or self._edits[-1][:2] != (edit, arguments) or key in self._edits[-1][2]:
+            self._edits.append((edit, arguments, {}))
+        self._edits[-1][2][key] = None
+
+    def flush_edits(self) -> None:
+        """Hand on the queued edits. One that cannot be logged stays queued."""
+        while self._edits:
+            edit, arguments, keys = self._edits[0]
+            command = edit, arguments, list(keys)
+            with uninterrupted():
+                self.journal.write(("edit", command))
+                self._apply("edit", command, True)
+                self._edits.popleft()
+
+    def _ask(self, question: Callable[[Driver], T]) -> T:
+        self.flush_edits()
+        answer = self._do(question)
+        self._tell_news()
+        return answer
+
+    def read(self, keys: Collection[str], parts: Sequence[str]) -> dict[str, Entry]:
+        return self._ask(lambda driver: driver.placement.read(keys, parts)) if keys else {}
+
+    def stream(self, keys: Collection[str]) -> Iterator[tuple[str, Entry]]:
+        for group in self._ask(lambda driver: list(driver.placement.groups(keys))) if keys else ():
+            yield from self.read(group, PARTS).items()
+
+    def outlines(self, keys: Collection[str]) -> dict[str, Entry]:
+        if not keys:
+            return {}
+        return self._ask(lambda driver: driver.placement.ask(keys, lambda own: ("outline", dict.fromkeys(own, PARTS))))
+
+    def norms(self, order: float, keys: Collection[str]) -> dict[str, float]:
+        return self._ask(lambda driver: driver.placement.ask(keys, lambda own: ("norms", order, own)))
+
+    def _do(self, action: Callable[[Driver], T]) -> T:
+        if self.failure is not None:
+            raise self.failure
+        assert self._driver is not None
+        before = self._driver.plan
+        faults: list[WorkerError] = []
+        while len(faults) < _MAX_ATTEMPTS:
+            began_s = time.monotonic()
+            try:
+                if self._commands is None:
+                    self._recover(faults)
+                    self.journal.excuse(time.monotonic() - began_s)
+                    began_s = time.monotonic()
+                with self.recorder.waiting():
+                    result = action(self._driver)
+            except WorkerError as error:
+                if not is_fault(error) and self._commands is not None:  # While recovering, any error is a fault.
+                    raise
+                logger.info("fault: %s", error)
+                faults.append(error)
+                self.disconnect()
+                self.journal.excuse(time.monotonic() - began_s)
+                if not self.journal.replays:
+                    raise self._give_up(faults[0], "`recover=False` was passed") from error
+            except (InfeasibleError, ConfigError) as error:
+                if not faults:
+                    raise
+                raise self._give_up(faults[0], f"the devices that are left cannot run the model. {error}") from error
+            else:
+                if faults:
+                    self._news = _recovery_message(faults[0], before, self._driver.plan)
+                return result
+        raise self._give_up(faults[0], f"{len(faults)} attempts to recover failed, the last with: {faults[-1]}")
+
+    def _recover(self, faults: Sequence[WorkerError]) -> None:
+        """If this is interrupted, the engine stays disconnected, and the next command starts it over."""
+        assert self._driver is not None
+        plan, cluster = self._driver.plan, self.cluster.without_excluded(self.options.exclude)
+        alive = reachable(cluster, min(self._timeout_s, _RETURN_S)) - hopeless(faults)
+        if not alive:
+            raise InfeasibleError("No device answers.")
+        commands = self._open(self.cluster, self.options, alive)
+        self.restore(commands, lambda: plan_after_fault(plan, self.options, commands.session, faults))
+
+    def restore(self, commands: Commands, make_plan: Callable[[], Plan]) -> None:
+        """Bring new workers to the state of the old ones."""
+        snapshot = self.journal.snapshot
+        assert snapshot is not None
+        try:
+            self._driver = driver = Driver(commands, make_plan())
+            for number, source in self._sources.items():
+                self._load(driver, number, source)
+            homeless = self.keys - driver.placement.holders.keys()
+            driver.placement.place(dict.fromkeys(homeless, driver.plan.devices[:1]), snapshot.entry)
+            for name, arguments in self.journal.commands():
+                getattr(driver, name)(*arguments)
+        except BaseException:
+            commands.session.close()
+            raise
+        self._commands = commands
+
+    def move(self, cluster: Cluster, options: Options, make_plan: Callable[[Commands], Plan]) -> None:
+        """Go on under another plan, from a snapshot just taken. If that fails, the next command recovers the old."""
+        self.disconnect()
+        commands = self._open(cluster, options)
+        self.restore(commands, lambda: make_plan(commands))
+        self.cluster, self.options = cluster, options
+
+    def _give_up(self, fault: PlannerError, reason: str) -> WorkerError:
+        self.disconnect()
+        folder, snapshot = self.journal.hand_over(), self.journal.snapshot
+        assert snapshot is not None
+        self.failure = WorkerError(
+            f"{fault}\nThe job cannot go on: {reason.rstrip('.')}.\nStep {snapshot.facts['step']} is saved in "
+            f"{folder}. Mend the cluster, and start again from there: `pipe.load` on a new pipeline, or "
+            "`planner run --checkpoint`.",
+            device=fault.device if isinstance(fault, WorkerError) else None,
+            checkpoint=folder,
+        )
+        return self.failure
+
+    def close(self) -> None:
+        self.disconnect()
+        self.journal.close()
+
+
+def _recovery_message(fault: WorkerError, before: Plan, after: Plan) -> str:
+    message = f"{str(fault).splitlines()[0]} No work was lost: training goes on, on {', '.join(after.devices)}."
+    if after.microbatch_size != before.microbatch_size:
+        message += f" The micro-batch size changed from {before.microbatch_size} to {after.microbatch_size}."
+    return message

@@ -1,0 +1,92 @@
+"""The plan with which a job goes on after a fault."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Sequence
+from itertools import combinations
+from typing import Any
+
+from planner.driver.session import LostError, RemoteError, Session
+from planner.errors import InfeasibleError, WorkerError
+from planner.solve.search import solve
+from planner.spec.cluster import Cluster
+from planner.spec.options import Options
+from planner.spec.plan import Plan
+from planner.spec.profile import MeasuredLink, Profile
+
+_TIME_LIMIT_S = 8.0
+_AFTER_OUT_OF_MEMORY = 0.75
+"""The share of its predicted memory that a device is trusted with after it ran out."""
+
+
+def with_connections(profile: Profile, session: Session) -> Profile:
+    """Mark the pairs that cannot connect now, whatever was measured."""
+    apart = {
+        pair for a, b in combinations(session.workers, 2) if not session.connected(a, b) for pair in ((a, b), (b, a))
+    }
+    links = [link for link in profile.links if (link.source, link.target) not in apart]
+    return profile.model_copy(update={"links": (*links, *(MeasuredLink(source=a, target=b) for a, b in sorted(apart)))})
+
+
+def _usable(profile: Profile, devices: tuple[str, ...]) -> set[tuple[str, str]]:
+    cut = {(link.source, link.target) for link in profile.links if link.bandwidth_bytes_per_s is None}
+    return {pair for pair in combinations(devices, 2) if pair not in cut}
+
+
+def _capped(cluster: Cluster, caps: dict[str, int | None]) -> Cluster:
+    devices = [
+        device.model_copy(update={"memory_bytes": caps.get(device.name, device.memory_bytes)})
+        for device in cluster.devices
+    ]
+    return cluster.model_copy(update={"devices": tuple(devices)})
+
+
+def _deaths(faults: Sequence[WorkerError]) -> Counter[str]:
+    return Counter(fault.device for fault in faults if isinstance(fault, LostError) and fault.device)
+
+
+def hopeless(faults: Sequence[WorkerError]) -> set[str]:
+    """The workers that keep coming back only to fail again."""
+    return {device for device, count in _deaths(faults).items() if count > 2}
+
+
+def plan_after_fault(plan: Plan, options: Options, session: Session, faults: Sequence[WorkerError]) -> Plan:
+    """The same plan if all that it needs is back; else the best for the workers of `session`.
+
+    `faults` are those since a command last got through.
+    """
+    profile, fault = with_connections(plan.profile, session), faults[-1] if faults else None
+    whole = set(plan.devices) <= session.workers.keys()
+    whole = whole and _usable(plan.profile, plan.devices) <= _usable(profile, plan.devices)
+    caps = {device.name: device.memory_bytes for device in plan.cluster.devices}
+    device = fault.device if fault else None
+    if device in plan.predicted.memory_bytes and device in session.workers:
+        lower = caps | {device: int(plan.predicted.memory_bytes[device] * _AFTER_OUT_OF_MEMORY)}
+        if isinstance(fault, RemoteError) and fault.out_of_memory:
+            return _solve(plan, profile, _capped(session.cluster, lower), options)
+        if _deaths(faults)[device] > 1:  # The kernel ends a process that runs out of memory, without a word.
+            with contextlib.suppress(InfeasibleError):
+                return _solve(plan, profile, _capped(session.cluster, lower), options)
+    return plan if whole else _solve(plan, profile, _capped(session.cluster, caps), options)
+
+
+def _solve(plan: Plan, profile: Profile, cluster: Cluster, options: Options) -> Plan:
+    """What was asked for gives way step by step, since going on matters more. The micro-batch size goes last: it
+    decides BatchNorm's statistics and dropout's masks."""
+    names = {device.name for device in cluster.devices}
+    asked: dict[str, Any] = options.model_dump() | {
+        "exclude": (),
+        "pin": {layer: name for layer, name in options.pin.items() if name in names},
+        "time_limit": min(options.time_limit, _TIME_LIMIT_S),
+        "stages": options.stages and min(options.stages, len(names)),
+        "microbatch_size": plan.microbatch_size,
+    }
+    free = asked | {"stages": None, "use_all_devices": False}
+    smaller = [plan.microbatch_size >> shift for shift in range(1, plan.microbatch_size.bit_length())]
+    attempts = [asked, free] + [free | {"microbatch_size": size} for size in smaller]
+    for attempt in attempts[:-1]:
+        with contextlib.suppress(InfeasibleError):
+            return solve(profile, cluster, **attempt)
+    return solve(profile, cluster, **attempts[-1])

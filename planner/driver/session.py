@@ -1,0 +1,298 @@
+"""The driver's hold on the workers of one job."""
+
+from __future__ import annotations
+
+import atexit
+import itertools
+import logging
+import math
+import os
+import threading
+import time
+import uuid
+from collections.abc import Mapping
+from concurrent.futures import as_completed
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from planner.driver import failures, joining
+from planner.driver.direct_links import introduce
+from planner.driver.joining import reachable
+from planner.errors import ConfigError, WorkerError, warn
+from planner.protocol import wire
+from planner.protocol.credentials import Credentials
+from planner.protocol.errors import LostError, RemoteError, WireError
+from planner.protocol.link import Link
+from planner.protocol.messages import JOB_MODULE, WorkerInfo
+from planner.protocol.process import WorkerProcess
+from planner.protocol.timeouts import Pace, Stall, in_thread
+from planner.spec.cluster import Cluster, DeviceSpec
+
+__all__ = ["LostError", "RemoteError", "Reply", "Session", "WorkerInfo", "reachable"]
+
+logger = logging.getLogger(__name__)
+
+K = TypeVar("K")
+
+_FAREWELL_S = 1.0
+
+
+@dataclass(eq=False)
+class Reply:
+    """The answer to one request. `Session.wait` gives its value."""
+
+    device: str
+    done: bool = False
+    dropped: bool = False
+    value: Any = None
+
+
+class Session:
+    def __init__(self, cluster: Cluster, timeout_s: float) -> None:
+        self.cluster = cluster
+        self.workers: dict[str, WorkerInfo] = {}
+        self.dialled: set[tuple[str, str]] = set()
+        """Each link between workers, as (caller, called)."""
+        self.backends: dict[tuple[str, str], str] = {}
+        """Those of them whose tensors go over `torch.distributed`, with its backend."""
+        self._pace = Pace(timeout_s)
+        self._job = uuid.uuid4().hex
+        self._pid = os.getpid()
+        self._changed = threading.Condition()
+        self._processes: dict[str, WorkerProcess] = {}
+        self._endpoints: dict[str, tuple[str, int]] = {}
+        self._links: dict[str, Link] = {}
+        self._numbers = itertools.count(1)
+        self._pending: dict[int, Reply] = {}
+        self._lost: LostError | None = None
+        self._raised: RemoteError | None = None
+        self._suspect: tuple[float, LostError] | None = None
+        self._aborting = False
+        self._closed = False
+
+    @classmethod
+    def open(
+        cls,
+        cluster: Cluster | Mapping[str, Any] | str | os.PathLike[str],
+        *,
+        timeout_s: float = 20.0,
+        job_module: str = JOB_MODULE,
+    ) -> Session:
+        """Start or call every worker, and connect them to each other.
+
+        A fault is named within `timeout_s`. Workers make their job from the class `Job` of `job_module`.
+        """
+        if not 0 < timeout_s < math.inf:
+            raise ConfigError(f"A timeout of {timeout_s} s cannot be kept. Give a positive number of seconds.")
+        session = cls(Cluster.load(cluster), timeout_s)
+        atexit.register(session.close)
+        try:
+            session._join_all(job_module)
+            session._connect_mesh()
+            session._connect_direct()
+        except BaseException:
+            session.close()
+            raise
+        return session
+
+    def __enter__(self) -> Session:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def connected(self, one: str, other: str) -> bool:
+        return (one, other) in self.dialled or (other, one) in self.dialled
+
+    def clock_offset_s(self, device: str) -> float:
+        """The worker's `time.perf_counter()` minus the driver's."""
+        return self._links[device].clock_offset_s
+
+    def request(self, device: str, kind: str, body: Any = None) -> Reply:
+        """Queue a request. Its tensors are not copied, and must not change until it is answered."""
+        number = next(self._numbers)
+        return self._send(device, number, self._encode(device, number, kind, body))
+
+    def post(self, device: str, kind: str, body: Any = None) -> None:
+        """A request with no reply. If it raises, the next `wait` does."""
+        self._links[device].send(self._encode(device, None, kind, body))
+
+    def gather(self, requests: Mapping[str, tuple[str, Any]]) -> dict[str, Any]:
+        """Send all of the requests, or none if one cannot be encoded, and wait for them."""
+        numbers = {device: next(self._numbers) for device in requests}
+        messages = {device: self._encode(device, numbers[device], *requests[device]) for device in requests}
+        return self.wait({device: self._send(device, numbers[device], messages[device]) for device in requests})
+
+    def wait(self, replies: Mapping[K, Reply]) -> dict[K, Any]:
+        """Raises as soon as any worker or link fails, or when no worker makes progress any more."""
+        self._wait(list(replies.values()))
+        return {key: reply.value for key, reply in replies.items()}
+
+    def abort(self) -> None:
+        """Give up every request and post that has not run, and return once all workers are idle."""
+        with self._changed:
+            self._check_alive()
+            self._aborting, self._raised = True, None
+            for reply in self._pending.values():
+                reply.dropped = True
+            self._pending.clear()
+        epoch, replies = next(self._numbers), []
+        for device, link in self._links.items():
+            link.discard_queued()
+            number = next(self._numbers)
+            replies.append(self._send(device, number, wire.Encoded(("abort", number, epoch))))
+        try:
+            self._wait(replies)
+        finally:
+            self._aborting = False
+
+    def close(self) -> None:
+        with self._changed:
+            # A forked child, such as a DataLoader's, shares the sockets but does not own the job.
+            if self._closed or os.getpid() != self._pid:
+                return
+            self._closed = True
+            self._pending.clear()
+            self._changed.notify_all()
+        atexit.unregister(self.close)
+        joining.RETIRED_JOBS.append(self._job)
+        try:
+            for link in self._links.values():
+                link.discard_queued()
+                link.send(("close",))
+            deadline = time.monotonic() + _FAREWELL_S
+            for link in self._links.values():
+                link.closed.wait(deadline - time.monotonic())
+        finally:
+            for link in self._links.values():
+                link.close()
+            for process in self._processes.values():
+                process.kill()
+
+    def _join_all(self, job_module: str) -> None:
+        credentials = joining.credentials_for(self.cluster)
+        self._processes = joining.start_local_workers(self.cluster, credentials)
+        attempts = [in_thread("join", self._join, device, credentials, job_module) for device in self.cluster.devices]
+        for attempt in as_completed(attempts):
+            attempt.result()
+        self.workers = {info.name: info for info in (attempt.result() for attempt in attempts)}
+
+    def _join(self, device: DeviceSpec, credentials: Credentials, job_module: str) -> WorkerInfo:
+        self._endpoints[device.name] = endpoint = joining.endpoint_of(device, self._processes.get(device.name))
+        hello = joining.greeting(
+            device, role="driver", job=self._job, timeout_s=self._pace.timeout_s, job_module=job_module
+        )
+        link, info = joining.join(endpoint, credentials, hello)
+        with self._changed:
+            if self._closed:
+                link.close()
+            else:
+                self._links[device.name] = link
+                link.listen(partial(self._hear, device.name), partial(self._lose, device.name))
+        return info
+
+    def _connect_mesh(self) -> None:
+        """One end of each pair calls; where that fails, the other does."""
+        pairs = list(itertools.combinations(self.workers, 2))
+        for calls in (pairs, [(second, first) for first, second in pairs]):
+            targets: dict[str, dict[str, tuple[str, int]]] = {}
+            for caller, called in calls:
+                out_of_reach = called in self._processes and caller not in self._processes
+                if not out_of_reach and not self.connected(caller, called):
+                    targets.setdefault(caller, {})[called] = self._endpoints[called]
+            answers = self.gather({caller: ("net.dial", endpoints) for caller, endpoints in targets.items()})
+            self.dialled |= {(caller, called) for caller in answers for called, ok in answers[caller].items() if ok}
+        names = list(self.workers)
+        self.gather({name: ("net.start", [peer for peer in names if self.connected(name, peer)]) for name in names})
+
+    def _connect_direct(self) -> None:
+        pairs = [pair for pair in sorted(self.dialled) if self.cluster.transport(*pair) == "torch.distributed"]
+        self.backends, refusals = introduce(pairs, self.workers, self._endpoints, self.gather)
+        for (one, other), reason in refusals.items():
+            warn(
+                f"{one} and {other} cannot use torch.distributed, so their tensors go over TLS: {reason}. It needs "
+                'all ports open between them. Set "transport": "tls" for that link to stop trying.'
+            )
+
+    def _encode(self, device: str, number: int | None, kind: str, body: Any) -> wire.Encoded:
+        if self._closed:
+            self._check_alive()
+        message = wire.Encoded(("request", number, kind, body))
+        info = self.workers[device]
+        if missing := message.dtypes.difference(info.dtypes):
+            raise WorkerError(
+                f"The worker {device} runs torch {info.torch_version}, which has no {min(missing)}. "
+                "Upgrade torch there, or use another dtype.",
+                device=device,
+            )
+        return message
+
+    def _send(self, device: str, number: int, message: wire.Encoded) -> Reply:
+        with self._changed:
+            reply = self._pending[number] = Reply(device)
+        self._links[device].send(message)
+        return reply
+
+    def _check_alive(self) -> None:
+        if self._lost is not None:
+            raise self._lost
+        if self._closed:
+            raise WorkerError("The connection to the workers is closed. Open a new one.")
+
+    def _wait(self, replies: list[Reply]) -> None:
+        stall, period_s = Stall(), self._pace.beat_s / 2
+        with self._changed:
+            while True:
+                self._judge_suspect()
+                self._check_alive()
+                if self._raised is not None:
+                    raise self._raised
+                awaited = next((reply for reply in replies if not reply.done), None)
+                if awaited is None:
+                    return
+                if awaited.dropped:
+                    raise WorkerError("The request was aborted. Send it again.", device=awaited.device)
+                statuses = {name: link.remote_status or {} for name, link in self._links.items()}
+                progress = [(statuses[name].get("progress"), link.bytes_received) for name, link in self._links.items()]
+                if stall.update(progress, period_s) > self._pace.stall_s and self._suspect is None:
+                    self._lost = failures.standstill(statuses, awaited.device, stall.seconds)
+                else:
+                    self._changed.wait(period_s)
+
+    def _judge_suspect(self) -> None:
+        """A link also goes down with either of its ends. It is to blame once both were heard from afterwards."""
+        if self._suspect is not None and self._lost is None:
+            since, error = self._suspect
+            if all((self._links[end].heard_at or 0.0) > since + self._pace.beat_s / 2 for end in error.link or ()):
+                self._lost = error
+
+    def _hear(self, device: str, message: Any) -> None:
+        with self._changed:
+            match message:
+                case ("reply", int(number), value):
+                    if reply := self._pending.pop(number, None):
+                        reply.value, reply.done = value, True
+                case ("error", str(), str(error_type), bool(out_of_memory), str(trace)):
+                    if self._raised is None and not self._aborting:
+                        self._raised = failures.raised(device, error_type, out_of_memory, trace)
+                case ("link down", str(peer), str(reason)) if peer in self._links:
+                    one, other = sorted((device, peer), key=list(self.workers).index)
+                    self._suspect = self._suspect or (time.monotonic(), failures.lost_link(one, other, reason))
+                case ("fatal", str(reason)):
+                    self._record_loss(device, reason)
+                case _:
+                    raise WireError("It is not one that a worker sends.")
+            self._changed.notify_all()
+
+    def _lose(self, device: str, reason: str) -> None:
+        process = self._processes.get(device)
+        if process is not None and not self._closed and process.exited.wait(self._pace.beat_s / 2):
+            reason = f"it {process.fate}"
+        with self._changed:
+            self._record_loss(device, reason)
+            self._changed.notify_all()
+
+    def _record_loss(self, device: str, reason: str) -> None:
+        if self._lost is None and not self._closed:
+            self._lost = failures.lost_worker(device, self.cluster.device(device).address, reason)

@@ -1,0 +1,1 @@
+"""What the user's script touches: `parallelize`, and the model and optimizers that it leaves in place."""

@@ -1,0 +1,99 @@
+"""Profiling a model without training it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from planner.capture.capture import capture, reason_not_to_compare
+from planner.capture.check import weights_of
+from planner.capture.export import call_of
+from planner.driver.command_queue import Commands
+from planner.driver.session import Session
+from planner.errors import warn
+from planner.frontend.meta import hollow
+from planner.frontend.optimizers.adoption import find_optimizers, planned_for
+from planner.frontend.planning import default_cluster, measure_subject, subject_of
+from planner.frontend.tensors.weights import refuse_foreign_tensors
+from planner.frontend.variants import Variant
+from planner.profiling.profiler import measure_cluster, unmeasured
+from planner.profiling.timing import Progress
+from planner.profiling.work import count_work
+from planner.program.optimizers import Description
+from planner.spec.cluster import Cluster
+from planner.spec.options import Options
+from planner.spec.profile import Profile
+
+ClusterLike = Cluster | Mapping[str, Any] | str | os.PathLike[str] | None
+
+
+def capture_example(
+    model: nn.Module,
+    args: Any,
+    kwargs: Mapping[str, Any] | None,
+    *,
+    trains: bool,
+    microbatch_size: int | None = None,
+    forward: Callable[..., Any] | None = None,
+    skip: str | None = None,
+) -> tuple[Variant, Callable[[str], torch.Tensor]]:
+    """One capture, and a reader of the model's buffers. The model may be on the meta device."""
+    args = tuple(args) if isinstance(args, (tuple, list)) else (args,)
+    with hollow(model) as without_values, torch.set_grad_enabled(trains):
+        tensors = weights_of(model)
+        refuse_foreign_tensors(tensors, None)
+        skip = skip or ("it is on the meta device" if without_values else reason_not_to_compare(tensors.values()))
+        call = call_of(model, forward or model.forward, args, dict(kwargs or {}))
+        captured = capture(call, microbatch_size=microbatch_size, skip=skip)
+        return Variant(0, call, captured, tensors.__getitem__), tensors.__getitem__
+
+
+def _planned_for(optimizer: Any) -> Description | None:
+    return None if optimizer is None else planned_for(find_optimizers(optimizer), None)
+
+
+def profile(
+    model: nn.Module,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    cluster: ClusterLike = None,
+    *,
+    optimizer: Any = None,
+    name: str | None = None,
+    refresh: bool = False,
+    microbatch_size: int | None = None,
+    progress: Progress | None = None,
+) -> Profile:
+    """Measure `model(*args, **kwargs)` layer by layer on each kind of device, and every link.
+
+    With an optimizer the profile is for training, and with none for inference. The model is left as it was.
+    """
+    microbatch_size = Options.of(microbatch_size=microbatch_size).microbatch_size
+    machines = default_cluster() if cluster is None else Cluster.load(cluster)
+    stepping = _planned_for(optimizer)
+    variant, read = capture_example(model, args, kwargs, trains=optimizer is not None, microbatch_size=microbatch_size)
+    for note in variant.captured.notes:
+        warn(note)
+    subject = subject_of(model, stepping, variant, read, name=name)
+    with Session.open(machines) as session:
+        return measure_subject(subject, Commands(session), microbatch_size, refresh=refresh, progress=progress)
+
+
+def profile_cluster(cluster: ClusterLike, progress: Progress | None = None) -> Profile:
+    with Session.open(default_cluster() if cluster is None else cluster) as session:
+        return measure_cluster(Commands(session), progress)
+
+
+def describe(
+    model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None, optimizer: torch.optim.Optimizer | None
+) -> tuple[Profile, Callable[[int], Sequence[tuple[float, float, float, float]]]]:
+    """A profile without timings, and a counter of each layer's work at a micro-batch size. Nothing is run."""
+    variant, read = capture_example(model, args, kwargs, trains=optimizer is not None, skip="this is an estimate")
+    subject = subject_of(model, _planned_for(optimizer), variant, read)
+    layers, described = unmeasured(subject)
+    return described, partial(count_work, subject, layers)

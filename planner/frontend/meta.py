@@ -1,0 +1,73 @@
+"""Models built on the meta device."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from planner.capture.check import weights_of
+from planner.errors import ConfigError
+from planner.frontend.saving import all_names
+from planner.program.files import TensorFiles
+from planner.program.torch_internals import own_tensors
+
+
+def map_weights(model: nn.Module, source: str | os.PathLike[str]) -> None:
+    """Give a model the tensors of safetensors files. They are mapped, so the model need not fit in memory."""
+    path = Path(source)
+    paths = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
+    if not paths:
+        raise ConfigError(f"{path} holds no .safetensors file. Give such a file, or a folder of them.")
+    files, every = TensorFiles(paths), all_names(model, persistent_only=False)
+    found = []
+    for key, tensor in weights_of(model).items():
+        # A file may hold any one name of a tied weight, and may lack the prefix that a head adds to its base model.
+        names = [*every[id(tensor)], *(name.partition(".")[2] for name in every[id(tensor)])]
+        name = next((name for name in names if name in files.shapes), None)
+        if name is None and tensor.is_meta:
+            raise ConfigError(
+                f"{key} is on the meta device, and {path} does not hold it. Give it a value first; "
+                "`accelerate.init_empty_weights()` builds a model whose buffers keep theirs."
+            )
+        if name is not None and files.shapes[name] != list(tensor.shape):
+            raise ConfigError(
+                f"{key} is {list(tensor.shape)}, but {files.shapes[name]} in {path}. Give this model's files."
+            )
+        if name is not None:
+            found.append((tensor, name))
+    for tensor, name in found:
+        value = files[name].to(tensor.dtype)
+        if tensor.is_meta:
+            torch.utils.swap_tensors(
+                tensor, nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
+            )
+        else:
+            tensor.detach().copy_(value)
+
+
+@contextmanager
+def hollow(model: nn.Module) -> Iterator[bool]:
+    """Put memory that is never touched in place of what is on the meta device. Yields whether there was any."""
+    tables: list[dict[str, Any]] = [table for module in model.modules() for table in own_tensors(module)]
+    places = [
+        (table, name, tensor)
+        for table in tables
+        for name, tensor in table.items()
+        if tensor is not None and tensor.is_meta
+    ]
+    made: dict[int, Any] = {}
+    for table, name, tensor in places:
+        if id(tensor) not in made and isinstance(tensor, nn.Parameter):
+            made[id(tensor)] = nn.Parameter(torch.empty_like(tensor, device="cpu"), tensor.requires_grad)
+        table[name] = made[id(tensor)] if id(tensor) in made else torch.zeros_like(tensor, device="cpu")
+    try:
+        yield bool(places)
+    finally:
+        for table, name, tensor in places:
+            table[name] = tensor

@@ -1,0 +1,1 @@
+"""Adopts the script's optimizers, and takes their steps."""

@@ -1,0 +1,203 @@
+"""Takes one optimizer's step, once: on the workers where that is known to be right, and else on the driver.
+
+torch lets a hook replace the arguments of `step`, `self` among them. For a step on the workers, the class's own code is
+so given a stand-in without parameters. For one on the driver, the parameters become ordinary tensors first.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal, Protocol
+
+import torch
+from torch.optim import Optimizer
+
+from planner.driver.interrupts import InterruptHold, uninterrupted
+from planner.errors import ConfigError
+from planner.frontend.optimizers.state import RemoteState, put_state
+from planner.frontend.tensors.weights import Weights
+from planner.program import optimizers
+from planner.program.nested import map_tensors
+from planner.program.optimizers import Changes, Description
+from planner.program.torch_internals import step_hooks
+from planner.spec.units import format_bytes
+
+StepOn = Literal["workers", "driver"] | None
+
+
+class Host(Protocol):
+    """The job, as a step sees it."""
+
+    weights: Weights
+
+    def tell(self, message: str) -> None: ...
+    def has_room_for(self, optimizer: Optimizer) -> bool: ...
+    def prepare_step(self, optimizer: Optimizer, keys: Collection[str]) -> None: ...
+    def step_on_workers(self, description: Description, own: Changes) -> Changes: ...
+    def step_on_driver_begins(self) -> None: ...
+    def step_on_driver_ends(self) -> None: ...
+
+
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    """The parameters of all groups, in order."""
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def reason_for_driver(optimizer: Optimizer, step_on: StepOn) -> str | None:
+    """Why an optimizer cannot step on the workers, if it cannot. Raises if the user has asked for the impossible."""
+    cls = type(optimizer)
+    if step_on == "driver":
+        return "`step_on` says so"
+    if step_on == "workers":
+        if isinstance(optimizer, torch.optim.LBFGS):
+            raise ConfigError("LBFGS searches along all parameters at once, so no worker can step it. Drop `step_on`.")
+        optimizers.refuse_unimportable(cls)
+        return None
+    if not optimizers.is_separable(cls):
+        return 'it is not known to treat each parameter by itself (if it does, pass `step_on="workers"`)'
+    return "it is differentiable" if optimizer.defaults.get("differentiable") else None
+
+
+class Stepper:
+    """Hooks into the step of one optimizer, which it does not keep alive."""
+
+    def __init__(self, optimizer: Optimizer, host: Host, state: RemoteState, step_on: StepOn) -> None:
+        self.state, self._host, self._step_on = state, host, step_on
+        self._reason = reason_for_driver(optimizer, step_on)
+        self._hold: InterruptHold | None = None
+        self._description: Description | None = None
+        self._hooks = optimizer.register_step_pre_hook(self._before), optimizer.register_step_post_hook(self._after)
+
+    def put_hooks_innermost(self, optimizer: Optimizer) -> None:
+        """Let the user's own hooks see the step from outside."""
+        before, after = step_hooks(optimizer)
+        before.move_to_end(self._hooks[0].id)
+        after.move_to_end(self._hooks[1].id, last=False)
+
+    def _keys(self, optimizer: Optimizer) -> list[str]:
+        return [key for key in map(self._host.weights.key_of, parameters_of(optimizer)) if key is not None]
+
+    def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        if self._hold is not None and not self._hold.lapsed():  # A subclass calls `super().step()`.
+            return None
+        self._release()
+        self.state.follow(optimizer)
+        self._description = None
+        if (reason := self._reason) is None:
+            if (closure := kwargs.get("closure", args[1] if len(args) > 1 else None)) is not None:
+                with torch.enable_grad():
+                    loss = closure()
+                args, kwargs = args[:1], kwargs | {"closure": lambda: loss}
+            if (reason := self._describe(optimizer)) is None:
+                assert self._description is not None
+                return (optimizers.rebuild(type(optimizer), self._description, {}), *args[1:]), kwargs
+        self._bring_to_driver(optimizer, reason)
+        self._hold = InterruptHold(inspect.currentframe().f_back)  # type: ignore[union-attr]
+        self._host.step_on_driver_begins()
+
+        def wrapped(value: Any) -> Any:
+            is_closure = inspect.isroutine(value) or isinstance(value, functools.partial)
+            return self._ending_on_driver(value, optimizer, reason) if is_closure else value
+
+        return tuple(map(wrapped, args)), {name: wrapped(value) for name, value in kwargs.items()}
+
+    def _describe(self, optimizer: Optimizer) -> str | None:
+        """Make ready for a step on the workers, or say why this one is not. An empty reason needs no telling."""
+        keys, weights = self._keys(optimizer), self._host.weights
+        forced = self._step_on == "workers"
+        if not keys or not (forced or weights.on_driver.isdisjoint(keys)):  # Another optimizer has fetched them.
+            return ""
+        if not forced and not self.state.holds_any(keys):
+            if not self._host.has_room_for(optimizer):
+                return "the plan has no room for its state (`pipe.replan()` would make some)"
+            if sys.getrefcount(optimizer.state) > 2:
+                return "something else, such as a wrapper, holds its `state`"
+        try:
+            self._description = optimizers.describe(optimizer, weights.key_of)
+        except ConfigError:
+            if forced:
+                raise
+            return "it has settings that cannot be sent to a worker"
+        return None
+
+    def _bring_to_driver(self, optimizer: Optimizer, reason: str) -> None:
+        """Frozen parameters stay where they are, and are fetched only if the optimizer looks at them."""
+        weights, keys = self._host.weights, self._keys(optimizer)
+        self.state.recall(keys)
+        wanted = [key for key in keys if weights.tensors[key].requires_grad or key in weights.with_grad]
+        if wanted and reason and self._step_on is None:
+            size = format_bytes(sum(weights.tensors[key].numel() * weights.tensors[key].element_size() for key in keys))
+            self._host.tell(
+                f"{type(optimizer).__name__} steps on the driver, since {reason}. That is exact, but its state stays "
+                f"here, and each step fetches up to {size} of gradients and sends as much back."
+            )
+        weights.bring_to_driver(wanted)
+
+    def _ending_on_driver(self, closure: Callable[..., Any], optimizer: Optimizer, reason: str) -> Callable[..., Any]:
+        @functools.wraps(closure)
+        def evaluate(*args: Any, **kwargs: Any) -> Any:
+            loss = closure(*args, **kwargs)
+            self._bring_to_driver(optimizer, reason)
+            self._host.step_on_driver_begins()
+            return loss
+
+        return evaluate
+
+    def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if self._description is not None:
+            description, self._description = self._description, None
+            self._step_on_workers(optimizer, description)
+        elif self._hold is not None and self._hold.frame is inspect.currentframe().f_back:  # type: ignore[union-attr]
+            try:
+                self._host.step_on_driver_ends()
+            finally:
+                self._release()
+
+    def _release(self) -> None:
+        hold, self._hold = self._hold, None
+        if hold is not None:
+            hold.release()
+
+    def _step_on_workers(self, optimizer: Optimizer, description: Description) -> None:
+        keys = self._keys(optimizer)
+        with uninterrupted():
+            self._host.prepare_step(optimizer, keys)
+            self.state.send(optimizer, keys)
+            with self._own_part(optimizer) as own:
+                changes = self._host.step_on_workers(description, own)
+            for index, name, value in changes:
+                (vars(optimizer) if index is None else optimizer.param_groups[index])[name] = value
+
+    @contextmanager
+    def _own_part(self, optimizer: Optimizer) -> Iterator[Changes]:
+        """Step the parameters that no worker has, and take that back if the block raises."""
+        separable, key_of = optimizers.is_separable(type(optimizer)), self._host.weights.key_of
+        own = {
+            str(id(p)): p
+            for p in parameters_of(optimizer)
+            if key_of(p) is None and (p.grad is not None or not separable)
+        }
+        if not own:
+            yield []
+            return
+        states = {key: dict.get(optimizer.state, p, {}) for key, p in own.items()}
+        before = map_tensors(lambda tensor: tensor.detach().clone(), (own, states))
+        try:
+            yield optimizers.step(optimizers.describe(optimizer, lambda p: str(id(p))), own, states)
+        except BaseException:
+            for key, parameter in own.items():
+                parameter.detach().copy_(before[0][key])
+                put_state(optimizer.state, parameter, before[1][key])
+            raise
+        dict.update(optimizer.state, {own[key]: state for key, state in states.items() if state})
+
+    def close(self, optimizer: Optimizer) -> None:
+        """Leave an ordinary optimizer."""
+        for hook in self._hooks:
+            hook.remove()
+        self.state.close(optimizer)
+        self._release()

@@ -1,0 +1,209 @@
+"""`parallelize`, and the object that it returns."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from planner.capture.check import weights_of
+from planner.capture.state import Unwatched
+from planner.driver.checkpoint import Checkpoint
+from planner.driver.recovery import Engine
+from planner.errors import ConfigError
+from planner.frontend.job import Job, Settings
+from planner.frontend.meta import map_weights
+from planner.frontend.optimizers.adoption import find_optimizers, planned_for
+from planner.frontend.optimizers.stepping import StepOn
+from planner.frontend.planning import default_cluster, refuse_other_models_plan
+from planner.frontend.tensors.weights import refuse_foreign_tensors
+from planner.profiling.timing import Progress
+from planner.spec.cluster import Cluster
+from planner.spec.options import Options
+from planner.spec.plan import Plan
+from planner.spec.timeline import Timeline
+
+PathLike = str | os.PathLike[str]
+
+
+class _Forward(Unwatched):
+    """Takes the place of `model.forward`. A copy of the model, deep or pickled, gets the ordinary one back."""
+
+    def __init__(self, job: Job) -> None:
+        self.job: Job | None = job
+        self.model, self.__wrapped__ = job.model, job.forward
+
+    @torch.compiler.disable
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.job is None or self.job.capturing:
+            return self.__wrapped__(*args, **kwargs)
+        return self.job.call(args, kwargs)
+
+    def __reduce__(self) -> Any:
+        return getattr, (self.model, "forward")
+
+
+class _OwnState(Unwatched):
+    """Takes the place of `model.__getstate__`, so that a pickled or copied model holds nothing of the pipeline's."""
+
+    def __init__(self, forward: _Forward, own_forward: Any) -> None:
+        self._forward, self._own_forward = forward, own_forward
+
+    def __call__(self) -> Any:
+        model = self._forward.model
+        state = getattr(type(model), "__getstate__", vars)(model)  # Objects have no default before Python 3.11.
+        return self.without_pipeline(dict(state)) if isinstance(state, dict) else state
+
+    def without_pipeline(self, attributes: dict[str, Any]) -> dict[str, Any]:
+        """Take the pipeline out of a model's attributes, in place."""
+        attributes.pop("__getstate__", None)
+        if attributes.get("forward") is self._forward:
+            del attributes["forward"]
+            if self._own_forward is not None:
+                attributes["forward"] = self._own_forward
+        return attributes
+
+    def __reduce__(self) -> Any:
+        return getattr, (self._forward.model, "__getstate__")
+
+
+class Pipeline:
+    """A model that runs on a cluster. As a context manager, it closes at the end."""
+
+    def __init__(self, job: Job, plan: Plan | None) -> None:
+        self._job, self._given_plan = job, plan
+        self._forward = _Forward(job)
+        self._own_state = _OwnState(self._forward, vars(job.model).get("forward"))
+        vars(job.model).update(forward=self._forward, __getstate__=self._own_state)
+
+    @property
+    def plan(self) -> Plan:
+        """The plan now running."""
+        plan = self._job.engine.plan or self._given_plan
+        if plan is None:
+            raise ConfigError(
+                "There is no plan yet: the first call of the model makes it. Read `pipe.plan` after that."
+            )
+        return plan
+
+    def timeline(self) -> Timeline:
+        """What each device did in the last whole step; without an optimizer, in the last call."""
+        return self._job.recorder.timeline()
+
+    def _open_job(self) -> Job:
+        if self._forward.job is None:
+            raise ConfigError("The pipeline is closed, and the model is an ordinary one. Call `parallelize` again.")
+        return self._job
+
+    def save(self, directory: PathLike, extra: dict[str, Any] | None = None) -> None:
+        """Write weights, optimizer and random state. `extra`, such as a scheduler's `state_dict()`, comes back from
+        `load`. A checkpoint that is already there stays whole until the new one is."""
+        self._open_job().save(Path(directory), extra)
+
+    def load(self, directory: PathLike) -> dict[str, Any]:
+        """Restore what `save` wrote, under any plan, and return its `extra`."""
+        job, checkpoint = self._open_job(), Checkpoint(Path(directory))
+        job.saver.load(checkpoint, job.adopted)
+        job.steps = checkpoint.facts["step"]
+        return checkpoint.facts["extra"]
+
+    def replan(self, cluster: Cluster | Mapping[str, Any] | PathLike | None = None, **options: Any) -> Plan:
+        """Measure and solve again, for a changed cluster or other options, and move the layers. No state is lost."""
+        self._open_job().replan(None if cluster is None else Cluster.load(cluster), options)
+        return self.plan
+
+    def close(self) -> None:
+        """Bring weights and optimizer state home, and stop using the workers."""
+        job = self._forward.job
+        if job is None:
+            return
+        try:
+            job.close()
+        finally:
+            if not job.weights.tensors:  # Otherwise the values are still on the workers, and a second try may get them.
+                self._forward.job = None
+                self._own_state.without_pipeline(vars(job.model))
+
+    def __enter__(self) -> Pipeline:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def parallelize(
+    model: nn.Module,
+    optimizer: Any = None,
+    cluster: Cluster | Mapping[str, Any] | PathLike | None = None,
+    *,
+    plan: Plan | Mapping[str, Any] | PathLike | None = None,
+    recover: bool | None = True,
+    timeout: float = 20.0,
+    keep_outputs: bool = False,
+    weights: PathLike | None = None,
+    refresh: bool = False,
+    progress: Progress | None = None,
+    step_on: StepOn = None,
+    **options: Any,
+) -> Pipeline:
+    """Make `model` run on `cluster`, in place. Its first call captures, profiles, solves and ships it.
+
+    Args:
+        optimizer: one, a list, or a library's wrapper, for the plan to count on. Any optimizer that steps on the
+            model's parameters is adopted, whether or not it is given.
+        cluster: a path, a dict or a `Cluster`. By default the plan's, else this machine's GPUs or two CPU workers.
+        plan: run this plan in place of solving.
+        recover: go on after a fault.
+        timeout: seconds within which a fault is noticed.
+        keep_outputs: bring large outputs, such as logits, back from a training call that returns a loss.
+        weights: a safetensors file, or a folder of them, that fills a model built on the meta device.
+        refresh: measure again what is cached.
+        progress: called with a label, a count and a total while profiling.
+        step_on: "workers" or "driver". By default torch's own optimizers step on the workers, and others here.
+        options: the solver's: `stages`, `microbatch_size`, `schedule`, `max_replicas`, `use_all_devices`, `objective`,
+            `time_limit`, `solver`, `pin`, `exclude`, `recompute`, `defer` and `compress`.
+    """
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"`parallelize` takes a torch.nn.Module first, not a {type(model).__name__}.")
+    if step_on not in (None, "workers", "driver"):
+        raise ConfigError(f"The option step_on cannot be {step_on!r}. Give 'workers' or 'driver', or leave it out.")
+    if optimizer is not None:
+        planned_for(find_optimizers(optimizer), step_on)  # Refuses now what would fail later.
+    if isinstance(timeout, bool) or not isinstance(timeout, (int, float)) or not 0 < timeout < math.inf:
+        raise ConfigError(f"The option timeout cannot be {timeout!r}. Give a number of seconds above 0.")
+    if any(isinstance(module.forward, _Forward) and module.forward.job for module in model.modules()):
+        raise ConfigError("This model, or a part of it, already runs as a pipeline. Call `close()` on that one first.")
+    checked = Options.of(**options)
+    given = None if plan is None else Plan.load(plan)
+    machines = Cluster.load(cluster) if cluster is not None else given.cluster if given else default_cluster()
+    if given is not None:
+        _refuse_unusable_plan(given, model, machines, checked)
+    if weights is not None:
+        map_weights(model, weights)
+    refuse_foreign_tensors(weights_of(model), None)
+    asked = checked
+    if given is not None:
+        known = {device.name for device in machines.devices} - set(given.devices)
+        kept = {"exclude": tuple(name for name in given.options.exclude if name in known)}
+        asked = given.options.model_copy(
+            update=kept | checked.model_dump(include={"microbatch_size"}, exclude_none=True)
+        )
+    engine = Engine(machines, asked, recover=recover is not False, timeout_s=timeout)
+    return Pipeline(Job(model, optimizer, engine, Settings(given, keep_outputs, refresh, progress, step_on)), given)
+
+
+def _refuse_unusable_plan(plan: Plan, model: nn.Module, cluster: Cluster, options: Options) -> None:
+    refuse_other_models_plan(plan, model)
+    if missing := set(plan.devices) - {device.name for device in cluster.devices}:
+        raise ConfigError(f"The plan uses {min(missing)}, which the cluster lacks. Solve again for this cluster.")
+    agreed = {"stages": len(plan.stages), "microbatch_size": plan.microbatch_size, "schedule": plan.schedule}
+    for name, value in options.model_dump(exclude_defaults=True).items():
+        if value != agreed.get(name, getattr(plan.options, name)):
+            raise ConfigError(
+                f"The option {name}={value!r} is for the solver, but a plan was given. Leave one of them out."
+            )

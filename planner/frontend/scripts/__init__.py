@@ -1,0 +1,1 @@
+"""Trains and emits a `model.py`, for the command line."""

@@ -1,0 +1,334 @@
+"""Tensors on the driver whose values are on the workers.
+
+A handle keeps its shape, dtype and device, and one NaN for storage. Whatever is done with it runs on a fetched value,
+and what that changes is written back. Clipping and scaling gradients moves no data.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import nn
+
+from planner.errors import CaptureError, ConfigError
+from planner.frontend.tensors.copies import Copies, Slot
+from planner.program.files import tensor_bytes
+from planner.program.nested import map_tensors
+from planner.program.torch_internals import unhandled
+from planner.worker.store import GRADIENT_EDITS
+
+LINK = "_planner_link"
+
+_ABOUT_THE_TENSOR = frozenset(
+    {"size", "dim", "ndimension", "numel", "nelement", "element_size", "is_floating_point", "is_complex", "is_signed"}
+    | {"__len__", "__hash__", "__dir__", "requires_grad_", "get_device", "is_inference", "is_shared", "is_pinned"}
+    | {"_has_compatible_shallow_copy_type", "__get__", "__set__", "is_conj", "is_neg", "has_names", "_is_view"}
+)
+_VIEW_PROPERTIES = frozenset({"T", "mT", "H", "mH", "real", "imag"})
+_CONVERSIONS = frozenset({"to", "cpu", "cuda", "float", "double", "half", "bfloat16"})
+_RAW_MEMORY = frozenset(
+    {"data_ptr", "untyped_storage", "storage", "_typed_storage", "numpy", "__array__", "__dlpack__"}
+)
+_EDITS = {"__imul__": "mul_", "__itruediv__": "div_", "__idiv__": "div_", "clip_": "clamp_"} | {
+    e: e for e in GRADIENT_EDITS
+}
+_RESHAPING = frozenset(
+    {"share_memory_", "set_", "resize_", "resize_as_", "as_strided_", "squeeze_", "unsqueeze_"}
+    | {"t_", "transpose_", "swapaxes_", "swapdims_"}
+)
+_LAYERS = frozenset({"linear", "embedding", "conv1d", "conv2d", "conv3d", "addmm"})
+
+
+class Owner(Protocol):
+    """Whoever has the values behind some handles."""
+
+    copies: Copies
+
+    def fetch(self, slots: Collection[Slot]) -> dict[Slot, torch.Tensor]: ...
+    def rebind(self, slot: Slot, value: torch.Tensor | None, *, same_tensor: bool) -> None: ...
+    def grad_of(self, key: str) -> torch.Tensor | None: ...
+    def edit_grad(self, edit: str, arguments: tuple[Any, ...], key: str) -> None: ...
+    def grad_norm(self, key: str, order: float) -> float: ...
+    def alias(self, link: Link) -> torch.Tensor: ...
+    def tell(self, message: str) -> None: ...
+
+
+class Link(NamedTuple):
+    """What a handle stands for."""
+
+    owner: Owner
+    slot: Slot
+    detached: bool = False
+    """It is not the parameter or its gradient, but another tensor on that memory."""
+
+    def fetch(self) -> torch.Tensor:
+        """The value, for reading."""
+        return self.owner.fetch([self.slot])[self.slot]
+
+    def share(self, *, addressed: bool = False) -> torch.Tensor:
+        """Memory that stays true to the value, for reading and writing."""
+        return self.owner.copies.share(self.slot, self.fetch(), addressed=addressed)
+
+
+def link_of(value: Any) -> Link | None:
+    """A handle's link; None for anything else."""
+    return vars(value)[LINK] if isinstance(value, Handle) else None
+
+
+def placeholder(like: torch.Tensor) -> torch.Tensor:
+    """A tensor of this shape, dtype and device that has one element of memory."""
+    fill = math.nan if like.is_floating_point() else 0
+    with torch.inference_mode(False):
+        return torch.full((), fill, dtype=like.dtype, device=like.device).expand(like.shape)
+
+
+def make_handle(tensor: torch.Tensor, link: Link) -> torch.Tensor:
+    """Change a tensor's class in place, so that optimizers and all else that holds it keep holding it."""
+    vars(tensor)[LINK] = link
+    tensor.__class__ = ParameterHandle if isinstance(tensor, nn.Parameter) else Handle
+    return tensor
+
+
+def make_ordinary(handle: torch.Tensor, value: torch.Tensor, cls: type[torch.Tensor] = torch.Tensor) -> None:
+    """Turn a handle back into a tensor of class `cls`, on the memory of `value`."""
+    handle.__class__ = cls
+    del vars(handle)[LINK]
+    handle.data = value
+
+
+class _Fetch(torch.autograd.Function):
+    """A gradient through a fetched parameter collects on the driver, and its owner sends it on."""
+
+    @staticmethod
+    def forward(ctx: Any, handle: torch.Tensor, value: list[torch.Tensor]) -> torch.Tensor:
+        ctx.handle = handle
+        return value[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, None]:
+        link = link_of(ctx.handle)
+        if link and not link.detached and ctx.handle.requires_grad and Slot(link.slot.key, "grad") in link.owner.copies:
+            ctx.handle.grad.add_(gradient)  # The script may be looking at that memory.
+            return None, None
+        return gradient, None
+
+
+class Handle(torch.Tensor):
+    """A buffer, a gradient, or another name for a value on the workers."""
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        link = vars(self)[LINK]
+        if link.detached:
+            make_ordinary(self, other.share() if (other := link_of(value)) else value)
+        else:
+            link.owner.rebind(link.slot, value, same_tensor=True)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return memo.setdefault(id(self), copy.deepcopy(self._ordinary()))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._ordinary().__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self._ordinary())
+
+    def _ordinary(self) -> torch.Tensor:
+        value = vars(self)[LINK].fetch().clone()
+        value = nn.Parameter(value, self.requires_grad) if isinstance(self, nn.Parameter) else value
+        vars(value).update({name: item for name, item in vars(self).items() if name != LINK})
+        return value
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        first = link_of(args[0]) if args else None
+        if name in _ABOUT_THE_TENSOR and not (name == "__get__" and func.__self__.__name__ in _VIEW_PROPERTIES):
+            with unhandled():
+                return func(*args, **kwargs)
+        _refuse_unservable(func, name)
+        if first and name == "detach":
+            if first.slot.part == "grad":
+                return first.owner.alias(first._replace(detached=True))
+            return first.owner.copies.lend(first.slot)
+        if first and name in _CONVERSIONS and not any(map(torch.is_tensor, args[1:])):
+            probe = torch.empty(0, dtype=args[0].dtype, device=args[0].device)
+            if "memory_format" not in kwargs and func(probe, *args[1:], **kwargs) is probe:
+                return args[0]
+        if first and name in _RAW_MEMORY:
+            return func(first.share(addressed=True), *args[1:], **kwargs)
+        if (served := _on_workers(name, args, kwargs)) is not NotImplemented:
+            return served
+        return _on_fetched_values(func, name, args, kwargs)
+
+
+class ParameterHandle(Handle, nn.Parameter):
+    """A parameter whose value and gradient are on the workers."""
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        link = vars(self)[LINK]
+        return link.owner.grad_of(link.slot.key)
+
+    @grad.setter
+    def grad(self, value: torch.Tensor | None) -> None:
+        link = vars(self)[LINK]
+        link.owner.rebind(Slot(link.slot.key, "grad"), value, same_tensor=False)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+
+def _refuse_unservable(func: Any, name: str) -> None:
+    if func in (torch.autograd.grad, torch.autograd.backward):
+        raise CaptureError(
+            "Gradients for chosen parameters cannot be computed on the workers. Call `loss.backward()` without "
+            "`inputs`, and read `parameter.grad`."
+        )
+    if name in ("register_hook", "register_post_accumulate_grad_hook"):
+        raise CaptureError(
+            "A gradient hook cannot run on a worker. Change `parameter.grad` after `backward()` instead."
+        )
+    if name in _RESHAPING:
+        raise ConfigError(f"`{name}` cannot be applied to a tensor that is on a worker. Call `pipe.close()` first.")
+
+
+def _number(value: Any) -> Any:
+    """Raises TypeError for what is more than a number."""
+    if type(value) is torch.Tensor and value.dim() == 0 and not value.is_complex():
+        return value.item()
+    if value is None or isinstance(value, (int, float)):
+        return value
+    raise TypeError
+
+
+def _on_workers(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Norms and scalar edits of whole gradients."""
+    each = name.startswith("_foreach_")
+    name, targets = name.removeprefix("_foreach_"), args[0] if each and args else args[:1]
+    links = [link for link in map(link_of, targets) if link and link.slot.part == "grad"]
+    if not links or len(links) != len(targets):
+        return NotImplemented
+    options = {key: value for key, value in kwargs.items() if value is not None and value is not False}
+    try:
+        if name in ("linalg_vector_norm", "norm") and len(args) <= 2 and options.keys() <= {"p", "ord"}:
+            order = next(iter([*args[1:], *options.values(), 2]))
+            order = float(_number(2 if order in ("fro", None) else order))
+            norms = [
+                torch.tensor(link.owner.grad_norm(link.slot.key, order), dtype=t.dtype.to_real(), device=t.device)
+                for link, t in zip(links, targets, strict=True)
+            ]
+            return norms if each else norms[0]
+        if name not in _EDITS or (options and not (_EDITS[name] == "clamp_" and len(args) == 1)):
+            return NotImplemented
+        arguments = tuple(map(_number, [options.get("min"), options.get("max")] if options else args[1:]))
+    except TypeError:
+        return NotImplemented
+    # What a worker would raise only later, and halfway through the gradients, is raised here.
+    getattr(torch.empty(0, dtype=targets[0].dtype), _EDITS[name])(*arguments)
+    for link in links:
+        link.owner.edit_grad(_EDITS[name], arguments, link.slot.key)
+    return args[0]
+
+
+def _on_fetched_values(func: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run an operator on clones of the values, and keep each that it has changed.
+
+    Comparing finds every write. Schemas and version counters both miss some, those of fused kernels among them.
+    """
+    links: dict[tuple[Owner, Slot], Link] = {}
+    map_tensors(lambda t: (link := link_of(t)) and links.setdefault(link[:2], link), [args, kwargs])
+    first = link_of(args[0]) if args else None
+    blank = first[:2] if first and name == "copy_" and len(args) > 1 and not isinstance(args[1], Handle) else None
+    before: dict[tuple[Owner, Slot], torch.Tensor] = {}
+    for owner in {owner for owner, _ in links}:
+        wanted = [slot for other, slot in links if other is owner and (owner, slot) != blank]
+        before |= {(owner, slot): value for slot, value in owner.fetch(wanted).items()}
+        if name in _LAYERS:
+            owner.tell(
+                "A part of the model was called by itself, so it runs on the driver and fetches each weight that it "
+                "reads. That is correct but slow. Call the wrapped model, or `pipe.close()` first."
+            )
+    with torch.inference_mode(False):
+        values = {at: (placeholder(args[0]) if at == blank else before[at]).clone() for at in links}
+    result = _call_on(values, func, args, kwargs)
+    if any(values[at].shape != old.shape for at, old in before.items()):
+        raise ConfigError(f"`{name}` cannot resize a tensor that is on a worker. Give it an `out=` of the right shape.")
+    changed = [at for at in links if at == blank or tensor_bytes(values[at]) != tensor_bytes(before[at])]
+    for owner, slot in changed:
+        owner.copies.update(slot, values[owner, slot])
+    if not changed and (viewed := _viewed(values, result)):  # A view must be of memory that stays true.
+        values |= {(owner, slot): owner.copies.share(slot, before[owner, slot]) for owner, slot in viewed}
+        return _call_on(values, func, args, kwargs)
+    return result
+
+
+def _call_on(values: dict[tuple[Owner, Slot], torch.Tensor], func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call with a value in the place of each handle. Where the value itself comes back, its handle does."""
+    handles: dict[int, torch.Tensor] = {}
+
+    def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+        if (link := link_of(tensor)) is None:
+            return tensor
+        value = values[link[:2]].detach()
+        if tensor.requires_grad and torch.is_grad_enabled():
+            value = _Fetch.apply(tensor, [value])
+        handles[id(value)] = tensor
+        return value
+
+    args, kwargs = map_tensors(stand_in, (args, kwargs))
+    result = func(*args, **kwargs)
+    if type(result) in (torch.Tensor, list, tuple):
+        return map_tensors(lambda tensor: handles.get(id(tensor), tensor), result)
+    return result
+
+
+def _viewed(values: dict[tuple[Owner, Slot], torch.Tensor], result: Any) -> list[tuple[Owner, Slot]]:
+    storages: set[int] = set()
+
+    def note(tensor: torch.Tensor) -> None:
+        if not isinstance(tensor, Handle) and tensor.layout == torch.strided:
+            storages.add(tensor.untyped_storage().data_ptr())
+
+    map_tensors(note, result)
+    return [at for at, value in values.items() if value.untyped_storage().data_ptr() in storages]
+
+
+class NotKept(torch.Tensor):
+    """Stands for a large output that a training call left on the worker."""
+
+    @staticmethod
+    def of(name: str, shape: Sequence[int], dtype: torch.dtype | None, device: torch.device) -> torch.Tensor:
+        tensor = torch.zeros((), dtype=dtype, device=device).expand(*shape).as_subclass(NotKept)
+        vars(tensor)["output"] = name
+        return tensor
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<{vars(self)['output']} of shape {list(self.shape)}, not kept>"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone()
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in _ABOUT_THE_TENSOR and not (
+            name == "__get__" and func.__self__.__name__ in {*_VIEW_PROPERTIES, "data"}
+        ):
+            with unhandled():
+                return func(*args, **(kwargs or {}))
+        names: list[str] = []
+        map_tensors(lambda t: names.append(vars(t)["output"]) if isinstance(t, NotKept) else None, [args, kwargs or {}])
+        raise ConfigError(
+            f"The output `{names[0]}` is large, so this training call did not bring it back from the workers. Pass "
+            "`keep_outputs=True` to `parallelize`, or call the model under `torch.no_grad()`."
+        )

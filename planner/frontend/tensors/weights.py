@@ -1,0 +1,327 @@
+"""The model's parameters and buffers, seen from the driver, while workers hold their values."""
+
+from __future__ import annotations
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from planner.driver.interrupts import uninterrupted
+from planner.driver.recovery import Engine
+from planner.errors import CaptureError, ConfigError
+from planner.frontend.tensors.aliases import aliased, overlaps
+from planner.frontend.tensors.copies import Copies, Slot
+from planner.frontend.tensors.handles import Handle, Link, link_of, make_handle, make_ordinary, placeholder
+from planner.program.torch_internals import has_gradient_hooks, in_graph, unhandled
+from planner.worker.store import Entry
+
+_DATA: Any = torch.Tensor.data
+_GRAD: Any = torch.Tensor.grad
+"""What a handle really has, behind the properties of its class."""
+
+
+class Weights:
+    """Turns the tensors that a captured call uses into handles, and back. The others train on the driver.
+
+    For a step on the driver, parameters are ordinary tensors again, and they stay so until the workers need them.
+    """
+
+    def __init__(self, engine: Engine, tell: Callable[[str], None], changed: Callable[[bool], None]) -> None:
+        """`changed` is called after a write, with whether it was to a parameter."""
+        self._engine, self.tell, self._changed = engine, tell, changed
+        self.copies = Copies(self._read, self._write, self._make_alias, tell)
+        self.tensors: dict[str, torch.Tensor] = {}
+        self.with_grad: set[str] = set()
+        self.on_driver: set[str] = set()
+        """The parameters that are ordinary tensors for now."""
+        self._keys: dict[int, str] = {}
+        self._classes: dict[str, type[torch.Tensor]] = {}
+        self._placeholders: dict[str, torch.Tensor] = {}
+        self._in_graphs: set[str] = set()
+        """The handles that keep their memory, since a graph that was built from the ordinary tensor may read it."""
+        self._aliases: dict[Slot, weakref.WeakValueDictionary[int, torch.Tensor]]
+        self._aliases = defaultdict(weakref.WeakValueDictionary)
+        self._buffers: dict[str, torch.Tensor] = {}
+        self._norms: dict[float, dict[str, float]] = {}
+
+    def key_of(self, tensor: torch.Tensor) -> str | None:
+        """The name under which the workers hold this parameter or buffer, if they do."""
+        return self._keys.get(id(tensor))
+
+    def adopt(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Make handles of tensors whose values and gradients the workers have been given."""
+        for key in aliased(tensors):
+            self.copies.share(Slot(key, "weight"), tensors[key])
+        for key, tensor in tensors.items():
+            if tensor.grad is not None:
+                self.with_grad.add(key)
+                self.copies.share(Slot(key, "grad"), tensor.grad.to_dense())
+            self.tensors[key], self._keys[id(tensor)], self._classes[key] = tensor, key, type(tensor)
+            self._placeholders[key] = placeholder(tensor)
+            self._make_handle(key)
+
+    def _make_handle(self, key: str) -> None:
+        tensor = self.tensors[key]
+        tensor.grad = None
+        if in_graph(tensor):
+            self._in_graphs.add(key)
+        else:
+            tensor.data = self._placeholders[key]
+        make_handle(tensor, Link(self, Slot(key, "weight")))
+
+    def _empty(self, keys: Iterable[str]) -> None:
+        """Take the memory from handles that kept it. A graph that still needs it then raises, as after any write."""
+        for key in self._in_graphs.intersection(keys):
+            with unhandled():
+                _DATA.__set__(self.tensors[key], self._placeholders[key])
+                torch.autograd.graph.increment_version(self.tensors[key])
+            self._in_graphs.remove(key)
+
+    def _make_ordinary(self, key: str, weight: torch.Tensor, grad: torch.Tensor | None) -> None:
+        self._detach_aliases(Slot(key, "weight"), weight)
+        if grad is not None:
+            self._detach_aliases(Slot(key, "grad"), grad)
+        self._in_graphs.discard(key)
+        make_ordinary(self.tensors[key], weight, self._classes[key])
+        self.tensors[key].grad = grad
+
+    def release(self, key: str, entry: Entry) -> None:
+        """Make a tensor ordinary for good. `entry` has its values, unless it is on the driver already."""
+        tensor, values = self.tensors[key], []
+        for part in ("weight", "grad"):
+            memory, value = self.copies.pop(Slot(key, part)), entry[part]
+            if key not in self.on_driver and value is not None:
+                value = value.to(tensor.device)
+                value = value if memory is None else memory if torch.equal(memory, value) else memory.copy_(value)
+            values.append(value)
+        if key not in self.on_driver:
+            self._make_ordinary(key, *values)
+        del self.tensors[key], self._keys[id(tensor)], self._classes[key], self._placeholders[key]
+        self.on_driver.discard(key)
+        self.with_grad.discard(key)
+        self._buffers.pop(key, None)
+
+    @contextmanager
+    def at_home(self, *, values: bool) -> Iterator[None]:
+        """Give a capture an ordinary model. Without `values`, parameters are memory that is never touched."""
+        self.flush()
+        fetched = self._read(
+            [Slot(key, "weight") for key, t in self.tensors.items() if values or not isinstance(t, nn.Parameter)]
+        )
+        with unhandled():
+            before = {key: _DATA.__get__(tensor) for key, tensor in self.tensors.items()}
+        try:
+            for key, tensor in self.tensors.items():
+                value = fetched.pop(Slot(key, "weight"), None)
+                if value is None:
+                    value = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+                make_ordinary(tensor, value, self._classes[key])
+            yield
+        finally:
+            with uninterrupted():
+                for key, tensor in self.tensors.items():
+                    if not isinstance(tensor, Handle):
+                        tensor.data = before[key]
+                        make_handle(tensor, Link(self, Slot(key, "weight")))
+
+    def bring_to_driver(self, keys: Iterable[str]) -> None:
+        """Make these parameters ordinary tensors, with their gradients, until the next `flush`."""
+        keys = [key for key in keys if key not in self.on_driver]
+        self._collect_driver_grads(keys)
+        grads = [key for key in keys if key in self.with_grad]
+        values = self.copies.fetch([*(Slot(key, "weight") for key in keys), *(Slot(key, "grad") for key in grads)])
+        sparse = self._engine.read([key for key in grads if Slot(key, "grad") not in self.copies], ["sparse_indices"])
+        with uninterrupted():
+            for key in keys:
+                weight, grad = self.copies.share(Slot(key, "weight"), values[Slot(key, "weight")]), None
+                if key in self.with_grad:
+                    grad = values[slot := Slot(key, "grad")]
+                    if slot not in self.copies and grad.stride() != weight.stride():  # Fused kernels walk memory.
+                        grad = torch.empty_like(weight).copy_(grad)
+                    grad = self.copies.share(slot, grad)
+                    if (indices := sparse.get(key, {}).get("sparse_indices")) is not None:
+                        grad = torch.sparse_coo_tensor(indices, grad[tuple(indices)], grad.shape, check_invariants=True)
+                self._make_ordinary(key, weight, grad)
+                self.on_driver.add(key)
+
+    def take_from_driver(self) -> None:
+        """Make handles again of the parameters that are on the driver. The next `flush` sends their values."""
+        if not self.on_driver:
+            return
+        for key in self.on_driver:
+            self._refuse_conversion(key, self.tensors[key])
+            if has_gradient_hooks(self.tensors[key]):
+                raise CaptureError(
+                    f"Parameter {key} has a gradient hook, which cannot run on a worker. Remove it, and change "
+                    "`parameter.grad` after `backward()` instead."
+                )
+        with uninterrupted():
+            while self.on_driver:
+                tensor = self.tensors[key := self.on_driver.pop()]
+                self.copies.replace(Slot(key, "weight"), tensor, cached=True)
+                self._replace_grad(key, tensor.grad)
+                self._make_handle(key)
+
+    def flush(self, *, all_of_them: bool = True) -> None:
+        """Send the workers what was changed here. Without `all_of_them`, parameters on the driver stay there."""
+        if all_of_them:
+            self.take_from_driver()
+        self._collect_driver_grads(self.tensors)
+        self._empty([key for key in self._in_graphs if not in_graph(self.tensors[key])])
+        self.copies.settle()
+
+    @contextmanager
+    def changing(self, *, weights: Collection[str] = (), grads: Collection[str] = ()) -> Iterator[None]:
+        """Surround a command that changes these on the workers. A step may also rescale its weights' gradients."""
+        self.flush()
+        if self._in_graphs:
+            self._empty(weights)
+            self.copies.settle()
+        self._norms.clear()
+        for key in weights:
+            self._buffers.pop(key, None)
+        slots = (Slot(key, part) for part, keys in (("weight", weights), ("grad", grads)) for key in keys)
+        with self.copies.changing(slots, perhaps=(Slot(key, "grad") for key in weights)):
+            yield
+
+    def _collect_driver_grads(self, keys: Iterable[str]) -> None:
+        """Add in the gradients of what was computed on the driver, which autograd has left on the handles."""
+        with unhandled():
+            found = {key: grad for key in keys if (grad := _GRAD.__get__(self.tensors[key])) is not None}
+        for key, grad in found.items():
+            if key not in self.on_driver:
+                slot, total = Slot(key, "grad"), grad.detach().to_dense()
+                total = total + self.copies.fetch([slot])[slot] if key in self.with_grad else total
+                with uninterrupted(), unhandled():
+                    self.copies.update(slot, total)
+                    self.with_grad.add(key)
+                    _GRAD.__set__(self.tensors[key], None)
+
+    def _read(self, slots: Collection[Slot]) -> dict[Slot, torch.Tensor]:
+        values = {}
+        for part in {part for _, part in slots}:
+            for key, entry in self._engine.read([key for key, own in slots if own == part], [part]).items():
+                with torch.inference_mode(False):
+                    values[Slot(key, part)] = entry[part].to(self._placeholders[key].device)
+        return values
+
+    def _write(self, values: Mapping[Slot, torch.Tensor]) -> None:
+        entries: dict[str, Entry] = defaultdict(dict)
+        self._norms.clear()
+        for (key, part), value in values.items():
+            entries[key][part] = value
+            if part == "weight":
+                self._buffers.pop(key, None)
+                self._changed(isinstance(self.tensors[key], nn.Parameter))
+        self._engine.write(entries)
+
+    def fetch(self, slots: Collection[Slot]) -> dict[Slot, torch.Tensor]:
+        """The current values, for reading."""
+        self._collect_driver_grads(key for key, part in slots if part == "grad")
+        return self.copies.fetch(slots)
+
+    def buffer(self, key: str) -> torch.Tensor:
+        """A small buffer that the driver computes with at every call."""
+        self.copies.write_back([slot := Slot(key, "weight")])
+        if key not in self._buffers:
+            self._buffers[key] = self._read([slot])[slot]
+        return self._buffers[key]
+
+    def rebind(self, slot: Slot, value: torch.Tensor | None, *, same_tensor: bool) -> None:
+        """Carry out `.data = value` or `.grad = value`. What was taken from the old one keeps its values."""
+        link = link_of(value)
+        if link and link[:2] == (self, slot):
+            return
+        if value is not None:
+            self._refuse_conversion(slot.key, value)
+        value = link.share() if link else value
+        if self._aliases.get(slot):
+            self._detach_aliases(slot, self.fetch([slot])[slot], only_detached=same_tensor)
+        if slot.part == "grad":
+            self._replace_grad(slot.key, value)
+        else:
+            assert value is not None
+            self.copies.replace(slot, value)
+
+    def _replace_grad(self, key: str, value: torch.Tensor | None) -> None:
+        with unhandled():
+            _GRAD.__set__(self.tensors[key], None)
+        if value is not None:
+            self.copies.replace(Slot(key, "grad"), value.to_dense())
+            self.with_grad.add(key)
+        elif key in self.with_grad:
+            self.copies.pop(Slot(key, "grad"))
+            self._engine.edit("drop", (), key)
+            self.with_grad.remove(key)
+
+    def _refuse_conversion(self, key: str, value: torch.Tensor) -> None:
+        like = self._placeholders[key]
+        if (value.shape, value.dtype, value.device) != (like.shape, like.dtype, like.device):
+            raise ConfigError(
+                f"{key} is on a worker, so its `.data` or `.grad` cannot become {value.dtype} {list(value.shape)} on "
+                f"{value.device}. Convert or resize the model before `parallelize`, or after `pipe.close()`. Devices "
+                "are chosen in the cluster file, so the model needs no `.to(device)`."
+            )
+
+    def _detach_aliases(self, slot: Slot, value: torch.Tensor, *, only_detached: bool = False) -> None:
+        aliases = self._aliases[slot]
+        for number, alias in list(aliases.items()):
+            link = link_of(alias)
+            if link and (link.detached or not only_detached):
+                make_ordinary(alias, value.to_dense())
+                del aliases[number]
+
+    def _make_alias(self, tensor: torch.Tensor, slot: Slot) -> None:
+        tensor.data = self._placeholders[slot.key]
+        self._aliases[slot][id(tensor)] = make_handle(tensor, Link(self, slot, detached=True))
+
+    def alias(self, link: Link) -> torch.Tensor:
+        """A new handle of a value."""
+        handle = make_handle(self._placeholders[link.slot.key].data, link)
+        self._aliases[link.slot][id(handle)] = handle
+        return handle
+
+    def grad_of(self, key: str) -> torch.Tensor | None:
+        """What a parameter's `.grad` gives."""
+        self._collect_driver_grads([key])
+        return self.alias(Link(self, Slot(key, "grad"))) if key in self.with_grad else None
+
+    def edit_grad(self, edit: str, arguments: tuple[Any, ...], key: str) -> None:
+        """Apply an in-place method to a gradient, wherever its true value is."""
+        self._collect_driver_grads([key])
+        self._norms.clear()
+        if (slot := Slot(key, "grad")) in self.copies:
+            self.copies.update(slot, getattr(self.copies.fetch([slot])[slot], edit)(*arguments))
+        else:
+            self._engine.edit(edit, arguments, key)
+
+    def grad_norm(self, key: str, order: float) -> float:
+        """A gradient's norm. Whoever asks for one is about to ask for all, so all are fetched together."""
+        self._collect_driver_grads([key])
+        if (slot := Slot(key, "grad")) in self.copies:
+            return torch.linalg.vector_norm(self.copies.fetch([slot])[slot], order).item()
+        if key not in self._norms.get(order, ()):
+            self._norms[order] = self._engine.norms(
+                order, [key for key in self.with_grad - self.on_driver if Slot(key, "grad") not in self.copies]
+            )
+        return self._norms[order][key]
+
+
+def refuse_foreign_tensors(tensors: dict[str, torch.Tensor], owner: Weights | None) -> None:
+    """Raise for tensors that workers cannot take: another pipeline's, empty ones, and those that share memory."""
+    for name, tensor in tensors.items():
+        if isinstance(tensor, Handle) and (owner is None or owner.key_of(tensor) is None):
+            raise ConfigError(f"{name} already belongs to another pipeline. Call `close()` on that one first.")
+        if tensor.is_meta:
+            raise ConfigError(f"{name} is on the meta device. Pass `weights=` with its safetensors files.")
+    for pair in overlaps({name: tensor for name, tensor in tensors.items() if not isinstance(tensor, Handle)}):
+        if any(isinstance(tensors[name], nn.Parameter) for name in pair):
+            raise CaptureError(
+                f"{pair[0]} and {pair[1]} are different tensors in the same memory, which workers cannot share. To tie "
+                "them, assign the same Parameter to both; otherwise clone one."
+            )

@@ -1,0 +1,54 @@
+"""Finds the capture that holds for a call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+from planner.capture.export import Call
+from planner.errors import ConfigError
+from planner.frontend.variants import Variant
+from planner.program.batch import Values
+
+_MAX_VARIANTS = 32
+_MISSES_IN_A_ROW = 5
+
+
+class Variants:
+    """The captures that the workers have. The one that was used least recently goes first."""
+
+    def __init__(self, retire: Callable[[int], None], tell: Callable[[str], None]) -> None:
+        self._retire, self._tell = retire, tell
+        self._variants: list[Variant] = []
+        self._misses = 0
+
+    def find(self, call: Call, read: Callable[[str], torch.Tensor]) -> tuple[Variant, dict[str, int], Values] | None:
+        for index, variant in enumerate(self._variants):
+            if found := variant.match(call, read):
+                self._variants.insert(0, self._variants.pop(index))
+                self._misses = 0
+                return variant, *found
+        self._misses += 1
+        if self._misses == _MISSES_IN_A_ROW and self._variants:
+            changed = self._variants[0].watch.change()
+            cause = f"`{changed}`" if changed else "a plain argument, or a size that the model's code fixes,"
+            self._tell(
+                f"The model is captured again at every call, which is slow, because {cause} changes. Pass changing "
+                "numbers as tensors, and pad to a few lengths."
+            )
+        return None
+
+    def add(self, variant: Variant) -> None:
+        self._variants.insert(0, variant)
+        self.keep(_MAX_VARIANTS)
+
+    def keep(self, count: int) -> None:
+        while len(self._variants) > count:
+            self._retire(self._variants.pop().number)
+
+    def numbered(self, number: int) -> Variant:
+        for variant in self._variants:
+            if variant.number == number:
+                return variant
+        raise ConfigError("This backward comes too long after its call of the model. Call the model again.")

@@ -1,0 +1,119 @@
+"""The captures of one model. Each holds for some shapes, arguments, branches and Python state."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from planner.capture import tree
+from planner.capture.capture import Captured
+from planner.capture.divide import lowest_precision
+from planner.capture.export import Call
+from planner.capture.trace import DATA_DEPENDENT
+from planner.driver.calls import Habits
+from planner.driver.command_queue import Commands
+from planner.errors import WorkerError
+from planner.profiling.layers import Layers
+from planner.profiling.proof import Prover, is_foreign
+from planner.program.batch import Ends, Values
+from planner.program.model import Program
+from planner.program.sizes import symbols_in
+from planner.spec.plan import Plan
+from planner.spec.profile import Profile
+
+_SMALL_OUTPUTS_BYTES = 2**20
+_TINY_OUTPUT_BYTES = 2**12
+
+
+def signature(call: Call) -> tuple[Any, ...]:
+    tensors = tuple((t.dtype, t.dim(), t.device, t.requires_grad and torch.is_grad_enabled()) for t in call.tensors)
+    return torch.is_grad_enabled(), call.autocast, torch.get_default_dtype(), tensors, call.shape
+
+
+class Variant:
+    def __init__(self, number: int, call: Call, captured: Captured, read: Callable[[str], torch.Tensor]) -> None:
+        self.number, self.captured, self.chain = number, captured, captured.chain
+        self.trace, self.constants = captured.chain.trace, captured.chain.trace.constants
+        self._signature, self.watch = signature(call), call.watch(captured.chain.trace.outside)
+        self.whole = self.chain.program([])
+        self.ends = Ends(self.whole, self.constants, captured.device)
+        self.keys = [*dict.fromkeys([*self.whole.stages[0].weights.values(), *self.whole.head_weights.values()])]
+        self.trainable = [key for name, key in self.whole.stages[0].weights.items() if name in self.trace.roots]
+        self.half = lowest_precision(self.trace) == torch.float16
+        self.differentiable = torch.is_grad_enabled() and any(r.differentiable for r in self.whole.results.values())
+        self.habits = Habits()
+        copies = [tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in call.tensors]
+        self.example: Values = self.ends.start(copies, captured.symbols, read) or {}
+        """The call that was captured, for profiling and for proofs."""
+        self._layers: tuple[Profile, Layers] | None = None
+
+    def match(self, call: Call, read: Callable[[str], torch.Tensor]) -> tuple[dict[str, int], Values] | None:
+        """The symbols and the values of a call that this capture holds for."""
+        if signature(call) != self._signature:
+            return None
+        symbols = self.whole.interface.bind([tensor.shape for tensor in call.tensors])
+        if symbols is None or self.watch.change() is not None:
+            return None
+        values = self.ends.start(call.tensors, symbols, read)
+        return None if values is None else (symbols, values)
+
+    @property
+    def splits_freely(self) -> bool:
+        """Whether other micro-batches would give the same outputs, in pieces of known sizes."""
+        sizes = [size for name in self.whole.results for size in self.trace.values[name].shape or ()]
+        unknown = any(DATA_DEPENDENT in symbols_in(size) for size in sizes)
+        return not (unknown or self.whole.random or self.captured.accumulates)
+
+    def unwanted(self, symbols: dict[str, int]) -> frozenset[str]:
+        """The outputs too large to bring back from a training call unasked. Once one is, so are the caches after it."""
+        if self.whole.loss is None:
+            return frozenset()
+        needed = {*self.whole.tail.inputs, self.whole.loss}
+        room_bytes, unwanted = _SMALL_OUTPUTS_BYTES, set()
+        for name in dict.fromkeys(self.whole.outputs):
+            if name in self.whole.results and name not in needed:
+                nbytes = self.trace.values[name].nbytes(symbols)
+                room_bytes -= nbytes
+                if room_bytes < 0 and nbytes > _TINY_OUTPUT_BYTES:
+                    unwanted.add(name)
+        return frozenset(unwanted)
+
+    @cached_property
+    def output_names(self) -> Sequence[str]:
+        return tree.paths(self.trace.output_shape)
+
+    def _positions(self, profile: Profile) -> list[int]:
+        return self.chain.positions([layer.anchor for layer in profile.layers[1:]])
+
+    def layers(self, profile: Profile) -> Layers:
+        """This capture, cut into the layers of a profile that may come from another."""
+        if self._layers is None or self._layers[0] is not profile:
+            self._layers = profile, Layers(self.chain, self._positions(profile))
+        return self._layers[1]
+
+    def cut(self, plan: Plan) -> Program:
+        positions = self._positions(plan.profile)
+        return self.chain.program([positions[stage.layers[0] - 1] for stage in plan.stages[1:]])
+
+    def vet(self, plan: Plan, commands: Commands, read: Callable[[str], torch.Tensor]) -> None:
+        """Raise unless each worker that is unlike the driver computes its stage as the driver does."""
+        prover, device = Prover(commands), self.captured.device
+        for stage in plan.stages:
+            for name in stage.devices:
+                info = commands.session.workers[name]
+                if not is_foreign(info, device):
+                    continue
+                layers = self.layers(plan.profile)
+                faults = prover.faults(
+                    name, layers, range(*stage.layers), self.example, self.captured.symbols, read, device
+                )
+                for index, reason in faults.items():
+                    raise WorkerError(
+                        f"{name} (torch {info.torch_version} on {info.device}) cannot be trusted with layer "
+                        f"{plan.profile.layers[index].name}: {reason}. Upgrade torch there, pin that layer to another "
+                        f"device, or pass `exclude=[{name!r}]`.",
+                        device=name,
+                    )

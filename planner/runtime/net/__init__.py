@@ -1,1 +1,0 @@
-"""How a driver and its workers find, trust, talk to and watch each other."""

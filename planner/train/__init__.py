@@ -1,1 +1,0 @@
-"""The wrapper that leaves the training loop as it was."""

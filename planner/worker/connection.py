@@ -1,0 +1,279 @@
+"""One job on a worker, from its welcome to its end."""
+
+from __future__ import annotations
+
+import importlib
+import logging
+import math
+import os
+import platform
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from planner.errors import WorkerError
+from planner.protocol import machine, probes, wire
+from planner.protocol.dial import dial
+from planner.protocol.errors import Aborted, LinkDown, WireError
+from planner.protocol.link import Link
+from planner.protocol.messages import Hello, WorkerInfo
+from planner.protocol.process import Settings
+from planner.protocol.timeouts import Stall, in_thread, start_thread
+from planner.worker import groups
+from planner.worker.context import JobContext
+from planner.worker.direct import Introductions
+from planner.worker.peers import Peers
+
+logger = logging.getLogger(__name__)
+
+DRIVER_PATIENCE = 3
+"""In timeouts. The driver is the user's own process, which a debugger or a long call may hold up."""
+_ABORT = "net.abort"
+_CALLING = ("net.dial", "net.host", "net.meet")
+
+
+class Tenant:
+    def __init__(self, settings: Settings, hello: Hello, link: Link) -> None:
+        self.hello = hello
+        self.link = link
+        self.peers = Peers(hello.name, lambda peer, reason: link.send(("link down", peer, reason)))
+        self.ended_at: float | None = None
+        self.damaged = False
+        """Whether this process is unfit for another job."""
+        self._settings = settings
+        self._changed = threading.Condition()
+        self._requests: deque[tuple[int | None, str, Any]] = deque()
+        self._running: str | None = None
+        self._halted = False
+        """After an error, later requests would build on a state that they do not expect."""
+        self._ticks = 0
+        self._progress = 0
+        self._job: Any = None
+        self._echo = probes.Echo()
+
+    def run(self) -> None:
+        """Serve requests on the calling thread until the job ends."""
+        try:
+            self._context = self._prepare()
+            self._introductions = Introductions(self._context.device, self.link.pace.silence_s)
+            self.link.send(("welcome", self._info().model_dump()))
+        except Exception as error:
+            self.link.finish(("refused", str(error)))
+            self.end(f"it was refused ({error})")
+            return
+        # A local worker dies with its driver, so it can wait for as long as that lives.
+        self.link.patience_s = math.inf if self._settings.local else DRIVER_PATIENCE * self.hello.timeout_s
+        self.link.status = self._status
+        self.link.listen(self._hear, self.end)
+        start_thread("job-watch", self._watch, _ThreadClock(), threading.get_ident())
+        while self._serve_next():
+            pass
+        self._close_job()
+
+    def end(self, reason: str) -> None:
+        with self._changed:
+            if self.ended_at is not None:
+                return
+            self.ended_at = time.monotonic()
+            self._requests.clear()
+            self._changed.notify()
+        logger.info("The job of %s is over: %s.", self.hello.caller, reason)
+        self.link.finish()
+        self.peers.close()
+
+    def _prepare(self) -> JobContext:
+        settings = self._settings
+        device = machine.choose_device(self.hello.device or settings.device)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        torch.set_num_threads(self.hello.threads or settings.threads or machine.usable_cores())
+        cache_dir = Path(settings.cache_dir) if settings.cache_dir else None
+        return JobContext(
+            self.hello.name, device, self.peers, self._tick, settings.allowed_imports, cache_dir, settings.cache_bytes
+        )
+
+    def _info(self) -> WorkerInfo:
+        device = self._context.device
+        return WorkerInfo(
+            name=self.hello.name,
+            device=str(device),
+            device_type=device.type,
+            description=machine.describe(device),
+            threads=torch.get_num_threads(),
+            cpu_share=machine.cpu_share(),
+            torch_version=str(torch.__version__),
+            python_version=platform.python_version(),
+            hostname=socket.gethostname(),
+            machine_id=machine.machine_id(),
+            memory_pool=machine.memory_pool(device),
+            free_memory_bytes=machine.free_memory_bytes(device),
+            dtypes=tuple(wire.DTYPES),
+            backends=groups.backends(),
+            allowed_imports=self._settings.allowed_imports,
+            pid=os.getpid(),
+            wall_clock_s=time.time(),
+            local=self._settings.local,
+        )
+
+    def _hear(self, message: Any) -> None:
+        match message:
+            case ("request", int() | None as number, str(kind), body):
+                with self._changed:
+                    self._requests.append((number, kind, body))
+                    self._changed.notify()
+            case ("abort", int(number), int(epoch)):
+                with self._changed:
+                    self._requests.clear()
+                    self.peers.abort(epoch)
+                    self._requests.append((number, _ABORT, None))
+                    self._changed.notify()
+            case ("close",):
+                self.end("the driver closed it")
+            case ("fatal", str(reason)):
+                self.end(reason)
+            case _:
+                raise WireError("It is not one that a driver sends.")
+
+    def _serve_next(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._requests or self.ended_at is not None)
+            if self.ended_at is not None:
+                return False
+            number, kind, body = self._requests.popleft()
+            if kind == _ABORT:
+                self._halted = False
+                self.link.send(("reply", number, None))
+                return True
+            if self._halted:
+                return True
+            self.peers.resume()
+            self._running = kind
+            self._ticks += 1
+        try:
+            value = self._handle(kind, body)
+            if number is not None:
+                self.link.send(("reply", number, value))
+        except (Exception, SystemExit) as error:
+            self._halted = True
+            # What follows from an abort or a lost link is no cause; the driver hears of those by other means.
+            if not self.peers.interrupted:
+                text = traceback.format_exc()
+                self.link.send(("error", kind, type(error).__name__, machine.is_out_of_memory(error), text))
+        finally:
+            self._running = None
+        return True
+
+    def _handle(self, kind: str, body: Any) -> Any:
+        if not kind.startswith("net."):
+            if self._job is None:
+                self._job = importlib.import_module(self.hello.job_module).Job(self._context)
+            return self._job.handle(kind, body)
+        match kind:
+            case "net.dial":
+                attempts = {name: in_thread("dial", self._dial, name, endpoint) for name, endpoint in body.items()}
+                return {name: attempt.result() for name, attempt in attempts.items()}
+            case "net.start":
+                return self.peers.start(body)
+            case "net.host":
+                return self._introductions.host(body)
+            case "net.meet":
+                return self._introductions.meet(body)
+            case "net.switch":
+                return self.peers.switch(self._introductions.take(body))
+            case "net.echo":
+                return self._echo(body)
+            case "net.probe":
+                return probes.probe_peer(self.peers, body)
+            case "net.answer":
+                return probes.answer_peer(self.peers, body)
+        raise WireError(f"The request {kind!r} is unknown. Install the same version of planner on every machine.")
+
+    def _dial(self, name: str, endpoint: tuple[str, int]) -> bool:
+        hello = Hello(
+            role="peer", job=self.hello.job, name=name, caller=self.hello.name, timeout_s=self.hello.timeout_s
+        )
+        try:
+            link, _ = dial(endpoint, self._settings.credentials, hello, self.link.pace.dial_s)
+        except (LinkDown, WorkerError) as error:
+            logger.debug("Cannot call %s: %s", name, error)
+            return False
+        self.add_peer(name, link)
+        return True
+
+    def add_peer(self, name: str, link: Link) -> None:
+        # It is not read until the whole mesh stands, so its silence means nothing yet.
+        link.patience_s = math.inf
+        self.peers.add(name, link)
+
+    def _close_job(self) -> None:
+        job, self._job = self._job, None
+        self._echo(None)
+        try:
+            if job is not None:
+                job.close()
+            if self._context.device.type == "cuda":
+                # After a failed kernel every CUDA call fails, until the process ends.
+                torch.cuda.synchronize(self._context.device)
+        except Exception:
+            logger.exception("The job could not be closed.")
+            self.damaged = True
+
+    def _tick(self) -> None:
+        self._ticks += 1
+        if self.ended_at is not None:
+            raise Aborted("The job is over.")
+
+    def _status(self) -> dict[str, Any]:
+        waiting = self.peers.waiting_for
+        return {
+            "progress": self._progress,
+            "running": self._running,
+            "waiting": waiting and [waiting[0], repr(waiting[1])],
+        }
+
+    def _watch(self, clock: _ThreadClock, compute_thread: int) -> None:
+        """Count progress, and end the job if a request neither makes any nor waits for a peer."""
+        pace, stall, counters = self.link.pace, Stall(), None
+        while self.ended_at is None:
+            wall_s, thread_s, process_s = time.monotonic(), clock.seconds(), time.process_time()
+            time.sleep(pace.beat_s)
+            wall_s = time.monotonic() - wall_s
+            # Beats use a little processor time, so other threads count only when they use much.
+            computing = clock.seconds() - thread_s > 0.005 * wall_s or time.process_time() - process_s > 0.15 * wall_s
+            before = counters
+            counters = (self._ticks, self.peers.bytes_moved, self.link.bytes_sent, self.link.bytes_received)
+            running = self._running
+            # Calling peers has a deadline of its own.
+            if counters != before or running in _CALLING or (running and (computing or self._gpu_is_busy())):
+                self._progress += 1
+            excused = running is None or self.peers.waiting_for is not None
+            if stall.update(object() if excused else self._progress, pace.beat_s) > pace.wedge_s:
+                stack = "".join(traceback.format_stack(sys._current_frames()[compute_thread], limit=6))
+                reason = f"it made no progress in {running!r} for {stall.seconds:.3g} s"
+                self.link.finish(("fatal", f"{reason}, at\n{stack}"))
+                self.damaged = True
+                self.end(reason)
+
+    def _gpu_is_busy(self) -> bool:
+        """Where waiting for the GPU sleeps, as on a Jetson, the processor time shows nothing."""
+        try:
+            return self._context.device.type == "cuda" and not torch.cuda.default_stream(self._context.device).query()
+        except RuntimeError:
+            return False
+
+
+class _ThreadClock:
+    """The processor time of the thread that made it, readable from any other."""
+
+    def __init__(self) -> None:
+        self._id = time.pthread_getcpuclockid(threading.get_ident()) if sys.platform == "linux" else None
+
+    def seconds(self) -> float:
+        return 0.0 if self._id is None else time.clock_gettime(self._id)

@@ -1,0 +1,34 @@
+"""What a job may know of, and ask of, the worker that runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from planner.protocol import machine
+from planner.worker.peers import Peers
+
+
+def is_allowed(module_name: str, packages: Sequence[str] | None) -> bool:
+    return packages is None or any(f"{module_name}.".startswith(f"{package}.") for package in packages)
+
+
+@dataclass(frozen=True)
+class JobContext:
+    name: str
+    device: torch.device
+    peers: Peers
+    tick: Callable[[], None]
+    """Call it on progress. It raises Aborted once the job is over, but never for a mere abort."""
+    allowed_imports: tuple[str, ...] | None = ()
+    cache_dir: Path | None = None
+    cache_limit_bytes: int = 0
+
+    def may_import(self, module_name: str) -> bool:
+        return is_allowed(module_name, self.allowed_imports)
+
+    def free_memory_bytes(self) -> int:
+        return machine.free_memory_bytes(self.device)

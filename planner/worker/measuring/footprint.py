@@ -1,0 +1,94 @@
+"""Measures the memory that a layer takes."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from planner.program.nested import map_tensors
+from planner.program.torch_internals import TorchDispatchMode
+from planner.program.weight_gradients import WeightGradients
+from planner.worker.measuring.trial import Trial
+
+
+def storages(value: Any) -> dict[int, int]:
+    found: dict[int, int] = {}
+
+    def note(tensor: torch.Tensor) -> None:
+        if tensor.layout == torch.strided:
+            found[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+
+    map_tensors(note, value)
+    return found
+
+
+class _Allocations(TorchDispatchMode):
+    """The peak of the bytes that operators return. Of what kernels use inside, it knows only `_scratch_bytes`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._live: dict[int, tuple[int, list[weakref.ref[torch.Tensor]]]] = {}
+        self.peak_bytes = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._live = {at: entry for at, entry in self._live.items() if any(ref() is not None for ref in entry[1])}
+        result, known = func(*args, **(kwargs or {})), storages(args)
+
+        def note(tensor: torch.Tensor) -> None:
+            for address, nbytes in storages(tensor).items():
+                if address in self._live or address not in known:
+                    self._live.setdefault(address, (nbytes, []))[1].append(weakref.ref(tensor))
+
+        map_tensors(note, result)
+        live_bytes = sum(nbytes for nbytes, _ in self._live.values())
+        self.peak_bytes = max(self.peak_bytes, live_bytes + _scratch_bytes(func, args))
+        return result
+
+
+def _scratch_bytes(func: Any, args: Any) -> int:
+    """A CPU's convolution copies its input and its weight into a layout of its own."""
+    first = {torch.ops.aten.convolution.default: 0, torch.ops.aten.convolution_backward.default: 1}.get(func)
+    return 0 if first is None else sum(tensor.nbytes for tensor in args[first : first + 2])
+
+
+def _total(storages: Mapping[int, int], among: Iterable[int]) -> int:
+    return sum(storages.get(address, 0) for address in among)
+
+
+def layer_bytes(trial: Trial, device: torch.device) -> dict[str, int]:
+    """Runs the layer once, as it runs from a step's second micro-batch on."""
+    saved: dict[int, int] = {}
+
+    def keep(tensor: torch.Tensor) -> torch.Tensor:
+        saved.update(storages(tensor))
+        return tensor.detach()
+
+    for operator in trial.loaded.separable:
+        weight = trial.weights[operator.weight]
+        if weight.requires_grad and trial.train and weight.grad is None:
+            weight.grad = torch.zeros_like(weight)
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    before_bytes = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
+    with _Allocations() as allocations:
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            outputs, activation = trial.forward(WeightGradients(trial.loaded.separable, defers=False))
+        received = storages([trial.inputs[name] for name in trial.loaded.stage.receives])
+        made = storages(outputs).keys() - received.keys()
+        del outputs
+        trial.loaded.backward(activation, trial.seeds(activation))
+    peak_bytes = (
+        torch.cuda.max_memory_allocated(device) - before_bytes if device.type == "cuda" else allocations.peak_bytes
+    )
+    shared = storages([trial.weights, [trial.inputs[name] for name in trial.loaded.stage.feeds]])
+    saved_bytes = _total(saved, saved.keys() - shared.keys())
+    return {
+        "saved_bytes": saved_bytes,
+        "saved_input_bytes": _total(saved, received),
+        "saved_output_bytes": _total(saved, made),
+        # A weight's new gradient counts, unless it is added in place: it stands beside the sum so far.
+        "temporary_bytes": max(peak_bytes - saved_bytes + _total(saved, received), 0),
+    }

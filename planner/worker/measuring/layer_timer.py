@@ -1,0 +1,146 @@
+"""Measures layers on a worker.
+
+Layers are first put on the bench, and then timed together. Those of one micro-batch size run as a stage runs them: all
+forwards, then all backwards, so that none finds its weights in the processor's nearest cache. The sizes take turns, so
+that a device whose speed wanders favours none of them.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from planner.errors import ConfigError
+from planner.program import optimizers
+from planner.program.settings import apply_settings
+from planner.program.weight_gradients import WeightGradients
+from planner.protocol.machine import is_out_of_memory
+from planner.worker.context import JobContext
+from planner.worker.measuring.footprint import layer_bytes, storages
+from planner.worker.measuring.stopwatch import Stopwatch, sustained, typical
+from planner.worker.measuring.trial import Trial, idle_request
+
+Figures = dict[str, Any]
+
+_MOST_S = 6.0
+_MOST_TURNS = 30
+
+
+@dataclass
+class _Entry:
+    trial: Trial
+    figures: Figures
+    laps: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+
+
+class Bench:
+    def __init__(self, context: JobContext) -> None:
+        self._context = context
+        self._entries: dict[int, dict[str, _Entry]] = defaultdict(dict)
+        """By micro-batch size and key."""
+        self._weights: dict[Any, torch.Tensor] = {}
+
+    def add(self, request: Mapping[str, Any]) -> str | None:
+        """Returns the reason why this device cannot run the layer, if it cannot."""
+        context = self._context
+        # A CPU that runs out kills the process rather than raise, so the estimate has to be believed.
+        if request["estimated_bytes"] > context.free_memory_bytes():
+            return "it needs more memory than is free"
+        apply_settings(request["settings"])
+
+        def prepare() -> None:
+            trial = Trial(request, context.device, context.may_import, self._weights)
+            figures: Figures = layer_bytes(trial, context.device)
+            if request["optimizer"] and any(weight.grad is not None for weight in trial.weights.values()):
+                figures |= _optimizer(trial, request["optimizer"], context)
+            self._entries[request["size"]][request["key"]] = _Entry(trial, figures)
+
+        return _why_unfit(prepare)
+
+    def time(self) -> dict[str, Figures]:
+        """The figures of every layer on the bench, which is then empty."""
+        groups, self._entries, self._weights = list(self._entries.values()), defaultdict(dict), {}
+        found: dict[str, Figures] = {}
+        idle = Trial(idle_request(), self._context.device, self._context.may_import)
+        calls = [_Entry(idle, {}) for _ in groups]
+        spent_s, turns, watch = [0.0] * len(groups), [0] * len(groups), Stopwatch(self._context.device)
+        while waiting := [i for i, n in enumerate(turns) if not n or (n < _MOST_TURNS and sum(spent_s) < _MOST_S)]:
+            at, began_s = min(waiting, key=spent_s.__getitem__), time.perf_counter()
+            if reason := _why_unfit(lambda: self._turn([*groups[at].values(), calls[at]])):  # noqa: B023
+                found |= {key: {"unfit": reason} for key in groups[at]}
+                groups[at] = {}
+            spent_s[at] += time.perf_counter() - began_s
+            turns[at] += 1
+            self._context.tick()
+        stretch = watch.stretch()
+        for group, call in zip(groups, calls, strict=True):
+            found |= {key: entry.figures | _seconds(entry, call, stretch) for key, entry in group.items()}
+        groups.clear()
+        if self._context.device.type == "cuda":
+            torch.cuda.empty_cache()
+        return found
+
+    def _turn(self, entries: list[_Entry]) -> None:
+        watch, running = Stopwatch(self._context.device), []
+        for entry in entries:
+            backlog = WeightGradients(entry.trial.loaded.separable, defers=True)
+            running.append((entry, backlog, entry.trial.forward(backlog)[1]))
+            entry.laps["forward"].append(watch.lap())
+        owing = []
+        while running:
+            entry, backlog, activation = running.pop()
+            entry.trial.loaded.backward(activation, entry.trial.seeds(activation))
+            del activation
+            entry.laps["backward"].append(watch.lap())
+            owing.append((entry, backlog))
+        for entry, backlog in owing:
+            if "deferred_bytes" not in entry.figures:
+                entry.figures["deferred_bytes"] = sum(storages(backlog.held()).values())
+                watch.lap()
+            entry.laps["weight"].append(watch.lap() if list(backlog.settle_oldest()) else 0.0)
+
+
+def _seconds(entry: _Entry, call: _Entry, stretch: float) -> Figures:
+    """A stage is called once for all its layers, so that time is given apart."""
+    own, idle = ({phase: typical(laps) * stretch for phase, laps in each.laps.items()} for each in (entry, call))
+    forward_s, backward_s = (max(own[phase] - idle[phase], own[phase] / 10) for phase in ("forward", "backward"))
+    return {
+        "forward_s": forward_s,
+        "backward_s": backward_s + own["weight"],
+        "weight_s": own["weight"],
+        "call_s": (idle["forward"] + idle["backward"]) / 2,
+    }
+
+
+def _why_unfit(attempt: Callable[[], None]) -> str | None:
+    try:
+        attempt()
+    except (ConfigError, NotImplementedError) as error:
+        return str(error).partition("\n")[0]
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error) and "not implemented for" not in str(error):
+            raise
+        return str(error).partition("\n")[0] or "it ran out of memory"
+    return None
+
+
+def _optimizer(trial: Trial, description: optimizers.Description, context: JobContext) -> Figures:
+    weights = {name: weight for name, weight in trial.weights.items() if weight.grad is not None}
+    description = description | {"groups": [description["groups"][0] | {"params": list(weights)}]}
+    states: dict[str, dict[str, Any]] = {}
+    idle = {name: weight.detach() for name, weight in weights.items()}
+    try:
+        optimizers.step(description, weights, states, context.may_import)
+    except (RuntimeError, ValueError, KeyError) as error:  # It may suit only some parameters, or need state up front.
+        if is_out_of_memory(error):
+            raise
+        return {"optimizer_s": 0.0}
+    # A worker sets its optimizer up once for all its layers.
+    step_s = sustained(lambda: optimizers.step(description, weights, states, context.may_import), context.device)
+    setup_s = sustained(lambda: optimizers.step(description, idle, {}, context.may_import), context.device)
+    return {"optimizer_s": max(step_s - setup_s, step_s / 10), "state_bytes": sum(storages(states).values())}

@@ -1,0 +1,131 @@
+"""One layer with made-up weights and inputs, so that it can be tried anywhere without its model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from planner.program.compare import PERIOD, NoRandomness, pattern
+from planner.program.graph import Graph
+from planner.program.interpret import Draws, Interpreter, autocast
+from planner.program.model import Stage, decode
+from planner.program.nested import map_tensors
+from planner.program.operators import MayImport, anything
+from planner.program.settings import apply_settings, current_settings
+from planner.program.weight_gradients import WeightGradients
+from planner.worker.stage import Activation, LoadedStage, Values
+
+_SKETCH_ELEMENTS = 4096
+
+
+def made_up(shape: list[int], dtype: torch.dtype, device: torch.device, scale: float = 1.0) -> torch.Tensor:
+    """Whole numbers are zero, which is a valid index everywhere."""
+    tensor = torch.zeros(shape, dtype=dtype, device=device)
+    if (dtype.is_floating_point or dtype.is_complex) and not tensor.is_meta:
+        flat, period = tensor.view(-1), pattern([PERIOD], tensor) * scale
+        for start in range(0, len(flat), PERIOD):
+            flat[start : start + PERIOD] = period[: len(flat) - start]
+    return tensor
+
+
+class Trial:
+    """`request` has the layer as a stage, the values that are `given`, the dtype and shape of each one to be
+    `made_up`, and a graph that `prepares` what an earlier layer of the same stage would have computed."""
+
+    def __init__(
+        self,
+        request: Mapping[str, Any],
+        device: torch.device,
+        may_import: MayImport,
+        known: dict[Any, torch.Tensor] | None = None,
+    ) -> None:
+        """Trials with one `known` share their made-up weights."""
+        known = {} if known is None else known
+        stage = decode(Stage, request["stage"])
+        self.train: bool = request["train"]
+        self.loaded = LoadedStage(stage, {}, request["autocast"], device, may_import)
+        values = map_tensors(lambda tensor: tensor.to(device).clone(), dict(request["given"]))
+        for name, (dtype, shape) in request["made_up"].items():
+            fan_in = shape[-1] if name in stage.weights and len(shape) > 1 else 1
+            layout = name, dtype, *shape
+            values[name] = known[layout] if layout in known else made_up(shape, dtype, device, max(fan_in, 1) ** -0.5)
+            if name in stage.weights:
+                known[layout] = values[name]
+        with torch.no_grad(), autocast(device, request["autocast"]):
+            values |= Interpreter(decode(Graph, request["prepares"]), device, may_import).run(values)
+        self.weights = {name: values[name].requires_grad_(name in request["trainable"]) for name in stage.weights}
+        self.inputs = {name: values[name] for name in (*stage.feeds, *stage.receives)}
+        self._seeds: list[tuple[str, torch.Tensor]] | None = None
+
+    def forward(self, backlog: WeightGradients | None = None) -> tuple[Values, Activation]:
+        return self.loaded.forward(self.inputs, self.weights, Draws(0, 0), train=self.train, backlog=backlog)
+
+    def seeds(self, activation: Activation) -> list[tuple[str, torch.Tensor]]:
+        if self._seeds is None:
+            outputs = (activation.outputs or {}).items()
+            roots = [(name, value) for name, value in outputs if torch.is_tensor(value) and value.requires_grad]
+            self._seeds = [(name, made_up(list(root.shape), root.dtype, root.device)) for name, root in roots]
+        return self._seeds
+
+
+def idle_request() -> dict[str, Any]:
+    """For a layer that does next to nothing, and so shows what a call costs by itself."""
+    graph = {"nodes": [{"name": "y", "op": "aten.neg.default", "args": [{"ref": "x"}]}], "outputs": ["y"]}
+    return {
+        "stage": {"graph": graph, "receives": ["x"], "sends": ["y"], "differentiable": ["x"]},
+        "prepares": {},
+        "given": {},
+        "made_up": {"x": (torch.float32, [1])},
+        "trainable": [],
+        "train": True,
+        "autocast": None,
+    }
+
+
+def sketch(request: Mapping[str, Any], device: torch.device, may_import: MayImport = anything) -> Values | str:
+    """A spread of each output and gradient, without randomness and at full precision; or why the layer fails.
+
+    The layer runs in both ways that it may train: with autograd alone, and with its weight gradients deferred.
+    """
+    settings = current_settings()
+    apply_settings(
+        {
+            "default_dtype": request["settings"]["default_dtype"],
+            "matmul_precision": "highest",
+            "cudnn.allow_tf32": False,
+        }
+    )
+    try:
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), NoRandomness():
+            trial = Trial(request, device, may_import)
+            plain = _sketch_run(trial, None)
+            deferred = _sketch_run(trial, WeightGradients(trial.loaded.separable, defers=True))
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    finally:
+        apply_settings(settings)
+    return plain | {f"{name}, with weight gradients deferred,": value for name, value in deferred.items()}
+
+
+def _sketch_run(trial: Trial, deferred: WeightGradients | None) -> Values:
+    outputs, activation = trial.forward(deferred)
+    gradients = trial.loaded.backward(activation, trial.seeds(activation))
+    if deferred:
+        deferred.settle()
+    for name, weight in trial.weights.items():
+        if weight.grad is not None:
+            gradients[name], weight.grad = weight.grad, None
+    found = {f"output {index}": value for index, value in enumerate(outputs.values())}
+    found |= {f"gradient {index}": gradients.get(name) for index, name in enumerate([*trial.inputs, *trial.weights])}
+    return map_tensors(_spread, found)
+
+
+def _spread(tensor: torch.Tensor) -> torch.Tensor:
+    """Sums over strides, so that no element goes unseen."""
+    flat = tensor.detach().to_dense().reshape(-1)
+    flat = flat.to(torch.complex64 if flat.is_complex() else torch.float32)
+    if len(flat) > _SKETCH_ELEMENTS:
+        flat = torch.cat([flat, flat.new_zeros(-len(flat) % _SKETCH_ELEMENTS)]).view(-1, _SKETCH_ELEMENTS).sum(0)
+    return flat.cpu()

@@ -1,0 +1,182 @@
+"""A worker's links to the other workers of its job."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from planner.errors import WorkerError
+from planner.protocol.errors import Aborted, WireError
+from planner.protocol.link import Link
+from planner.worker.direct import Direct
+
+MAX_TRANSFERS = 100_000
+
+Tag = tuple[Any, ...]
+
+
+class Transfer(NamedTuple):
+    sender: str
+    tag: Tag
+    sent_at: float
+    """On the sender's `perf_counter`."""
+    arrived_at: float
+
+
+class Peers:
+    """Tagged messages to and from other workers. Any thread may call any method."""
+
+    def __init__(self, name: str, on_down: Callable[[str, str], None]) -> None:
+        self._name = name
+        self._on_down = on_down
+        self._changed = threading.Condition()
+        self._links: dict[str, Link] = {}
+        self._direct: dict[str, Direct] = {}
+        self._mailboxes: dict[tuple[str, Tag], deque[Any]] = {}
+        self._transfers: deque[Transfer] = deque(maxlen=MAX_TRANSFERS)
+        self._waiting: list[tuple[str, Tag]] = []
+        self._epoch = 0
+        """Names the last abort. A message from before it may still be on its way, and is dropped."""
+        self._aborted = False
+        self._fault: str | None = None
+
+    def send(self, to: str, tag: Tag, value: Any) -> None:
+        """Queue a value, without copying its tensors: they must not change afterwards."""
+        hash(tag)
+        link = self._link(to)
+        with self._changed:
+            if self.interrupted:
+                return
+            epoch = self._epoch
+        message = ("data", epoch, tag, time.perf_counter(), value)
+        if to in self._direct:
+            self._direct[to].send(link, message)
+        else:
+            link.send(message)
+
+    def receive(self, sender: str, tag: Tag) -> Any:
+        """Wait for the oldest value with this tag. Raises Aborted on an abort or a fault.
+
+        The deadline is the driver's, which ends the job when no worker makes progress.
+        """
+        self._link(sender)
+        key = (sender, tag)
+        with self._changed:
+            epoch = self._epoch
+            self._waiting.append(key)
+            try:
+                self._changed.wait_for(lambda: key in self._mailboxes or self.interrupted or self._epoch != epoch)
+            finally:
+                self._waiting.remove(key)
+            if self.interrupted or self._epoch != epoch:
+                raise Aborted(self._fault or "The driver gave up this request.")
+            value = self._mailboxes[key].popleft()
+            if not self._mailboxes[key]:
+                del self._mailboxes[key]
+            return value
+
+    def take_transfers(self) -> list[Transfer]:
+        """The messages that arrived since the last call, or the latest of them."""
+        with self._changed:
+            transfers = list(self._transfers)
+            self._transfers.clear()
+        return transfers
+
+    @property
+    def interrupted(self) -> bool:
+        return self._aborted or self._fault is not None
+
+    @property
+    def waiting_for(self) -> tuple[str, Tag] | None:
+        with self._changed:
+            return self._waiting[0] if self._waiting else None
+
+    @property
+    def bytes_moved(self) -> int:
+        with self._changed:
+            direct_bytes = sum(direct.bytes_moved for direct in self._direct.values())
+            return direct_bytes + sum(link.bytes_sent + link.bytes_received for link in self._links.values())
+
+    def add(self, name: str, link: Link) -> None:
+        """Take a link. It replaces one whose caller gave up before the welcome reached it."""
+        with self._changed:
+            stale = link if self._fault else self._links.get(name)
+            self._links[name] = link
+        if stale is not None:
+            stale.close()
+
+    def start(self, names: list[str]) -> None:
+        """Begin to rely on the links to `names`, which both of their ends know to work, and drop the others."""
+        with self._changed:
+            unused = [self._links.pop(name) for name in list(self._links) if name not in names]
+            links = dict(self._links)
+        for link in unused:
+            link.close()
+        for name, link in links.items():
+            link.patience_s = link.pace.silence_s
+            link.listen(partial(self._deliver, name), partial(self._lose, name))
+
+    def switch(self, ways: dict[str, Direct]) -> None:
+        """Use these for large tensors. Nothing may be on its way to or from those peers."""
+        with self._changed:
+            for name, direct in ways.items() if self._fault is None else ():
+                direct.start(partial(self._deliver, name), partial(self._lose, name))
+                self._direct[name] = direct
+
+    def abort(self, epoch: int) -> None:
+        """Interrupt every receive and drop all mail, until `resume`."""
+        with self._changed:
+            self._aborted = True
+            self._epoch = epoch
+            self._mailboxes.clear()
+            self._transfers.clear()
+            # The bytes that a message announces are sent in any case, so it must be too.
+            for name in self._links.keys() - self._direct.keys():
+                self._links[name].discard_queued()
+            self._changed.notify_all()
+
+    def resume(self) -> None:
+        self._aborted = False
+
+    def close(self) -> None:
+        with self._changed:
+            self._fault = self._fault or "The job is over."
+            self.abort(-1)
+            ways: list[Link | Direct] = [*self._links.values(), *self._direct.values()]
+        for way in ways:
+            way.close()
+
+    def _link(self, name: str) -> Link:
+        if name not in self._links:
+            raise WorkerError(
+                f"{self._name} has no link to {name}. Run `planner doctor` to see why, or plan without that link.",
+                device=self._name,
+            )
+        return self._links[name]
+
+    def _deliver(self, sender: str, message: Any) -> None:
+        match message:
+            case ("data", int(epoch), tag, float(sent_at), value):
+                with self._changed:
+                    if epoch == self._epoch:
+                        self._mailboxes.setdefault((sender, tag), deque()).append(value)
+                        self._transfers.append(Transfer(sender, tag, sent_at, time.perf_counter()))
+                        self._changed.notify_all()
+            case ("direct", dict(layouts), rest) if sender in self._direct:
+                self._direct[sender].expect(layouts, rest)
+            case ("fatal", str(reason)):
+                self._lose(sender, reason)
+            case _:
+                raise WireError("It is not one that workers send to each other.")
+
+    def _lose(self, name: str, reason: str) -> None:
+        with self._changed:
+            if self._fault is not None:
+                return
+            self._fault = f"The link to {name} is down: {reason}."
+            self._changed.notify_all()
+        self._on_down(name, reason)

@@ -1,0 +1,113 @@
+"""Sums pending gradients among the workers that hold the same weight, while the last backward still runs."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from planner.program.weight_gradients import WeightGradients
+from planner.worker.peers import Peers
+
+Bucket = Mapping[str, Any]
+"""`pieces`: (key, start, stop) over flattened gradients. `parts` and `steps`: this worker's share of a Reduction."""
+
+
+class Reducer:
+    """Every worker takes its buckets in one order, so none waits for another in a circle."""
+
+    def __init__(
+        self, order: Mapping[str, Any], weights: Mapping[str, torch.Tensor], backlog: WeightGradients, peers: Peers
+    ) -> None:
+        self._buckets: Sequence[Bucket] = order["buckets"]
+        self._weights, self._backlog, self._peers, self._call = weights, backlog, peers, order["call"]
+        self._keys = {id(weights[key]): key for bucket in self._buckets for key, _, _ in bucket["pieces"]}
+        self._changed = threading.Condition()
+        self._ready: set[str] = set()
+        self._all_ready = self._cancelled = False
+        self._error: BaseException | None = None
+        self._hooks: list[tuple[Any, Any]] = []
+        self.started_s: float | None = None
+        self._thread = threading.Thread(target=self._run, name="reducer", daemon=True)
+
+    def start(self) -> None:
+        """Call this before the worker's last backward, or in its place."""
+        for key in self._keys.values():
+            weight = self._weights[key]
+            # Unlike a hook on the tensor, one on its accumulator also runs where the backlog took the gradient.
+            with torch.enable_grad():
+                accumulator: Any = weight.view_as(weight).grad_fn.next_functions[0][0]  # type: ignore[union-attr]
+            self._hooks.append((accumulator, accumulator.register_hook(partial(self.offer, weight))))
+        self._thread.start()
+
+    def offer(self, weight: torch.Tensor, *_: object) -> None:
+        """Autograd has added all that it will to this weight's gradient."""
+        if id(weight) in self._keys and not self._backlog.owes(weight):
+            with self._changed:
+                self._ready.add(self._keys[id(weight)])
+                self._changed.notify()
+
+    def finish(self, *, cancel: bool = False) -> None:
+        """The thread waits for nothing but peers, and those waits end with any fault or abort."""
+        while self._hooks:
+            self._hooks.pop()[1].remove()
+        with self._changed:
+            self._all_ready, self._cancelled = True, cancel
+            self._changed.notify()
+        if cancel:
+            return
+        if self._thread.ident is None:
+            self._thread.start()
+        self._thread.join()
+        if self._error is not None:
+            raise self._error
+
+    def _run(self) -> None:
+        try:
+            for bucket in self._buckets:
+                keys = {key for key, _, _ in bucket["pieces"]}
+                with self._changed:
+                    self._changed.wait_for(lambda: self._all_ready or keys <= self._ready)  # noqa: B023
+                if self._cancelled:
+                    return
+                self.started_s = self.started_s or time.perf_counter()
+                self._reduce(bucket)
+        except BaseException as error:
+            self._error = error
+
+    def _flat_gradient(self, key: str) -> torch.Tensor:
+        weight = self._weights[key]
+        gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
+        weight.grad = gradient.contiguous()
+        return weight.grad.view(-1)
+
+    def _reduce(self, bucket: Bucket) -> None:
+        pieces = bucket["pieces"]
+        lengths = [stop - start for _, start, stop in pieces]
+        # A count for each piece travels along: a gradient that nobody has must stay None, not become zero.
+        flat = self._weights[pieces[0][0]].new_empty(sum(lengths) + len(pieces))
+        *segments, counts = flat.split([*lengths, len(pieces)])
+        for position, (key, start, stop) in enumerate(pieces):
+            if self._weights[key].grad is None:
+                segments[position].zero_()
+            else:
+                segments[position].copy_(self._flat_gradient(key)[start:stop])
+        counts.copy_(torch.tensor([self._weights[key].grad is not None for key, _, _ in pieces]))
+        parts = flat.tensor_split(bucket["parts"])
+        for kind, peer, part in bucket["steps"]:
+            tag = ("sum", self._call, bucket["index"], part)
+            if self._cancelled:
+                return
+            if kind == "send":
+                self._peers.send(peer, tag, parts[part])
+            else:
+                (parts[part].add_ if kind == "add" else parts[part].copy_)(
+                    self._peers.receive(peer, tag).to(flat.device)
+                )
+        for (key, start, stop), segment, count in zip(pieces, segments, counts.tolist(), strict=True):
+            if count and not self._cancelled:
+                self._flat_gradient(key)[start:stop].copy_(segment)

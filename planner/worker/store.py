@@ -1,0 +1,112 @@
+"""The weights that one worker holds, with their gradients and optimizer state.
+
+A weight's own `.grad` collects the *pending* gradient of the latest call. Only `commit` adds that to the gradient that
+the user sees, so a loss that is dropped leaves no trace.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from planner.errors import ConfigError
+from planner.program import optimizers
+from planner.program.nested import map_tensors
+from planner.program.operators import MayImport
+
+Entry = dict[str, Any]
+"""Any of a weight's parts: `weight`, `grad` (a tensor or None) and `state` (the optimizer's dict for it).
+
+A gradient travels dense. The `sparse_indices` of one that is sparse can be read too."""
+
+PARTS = ("weight", "grad", "state")
+GRADIENT_EDITS = ("mul_", "div_", "zero_", "clamp_", "clamp_min_", "clamp_max_")
+
+
+def _sparse_indices(grad: torch.Tensor | None) -> torch.Tensor | None:
+    return grad.coalesce().indices() if grad is not None and grad.is_sparse else None
+
+
+class Store:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.weights: dict[str, torch.Tensor] = {}
+        self.grads: dict[str, torch.Tensor] = {}
+        self.states: dict[str, dict[str, Any]] = {}
+
+    def write(self, entries: Mapping[str, Entry]) -> None:
+        for key, entry in entries.items():
+            if "weight" in entry and key in self.weights:
+                self.weights[key].detach().copy_(entry["weight"])
+            elif "weight" in entry:
+                self.weights[key] = entry["weight"].to(self.device)
+            if entry.get("grad") is not None:
+                self.grads[key] = torch.empty_like(self.weights[key], requires_grad=False).copy_(entry["grad"])
+            elif "grad" in entry:
+                self.grads.pop(key, None)
+            if "state" in entry:
+                # torch keeps the count of steps on the CPU, so that reading it needs no synchronisation.
+                self.states[key] = {
+                    name: value if name == "step" else map_tensors(lambda tensor: tensor.to(self.device), value)
+                    for name, value in entry["state"].items()
+                }
+
+    def read(self, wanted: Mapping[str, Sequence[str]]) -> dict[str, Entry]:
+        entries = {}
+        for key, parts in wanted.items():
+            grad = self.grads.get(key) if "grad" in parts else None
+            entry = {
+                "weight": self.weights[key].detach(),
+                "grad": None if grad is None else grad.to_dense(),
+                "state": self.states.get(key, {}),
+                "sparse_indices": _sparse_indices(self.grads.get(key)) if "sparse_indices" in parts else None,
+            }
+            entries[key] = {part: entry[part] for part in parts}
+        return entries
+
+    def forget(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            for table in (self.weights, self.grads, self.states):
+                table.pop(key, None)
+
+    def drop_pending(self) -> None:
+        for weight in self.weights.values():
+            weight.grad = None
+
+    def commit(self, scale: float, keys: Iterable[str]) -> None:
+        for key in self.weights.keys() & set(keys):
+            pending, self.weights[key].grad = self.weights[key].grad, None
+            if pending is None:
+                raise ConfigError(f"The pending gradient of {key} is gone. Call the model again before `backward()`.")
+            if key not in self.grads:
+                self.grads[key] = pending if scale == 1 else pending.mul_(scale)
+            elif self.grads[key].is_sparse:
+                self.grads[key] = pending.mul_(scale) + self.grads[key]
+            else:
+                self.grads[key].add_(pending, alpha=scale)
+
+    def edit_grads(self, edit: str, arguments: Sequence[Any], keys: Iterable[str]) -> None:
+        if edit != "drop" and edit not in GRADIENT_EDITS:
+            raise ConfigError(f"A gradient cannot be edited by {edit!r:.40}. Use one release everywhere.")
+        for key in self.grads.keys() & set(keys):
+            if edit == "drop":
+                del self.grads[key]
+            else:
+                getattr(self.grads[key], edit)(*arguments)
+
+    def norms(self, order: float, keys: Iterable[str]) -> dict[str, float]:
+        norms = {key: torch.linalg.vector_norm(self.grads[key].to_dense(), order) for key in keys}
+        return {key: norm.item() for key, norm in norms.items()}
+
+    def step(self, description: optimizers.Description, may_import: MayImport) -> optimizers.Changes:
+        for key, weight in self.weights.items():
+            weight.grad = self.grads.get(key)
+        if any(group.get("fused") or group.get("capturable") for group in description["groups"]):
+            self.states = map_tensors(lambda tensor: tensor.to(self.device), self.states)
+            description = map_tensors(lambda tensor: tensor.to(self.device), description)
+        try:
+            return optimizers.step(description, self.weights, self.states, may_import)
+        finally:
+            self.drop_pending()

@@ -1,0 +1,84 @@
+import runpy
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+import planner
+from planner import ConfigError
+from planner.frontend.scripts.emit import emit
+from planner.runtime.emitted import EmittedJob
+from tests.support import optimizers, tiny
+from tests.support.parity import adamw, assert_same, hand_plan
+from tests.support.tiny import numbers, train, words
+
+
+def test_the_folder_trains_as_the_model_does_without_its_code(cluster, chain_plan, tmp_path):
+    model = tiny.language()
+    optimizer = adamw(model.parameters())
+    emit(model, (), words(0), chain_plan, tmp_path / "stages", optimizer=optimizer)
+    planner.Cluster.load(cluster()).save(tmp_path / "cluster.json")
+    for seed in range(3):
+        save_file(words(seed, rows=5, length=7), tmp_path / f"{seed}.safetensors")
+    options = ["--steps", "3", "--cluster", "cluster.json", "--save", "trained.safetensors"]
+    command = [sys.executable, "stages/train.py", *options, "--batches", *(f"{seed}.safetensors" for seed in range(3))]
+    output = subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, text=True, timeout=120).stdout
+    losses = train(model, optimizer, rows=5, length=7)
+    assert [float(line.split()[-1]) for line in output.splitlines()] == pytest.approx(losses, rel=1e-5)
+    assert_same(load_file(tmp_path / "trained.safetensors"), dict(model.state_dict()))
+    assert (tmp_path / "stages/schedule.txt").read_text().splitlines()[-1].split() == [
+        "w2",
+        "F0",
+        "B0",
+        "F1",
+        "B1",
+        "F2",
+        "B2",
+    ]
+    with (
+        EmittedJob(tmp_path / "stages", tmp_path / "cluster.json") as job,
+        pytest.raises(ConfigError, match="like the example"),
+    ):
+        job.loss({"ids": torch.zeros(2, 3)})
+
+
+def test_the_rendering_runs_and_names_stay_text(cluster, tmp_path):
+    name = 'x"""\nraise SystemExit("run")\r#'
+    model, x, target = nn.Sequential().double(), numbers(4, 3), numbers(4, 2)
+    model.add_module("first", nn.Linear(3, 2).double())
+    plan = hand_plan(model, (x,), cluster(1), [["w0"]])
+    layers = tuple(layer.model_copy(update={"name": name}) for layer in plan.profile.layers)
+    plan = plan.model_copy(update={"profile": plan.profile.model_copy(update={"layers": layers})})
+    for _ in ("a new folder", "the same again"):
+        emit(model, (x,), {}, plan, tmp_path, optimizer=adamw(model.parameters()), loss_fn=nn.MSELoss(), target=target)
+    forward = runpy.run_path(tmp_path / "stage_0.py")["forward"]
+    weights = {"p_model_first_weight": model.first.weight, "p_model_first_bias": model.first.bias}
+    [loss] = forward(device=x.device, input_0=x, input_1=target, **weights).values()
+    assert_same(loss, nn.MSELoss()(model(x), target))
+    assert {"head", "tail"} <= runpy.run_path(tmp_path / "driver.py").keys()
+
+
+def test_a_folder_with_other_files_is_left_alone(chain_plan, tmp_path):
+    (tmp_path / "train.py").write_text("mine")
+    model = tiny.language()
+    with pytest.raises(ConfigError, match="new or an empty folder"):
+        emit(model, (), words(0), chain_plan, tmp_path, optimizer=adamw(model.parameters()))
+    assert (tmp_path / "train.py").read_text() == "mine"
+
+
+@pytest.mark.parametrize("cls", [optimizers.GlobalNorm, optimizers.Counting])
+def test_an_unknown_optimizer_steps_in_the_folders_own_process(cls, cluster, chain_plan, tmp_path):
+    model = tiny.language()
+    optimizer = cls(model.parameters())
+    emit(model, (), words(0), chain_plan, tmp_path / "stages", optimizer=optimizer)
+    planner.Cluster.load(cluster()).save(tmp_path / "cluster.json")
+    with EmittedJob(tmp_path / "stages", tmp_path / "cluster.json") as job:
+        for seed in range(3):
+            job.loss(words(seed)).backward()
+            job.step()
+        job.save(tmp_path / "trained.safetensors")
+    train(model, optimizer)
+    assert_same(load_file(tmp_path / "trained.safetensors"), dict(model.state_dict()))

@@ -1,0 +1,42 @@
+import torch
+
+import planner
+from planner.driver.command_queue import Commands
+from planner.worker.weight_cache import WeightCache, digest
+from tests.support.parity import assert_same
+
+
+def test_the_least_recently_used_go_and_damage_is_noticed(tmp_path):
+    cache = WeightCache(tmp_path, 100_000)
+    tensors = [torch.full((10_000,), float(index)) for index in range(3)]
+    names = list(map(digest, tensors))
+    for index in (0, 1):
+        cache.put(names[index], tensors[index])
+    assert_same(cache.get(names[0]), tensors[0], 0)
+    cache.put(names[2], tensors[2])
+    assert [cache.get(name) is not None for name in names] == [True, False, True]
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= 100_000
+
+    path = tmp_path / f"{names[0]}.weight"
+    path.write_bytes(path.read_bytes()[:-4] + b"oops")
+    assert cache.get(names[0]) is None
+    cache.put("../outside", tensors[0])
+    assert not list(tmp_path.parent.glob("outside*"))
+
+
+def test_a_restart_does_not_send_the_weights_again(cluster, monkeypatch):
+    sent, ask = [], Commands.ask_one
+
+    def spy(self, questions):
+        writes = [question[1] for question in questions.values() if question[0] == "write"]
+        sent.extend(key for entries in writes for key, entry in entries.items() if "weight" in entry)
+        return ask(self, questions)
+
+    monkeypatch.setattr(Commands, "ask_one", spy)
+    model, x = torch.nn.Linear(300, 301), torch.ones(1, 300)
+    for expected in (["weight", "bias"], ["bias"]):
+        sent.clear()
+        with planner.parallelize(model, cluster=cluster(1)):
+            output = model(x)
+        assert sent == expected
+        assert_same(output, model(x), 1e-5)
