@@ -44,7 +44,7 @@ def run(workload, cluster, options):
     timeline = timelines[steps_s.index(step_s)]
     facts = {"plan": pipe.plan.model_dump(mode="json"), "timeline": timeline.model_dump(mode="json")}
     facts |= {"step_s": step_s, "memory_bytes": timelines[-1].memory_bytes}
-    pipe._job.engine.close()  # Nobody needs the weights home.
+    pipe._job.driver.close()  # Nobody needs the weights home.
     return facts
 
 

@@ -72,7 +72,7 @@ def planned(workload, cluster):
     def step_as_if_alone():
         # Snapshots are paced by the time that has passed, and the others' turns are none of this job's.
         nonlocal ended_s
-        journal, waited_s = pipe._job.engine.journal, time.monotonic() - ended_s
+        journal, waited_s = pipe._job.driver.journal, time.monotonic() - ended_s
         journal._began_s += waited_s
         journal._snapshot_at_s += waited_s
         step()

@@ -18,9 +18,10 @@ from planner.capture.export import Call, Exported, user_line
 from planner.capture.trace import DATA_DEPENDENT, STATISTICS, Trace, Value
 from planner.errors import CaptureError, ConfigError
 from planner.program import operators, torch_internals
-from planner.program.graph import Node, encode_constant, ref, references, torch_name
+from planner.program.graph import Node, encode_constant, ref, references
 from planner.program.model import Guard, Interface
 from planner.program.sizes import FUNCTIONS, Expression, symbols_in
+from planner.program.tagged import torch_name
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _NO_EFFECT = ("aten._assert_tensor_metadata", "aten.sym_constrain_range", "profiler.")

@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 
 from planner.capture import tree
-from planner.capture.losses import additive_losses, reduction_of
+from planner.capture.losses import additive_losses, loss_in, reduction_of
 from planner.capture.positions import BatchDim, Positions
 from planner.capture.rows import movers
 from planner.capture.trace import DATA_DEPENDENT, Trace, Value
@@ -297,9 +297,8 @@ class _Divider:
 
     def _loss(self, tail: dict[str, str], results: dict[str, Result]) -> str | None:
         trace = self.trace
-        named = dict(zip(tree.paths(trace.output_shape), trace.outputs, strict=True))
-        loss = named.get("", named.get("loss"))
-        if loss not in self.differentiable or trace.values[loss].shape not in ((), (1,)):
+        loss = loss_in(tree.unflatten(trace.output_shape, trace.outputs))
+        if not isinstance(loss, str) or loss not in self.differentiable or trace.values[loss].shape not in ((), (1,)):
             return None
         reached = trace.ancestors([loss], tail)
         scalars = all(trace.values[name].shape in ((), (1,), None) for name in reached & results.keys())

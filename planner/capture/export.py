@@ -23,7 +23,7 @@ from planner.capture import tree
 from planner.capture.state import Watch
 from planner.errors import CaptureError, PlannerError
 from planner.program import torch_internals
-from planner.program.graph import torch_name
+from planner.program.tagged import torch_name
 
 _NOT_THE_USERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), "<")
 _HOOK_SETTERS = ("register_hook", "retain_grad", "register_post_accumulate_grad_hook")

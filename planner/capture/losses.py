@@ -1,7 +1,8 @@
-"""The reductions over a batch that can be put together from those over its micro-batches."""
+"""Finds a model's loss, and the reductions over a batch that can be put together from those over its micro-batches."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -77,3 +78,12 @@ def additive_losses(trace: Trace) -> Trace:
         values[nodes[-1].name] = replace(values[node.name], storages=frozenset())
         nodes.append(node.replace(op="aten.div.Tensor", args=(ref(nodes[-1].name), count), kwargs={}))
     return replace(trace, nodes=tuple(nodes), values=values)
+
+
+def loss_in(output: Any, *, first_of_tuple: bool = False) -> Any:
+    """What stands in the place of a loss in a model's output: its `loss`, or else all of it."""
+    if isinstance(output, Mapping):
+        return output.get("loss")
+    return getattr(
+        output, "loss", output[0] if first_of_tuple and isinstance(output, tuple | list) and output else output
+    )

@@ -14,7 +14,8 @@ from planner.errors import PlannerError, WorkerError
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from planner.driver.session import Session, WorkerInfo
+    from planner.driver.session import Session
+    from planner.protocol.messages import WorkerInfo
     from planner.spec.cluster import Cluster, DeviceSpec
     from planner.spec.profile import MeasuredLink
 

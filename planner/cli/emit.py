@@ -26,13 +26,13 @@ def emit(
     chosen = Plan.load(plan)
     with results() as console:
         from planner.frontend.scripts.emit import emit as write_stages
-        from planner.frontend.scripts.script import blaming, load_script
+        from planner.frontend.scripts.script import load_script, user_errors
 
         script = load_script(model)
         module = script.build_model()
         optimizer = script.build_optimizer(module)
         args, kwargs, target = script.split(script.example_batch())
-        with blaming(script.path, always=False):
+        with user_errors(script.path, always=False):
             write_stages(
                 module, args, kwargs, chosen, output, optimizer=optimizer, loss_fn=script.loss_fn, target=target
             )

@@ -30,13 +30,13 @@ def obtain(
 
 def measured(path: Path, cluster: Cluster, refresh: bool, microbatch_size: int | None) -> Profile:
     from planner.frontend.api import profile
-    from planner.frontend.scripts.script import blaming, load_script
+    from planner.frontend.scripts.script import load_script, user_errors
 
     script = load_script(path)
     model = script.build_model()
     optimizer = script.build_optimizer(model)
     args, kwargs, _ = script.split(script.example_batch())
-    with progress_bars() as progress, blaming(script.path, always=False):
+    with progress_bars() as progress, user_errors(script.path, always=False):
         return profile(
             model,
             args,
@@ -54,7 +54,7 @@ def _estimated(path: Path, cluster: Cluster, microbatch_size: int | None) -> tup
     import torch
 
     from planner.frontend.api import describe
-    from planner.frontend.scripts.script import blaming, load_script
+    from planner.frontend.scripts.script import load_script, user_errors
     from planner.profiling.estimate import estimate
 
     script = load_script(path)
@@ -65,7 +65,7 @@ def _estimated(path: Path, cluster: Cluster, microbatch_size: int | None) -> tup
     except ConfigError:
         model = script.build_model()
     args, kwargs, _ = script.split(script.example_batch())
-    with blaming(script.path, always=False):
+    with user_errors(script.path, always=False):
         profile, work = describe(model, args, kwargs, script.build_optimizer(model))
     dtype = max(model.parameters(), key=torch.Tensor.numel).dtype
     return estimate(profile.model_copy(update={"name": script.name}), work, cluster, dtype, microbatch_size)

@@ -41,7 +41,7 @@ def worker(
 ) -> None:
     """Serve jobs on this machine, one after another."""
     from planner.protocol.credentials import Credentials
-    from planner.protocol.process import Settings
+    from planner.protocol.process import WorkerSettings
     from planner.worker.supervisor import host_to_bind, supervise
 
     host, port = _parse_listen(listen)
@@ -51,7 +51,7 @@ def worker(
     cache_bytes = _parse_cache_limit(cache_limit)
     _log_to_stderr()
     credentials = Credentials.load(key)
-    settings = Settings(
+    settings = WorkerSettings(
         host=host_to_bind(host),
         port=port,
         credentials=credentials,

@@ -37,9 +37,9 @@ class SimulatedStep:
         self._position = dict.fromkeys(self._actions, 0)
         self._free_s = dict.fromkeys(self._actions, 0.0)
         self._backward_s: dict[int, float] = defaultdict(float)
-        self._mail: dict[tuple[int, Action], tuple[float, float]] = {}
-        """For a stage and action, when its last message arrives, and the processor time that receiving takes."""
-        self._missing: dict[tuple[int, Action], int] = defaultdict(int)
+        self._mail: dict[Action, tuple[float, float]] = {}
+        """For an action, when its last message arrives, and the processor time that receiving takes."""
+        self._missing: dict[Action, int] = defaultdict(int)
         self._taken_s: dict[object, float] = defaultdict(float)
         self._sends: list[tuple[float, int, int, Action]] = []
         self._links: dict[tuple[int, int], tuple[float, ...]] = {}
@@ -64,20 +64,20 @@ class SimulatedStep:
         driver, last = self._net.driver, len(self._owners) - 1
         inputs = [(at, nbytes) for at, nbytes in enumerate(self._ranges.input_bytes.tolist()) if nbytes or not at]
         for microbatch, size in enumerate(self._sizes):
-            forward, backward = Action(Kind.FORWARD, microbatch), Action(Kind.BACKWARD, microbatch)
             for stage in range(last + 1):
-                self._missing[stage, forward] = stage > 0
-                self._missing[stage, backward] = (stage < last) + (self._mode == "outputs" and self._returns(stage))
+                returns = self._mode == "outputs" and self._returns(stage)
+                self._missing[Action(stage, Kind.FORWARD, microbatch)] = stage > 0
+                self._missing[Action(stage, Kind.BACKWARD, microbatch)] = (stage < last) + returns
             for stage, nbytes in inputs:
-                self._missing[stage, forward] += 1
-                self._deliver(driver, stage, forward, nbytes * size, 0.0)
+                self._missing[forward := Action(stage, Kind.FORWARD, microbatch)] += 1
+                self._deliver(driver, forward, nbytes * size, 0.0)
         self._drain()
         if self._mode == "outputs":
             returned_s = self._driver_s
             for microbatch, size in enumerate(self._sizes):
                 for stage in filter(self._returns, range(last + 1)):
-                    backward = Action(Kind.BACKWARD, microbatch)
-                    self._deliver(driver, stage, backward, self._results[stage] * size, returned_s)
+                    backward = Action(stage, Kind.BACKWARD, microbatch)
+                    self._deliver(driver, backward, self._results[stage] * size, returned_s)
             self._drain()
 
     def _returns(self, stage: int) -> bool:
@@ -88,12 +88,13 @@ class SimulatedStep:
             self._advance(device)
         while self._sends:
             sent_s, device, target, action = heapq.heappop(self._sends)
-            stage, size = self._stage_of[device], self._sizes[action.microbatch]
+            stage, size = action.stage, self._sizes[action.microbatch]
             if target < 0:
                 arrival_s = self._transfer(device, self._net.driver, self._results[stage] * size, sent_s, action)
                 self._driver_s = max(self._driver_s, arrival_s)
             else:
-                self._deliver(device, target, action, self._sent[min(stage, target)] * size, sent_s)
+                next_action = Action(target, action.kind, action.microbatch)
+                self._deliver(device, next_action, self._sent[min(stage, target)] * size, sent_s)
                 self._advance(self._owners[target][action.microbatch])
 
     def _advance(self, device: int) -> None:
@@ -101,10 +102,10 @@ class SimulatedStep:
         stage, todo, share = self._stage_of[device], self._actions[device], self._net.cpu_share[device]
         while self._position[device] < len(todo):
             action = todo[self._position[device]]
-            if self._missing[stage, action]:
+            if self._missing[action]:
                 return
             self._position[device] += 1
-            arrival_s, receiving_s = self._mail.pop((stage, action), (0.0, 0.0))
+            arrival_s, receiving_s = self._mail.pop(action, (0.0, 0.0))
             size, forward = self._sizes[action.microbatch], action.kind is Kind.FORWARD
             work_s = self._work_s(device, size)[action.kind]
             receiving_s /= share
@@ -152,14 +153,14 @@ class SimulatedStep:
         figures = self._link(source, target)
         return figures[2] + nbytes * figures[3]
 
-    def _deliver(self, source: int, stage: int, action: Action, nbytes: float, sent_s: float) -> None:
-        target = self._owners[stage][action.microbatch]
+    def _deliver(self, source: int, action: Action, nbytes: float, sent_s: float) -> None:
+        target = self._owners[action.stage][action.microbatch]
         arrival_s = self._transfer(source, target, nbytes, sent_s, action)
-        earlier_s, receiving_s = self._mail.get((stage, action), (0.0, 0.0))
+        earlier_s, receiving_s = self._mail.get(action, (0.0, 0.0))
         if nbytes or source != self._net.driver:
             receiving_s += self._cpu_s(source, target, nbytes)
-        self._mail[stage, action] = max(earlier_s, arrival_s), receiving_s
-        self._missing[stage, action] -= 1
+        self._mail[action] = max(earlier_s, arrival_s), receiving_s
+        self._missing[action] -= 1
 
     def _transfer(self, source: int, target: int, nbytes: float, sent_s: float, action: Action) -> float:
         """Return the time of arrival."""

@@ -18,8 +18,8 @@ import torch
 from planner.errors import ConfigError
 from planner.program.files import Layout, TensorFiles, TensorWriter, from_json, to_json
 from planner.program.nested import map_tensors
+from planner.protocol.commands import Entry
 from planner.spec.files import replacing
-from planner.worker.store import Entry
 
 MODEL_FILE = "model.safetensors"
 _FORMAT, _VERSION = "planner-checkpoint", 2

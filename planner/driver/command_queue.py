@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from planner.driver.session import RemoteError, Session
+from planner.driver.session import Session
+from planner.protocol.commands import CommandList
+from planner.protocol.errors import RemoteError
+from planner.protocol.messages import Message
 
-Command = tuple[int | None, str, tuple[Any, ...]]
+Command = tuple[int | None, Message]
 
 
-class Commands:
+class CommandQueue:
     """A change of the training state rides along with the next question. It reaches every worker exactly once, even
     if Ctrl-C or an error interrupts that question, so the workers never disagree about which steps were taken."""
 
@@ -22,31 +25,32 @@ class Commands:
         self._unsent: dict[str, list[Command]] = {name: [] for name in session.workers}
         self._interrupted = False
 
-    def change(self, devices: Iterable[str], name: str, *arguments: Any) -> None:
+    def change(self, devices: Iterable[str], command: Message) -> None:
+        """Queue a command that changes the training state."""
         self.serial += 1
         for device in devices:
-            self._unconfirmed[device].append((self.serial, name, arguments))
-            self._unsent[device].append((self.serial, name, arguments))
+            self._unconfirmed[device].append((self.serial, command))
+            self._unsent[device].append((self.serial, command))
 
-    def queue(self, device: str, name: str, *arguments: Any) -> None:
-        """A command that an interruption may drop."""
+    def add(self, device: str, command: Message) -> None:
+        """Queue a command that an interruption may drop."""
         self._settle()
-        self._unsent[device].append((None, name, arguments))
+        self._unsent[device].append((None, command))
 
     def send(self, device: str) -> None:
         """Start the worker on what is queued."""
         self._settle()
         self._interrupted = True
-        self.session.post(device, "commands", self._take(device))
+        self.session.post(device, CommandList(self._take(device)))
         self._interrupted = False
 
-    def ask(self, questions: Mapping[str, Iterable[tuple[Any, ...]]]) -> dict[str, list[Any]]:
-        """Each question is a name and arguments. An empty list only waits for the worker."""
+    def ask(self, questions: Mapping[str, Iterable[Message]]) -> dict[str, list[Any]]:
+        """Send what is queued and these questions, and return their answers. No questions only wait for the worker."""
         self._settle()
-        asked = {device: [(None, name, tuple(rest)) for name, *rest in each] for device, each in questions.items()}
+        asked = {device: [(None, question) for question in each] for device, each in questions.items()}
         self._interrupted = True
         try:
-            answers = self.session.gather({d: ("commands", self._take(d) + own) for d, own in asked.items()})
+            answers = self.session.gather({d: CommandList(self._take(d) + own) for d, own in asked.items()})
         except (RemoteError, KeyboardInterrupt):
             self._settle()  # Now, or the other workers would go on waiting for the one that stopped.
             raise
@@ -55,7 +59,8 @@ class Commands:
             self._unconfirmed[device].clear()
         return {device: answers[device][len(answers[device]) - len(own) :] for device, own in asked.items()}
 
-    def ask_one(self, questions: Mapping[str, tuple[Any, ...]]) -> dict[str, Any]:
+    def ask_one(self, questions: Mapping[str, Message]) -> dict[str, Any]:
+        """Like `ask`, with one question for each device."""
         return {device: answer for device, [answer] in self.ask({d: [q] for d, q in questions.items()}).items()}
 
     def interrupt(self) -> None:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from planner.protocol.messages import WorkerInfo
+from planner.protocol.messages import HostMeetings, JoinMeetings, Message, UseDirect, WorkerInfo
 
 Pair = tuple[str, str]
 """The worker that called, and the one that was called."""
-Gather = Callable[[Mapping[str, tuple[str, Any]]], dict[str, Any]]
+Gather = Callable[[Mapping[str, Message]], dict[str, Any]]
 
 
 def backend_for(one: WorkerInfo, other: WorkerInfo) -> str | None:
@@ -27,12 +27,12 @@ def introduce(
     backends = {pair: backend for pair in pairs if (backend := backend_for(*(workers[name] for name in pair)))}
     failures = {pair: "one of them has a torch without it" for pair in pairs if pair not in backends}
 
-    def ask(kind: str, bodies: Mapping[Pair, Any]) -> dict[Pair, Any]:
+    def ask(request: Callable[[dict[str, Any]], Message], bodies: Mapping[Pair, Any]) -> dict[Pair, Any]:
         """Ask the first of each pair about the second."""
         by_worker: dict[str, dict[str, Any]] = {}
         for (name, peer), body in bodies.items():
             by_worker.setdefault(name, {})[peer] = body
-        answers = gather({name: (kind, body) for name, body in by_worker.items()})
+        answers = gather({name: request(body) for name, body in by_worker.items()})
         for name, peer in bodies:
             if isinstance(reason := answers[name][peer], str):
                 pair = (name, peer) if (name, peer) in pairs else (peer, name)
@@ -40,8 +40,8 @@ def introduce(
                 backends.pop(pair, None)
         return {(name, peer): answers[name][peer] for name, peer in bodies}
 
-    meetings = ask("net.host", {pair: endpoints[pair[1]] for pair in backends})
-    ask("net.meet", {way: (backends[pair], meetings[pair]) for pair in backends for way in (pair, pair[::-1])})
+    meetings = ask(HostMeetings, {pair: endpoints[pair[1]] for pair in backends})
+    ask(JoinMeetings, {way: (backends[pair], meetings[pair]) for pair in backends for way in (pair, pair[::-1])})
     peers = {name: [b if a == name else a for a, b in backends if name in (a, b)] for pair in pairs for name in pair}
-    gather({name: ("net.switch", own) for name, own in peers.items()})
+    gather({name: UseDirect(own) for name, own in peers.items()})
     return backends, failures

@@ -3,55 +3,34 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypedDict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
-from planner.cost.links import link_lookup
 from planner.cost.memory import thrifty
-from planner.driver.command_queue import Commands
+from planner.driver.command_queue import CommandQueue
+from planner.driver.entries import JournalEntry, Pieces, RunBackward, RunCall
 from planner.driver.placement import Placement
+from planner.driver.weight_layout import WeightLayout
 from planner.errors import ConfigError
 from planner.program.model import Program
-from planner.program.optimizers import Changes, Description, agreed
+from planner.program.optimizers import Changes, agreed
+from planner.protocol import commands
+from planner.protocol.commands import DeviceProgram, Entry, Neighbour, WorkerReport
 from planner.protocol.errors import RemoteError
 from planner.schedule.actions import Kind, Mode, Schedule
 from planner.schedule.orders import build_schedule
 from planner.schedule.validate import validate
 from planner.spec.plan import Plan
-from planner.worker.store import Entry
-
-Pieces = dict[str, list[Any]]
-"""For each value, its part in each micro-batch."""
 
 _MESSAGE_BYTES = 2**18
 """Feeds go out in messages of about this size, so that the first micro-batch does not wait for the last one's."""
 
 
-class Work(TypedDict):
-    """One call, in terms that hold under any plan."""
-
-    program: int
-    mode: Mode
-    """`outputs` stops after the forwards, and `Driver.backward` goes on from there."""
-    microbatches: int
-    feeds: Pieces
-    gradients: Pieces
-    """Of the results, in mode `loss`."""
-    wanted: list[str]
-    trainable: list[str]
-    seed: int
-    settings: dict[str, Any]
-    recompute: bool
-    """On every stage, and with nothing deferred, whatever the plan says."""
-    repeat: bool
-    """The call has run before, so buffers stay as they are."""
-    buffers: dict[str, torch.Tensor]
-    """For a repeat, the values that some had the first time."""
-
-
 class Outcome(NamedTuple):
+    """What a call, or its backward, brings back."""
+
     results: Pieces
     pending: frozenset[str] = frozenset()
     """The weights that have a gradient waiting to be committed."""
@@ -59,13 +38,14 @@ class Outcome(NamedTuple):
 
 
 class Driver:
-    def __init__(self, commands: Commands, plan: Plan) -> None:
-        self.commands, self.plan = commands, plan
-        self.placement = Placement(self.commands)
+    """Turns journal entries, which hold under any plan, into commands for the devices of one."""
+
+    def __init__(self, queue: CommandQueue, plan: Plan) -> None:
+        self.queue, self.plan, self.layout = queue, plan, WeightLayout(plan)
+        self.placement = Placement(queue, self.layout)
         self.programs: dict[int, Program] = {}
         self._stage_of = {device: index for index, stage in enumerate(plan.stages) for device in stage.devices}
         self._calls = itertools.count()
-        self._buckets: dict[tuple[int, tuple[str, ...]], dict[str, Any]] = {}
         self._schedules: dict[tuple[int, Mode, bool], Schedule] = {}
         self._held: Schedule | None = None
 
@@ -78,79 +58,90 @@ class Driver:
                 raise ConfigError(
                     f"The model updates the buffer {key}, which the plan has on replicas. Pass `max_replicas=1`."
                 )
-        wanted: dict[str, tuple[str, ...]] = {}
-        requests: dict[str, tuple[Any, ...]] = {}
-        for stage, placed in zip(program.stages, self.plan.stages, strict=True):
-            own = {name: constants[name] for name in stage.constants}
-            requests |= dict.fromkeys(
-                placed.devices, ("load", number, stage.model_dump(exclude_defaults=True), own, program.autocast)
-            )
-            wanted |= {key: (*wanted.get(key, ()), *placed.devices) for key in stage.weights.values()}
-        for key in program.head_weights.values():
-            wanted.setdefault(key, self.placement.holders.get(key, self.plan.devices[:1]))
-        self.commands.ask_one(requests)
-        self._buckets.clear()
-        self.placement.place(wanted, source)
+        loads = [
+            commands.LoadStage(number, stage, {name: constants[name] for name in stage.constants}, program.autocast)
+            for stage in program.stages
+        ]
+        self.queue.ask_one({device: loads[index] for device, index in self._stage_of.items()})
+        self.placement.place(self.layout.wanted_by(program), source)
         self.programs[number] = program
 
     def unload(self, number: int) -> None:
+        """Drop a program's stages."""
         if self.programs.pop(number, None):
-            self.commands.change(self.plan.devices, "unload", number)
+            self.queue.change(self._stage_of, commands.UnloadStage(number))
 
-    def _schedule(self, work: Work) -> Schedule:
-        known = work["microbatches"], work["mode"], work["recompute"]
+    def apply(self, entry: JournalEntry) -> Any:
+        """Carry out an entry. A call gives an `Outcome`, and a step the reports and what it wrote to its settings."""
+        match entry:
+            case RunCall():
+                return self._run(entry)
+            case RunBackward(program, gradients):
+                assert self._held is not None
+                self._dispatch(self.programs[program], self._held, _backwards(gradients), True, {})
+                return _outcome({}, self._ask_all(commands.FinishBackward()).values())
+            case commands.CommitGradients() | commands.EditGradients():
+                self.queue.change(self._stage_of, entry)
+            case commands.WriteWeights(entries):
+                self.placement.write(entries)
+            case commands.ForgetWeights(keys):
+                self.placement.forget(keys)
+            case commands.StepOptimizer():
+                return self._step(entry)
+        return None
+
+    def report(self) -> dict[str, WorkerReport]:
+        """What each worker did since it was last asked."""
+        return self._ask_all(commands.TakeReport())
+
+    def _ask_all(self, question: Any) -> dict[str, Any]:
+        return self.queue.ask_one(dict.fromkeys(self._stage_of, question))
+
+    def _step(self, step: commands.StepOptimizer) -> tuple[dict[str, WorkerReport], Changes]:
+        self.queue.change(self._stage_of, step)
+        reports = self.report()
+        return reports, agreed(step.optimizer, [step.changes, *(report.changes for report in reports.values())])
+
+    def _schedule(self, run: RunCall) -> Schedule:
+        known = run.microbatches, run.mode, run.recompute
         if known not in self._schedules:
-            self._schedules[known] = build_schedule(thrifty(self.plan) if work["recompute"] else self.plan, *known[:2])
+            self._schedules[known] = build_schedule(thrifty(self.plan) if run.recompute else self.plan, *known[:2])
             validate(self._schedules[known])
         return self._schedules[known]
 
-    def _sync(self, work: Work) -> dict[str, Any]:
-        known = work["program"], tuple(work["trainable"])
-        if known not in self._buckets:
-            used = dict.fromkeys(key for stage in self.programs[known[0]].stages for key in stage.weights.values())
-            trainable = set(work["trainable"])
-            keys = [key for key in reversed(used) if key in trainable]
-            self._buckets[known] = self.placement.buckets(keys, link_lookup(self.plan))
-        return self._buckets[known]
-
-    def run(self, work: Work) -> Outcome:
-        program, mode = self.programs[work["program"]], work["mode"]
-        schedule, train = self._schedule(work), mode != "inference"
-        buckets = self._sync(work) if train else {}
-        shared = {
-            name: work[name] for name in ("program", "wanted", "trainable", "seed", "settings", "repeat", "buffers")
-        }
-        shared |= {"call": next(self._calls), "train": train}
-        owners, stages = [(), *schedule.owners, ()], self.plan.stages
-        orders = {
-            device: shared
-            | {
-                "stage": index,
-                "before": owners[index],
-                "after": owners[index + 2],
-                "backwards": owners[index + 1].count(device),
-                "recompute": train and (work["recompute"] or stages[index].recompute),
-                "defers": any(action.kind is Kind.WEIGHT for action in schedule.actions[device]),
-                "compress": {"before": stages[index - 1].compress, "after": stages[index].compress},
-                "buckets": buckets.get(device),
-            }
+    def _device_programs(self, run: RunCall, schedule: Schedule) -> dict[str, DeviceProgram]:
+        number, train, stages, owners = next(self._calls), run.mode != "inference", self.plan.stages, schedule.owners
+        buckets = self.layout.buckets(self.programs[run.call.program], run.call.trainable) if train else {}
+        return {
+            device: DeviceProgram(
+                number,
+                run.call,
+                train,
+                microbatches=owners[index].count(device),
+                before=Neighbour(owners[index - 1], stages[index - 1].compress) if index else None,
+                after=Neighbour(owners[index + 1], stages[index].compress) if index + 1 < len(stages) else None,
+                recompute=train and (run.recompute or stages[index].recompute),
+                defers=any(action.kind is Kind.WEIGHT for action in schedule.actions[device]),
+                buckets=buckets.get(device, []),
+            )
             for device, index in self._stage_of.items()
         }
-        self._held = schedule if mode == "outputs" else self._held
-        kinds = {Kind.FORWARD: work["feeds"]} | (_backwards(work["gradients"]) if mode == "loss" else {})
-        self._dispatch(program, schedule, kinds, train, orders)
-        questions = [("results", train), *([("finish",)] if mode == "loss" else [])]
+
+    def _run(self, run: RunCall) -> Outcome:
+        program, schedule, train = self.programs[run.call.program], self._schedule(run), run.mode != "inference"
+        self._held = schedule if run.mode == "outputs" else self._held
+        kinds = {Kind.FORWARD: run.feeds} | (_backwards(run.gradients) if run.mode == "loss" else {})
+        self._dispatch(program, schedule, kinds, train, self._device_programs(run, schedule))
+        questions = [commands.TakeResults(train), *[commands.FinishBackward()] * (run.mode == "loss")]
         try:
-            answers = self.commands.ask(dict.fromkeys(self._stage_of, questions))
+            answers = self.queue.ask(dict.fromkeys(self._stage_of, questions))
         except RemoteError as error:
             if program.updates and not error.out_of_memory:
-                later = [
-                    device for device, index in self._stage_of.items() if index > self._stage_of[str(error.device)]
-                ]
-                self.commands.ask_one(dict.fromkeys(later, ("restore", train)))
+                later = [d for d, index in self._stage_of.items() if index > self._stage_of[str(error.device)]]
+                self.queue.ask_one(dict.fromkeys(later, commands.RestoreBuffers(train)))
                 self._spread_buffers(program)
             raise
-        results: Pieces = {name: [None] * work["microbatches"] for name in work["wanted"]}
+        results: Pieces = {name: [None] * run.microbatches for name in run.call.wanted}
         for made, *_ in answers.values():
             for microbatch, values in made.items():
                 for name, value in values.items():
@@ -162,56 +153,32 @@ class Driver:
         for key, index in program.updates.items():
             self.placement.spread(key, self.plan.stages[index].devices[0])
 
-    def backward(self, program: int, gradients: Pieces) -> Outcome:
-        """The second half of the latest call in mode `outputs`."""
-        assert self._held is not None
-        self._dispatch(self.programs[program], self._held, _backwards(gradients), True, {})
-        return _outcome({}, self.commands.ask_one(dict.fromkeys(self._stage_of, ("finish",))).values())
-
     def _dispatch(
-        self, program: Program, schedule: Schedule, kinds: Mapping[Kind, Pieces], train: bool, orders: Mapping[str, Any]
+        self,
+        program: Program,
+        schedule: Schedule,
+        kinds: Mapping[Kind, Pieces],
+        train: bool,
+        beginnings: Mapping[str, DeviceProgram],
     ) -> None:
         try:
-            for device, index in self._stage_of.items():
-                stage, queued_bytes = program.stages[index], 0
-                if device in orders:
-                    self.commands.queue(device, "begin", orders[device])
-                for kind, microbatch in schedule.actions[device]:
-                    if kind not in kinds:
-                        continue
-                    names = stage.feeds if kind is Kind.FORWARD else stage.results
-                    pieces = {name: kinds[kind][name][microbatch] for name in names if name in kinds[kind]}
+            for device, actions in schedule.actions.items():
+                queued_bytes = 0
+                if device in beginnings:
+                    self.queue.add(device, beginnings[device])
+                for action in (action for action in actions if action.kind in kinds):
+                    stage, given = program.stages[action.stage], kinds[action.kind]
+                    names = stage.feeds if action.kind is Kind.FORWARD else stage.results
+                    pieces = {name: given[name][action.microbatch] for name in names if name in given}
                     values = {name: piece for name, piece in pieces.items() if piece is not None}
-                    self.commands.queue(device, "act", train, kind.value, microbatch, values)
+                    self.queue.add(device, commands.Act(train, action, values))
                     queued_bytes += sum(value.nbytes for value in values.values() if torch.is_tensor(value))
                     if queued_bytes >= _MESSAGE_BYTES:
-                        self.commands.send(device)
+                        self.queue.send(device)
                         queued_bytes = 0
         except BaseException:
-            self.commands.interrupt()
+            self.queue.interrupt()
             raise
-
-    def commit(self, scale: float, keys: Collection[str]) -> None:
-        self.commands.change(self._stage_of, "commit", scale, list(keys))
-
-    def edit(self, edit: str, arguments: Sequence[Any], keys: Sequence[str]) -> None:
-        self.commands.change(self._stage_of, "edit", edit, arguments, keys)
-
-    def write(self, entries: Mapping[str, Entry]) -> None:
-        self.placement.write(entries)
-
-    def forget(self, keys: Sequence[str]) -> None:
-        self.placement.forget(keys)
-
-    def step(self, description: Description, own: Changes) -> tuple[dict[str, Any], Changes]:
-        """Take an optimizer step. Returns each worker's report, and what they and the driver's `own` part wrote."""
-        self.commands.change(self._stage_of, "step", description)
-        answers = self.commands.ask(dict.fromkeys(self._stage_of, (("report",), ("changes",))))
-        reports = {device: report for device, (report, _) in answers.items()}
-        return reports, agreed(description, [own, *(changes for _, changes in answers.values())])
-
-    def report(self) -> dict[str, Any]:
-        return self.commands.ask_one(dict.fromkeys(self._stage_of, ("report",)))
 
 
 def _backwards(gradients: Pieces) -> dict[Kind, Pieces]:

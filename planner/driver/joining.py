@@ -8,15 +8,12 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import ValidationError
-
 from planner.errors import ConfigError, WorkerError
 from planner.protocol import machine
 from planner.protocol.credentials import Credentials
 from planner.protocol.dial import dial_patiently
-from planner.protocol.link import Link
-from planner.protocol.messages import Hello, WorkerInfo
-from planner.protocol.process import Settings, WorkerProcess
+from planner.protocol.messages import Hello
+from planner.protocol.process import WorkerProcess, WorkerSettings
 from planner.protocol.timeouts import in_thread
 from planner.spec.cluster import Cluster, DeviceSpec
 
@@ -46,7 +43,7 @@ def start_local_workers(cluster: Cluster, credentials: Credentials) -> dict[str,
     share = max(1, spare // max(1, sum(device.threads is None for device in on_cpu)))
     return {
         device.name: WorkerProcess(
-            Settings(
+            WorkerSettings(
                 host=LOOPBACK,
                 port=0,
                 credentials=credentials,
@@ -60,16 +57,11 @@ def start_local_workers(cluster: Cluster, credentials: Credentials) -> dict[str,
     }
 
 
-def greeting(device: DeviceSpec, **fields: object) -> Hello:
-    return Hello.model_validate(
-        {
-            "name": device.name,
-            "device": device.device,
-            "threads": device.threads,
-            "caller": f"process {os.getpid()} on {socket.gethostname()}",
-            "retired": tuple(RETIRED_JOBS),
-            **fields,
-        }
+def greeting(device: DeviceSpec, **fields: Any) -> Hello:
+    """What this process says first to a device's worker."""
+    caller, retired = f"process {os.getpid()} on {socket.gethostname()}", tuple(RETIRED_JOBS)
+    return Hello(
+        name=device.name, device=device.device, threads=device.threads, caller=caller, retired=retired, **fields
     )
 
 
@@ -83,18 +75,6 @@ def endpoint_of(device: DeviceSpec, process: WorkerProcess | None) -> tuple[str,
     except ConfigError as error:
         raise WorkerError(f"The worker {device.name} cannot start. {error}", device=device.name) from None
     return LOOPBACK, process.port
-
-
-def join(endpoint: tuple[str, int], credentials: Credentials, hello: Hello) -> tuple[Link, WorkerInfo]:
-    link, details = dial_patiently(endpoint, credentials, hello, max(hello.timeout_s, 2.0))
-    try:
-        return link, WorkerInfo.model_validate(details)
-    except ValidationError:
-        link.close()
-        raise WorkerError(
-            f"The welcome of {hello.name} is not understood. Install the same version of planner on both machines.",
-            device=hello.name,
-        ) from None
 
 
 def visit(cluster: Cluster, timeout_s: float, *, explain: bool = True) -> dict[str, WorkerError | None]:

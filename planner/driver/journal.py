@@ -10,11 +10,11 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from planner.driver.checkpoint import Checkpoint
+from planner.driver.entries import JournalEntry
 from planner.errors import ConfigError
 from planner.protocol import wire
 from planner.spec.folders import cache_folder
@@ -67,12 +67,12 @@ class Journal:
         finally:
             self.spent_s += time.monotonic() - self._excused_s - start_s
 
-    def write(self, command: tuple[Any, ...]) -> None:
-        """Before the command runs, so that a full disk stops it. It counts once it is confirmed."""
+    def write(self, entry: JournalEntry) -> None:
+        """Log an entry before it is carried out, so that a full disk stops it. It counts once it is confirmed."""
         if self.replays:
             with self._timed(), self._log_path.open("r+b") as file:
                 file.seek(self._log_bytes)  # Over anything that was never confirmed.
-                wire.dump(command, file)
+                wire.dump(entry, file)
                 self._written_bytes = file.tell()
 
     @property
@@ -92,7 +92,8 @@ class Journal:
         """Time spent on a fault is no cost of the snapshot that it interrupted."""
         self._excused_s += seconds
 
-    def commands(self) -> Iterator[tuple[Any, ...]]:
+    def entries(self) -> Iterator[JournalEntry]:
+        """Read the confirmed entries since the snapshot."""
         with self._log_path.open("rb") as file:
             while file.tell() < self._log_bytes:
                 yield wire.load(file)

@@ -1,6 +1,6 @@
 """The workers of a job, behind an interface that outlasts any of them.
 
-Every command that changes the training state is logged in terms that hold under any plan. After a fault the engine
+All that changes the training state is logged in terms that hold under any plan. After a fault the driver
 opens a new session on whoever is left, restores the last snapshot and replays the log.
 """
 
@@ -10,26 +10,40 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 import torch
 
-from planner.driver.command_queue import Commands
+from planner.driver.command_queue import CommandQueue
 from planner.driver.driver import Driver
+from planner.driver.entries import JournalEntry, RunBackward, RunCall
 from planner.driver.interrupts import uninterrupted
+from planner.driver.joining import reachable
 from planner.driver.journal import Journal
 from planner.driver.recorder import Recorder
 from planner.driver.replanning import hopeless, plan_after_fault
-from planner.driver.session import LostError, RemoteError, Session, reachable
+from planner.driver.session import Session
+from planner.driver.weight_layout import MESSAGE_BYTES
 from planner.errors import ConfigError, InfeasibleError, PlannerError, WorkerError, warn
 from planner.program.model import Program
 from planner.program.nested import map_tensors
+from planner.protocol.commands import (
+    PARTS,
+    EditGradients,
+    Entry,
+    MeasureNorms,
+    ReadWeights,
+    StepOptimizer,
+    WorkerReport,
+    WriteWeights,
+)
+from planner.protocol.errors import LostError, RemoteError
 from planner.protocol.machine import machine_id
 from planner.spec.cluster import Cluster
 from planner.spec.options import Options
 from planner.spec.plan import Plan
-from planner.worker.store import PARTS, Entry
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +55,6 @@ _RETURN_S = 8.0
 """How long a lost worker gets to come back before the job goes on without it."""
 
 
-_WRITE_BYTES = 64 * 2**20
 _RESPLIT = object()
 
 
@@ -55,78 +68,83 @@ class Source(Protocol):
     @property
     def constants(self) -> dict[str, torch.Tensor]: ...
     def cut(self, plan: Plan) -> Program: ...
-    def vet(self, plan: Plan, commands: Commands, read: Callable[[str], torch.Tensor]) -> None: ...
+    def vet(self, plan: Plan, queue: CommandQueue, read: Callable[[str], torch.Tensor]) -> None: ...
 
 
 def is_fault(error: BaseException) -> bool:
     return isinstance(error, LostError) or (isinstance(error, RemoteError) and error.out_of_memory)
 
 
-class Engine:
+class RecoveringDriver:
+    """A `Driver` with a journal, from which it makes a new one after a fault."""
+
     def __init__(self, cluster: Cluster, options: Options, *, recover: bool, timeout_s: float) -> None:
         self.cluster, self._timeout_s = cluster, timeout_s
         self.options = options
         """The user's. A plan made after a fault may have relaxed its own."""
         self.journal = Journal(machine_id()[:12], replays=recover)
-        self.recorder = Recorder()
+        self.recorder = Recorder(self._running)
         self.keys: set[str] = set()
         """The weights that the workers hold."""
         self.failure: WorkerError | None = None
-        self._commands: Commands | None = None
+        self._queue: CommandQueue | None = None
         self._driver: Driver | None = None
         self._sources: dict[int, Source] = {}
+        self._updating: set[int] = set()
+        """The programs that change buffers."""
         self._retired: set[int] = set()
         self._news: str | None = None
-        self._edits: deque[tuple[str, tuple[Any, ...], dict[str, None]]] = deque()
+        self._edits: deque[tuple[str | None, tuple[Any, ...], dict[str, None]]] = deque()
 
-    def connect(self, devices: Collection[str] | None = None) -> Commands:
-        """The first time. Devices that the job cannot use are not called, and so may be switched off."""
-        self._commands = self._open(self.cluster, self.options, devices)
-        return self._commands
+    def connect(self, devices: Collection[str] | None = None) -> CommandQueue:
+        """Call the workers for the first time. Those that the job cannot use are not, and so may be switched off."""
+        self._queue = self._open(self.cluster, self.options, devices)
+        return self._queue
 
-    def _open(self, cluster: Cluster, options: Options, devices: Collection[str] | None = None) -> Commands:
+    def _open(self, cluster: Cluster, options: Options, devices: Collection[str] | None = None) -> CommandQueue:
         cluster = cluster.without_excluded(options.exclude)
         if devices is not None:
             cluster = cluster.without(*(device.name for device in cluster.devices if device.name not in devices))
-        return Commands(Session.open(cluster, timeout_s=self._timeout_s))
+        return CommandQueue(Session.open(cluster, timeout_s=self._timeout_s))
 
-    @property
-    def session(self) -> Session:
+    def _running(self) -> tuple[Plan, Session]:
         assert self._driver is not None
-        return self._driver.commands.session
+        return self._driver.plan, self._driver.queue.session
 
     @property
     def plan(self) -> Plan | None:
         return self._driver.plan if self._driver else None
 
-    def start(self, commands: Commands, plan: Plan) -> None:
-        self._driver = Driver(commands, plan)
+    def start(self, queue: CommandQueue, plan: Plan) -> None:
+        self._driver = Driver(queue, plan)
 
     def disconnect(self) -> None:
-        commands, self._commands = self._commands, None
-        if commands is not None:
-            commands.session.close()
+        queue, self._queue = self._queue, None
+        if queue is not None:
+            queue.session.close()
 
     def load(self, number: int, source: Source, keys: Collection[str]) -> None:
-        """Those of `keys` that the workers lack must be in the snapshot."""
+        """Send a capture's stages. `keys` are the weights that the workers lack, which must be in the snapshot."""
         # An earlier attempt may have sent values that have changed since.
-        self._ask(lambda driver: driver.forget(list(driver.placement.holders.keys() - self.keys)))
+        self._ask(lambda driver: driver.placement.forget(driver.layout.holders.keys() - self.keys))
         self._ask(lambda driver: self._load(driver, number, source))
         self._sources[number] = source
+        if self._driver and self._driver.programs[number].updates:
+            self._updating.add(number)
         self.keys.update(keys)
 
     def _load(self, driver: Driver, number: int, source: Source) -> None:
         snapshot = self.journal.snapshot
         assert snapshot is not None
-        source.vet(driver.plan, driver.commands, lambda key: snapshot.entry(key)["weight"])
+        source.vet(driver.plan, driver.queue, lambda key: snapshot.entry(key)["weight"])
         driver.load(number, source.cut(driver.plan), source.constants, snapshot.entry)
 
     def retire(self, number: int) -> None:
-        """The log may still name this program, so it goes with the next snapshot."""
+        """Drop a program with the next snapshot. Until then the log may name it."""
         self._retired.add(number)
 
     def snapshot(self, write: Callable[[Path], None]) -> None:
-        """Only when no call waits for its backward."""
+        """Have `write` put weights and optimizer state in the journal. No call may be waiting for its backward."""
         self.flush_edits()
         with self.recorder.waiting(), uninterrupted():
             self.journal.take_snapshot(write)
@@ -135,16 +153,24 @@ class Engine:
             self._sources.pop(number, None)
             self._driver.unload(number)
 
-    def change(self, name: str, *arguments: Any, lasting: bool = True) -> Any:
-        """Call a method of the Driver, and log it unless it leaves no trace."""
+    def snapshot_due(self) -> bool:
+        """Whether it is time for a snapshot, given how long the slowest link would take for one."""
+        profile = self._running()[0].profile
+        rates = [rate for link in profile.links if link.target is None and (rate := link.bandwidth_bytes_per_s)]
+        nbytes = sum(layer.parameter_bytes for layer in profile.layers) * (1 + profile.optimizer_state_ratio)
+        return self.journal.due(nbytes / min(rates) if rates else 0)
+
+    def apply(self, entry: JournalEntry) -> Any:
+        """Log an entry, unless it leaves no trace, and have the workers carry it out."""
         self.flush_edits()
         undoable = self.journal.complete
+        lasting = not isinstance(entry, RunCall) or entry.mode != "inference" or entry.call.program in self._updating
         if lasting:
-            self.journal.write((name, arguments))
+            self.journal.write(entry)
         try:
-            return self._apply(name, arguments, lasting)
+            return self._carry_out(entry, lasting)
         except (WorkerError, ConfigError) as error:
-            if name == "step" and self.failure is None:
+            if isinstance(entry, StepOptimizer) and self.failure is None:
                 self._undo_step(error, possible=undoable)
             raise
 
@@ -154,15 +180,13 @@ class Engine:
             raise self._give_up(error, "only some workers took the step, and `recover=False` keeps no way back")
         self.disconnect()
 
-    def _apply(self, name: str, arguments: tuple[Any, ...], lasting: bool) -> Any:
+    def _carry_out(self, entry: JournalEntry, lasting: bool) -> Any:
         assert self._driver is not None
-        driver, serial = self._driver, self._driver.commands.serial
-        splits = name == "run" and not arguments[0]["repeat"]
+        driver, serial = self._driver, self._driver.queue.serial
+        splits = isinstance(entry, RunCall) and not entry.call.repeat
 
         def apply(now: Driver) -> Any:
-            if splits and now.plan.microbatch_size != driver.plan.microbatch_size:
-                return _RESPLIT
-            return getattr(now, name)(*arguments)
+            return _RESPLIT if splits and now.plan.microbatch_size != driver.plan.microbatch_size else now.apply(entry)
 
         try:
             result = self._do(apply)
@@ -170,10 +194,14 @@ class Engine:
                 self.journal.confirm()
         except BaseException as error:
             # After Ctrl-C a run is dropped, but a change that was queued still reaches every worker.
-            queued = driver.commands.serial != serial or self._commands is None
-            if name not in ("run", "backward") and queued and isinstance(error, KeyboardInterrupt):
+            queued = driver.queue.serial != serial or self._queue is None
+            if not isinstance(entry, (RunCall, RunBackward)) and queued and isinstance(error, KeyboardInterrupt):
                 self.journal.confirm()
-            elif lasting and name != "step" and (name != "run" or driver.programs[arguments[0]["program"]].updates):
+            elif (
+                entry.call.program in self._updating
+                if isinstance(entry, RunCall)
+                else not isinstance(entry, StepOptimizer)
+            ):
                 self.journal.distrust()
             raise
         self._tell_news()
@@ -193,25 +221,24 @@ class Engine:
         for count, (key, entry) in enumerate(entries.items(), 1):
             group[key] = entry
             map_tensors(lambda tensor: sizes.append(tensor.nbytes), entry)
-            if count == len(entries) or sum(sizes) >= _WRITE_BYTES:
-                self.change("write", group)
+            if count == len(entries) or sum(sizes) >= MESSAGE_BYTES:
+                self.apply(WriteWeights(group, {}))
                 group = {}
                 sizes.clear()
 
-    def edit(self, edit: str, arguments: tuple[Any, ...], key: str) -> None:
+    def edit(self, operator: str | None, arguments: tuple[Any, ...], key: str) -> None:
         """Queue an edit of a gradient. The loop makes them one by one, and the workers hear of a run at once."""
-        if not self._edits or self._edits[-1][:2] != (edit, arguments) or key in self._edits[-1][2]:
-            self._edits.append((edit, arguments, {}))
+        if not self._edits or self._edits[-1][:2] != (operator, arguments) or key in self._edits[-1][2]:
+            self._edits.append((operator, arguments, {}))
         self._edits[-1][2][key] = None
 
     def flush_edits(self) -> None:
         """Hand on the queued edits. One that cannot be logged stays queued."""
         while self._edits:
-            edit, arguments, keys = self._edits[0]
-            command = edit, arguments, list(keys)
+            operator, arguments, keys = self._edits[0]
             with uninterrupted():
-                self.journal.write(("edit", command))
-                self._apply("edit", command, True)
+                self.journal.write(entry := EditGradients(operator, arguments, list(keys)))
+                self._carry_out(entry, True)
                 self._edits.popleft()
 
     def _ask(self, question: Callable[[Driver], T]) -> T:
@@ -224,16 +251,21 @@ class Engine:
         return self._ask(lambda driver: driver.placement.read(keys, parts)) if keys else {}
 
     def stream(self, keys: Collection[str]) -> Iterator[tuple[str, Entry]]:
-        for group in self._ask(lambda driver: list(driver.placement.groups(keys))) if keys else ():
+        for group in self._ask(lambda driver: list(driver.layout.groups(keys))) if keys else ():
             yield from self.read(group, PARTS).items()
 
     def outlines(self, keys: Collection[str]) -> dict[str, Entry]:
-        if not keys:
-            return {}
-        return self._ask(lambda driver: driver.placement.ask(keys, lambda own: ("outline", dict.fromkeys(own, PARTS))))
+        """All parts of these weights, without their data."""
+        question = partial(ReadWeights, parts=PARTS, outline=True)
+        return self._ask(lambda driver: driver.placement.ask(keys, question)) if keys else {}
 
     def norms(self, order: float, keys: Collection[str]) -> dict[str, float]:
-        return self._ask(lambda driver: driver.placement.ask(keys, lambda own: ("norms", order, own)))
+        """The norm of each of these gradients."""
+        return self._ask(lambda driver: driver.placement.ask(keys, partial(MeasureNorms, order)))
+
+    def report(self) -> dict[str, WorkerReport]:
+        """What each worker did since it was last asked."""
+        return self._ask(Driver.report)
 
     def _do(self, action: Callable[[Driver], T]) -> T:
         if self.failure is not None:
@@ -244,14 +276,14 @@ class Engine:
         while len(faults) < _MAX_ATTEMPTS:
             began_s = time.monotonic()
             try:
-                if self._commands is None:
+                if self._queue is None:
                     self._recover(faults)
                     self.journal.excuse(time.monotonic() - began_s)
                     began_s = time.monotonic()
                 with self.recorder.waiting():
                     result = action(self._driver)
             except WorkerError as error:
-                if not is_fault(error) and self._commands is not None:  # While recovering, any error is a fault.
+                if not is_fault(error) and self._queue is not None:  # While recovering, any error is a fault.
                     raise
                 logger.info("fault: %s", error)
                 faults.append(error)
@@ -270,38 +302,39 @@ class Engine:
         raise self._give_up(faults[0], f"{len(faults)} attempts to recover failed, the last with: {faults[-1]}")
 
     def _recover(self, faults: Sequence[WorkerError]) -> None:
-        """If this is interrupted, the engine stays disconnected, and the next command starts it over."""
+        """If this is interrupted, the driver stays disconnected, and the next command starts it over."""
         assert self._driver is not None
         plan, cluster = self._driver.plan, self.cluster.without_excluded(self.options.exclude)
         alive = reachable(cluster, min(self._timeout_s, _RETURN_S)) - hopeless(faults)
         if not alive:
             raise InfeasibleError("No device answers.")
-        commands = self._open(self.cluster, self.options, alive)
-        self.restore(commands, lambda: plan_after_fault(plan, self.options, commands.session, faults))
+        queue = self._open(self.cluster, self.options, alive)
+        self.restore(queue, lambda: plan_after_fault(plan, self.options, queue.session, faults))
 
-    def restore(self, commands: Commands, make_plan: Callable[[], Plan]) -> None:
+    def restore(self, queue: CommandQueue, make_plan: Callable[[], Plan]) -> None:
         """Bring new workers to the state of the old ones."""
         snapshot = self.journal.snapshot
         assert snapshot is not None
         try:
-            self._driver = driver = Driver(commands, make_plan())
+            self._driver = driver = Driver(queue, make_plan())
             for number, source in self._sources.items():
                 self._load(driver, number, source)
-            homeless = self.keys - driver.placement.holders.keys()
+            homeless = self.keys - driver.layout.holders.keys()
             driver.placement.place(dict.fromkeys(homeless, driver.plan.devices[:1]), snapshot.entry)
-            for name, arguments in self.journal.commands():
-                getattr(driver, name)(*arguments)
+            for entry in self.journal.entries():
+                driver.apply(entry)
         except BaseException:
-            commands.session.close()
+            queue.session.close()
             raise
-        self._commands = commands
+        self._queue = queue
 
-    def move(self, cluster: Cluster, options: Options, make_plan: Callable[[Commands], Plan]) -> None:
+    def move(self, cluster: Cluster, options: Options, make_plan: Callable[[CommandQueue], Plan]) -> None:
         """Go on under another plan, from a snapshot just taken. If that fails, the next command recovers the old."""
         self.disconnect()
-        commands = self._open(cluster, options)
-        self.restore(commands, lambda: make_plan(commands))
+        queue = self._open(cluster, options)
+        self.restore(queue, lambda: make_plan(queue))
         self.cluster, self.options = cluster, options
+        self.recorder.restart()
 
     def _give_up(self, fault: PlannerError, reason: str) -> WorkerError:
         self.disconnect()

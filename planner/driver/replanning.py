@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from itertools import combinations
 from typing import Any
 
-from planner.driver.session import LostError, RemoteError, Session
+from planner.driver.session import Session
 from planner.errors import InfeasibleError, WorkerError
+from planner.protocol.errors import LostError, RemoteError
 from planner.solve.search import solve
 from planner.spec.cluster import Cluster
 from planner.spec.options import Options

@@ -18,18 +18,16 @@ from typing import Any, TypeVar
 
 from planner.driver import failures, joining
 from planner.driver.direct_links import introduce
-from planner.driver.joining import reachable
 from planner.errors import ConfigError, WorkerError, warn
-from planner.protocol import wire
+from planner.protocol import messages, wire
 from planner.protocol.credentials import Credentials
+from planner.protocol.dial import dial_patiently
 from planner.protocol.errors import LostError, RemoteError, WireError
 from planner.protocol.link import Link
-from planner.protocol.messages import JOB_MODULE, WorkerInfo
+from planner.protocol.messages import JOB_MODULE, Message, WorkerInfo
 from planner.protocol.process import WorkerProcess
-from planner.protocol.timeouts import Pace, Stall, in_thread
+from planner.protocol.timeouts import Stall, Timeouts, in_thread
 from planner.spec.cluster import Cluster, DeviceSpec
-
-__all__ = ["LostError", "RemoteError", "Reply", "Session", "WorkerInfo", "reachable"]
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +37,7 @@ _FAREWELL_S = 1.0
 
 
 @dataclass(eq=False)
-class Reply:
+class PendingReply:
     """The answer to one request. `Session.wait` gives its value."""
 
     device: str
@@ -56,7 +54,7 @@ class Session:
         """Each link between workers, as (caller, called)."""
         self.backends: dict[tuple[str, str], str] = {}
         """Those of them whose tensors go over `torch.distributed`, with its backend."""
-        self._pace = Pace(timeout_s)
+        self._timeouts = Timeouts(timeout_s)
         self._job = uuid.uuid4().hex
         self._pid = os.getpid()
         self._changed = threading.Condition()
@@ -64,7 +62,7 @@ class Session:
         self._endpoints: dict[str, tuple[str, int]] = {}
         self._links: dict[str, Link] = {}
         self._numbers = itertools.count(1)
-        self._pending: dict[int, Reply] = {}
+        self._pending: dict[int, PendingReply] = {}
         self._lost: LostError | None = None
         self._raised: RemoteError | None = None
         self._suspect: tuple[float, LostError] | None = None
@@ -109,22 +107,22 @@ class Session:
         """The worker's `time.perf_counter()` minus the driver's."""
         return self._links[device].clock_offset_s
 
-    def request(self, device: str, kind: str, body: Any = None) -> Reply:
+    def request(self, device: str, body: Message) -> PendingReply:
         """Queue a request. Its tensors are not copied, and must not change until it is answered."""
         number = next(self._numbers)
-        return self._send(device, number, self._encode(device, number, kind, body))
+        return self._send(device, number, self._encode(device, number, body))
 
-    def post(self, device: str, kind: str, body: Any = None) -> None:
+    def post(self, device: str, body: Message) -> None:
         """A request with no reply. If it raises, the next `wait` does."""
-        self._links[device].send(self._encode(device, None, kind, body))
+        self._links[device].send(self._encode(device, None, body))
 
-    def gather(self, requests: Mapping[str, tuple[str, Any]]) -> dict[str, Any]:
+    def gather(self, requests: Mapping[str, Message]) -> dict[str, Any]:
         """Send all of the requests, or none if one cannot be encoded, and wait for them."""
         numbers = {device: next(self._numbers) for device in requests}
-        messages = {device: self._encode(device, numbers[device], *requests[device]) for device in requests}
-        return self.wait({device: self._send(device, numbers[device], messages[device]) for device in requests})
+        encoded = {device: self._encode(device, numbers[device], requests[device]) for device in requests}
+        return self.wait({device: self._send(device, numbers[device], encoded[device]) for device in requests})
 
-    def wait(self, replies: Mapping[K, Reply]) -> dict[K, Any]:
+    def wait(self, replies: Mapping[K, PendingReply]) -> dict[K, Any]:
         """Raises as soon as any worker or link fails, or when no worker makes progress any more."""
         self._wait(list(replies.values()))
         return {key: reply.value for key, reply in replies.items()}
@@ -141,7 +139,7 @@ class Session:
         for device, link in self._links.items():
             link.discard_queued()
             number = next(self._numbers)
-            replies.append(self._send(device, number, wire.Encoded(("abort", number, epoch))))
+            replies.append(self._send(device, number, wire.Encoded(messages.Abort(number, epoch))))
         try:
             self._wait(replies)
         finally:
@@ -160,7 +158,7 @@ class Session:
         try:
             for link in self._links.values():
                 link.discard_queued()
-                link.send(("close",))
+                link.send(messages.Close())
             deadline = time.monotonic() + _FAREWELL_S
             for link in self._links.values():
                 link.closed.wait(deadline - time.monotonic())
@@ -181,9 +179,10 @@ class Session:
     def _join(self, device: DeviceSpec, credentials: Credentials, job_module: str) -> WorkerInfo:
         self._endpoints[device.name] = endpoint = joining.endpoint_of(device, self._processes.get(device.name))
         hello = joining.greeting(
-            device, role="driver", job=self._job, timeout_s=self._pace.timeout_s, job_module=job_module
+            device, role="driver", job=self._job, timeout_s=self._timeouts.timeout_s, job_module=job_module
         )
-        link, info = joining.join(endpoint, credentials, hello)
+        link, info = dial_patiently(endpoint, credentials, hello, max(hello.timeout_s, 2.0))
+        assert info is not None
         with self._changed:
             if self._closed:
                 link.close()
@@ -201,10 +200,10 @@ class Session:
                 out_of_reach = called in self._processes and caller not in self._processes
                 if not out_of_reach and not self.connected(caller, called):
                     targets.setdefault(caller, {})[called] = self._endpoints[called]
-            answers = self.gather({caller: ("net.dial", endpoints) for caller, endpoints in targets.items()})
+            answers = self.gather({caller: messages.DialPeers(endpoints) for caller, endpoints in targets.items()})
             self.dialled |= {(caller, called) for caller in answers for called, ok in answers[caller].items() if ok}
         names = list(self.workers)
-        self.gather({name: ("net.start", [peer for peer in names if self.connected(name, peer)]) for name in names})
+        self.gather({name: messages.UsePeers([b for b in names if self.connected(name, b)]) for name in names})
 
     def _connect_direct(self) -> None:
         pairs = [pair for pair in sorted(self.dialled) if self.cluster.transport(*pair) == "torch.distributed"]
@@ -215,10 +214,10 @@ class Session:
                 'all ports open between them. Set "transport": "tls" for that link to stop trying.'
             )
 
-    def _encode(self, device: str, number: int | None, kind: str, body: Any) -> wire.Encoded:
+    def _encode(self, device: str, number: int | None, body: Message) -> wire.Encoded:
         if self._closed:
             self._check_alive()
-        message = wire.Encoded(("request", number, kind, body))
+        message = wire.Encoded(messages.Request(number, body))
         info = self.workers[device]
         if missing := message.dtypes.difference(info.dtypes):
             raise WorkerError(
@@ -228,9 +227,9 @@ class Session:
             )
         return message
 
-    def _send(self, device: str, number: int, message: wire.Encoded) -> Reply:
+    def _send(self, device: str, number: int, message: wire.Encoded) -> PendingReply:
         with self._changed:
-            reply = self._pending[number] = Reply(device)
+            reply = self._pending[number] = PendingReply(device)
         self._links[device].send(message)
         return reply
 
@@ -240,8 +239,8 @@ class Session:
         if self._closed:
             raise WorkerError("The connection to the workers is closed. Open a new one.")
 
-    def _wait(self, replies: list[Reply]) -> None:
-        stall, period_s = Stall(), self._pace.beat_s / 2
+    def _wait(self, replies: list[PendingReply]) -> None:
+        stall, period_s = Stall(), self._timeouts.beat_s / 2
         with self._changed:
             while True:
                 self._judge_suspect()
@@ -255,7 +254,7 @@ class Session:
                     raise WorkerError("The request was aborted. Send it again.", device=awaited.device)
                 statuses = {name: link.remote_status or {} for name, link in self._links.items()}
                 progress = [(statuses[name].get("progress"), link.bytes_received) for name, link in self._links.items()]
-                if stall.update(progress, period_s) > self._pace.stall_s and self._suspect is None:
+                if stall.update(progress, period_s) > self._timeouts.stall_s and self._suspect is None:
                     self._lost = failures.standstill(statuses, awaited.device, stall.seconds)
                 else:
                     self._changed.wait(period_s)
@@ -264,22 +263,22 @@ class Session:
         """A link also goes down with either of its ends. It is to blame once both were heard from afterwards."""
         if self._suspect is not None and self._lost is None:
             since, error = self._suspect
-            if all((self._links[end].heard_at or 0.0) > since + self._pace.beat_s / 2 for end in error.link or ()):
+            if all((self._links[end].heard_at or 0.0) > since + self._timeouts.beat_s / 2 for end in error.link or ()):
                 self._lost = error
 
     def _hear(self, device: str, message: Any) -> None:
         with self._changed:
             match message:
-                case ("reply", int(number), value):
+                case messages.Reply(number, value):
                     if reply := self._pending.pop(number, None):
                         reply.value, reply.done = value, True
-                case ("error", str(), str(error_type), bool(out_of_memory), str(trace)):
+                case messages.Raised(error_type, out_of_memory, trace):
                     if self._raised is None and not self._aborting:
                         self._raised = failures.raised(device, error_type, out_of_memory, trace)
-                case ("link down", str(peer), str(reason)) if peer in self._links:
+                case messages.PeerLost(peer, reason) if peer in self._links:
                     one, other = sorted((device, peer), key=list(self.workers).index)
                     self._suspect = self._suspect or (time.monotonic(), failures.lost_link(one, other, reason))
-                case ("fatal", str(reason)):
+                case messages.Fatal(reason):
                     self._record_loss(device, reason)
                 case _:
                     raise WireError("It is not one that a worker sends.")
@@ -287,7 +286,7 @@ class Session:
 
     def _lose(self, device: str, reason: str) -> None:
         process = self._processes.get(device)
-        if process is not None and not self._closed and process.exited.wait(self._pace.beat_s / 2):
+        if process is not None and not self._closed and process.exited.wait(self._timeouts.beat_s / 2):
             reason = f"it {process.fate}"
         with self._changed:
             self._record_loss(device, reason)

@@ -13,12 +13,12 @@ from torch import nn
 from planner.capture.capture import capture, reason_not_to_compare
 from planner.capture.check import weights_of
 from planner.capture.export import call_of
-from planner.driver.command_queue import Commands
+from planner.driver.command_queue import CommandQueue
 from planner.driver.session import Session
 from planner.errors import warn
 from planner.frontend.meta import hollow
 from planner.frontend.optimizers.adoption import find_optimizers, planned_for
-from planner.frontend.planning import default_cluster, measure_subject, subject_of
+from planner.frontend.solving import default_cluster, measure_subject, subject_of
 from planner.frontend.tensors.weights import refuse_foreign_tensors
 from planner.frontend.variants import Variant
 from planner.profiling.profiler import measure_cluster, unmeasured
@@ -81,12 +81,12 @@ def profile(
         warn(note)
     subject = subject_of(model, stepping, variant, read, name=name)
     with Session.open(machines) as session:
-        return measure_subject(subject, Commands(session), microbatch_size, refresh=refresh, progress=progress)
+        return measure_subject(subject, CommandQueue(session), microbatch_size, refresh=refresh, progress=progress)
 
 
 def profile_cluster(cluster: ClusterLike, progress: Progress | None = None) -> Profile:
     with Session.open(default_cluster() if cluster is None else cluster) as session:
-        return measure_cluster(Commands(session), progress)
+        return measure_cluster(CommandQueue(session), progress)
 
 
 def describe(

@@ -10,19 +10,23 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from planner.capture.check import weights_of
 from planner.capture.state import Unwatched
 from planner.driver.checkpoint import Checkpoint
-from planner.driver.recovery import Engine
+from planner.driver.recovery import RecoveringDriver
 from planner.errors import ConfigError
-from planner.frontend.job import Job, Settings
+from planner.frontend.calling import Caller
+from planner.frontend.job import JobOptions, JobState
 from planner.frontend.meta import map_weights
-from planner.frontend.optimizers.adoption import find_optimizers, planned_for
-from planner.frontend.optimizers.stepping import StepOn
-from planner.frontend.planning import default_cluster, refuse_other_models_plan
+from planner.frontend.optimizers.adoption import Adopted, find_optimizers, planned_for
+from planner.frontend.planning import Planner
+from planner.frontend.saving import Saver
+from planner.frontend.solving import default_cluster, refuse_other_models_plan
 from planner.frontend.tensors.weights import refuse_foreign_tensors
 from planner.profiling.timing import Progress
+from planner.program.optimizers import StepOn
 from planner.spec.cluster import Cluster
 from planner.spec.options import Options
 from planner.spec.plan import Plan
@@ -34,15 +38,15 @@ PathLike = str | os.PathLike[str]
 class _Forward(Unwatched):
     """Takes the place of `model.forward`. A copy of the model, deep or pickled, gets the ordinary one back."""
 
-    def __init__(self, job: Job) -> None:
-        self.job: Job | None = job
-        self.model, self.__wrapped__ = job.model, job.forward
+    def __init__(self, model: nn.Module, caller: Caller) -> None:
+        self.caller: Caller | None = caller
+        self.model, self.__wrapped__ = model, caller.forward
 
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.job is None or self.job.capturing:
+        if self.caller is None or self.caller.capturing:
             return self.__wrapped__(*args, **kwargs)
-        return self.job.call(args, kwargs)
+        return self.caller.call(args, kwargs)
 
     def __reduce__(self) -> Any:
         return getattr, (self.model, "forward")
@@ -75,16 +79,19 @@ class _OwnState(Unwatched):
 class Pipeline:
     """A model that runs on a cluster. As a context manager, it closes at the end."""
 
-    def __init__(self, job: Job, plan: Plan | None) -> None:
-        self._job, self._given_plan = job, plan
-        self._forward = _Forward(job)
+    def __init__(self, job: JobState, optimizers: list[Optimizer] | None) -> None:
+        adopted = Adopted(job, optimizers or [], lambda new: self._saver.resume(new), lambda: self._saver.snapshot())
+        self._job, self._saver = job, Saver(job, adopted)
+        self._planner = Planner(job, adopted, self._saver.snapshot, trains=optimizers is not None)
+        self._forward = _Forward(job.model, Caller(job, self._planner, self._saver))
+        job.driver.recorder.has_optimizer = bool(optimizers)
         self._own_state = _OwnState(self._forward, vars(job.model).get("forward"))
         vars(job.model).update(forward=self._forward, __getstate__=self._own_state)
 
     @property
     def plan(self) -> Plan:
         """The plan now running."""
-        plan = self._job.engine.plan or self._given_plan
+        plan = self._job.driver.plan or self._job.options.plan
         if plan is None:
             raise ConfigError(
                 "There is no plan yet: the first call of the model makes it. Read `pipe.plan` after that."
@@ -93,41 +100,40 @@ class Pipeline:
 
     def timeline(self) -> Timeline:
         """What each device did in the last whole step; without an optimizer, in the last call."""
-        return self._job.recorder.timeline()
+        return self._job.driver.recorder.timeline()
 
-    def _open_job(self) -> Job:
-        if self._forward.job is None:
+    def _check_open(self) -> None:
+        if self._forward.caller is None:
             raise ConfigError("The pipeline is closed, and the model is an ordinary one. Call `parallelize` again.")
-        return self._job
 
     def save(self, directory: PathLike, extra: dict[str, Any] | None = None) -> None:
         """Write weights, optimizer and random state. `extra`, such as a scheduler's `state_dict()`, comes back from
         `load`. A checkpoint that is already there stays whole until the new one is."""
-        self._open_job().save(Path(directory), extra)
+        self._check_open()
+        self._saver.save(Path(directory), extra or {})
 
     def load(self, directory: PathLike) -> dict[str, Any]:
         """Restore what `save` wrote, under any plan, and return its `extra`."""
-        job, checkpoint = self._open_job(), Checkpoint(Path(directory))
-        job.saver.load(checkpoint, job.adopted)
-        job.steps = checkpoint.facts["step"]
+        self._check_open()
+        self._saver.load(checkpoint := Checkpoint(Path(directory)))
         return checkpoint.facts["extra"]
 
     def replan(self, cluster: Cluster | Mapping[str, Any] | PathLike | None = None, **options: Any) -> Plan:
         """Measure and solve again, for a changed cluster or other options, and move the layers. No state is lost."""
-        self._open_job().replan(None if cluster is None else Cluster.load(cluster), options)
+        self._check_open()
+        self._planner.replan(None if cluster is None else Cluster.load(cluster), options)
         return self.plan
 
     def close(self) -> None:
         """Bring weights and optimizer state home, and stop using the workers."""
-        job = self._forward.job
-        if job is None:
+        if self._forward.caller is None:
             return
         try:
-            job.close()
+            self._saver.close()
         finally:
-            if not job.weights.tensors:  # Otherwise the values are still on the workers, and a second try may get them.
-                self._forward.job = None
-                self._own_state.without_pipeline(vars(job.model))
+            if not self._job.weights.tensors:  # Otherwise they are still on the workers, and a second try may get them.
+                self._forward.caller = None
+                self._own_state.without_pipeline(vars(self._job.model))
 
     def __enter__(self) -> Pipeline:
         return self
@@ -172,11 +178,12 @@ def parallelize(
         raise ConfigError(f"`parallelize` takes a torch.nn.Module first, not a {type(model).__name__}.")
     if step_on not in (None, "workers", "driver"):
         raise ConfigError(f"The option step_on cannot be {step_on!r}. Give 'workers' or 'driver', or leave it out.")
-    if optimizer is not None:
-        planned_for(find_optimizers(optimizer), step_on)  # Refuses now what would fail later.
+    optimizers = None if optimizer is None else find_optimizers(optimizer)
+    if optimizers:
+        planned_for(optimizers, step_on)  # Refuses now what would fail later.
     if isinstance(timeout, bool) or not isinstance(timeout, (int, float)) or not 0 < timeout < math.inf:
         raise ConfigError(f"The option timeout cannot be {timeout!r}. Give a number of seconds above 0.")
-    if any(isinstance(module.forward, _Forward) and module.forward.job for module in model.modules()):
+    if any(isinstance(module.forward, _Forward) and module.forward.caller for module in model.modules()):
         raise ConfigError("This model, or a part of it, already runs as a pipeline. Call `close()` on that one first.")
     checked = Options.of(**options)
     given = None if plan is None else Plan.load(plan)
@@ -193,8 +200,8 @@ def parallelize(
         asked = given.options.model_copy(
             update=kept | checked.model_dump(include={"microbatch_size"}, exclude_none=True)
         )
-    engine = Engine(machines, asked, recover=recover is not False, timeout_s=timeout)
-    return Pipeline(Job(model, optimizer, engine, Settings(given, keep_outputs, refresh, progress, step_on)), given)
+    driver = RecoveringDriver(machines, asked, recover=recover is not False, timeout_s=timeout)
+    return Pipeline(JobState(model, driver, JobOptions(given, keep_outputs, refresh, progress, step_on)), optimizers)
 
 
 def _refuse_unusable_plan(plan: Plan, model: nn.Module, cluster: Cluster, options: Options) -> None:

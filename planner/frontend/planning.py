@@ -1,89 +1,134 @@
-"""From a captured call to a plan."""
+"""Decides when a job is planned and for what, and how each call fits the plan."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
-from torch import nn
 
-from planner.driver.command_queue import Commands
-from planner.errors import CaptureError, ConfigError, InfeasibleError
+from planner.capture.check import weights_of
+from planner.driver.command_queue import CommandQueue
+from planner.errors import ConfigError, InfeasibleError
+from planner.frontend.budget import Fit, fit
+from planner.frontend.job import JobState
+from planner.frontend.optimizers.adoption import Adopted, planned_for
+from planner.frontend.solving import choose_plan, measure_subject, subject_of
 from planner.frontend.variants import Variant
-from planner.profiling.profiler import Subject, measure, model_digest
-from planner.profiling.proof import Prover
-from planner.profiling.timing import Progress
-from planner.program.optimizers import Description
-from planner.solve.search import solve
+from planner.schedule.actions import Mode
 from planner.spec.cluster import Cluster
 from planner.spec.options import Options
 from planner.spec.plan import Plan
-from planner.spec.profile import Profile
 
-_ROWS_FOR_STATISTICS = 8
-"""BatchNorm over fewer rows trains poorly, so the solver goes below this only when nothing else fits."""
+_MAX_FITS = 1024
 
 
-def default_cluster() -> Cluster:
-    """This machine's GPUs, or two CPU workers."""
-    gpus = [{"name": f"gpu{index}", "device": f"cuda:{index}"} for index in range(torch.cuda.device_count())]
-    return Cluster.load({"devices": gpus or [{"name": f"cpu{index}", "device": "cpu"} for index in range(2)]})
+class Planner:
+    """Makes the first plan, and each later one that no fault calls for."""
 
+    def __init__(self, job: JobState, adopted: Adopted, snapshot: Callable[[], None], *, trains: bool) -> None:
+        self._job, self._driver, self._adopted, self._snapshot = job, job.driver, adopted, snapshot
+        self.trains = trains
+        """Known from an optimizer or a backward. Until then, calls do no more than inference needs."""
+        self._may_train = job.options.plan is None
+        """Whether to plan for training before that is known. Not once it was found not to fit."""
+        self._variant: Variant | None = None
+        self._fits: dict[Any, Fit] = {}
+        self._fits_plan: Plan | None = None
 
-def subject_of(
-    model: nn.Module,
-    optimizer: Description | None,
-    variant: Variant,
-    read: Callable[[str], torch.Tensor],
-    *,
-    name: str | None = None,
-    keep_outputs: bool = False,
-) -> Subject:
-    return Subject(
-        name or type(model).__name__,
-        variant.captured,
-        variant.example,
-        read,
-        optimizer,
-        frozenset() if keep_outputs or optimizer is None else variant.unwanted(variant.captured.symbols),
-        model_digest(model),
-    )
+    @property
+    def for_training(self) -> bool:
+        """Whether the job has a plan that it may train under."""
+        return self._driver.plan is not None and (self.trains or self._driver.plan.profile.mode != "inference")
 
+    def _looks_like_training(self, variant: Variant) -> bool:
+        return not self.trains and self._may_train and self._job.model.training and variant.differentiable
 
-def measure_subject(
-    subject: Subject, commands: Commands, microbatch_size: int | None, *, refresh: bool, progress: Progress | None
-) -> Profile:
-    sizes = subject.admitted_sizes()
-    if microbatch_size is not None:
-        sizes = [max(min(microbatch_size, subject.rows), 1)]
-        interface, symbols = subject.captured.chain.division.program.interface, subject.captured.symbols
-        if not interface.admits(symbols, sizes[0]):
-            guard = interface.broken_guard(interface.with_rows(symbols, sizes[0]))
-            reason = f"the code at {guard.source} takes another path" if guard else "the model cannot run on so few"
-            raise CaptureError(
-                f"Micro-batches of {sizes[0]} rows would not train as the whole batch does: {reason}. Leave "
-                f"`microbatch_size` out, or choose among {subject.admitted_sizes()}."
-            )
-    return measure(subject, commands, Prover(commands), sizes, refresh=refresh, progress=progress)
+    def plan(self, variant: Variant) -> None:
+        """Take note of a new capture. For the first, call the workers and make the plan."""
+        if self._driver.plan is None:
+            plan, options = self._job.options.plan, self._driver.options
+            queue = self._driver.connect(plan.devices if plan else None)
+            try:
+                if self._looks_like_training(variant):
+                    try:
+                        plan = self._solve(queue, variant, options, trains=True)
+                    except InfeasibleError:
+                        self._may_train = False
+                self._driver.start(queue, plan or self._solve(queue, variant, options, trains=self.trains))
+            except BaseException:
+                self._driver.disconnect()
+                raise
+        if self._variant is None or (variant.differentiable and not self._variant.differentiable):
+            self._variant = variant
 
+    def notice_training(self, variant: Variant) -> None:
+        """Exchange a plan for inference for one for training, if this call looks like that and one fits."""
+        if self._looks_like_training(variant) and not self.for_training:
+            try:
+                self._move(variant, self._driver.cluster, self._driver.options, trains=True)
+            except InfeasibleError:
+                self._may_train = False
 
-def choose_plan(subject: Subject, profile: Profile, cluster: Cluster, options: Options) -> Plan:
-    settings = options.model_dump()
-    if subject.captured.accumulates and options.microbatch_size is None:
-        ample = [size for size in subject.admitted_sizes() if size >= min(_ROWS_FOR_STATISTICS, subject.rows)]
-        try:
-            return solve(profile, cluster, microbatch_sizes=ample, **settings)
-        except InfeasibleError:
-            pass
-    return solve(profile, cluster, **settings)
+    def replan(self, cluster: Cluster | None, options: dict[str, Any]) -> None:
+        """Measure and solve again, at the user's wish."""
+        if self._variant is None:
+            raise ConfigError("There is no plan to change yet. Call the model first.")
+        merged = Options.of(**self._driver.options.model_dump() | options)
+        self._move(self._variant, cluster or self._driver.cluster, merged, trains=self.for_training, refresh=True)
 
+    def _move(
+        self, variant: Variant, cluster: Cluster, options: Options, *, trains: bool, refresh: bool = False
+    ) -> None:
+        self._snapshot()
+        with torch.enable_grad():
+            solve = partial(self._solve, variant=variant, options=options, trains=trains, refresh=refresh)
+            self._driver.move(cluster, options, solve)
+        self._variant = variant
 
-def refuse_other_models_plan(plan: Plan, model: nn.Module) -> None:
-    digest = plan.profile.provenance.get("model")
-    names = {name for name, _ in model.named_parameters()}
-    known = all(layer.anchor and layer.anchor.rpartition("#")[0] in names for layer in plan.profile.layers[1:])
-    if not known or digest not in (None, model_digest(model)):
-        raise ConfigError(
-            f"The plan was made for {plan.profile.name!r}, whose parameters differ from this {type(model).__name__}'s "
-            "in name, shape or dtype. Solve again for this model."
+    def _solve(
+        self, queue: CommandQueue, variant: Variant, options: Options, *, trains: bool, refresh: bool = False
+    ) -> Plan:
+        model, given, snapshot = self._job.model, self._job.options, self._driver.journal.snapshot
+        read: Any = (lambda key: snapshot.entry(key)["weight"]) if snapshot else weights_of(model).__getitem__
+        known = [optimizer for optimizer, _ in self._adopted]
+        stepping = planned_for(known, given.step_on) if trains else None
+        subject = subject_of(model, stepping, variant, read, keep_outputs=given.keep_outputs)
+        profile = measure_subject(
+            subject, queue, options.microbatch_size, refresh=refresh or given.refresh, progress=given.progress
         )
+        cluster, options = queue.session.cluster, options.model_copy(update={"exclude": ()})
+        try:
+            return choose_plan(subject, profile, cluster, options)
+        except InfeasibleError:
+            if known or not trains:
+                raise
+        # The optimizer was a guess. The real one may have no state, and can step on the driver if it has.
+        return choose_plan(subject, profile.model_copy(update={"optimizer_state_ratio": 0}), cluster, options)
+
+    def fit(
+        self, variant: Variant, symbols: dict[str, int], mode: Mode, unwanted: frozenset[str], size: int | None = None
+    ) -> Fit:
+        """How a call runs within the plan's memory. `size` fixes that of its micro-batches."""
+        plan, accumulating = self._driver.plan, bool(self._job.weights.with_grad)
+        assert plan is not None
+        if self._fits_plan is not plan or len(self._fits) > _MAX_FITS:
+            self._fits, self._fits_plan = {}, plan
+        known = variant.number, tuple(symbols.values()), mode, accumulating, size
+        if known not in self._fits:
+            way = fit(plan, variant, symbols, mode, unwanted, accumulating=accumulating, only_size=size)
+            self._fits[known] = way
+            notes = [*variant.captured.notes, *variant.captured.exceptions * (len(way.parts) > 1), way.note]
+            for note in filter(None, notes):
+                self._job.tell(note)
+        return self._fits[known]
+
+    def refit(self, variant: Variant, symbols: dict[str, int], way: Fit) -> tuple[list[int], bool]:
+        """The micro-batches for the backward of a call that ran as inference, and whether they recompute."""
+        if not self.for_training:
+            self._move(variant, self._driver.cluster, self._driver.options, trains=True)
+        self.trains = True
+        size = None if variant.splits_freely else way.parts[0]
+        again = self.fit(variant, symbols, "loss", variant.unwanted(symbols), size)
+        return way.parts if size else again.parts, again.recompute

@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from planner.capture.check import weights_of
 from planner.driver.checkpoint import Checkpoint, write_checkpoint
-from planner.driver.recovery import Engine
-from planner.errors import ConfigError, warn
+from planner.driver.interrupts import uninterrupted
+from planner.errors import ConfigError, WorkerError, warn
+from planner.frontend.job import JobState
 from planner.frontend.optimizers.adoption import Adopted
 from planner.frontend.optimizers.saved import SavedOptimizer, saved_optimizers
 from planner.frontend.randomness import random_state, set_random_state
-from planner.frontend.tensors.weights import Weights
 from planner.program.nested import outline
 from planner.program.torch_internals import own_tensors, unsaved_buffers
-from planner.worker.store import Entry
+from planner.protocol.commands import Entry, ForgetWeights
+
+_COPIES_AT_HOME = 4
+"""Weights, gradients and the optimizer's two moments."""
 
 
 def all_names(model: nn.Module, *, persistent_only: bool) -> dict[int, list[str]]:
@@ -51,34 +56,47 @@ def _fill(tensor: torch.Tensor, entry: Entry) -> None:
 
 
 class Saver:
-    """Writes and reads the checkpoints of one job."""
+    """Writes and reads the checkpoints and snapshots of one job, and brings its weights home."""
 
-    def __init__(self, model: nn.Module, weights: Weights, engine: Engine) -> None:
-        self._model, self._weights, self._engine = model, weights, engine
+    def __init__(self, job: JobState, adopted: Adopted) -> None:
+        self._job, self._adopted = job, adopted
+        self._model, self._weights, self._driver = job.model, job.weights, job.driver
         self._unclaimed: list[SavedOptimizer] = []
         """What was loaded for optimizers that have not stepped yet, and so are not known."""
 
     def _keys(self) -> dict[int, str]:
         return {id(tensor): key for key, tensor in weights_of(self._model).items()}
 
-    def save(self, folder: Path, adopted: Adopted, step: int, extra: dict[str, Any] | None, *, strict: bool) -> None:
-        """Write a checkpoint. Unless it is `strict`, an optimizer that cannot be stored is only named in it."""
+    def snapshot(self) -> None:
+        """Write the state that a recovery starts from."""
+        self._job.calls.held = None  # A snapshot has no pending gradients, so a call that waits must run again.
+        self._weights.flush()
+        self._driver.snapshot(lambda folder: self._write(folder, {"step": self._driver.recorder.steps}, strict=False))
+
+    def save(self, folder: Path, extra: dict[str, Any]) -> None:
+        """Write a checkpoint for the user."""
+        self.release_replaced()
+        self._write(folder, extra, strict=True)
+
+    def _write(self, folder: Path, extra: dict[str, Any], *, strict: bool) -> None:
+        """Unless it is `strict`, an optimizer that cannot be stored is only named."""
         self._weights.flush()
         tensors, keys = weights_of(self._model), self._keys()
         remote = [key for key, tensor in tensors.items() if self._weights.key_of(tensor)]
         local = {key: _entry_of(tensor) for key, tensor in tensors.items() if not self._weights.key_of(tensor)}
         saved = []
-        for optimizer, stepper in adopted:
+        for optimizer, stepper in self._adopted:
             stepper.state.follow(optimizer)
             saved.append(SavedOptimizer.of(optimizer, keys, stepper.state.only_remote(), _entry_of, strict=strict))
         saved += self._unclaimed
         local |= {key: entry for number, each in enumerate(saved) for key, entry in each.entries(number).items()}
-        facts = {"step": step, "optimizers": [each.facts for each in saved], "random": random_state()}
-        entries = itertools.chain(local.items(), self._engine.stream(remote))
-        outlines = outline(local) | self._engine.outlines(remote)
-        write_checkpoint(folder, outlines, entries, names_in_state_dict(self._model), facts | {"extra": extra or {}})
+        facts = {"step": self._driver.recorder.steps, "random": random_state(), "extra": extra}
+        facts["optimizers"] = [each.facts for each in saved]
+        entries = itertools.chain(local.items(), self._driver.stream(remote))
+        outlines = outline(local) | self._driver.outlines(remote)
+        write_checkpoint(folder, outlines, entries, names_in_state_dict(self._model), facts)
 
-    def load(self, checkpoint: Checkpoint, adopted: Adopted) -> None:
+    def load(self, checkpoint: Checkpoint) -> None:
         """Restore a checkpoint. Nothing is changed unless all of it fits."""
         tensors = weights_of(self._model)
         stored = {key: shape for key, shape in checkpoint.shapes.items() if ":" not in key or key in tensors}
@@ -89,17 +107,18 @@ class Saver:
                     f"{key} is {stored.get(key, 'absent')} in the checkpoint {checkpoint.folder}, and "
                     f"{'absent' if shape is None else shape} here. Load it into the model that it was saved from."
                 )
-        self.load_optimizers(checkpoint, adopted)
+        self._load_optimizers(checkpoint)
         for key, tensor in tensors.items():
             _fill(tensor, checkpoint.entry(key))
         self._weights.flush()
+        self._driver.recorder.steps = checkpoint.facts["step"]
         set_random_state(checkpoint.facts["random"])
 
-    def load_optimizers(self, checkpoint: Checkpoint, adopted: Adopted) -> None:
+    def _load_optimizers(self, checkpoint: Checkpoint) -> None:
         """Give each optimizer what the checkpoint has of it, or no state if it had taken no step by then."""
         unclaimed, keys = saved_optimizers(checkpoint), self._keys()
-        claims = [(optimizer, stepper, _claim(unclaimed, optimizer, keys)) for optimizer, stepper in adopted]
-        if unclaimed and any(saved is None and optimizer in adopted.given for optimizer, _, saved in claims):
+        claims = [(optimizer, stepper, _claim(unclaimed, optimizer, keys)) for optimizer, stepper in self._adopted]
+        if unclaimed and any(saved is None and optimizer in self._adopted.given for optimizer, _, saved in claims):
             raise ConfigError(
                 f"The checkpoint {checkpoint.folder} was saved with {unclaimed[0].name} and its own parameter "
                 f"groups. Use the same, or load {checkpoint.folder / 'model.safetensors'} alone."
@@ -127,6 +146,62 @@ class Saver:
         elif saved.is_blank(optimizer):
             saved.restore(optimizer, _fill)
         self._unclaimed = remaining
+
+    def release_replaced(self) -> None:
+        """Bring home what the model no longer has under that name."""
+        tensors = weights_of(self._model)
+        if replaced := [key for key, tensor in self._weights.tensors.items() if tensors.get(key) is not tensor]:
+            self._weights.flush()
+            entries = dict(self._driver.stream(replaced))
+            with uninterrupted():
+                self._driver.apply(ForgetWeights(replaced))
+                self._release(entries)
+                self._job.variants.keep(0)
+            self.snapshot()
+            self._driver.keys.difference_update(replaced)
+
+    def _release(self, entries: dict[str, Entry]) -> None:
+        with uninterrupted():
+            for _, stepper in self._adopted:
+                for key, entry in entries.items():
+                    stepper.state.receive(key, entry["state"])
+                stepper.state.forget(entries)
+            for key, entry in entries.items():
+                self._weights.release(key, entry)
+
+    def close(self) -> None:
+        """Leave an ordinary model and optimizers. If the workers are lost, they get the last snapshot's values."""
+        driver, failed_before = self._driver, self._driver.failure is not None
+        try:
+            if self._weights.tensors and not failed_before:
+                self._bring_home()
+        except WorkerError:
+            if driver.failure is None:
+                raise
+        if (snapshot := driver.journal.snapshot) and self._weights.tensors:
+            self._weights.take_from_driver()
+            self._release({key: snapshot.entry(key) for key in self._weights.tensors})
+            if driver.failure is not None:
+                with contextlib.suppress(ConfigError):
+                    self._load_optimizers(snapshot)
+        self._job.calls.values_changed()
+        self._adopted.close()
+        driver.close()
+        if driver.failure is not None and not failed_before:
+            raise driver.failure
+
+    def _bring_home(self) -> None:
+        try:
+            self._weights.flush(all_of_them=False)
+            self._driver.flush_edits()
+        except ConfigError:  # A full disk must not keep the weights from coming home.
+            self._driver.journal.replays = False
+            self._weights.flush(all_of_them=False)
+        nbytes = sum(tensor.numel() * tensor.element_size() for tensor in self._weights.tensors.values())
+        if _COPIES_AT_HOME * nbytes < psutil.virtual_memory().available:
+            self._release(dict(self._driver.stream(list(self._weights.tensors))))
+        else:  # Mapped from a file, the model need not fit.
+            self.snapshot()
 
 
 def _claim(unclaimed: list[SavedOptimizer], optimizer: Optimizer, keys: dict[int, str]) -> SavedOptimizer | None:

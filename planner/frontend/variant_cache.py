@@ -15,7 +15,7 @@ _MAX_VARIANTS = 32
 _MISSES_IN_A_ROW = 5
 
 
-class Variants:
+class VariantCache:
     """The captures that the workers have. The one that was used least recently goes first."""
 
     def __init__(self, retire: Callable[[int], None], tell: Callable[[str], None]) -> None:

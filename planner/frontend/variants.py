@@ -13,8 +13,7 @@ from planner.capture.capture import Captured
 from planner.capture.divide import lowest_precision
 from planner.capture.export import Call
 from planner.capture.trace import DATA_DEPENDENT
-from planner.driver.calls import Habits
-from planner.driver.command_queue import Commands
+from planner.driver.command_queue import CommandQueue
 from planner.errors import WorkerError
 from planner.profiling.layers import Layers
 from planner.profiling.proof import Prover, is_foreign
@@ -44,7 +43,6 @@ class Variant:
         self.trainable = [key for name, key in self.whole.stages[0].weights.items() if name in self.trace.roots]
         self.half = lowest_precision(self.trace) == torch.float16
         self.differentiable = torch.is_grad_enabled() and any(r.differentiable for r in self.whole.results.values())
-        self.habits = Habits()
         copies = [tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in call.tensors]
         self.example: Values = self.ends.start(copies, captured.symbols, read) or {}
         """The call that was captured, for profiling and for proofs."""
@@ -98,12 +96,12 @@ class Variant:
         positions = self._positions(plan.profile)
         return self.chain.program([positions[stage.layers[0] - 1] for stage in plan.stages[1:]])
 
-    def vet(self, plan: Plan, commands: Commands, read: Callable[[str], torch.Tensor]) -> None:
+    def vet(self, plan: Plan, queue: CommandQueue, read: Callable[[str], torch.Tensor]) -> None:
         """Raise unless each worker that is unlike the driver computes its stage as the driver does."""
-        prover, device = Prover(commands), self.captured.device
+        prover, device = Prover(queue), self.captured.device
         for stage in plan.stages:
             for name in stage.devices:
-                info = commands.session.workers[name]
+                info = queue.session.workers[name]
                 if not is_foreign(info, device):
                     continue
                 layers = self.layers(plan.profile)

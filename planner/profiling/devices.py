@@ -7,14 +7,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
-from planner.driver.command_queue import Commands
-from planner.driver.session import Session, WorkerInfo
+from planner.driver.command_queue import CommandQueue
+from planner.driver.session import Session
 from planner.profiling.cache import alike
+from planner.protocol.commands import MeasureSpeed
+from planner.protocol.messages import WorkerInfo
 from planner.spec.profile import MeasuredDevice
 
 
 @dataclass
-class Kind:
+class DeviceKind:
     name: str
     hardware: str
     speed: float
@@ -36,13 +38,13 @@ def rounds(session: Session, devices: Sequence[str]) -> Iterator[list[str]]:
         yield [device for device in group if device is not None]
 
 
-def find_kinds(commands: Commands) -> list[Kind]:
+def find_kinds(queue: CommandQueue) -> list[DeviceKind]:
     """Each kind lists the device with the most free memory first."""
-    session = commands.session
+    session = queue.session
     speeds: dict[str, float] = {}
     for group in rounds(session, list(session.workers)):
-        speeds |= commands.ask_one(dict.fromkeys(group, ("speed",)))
-    kinds: list[Kind] = []
+        speeds |= queue.ask_one(dict.fromkeys(group, MeasureSpeed()))
+    kinds: list[DeviceKind] = []
     counts = Counter(device.kind for device in session.cluster.devices)
     for info in sorted(session.workers.values(), key=lambda info: -info.free_memory_bytes):
         given, hardware, speed = session.cluster.device(info.name).kind, hardware_of(info), speeds[info.name]
@@ -54,7 +56,7 @@ def find_kinds(commands: Commands) -> list[Kind]:
         else:
             name = hardware.rpartition(", torch")[0]
             counts[name] += not given
-            kind = Kind(
+            kind = DeviceKind(
                 given or (name if counts[name] == 1 else f"{name} ({counts[name]})"), hardware, speed, not given
             )
             kinds.append(kind)
@@ -62,7 +64,7 @@ def find_kinds(commands: Commands) -> list[Kind]:
     return kinds
 
 
-def measured_devices(session: Session, kinds: Sequence[Kind]) -> tuple[MeasuredDevice, ...]:
+def measured_devices(session: Session, kinds: Sequence[DeviceKind]) -> tuple[MeasuredDevice, ...]:
     """Machines and pools are numbered, so that a profile can be shared without the names of anyone's hosts."""
     kind_of = {device: kind.name for kind in kinds for device in kind.devices}
     hosts = list(dict.fromkeys(info.machine_id for info in session.workers.values()))

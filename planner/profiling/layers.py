@@ -19,6 +19,7 @@ from planner.program.model import Stage
 from planner.program.operators import base_name, named_arguments
 from planner.program.settings import current_settings
 from planner.program.sizes import evaluate
+from planner.protocol.commands import TrialLayer
 from planner.spec.profile import Layer, SharedWeight
 
 _GIVEN_BUFFER_BYTES = 4 * 2**20
@@ -92,8 +93,8 @@ class Layers:
 
     def trial(
         self, index: int, batch: Batch, symbols: dict[str, int], read: Callable[[str], torch.Tensor], *, train: bool
-    ) -> tuple[str, Callable[[], dict[str, Any]]]:
-        """A key that identical layers share, and a maker of the request for `runtime.trial.Trial`.
+    ) -> tuple[str, Callable[[], TrialLayer]]:
+        """A key that identical layers share, and a maker of the layer for a worker to try.
 
         `symbols` are those of the batch's first micro-batch.
         """
@@ -116,7 +117,7 @@ class Layers:
             value = trace.values[name]
             return str(value.dtype), value.size(symbols), name in trace.roots or name in stage.differentiable
 
-        def request() -> dict[str, Any]:
+        def request() -> TrialLayer:
             given: Values = {name: _detached(batch.feed(name, 0)) for name in stage.feeds}
             given |= {name: trace.constants[name] for name in stage.constants}
             given |= {name: 1 for name in stage.receives if trace.values[name].shape is None}
@@ -128,16 +129,9 @@ class Layers:
                 nodes=tuple(node for node in stage.graph.nodes if node.name in earlier),
                 outputs=tuple(name for name in free if name in earlier and name not in stage.receives),
             )
-            return {
-                "stage": timed.model_dump(exclude_defaults=True),
-                "prepares": prepares.model_dump(exclude_defaults=True),
-                "given": given,
-                "made_up": {name: (trace.values[name].dtype, trace.values[name].size(symbols)) for name in absent},
-                "trainable": [name for name in stage.weights if name in trace.roots],
-                "train": train,
-                "autocast": trace.autocast,
-                "settings": current_settings(),
-            }
+            made_up: Any = {name: (trace.values[name].dtype, trace.values[name].size(symbols)) for name in absent}
+            trainable = [name for name in stage.weights if name in trace.roots]
+            return TrialLayer(timed, prepares, given, made_up, trainable, train, trace.autocast, current_settings())
 
         return _key(timed, [layout(name) for name in free], train, trace.autocast), request
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from planner.driver.session import Session
 from planner.protocol import probes
+from planner.protocol.messages import AnswerProbe, Echo, ProbePeer
 from planner.spec.profile import MeasuredLink
 
 
@@ -33,16 +34,16 @@ def _figures(session: Session, source: str | None, target: str | None) -> dict[s
         return _with_driver(session, source or target or "", outward=source is None)
     if not session.connected(source, target):
         return {}
-    return dict(session.gather({target: ("net.answer", source), source: ("net.probe", target)})[source])
+    return dict(session.gather({target: AnswerProbe(source), source: ProbePeer(target)})[source])
 
 
 def _with_driver(session: Session, device: str, *, outward: bool) -> dict[str, float]:
     loads = probes.Loads()
 
     def exchange(size: int) -> float:
-        body = {"load": loads(size if outward else 0), "reply_bytes": 0 if outward else size}
-        return float(session.gather({device: ("net.echo", body)})[device][0])
+        body = Echo(loads(size if outward else 0), 0 if outward else size)
+        return float(session.gather({device: body})[device][0])
 
     figures = probes.measure(exchange)
-    session.post(device, "net.echo", None)
+    session.post(device, Echo(None, None))
     return figures

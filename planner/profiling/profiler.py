@@ -15,9 +15,9 @@ from typing import Any
 import torch
 
 from planner.capture.capture import Captured
-from planner.driver.command_queue import Commands
+from planner.driver.command_queue import CommandQueue
 from planner.errors import warn
-from planner.profiling.devices import Kind, find_kinds, measured_devices
+from planner.profiling.devices import DeviceKind, find_kinds, measured_devices
 from planner.profiling.layers import Layers, offered_layers
 from planner.profiling.links import measure_links
 from planner.profiling.proof import Prover
@@ -87,14 +87,14 @@ def unmeasured(subject: Subject) -> tuple[Layers, Profile]:
     )
 
 
-def measure_cluster(commands: Commands, progress: Progress | None = None) -> Profile:
-    session = commands.session
+def measure_cluster(queue: CommandQueue, progress: Progress | None = None) -> Profile:
+    session = queue.session
     return Profile(
         name="cluster",
         batch_size=1,
         layers=(),
         timings=(),
-        devices=measured_devices(session, find_kinds(commands)),
+        devices=measured_devices(session, find_kinds(queue)),
         links=measure_links(session, progress),
         provenance=_provenance(),
     )
@@ -102,7 +102,7 @@ def measure_cluster(commands: Commands, progress: Progress | None = None) -> Pro
 
 def measure(
     subject: Subject,
-    commands: Commands,
+    queue: CommandQueue,
     prover: Prover,
     sizes: Sequence[int],
     *,
@@ -110,8 +110,8 @@ def measure(
     progress: Progress | None,
 ) -> Profile:
     layers, profile = unmeasured(subject)
-    kinds = find_kinds(commands)
-    figures = _measure_layers(subject, layers, commands, kinds, sizes, refresh, progress)
+    kinds = find_kinds(queue)
+    figures = _measure_layers(subject, layers, queue, kinds, sizes, refresh, progress)
     captured = subject.captured
     for kind in kinds:
         every = range(len(profile.layers))
@@ -130,8 +130,8 @@ def measure(
             "layers": tuple(_with_bytes(index, layer, figures) for index, layer in enumerate(profile.layers)),
             "timings": tuple(_timing(kind, size, row) for (kind, size), row in figures.items()),
             "optimizer_state_ratio": _state_ratio(profile, figures),
-            "devices": measured_devices(commands.session, kinds),
-            "links": measure_links(commands.session, progress),
+            "devices": measured_devices(queue.session, kinds),
+            "links": measure_links(queue.session, progress),
         }
     )
 
@@ -139,8 +139,8 @@ def measure(
 def _measure_layers(
     subject: Subject,
     layers: Layers,
-    commands: Commands,
-    kinds: Sequence[Kind],
+    queue: CommandQueue,
+    kinds: Sequence[DeviceKind],
     sizes: Sequence[int],
     refresh: bool,
     progress: Progress | None,
@@ -164,7 +164,7 @@ def _measure_layers(
             estimated = layers.estimated_bytes(index, own, _USUAL_STATE_RATIO if steps else 0)
             items[keys[size][-1]] = Item(make_request, size, steps, estimated)
 
-    found = measure_items(items, commands, kinds, refresh=refresh, progress=progress)
+    found = measure_items(items, queue, kinds, refresh=refresh, progress=progress)
     figures: dict[tuple[str, int], list[Figures]] = {}
     for kind in kinds:
         rows = {size: [found[kind.name][key] for key in keys[size]] for size in sizes}
@@ -220,7 +220,7 @@ def _state_ratio(profile: Profile, figures: dict[tuple[str, int], list[Figures]]
     )
 
 
-def _warn_of_unfit(kind: Kind, layers: Sequence[Layer], row: list[Figures]) -> None:
+def _warn_of_unfit(kind: DeviceKind, layers: Sequence[Layer], row: list[Figures]) -> None:
     unfit = [(layer.name, own["unfit"]) for layer, own in zip(layers, row, strict=True) if "unfit" in own]
     if unfit:
         more = f" and {len(unfit) - 1} more" if len(unfit) > 1 else ""

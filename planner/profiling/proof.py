@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable
 import torch
 
 from planner.capture.divide import lowest_precision
-from planner.driver.command_queue import Commands
-from planner.driver.session import WorkerInfo
+from planner.driver.command_queue import CommandQueue
 from planner.profiling.layers import Layers
 from planner.program.batch import Batch, Values
 from planner.program.compare import first_difference
+from planner.protocol.commands import ProveLayer, TrialLayer
+from planner.protocol.messages import WorkerInfo
 from planner.worker.measuring import trial
 
 
@@ -22,8 +23,8 @@ def is_foreign(info: WorkerInfo, device: torch.device) -> bool:
 class Prover:
     """Identical layers are tried once on each worker."""
 
-    def __init__(self, commands: Commands) -> None:
-        self._commands = commands
+    def __init__(self, queue: CommandQueue) -> None:
+        self._queue = queue
         self._verdicts: dict[tuple[str, str], str | None] = {}
 
     def faults(
@@ -37,7 +38,7 @@ class Prover:
         device: torch.device,
     ) -> dict[int, str]:
         """The layers that `worker` gets wrong or cannot run, each with the reason."""
-        info, interface = self._commands.session.workers[worker], layers.program.interface
+        info, interface = self._queue.session.workers[worker], layers.program.interface
         if not is_foreign(info, device):
             return {}
         rows = next(
@@ -59,8 +60,8 @@ class Prover:
                 faults[index] = verdict
         return faults
 
-    def _verdict(self, worker: str, request: Values, device: torch.device, precision: torch.dtype) -> str | None:
-        theirs = self._commands.ask_one({worker: ("prove", request)})[worker]
+    def _verdict(self, worker: str, request: TrialLayer, device: torch.device, precision: torch.dtype) -> str | None:
+        theirs = self._queue.ask_one({worker: ProveLayer(request)})[worker]
         if isinstance(theirs, str):
             return theirs.partition("\n")[0]
         ours = trial.sketch(request, device)

@@ -5,32 +5,38 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from planner.driver.command_queue import Commands
+from planner.driver.command_queue import CommandQueue
 from planner.profiling.cache import LayerCache
-from planner.profiling.devices import Kind, rounds
+from planner.profiling.devices import DeviceKind, rounds
+from planner.protocol.commands import AddLayer, TimeLayers, TrialLayer
 
 Progress = Callable[[str, int, int], None]
 Figures = dict[str, Any]
 
 _SHARE_OF_MEMORY = 0.25
 _MOST_BYTES = 2**31
-"""Of layers that are on a worker's bench together."""
+"""Of layers that a worker times together."""
 
 
 class Item(NamedTuple):
     """One layer at one size."""
 
-    make_request: Callable[[], dict[str, Any]]
+    make_request: Callable[[], TrialLayer]
     size: int
     optimizer: dict[str, Any] | None
     estimated_bytes: int
 
 
 def measure_items(
-    items: dict[str, Item], commands: Commands, kinds: Sequence[Kind], *, refresh: bool, progress: Progress | None
+    items: dict[str, Item],
+    queue: CommandQueue,
+    kinds: Sequence[DeviceKind],
+    *,
+    refresh: bool,
+    progress: Progress | None,
 ) -> dict[str, dict[str, Figures]]:
     """For the name of each kind, the figures of each key."""
-    session = commands.session
+    session = queue.session
     caches = {kind.devices[0]: LayerCache(kind.hardware, kind.speed, refresh=refresh) for kind in kinds}
     found = {device: {key: got for key in items if (got := cache.get(key))} for device, cache in caches.items()}
     limits = [session.workers[device].free_memory_bytes * _SHARE_OF_MEMORY for device in caches]
@@ -40,12 +46,12 @@ def measure_items(
         for group in rounds(session, [device for device in caches if not found[device].keys() >= set(keys)]):
             for key in keys:
                 if devices := [device for device in group if key not in found[device]]:
-                    make_request, *_ = item = items[key]
-                    request = make_request() | {name: getattr(item, name) for name in Item._fields[1:]} | {"key": key}
-                    reasons = commands.ask_one(dict.fromkeys(devices, ("measure", request)))
+                    item = items[key]
+                    request = AddLayer(item.make_request(), key, item.size, item.optimizer, item.estimated_bytes)
+                    reasons = queue.ask_one(dict.fromkeys(devices, request))
                     for device in filter(reasons.get, devices):
                         found[device][key] = {"unfit": reasons[device]}
-            for device, timed in commands.ask_one(dict.fromkeys(group, ("time",))).items():
+            for device, timed in queue.ask_one(dict.fromkeys(group, TimeLayers())).items():
                 found[device] |= timed
                 for key, figures in timed.items():
                     if "unfit" not in figures:
@@ -57,7 +63,7 @@ def measure_items(
 
 
 def _loads(items: dict[str, Item], room_bytes: float) -> Iterator[list[str]]:
-    """Runs of items that fit a bench together. One that is too large is alone."""
+    """Runs of items that can be timed together. One that is too large is alone."""
     keys: list[str] = []
     for key, item in items.items():
         if keys and item.estimated_bytes + sum(items[other].estimated_bytes for other in keys) > room_bytes:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from planner.profiling.layers import Layers
@@ -13,6 +12,7 @@ from planner.profiling.profiler import Subject
 from planner.program.batch import Batch
 from planner.program.nested import map_tensors
 from planner.program.operators import anything
+from planner.program.torch_internals import TorchDispatchMode
 from planner.worker.measuring.trial import Trial
 
 _META = torch.device("meta")

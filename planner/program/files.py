@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import struct
 import zlib
@@ -13,7 +14,8 @@ from typing import Any
 import torch
 
 from planner.errors import ConfigError
-from planner.program.graph import torch_name, torch_value
+from planner.program import tagged
+from planner.program.tagged import torch_name, torch_value
 from planner.spec.files import replacing
 
 Layout = tuple[torch.dtype, list[int]]
@@ -43,6 +45,13 @@ def tensor_bytes(tensor: torch.Tensor) -> memoryview:
 
 def checksum(tensor: torch.Tensor) -> int:
     return zlib.crc32(tensor_bytes(tensor))
+
+
+def digest(tensor: torch.Tensor) -> str:
+    """A hash of a tensor's layout and bytes, under which workers cache it."""
+    hashed = hashlib.sha256(f"{tensor.dtype}{tuple(tensor.shape)}{tensor.stride()}".encode())
+    hashed.update(tensor_bytes(tensor))
+    return hashed.hexdigest()
 
 
 class TensorWriter:
@@ -112,37 +121,16 @@ class TensorFiles:
             return file.get_tensor(name)
 
 
-def to_json(value: Any, tensor: Callable[[Any], Any] | None = None) -> Any:
-    """Tuples, dtypes and dicts keep their kind. `tensor` encodes what is none of the plain types."""
-    if value is None or isinstance(value, (bool, int, float, str)):
-        return value
-    if isinstance(value, list):
-        return [to_json(item, tensor) for item in value]
-    if isinstance(value, tuple):
-        return {"tuple": [to_json(item, tensor) for item in value]}
-    if isinstance(value, dict):
-        return {"dict": [[key, to_json(item, tensor)] for key, item in value.items()]}
-    if isinstance(value, torch.dtype):
-        return {"dtype": torch_name(value)}
-    if tensor is not None:
-        return {"tensor": tensor(value)}
-    if isinstance(value, torch.Tensor):
-        return {"values": [torch_name(value.dtype), value.tolist()]}
-    raise ConfigError(f"A {type(value).__name__} cannot be stored. Use numbers, strings, lists, dicts and tensors.")
+def to_json(value: Any, name_of: Callable[[torch.Tensor], str] | None = None) -> Any:
+    """A value as JSON for a file. Tensors are given by the names that `name_of` has for them, or else in full."""
+    in_full = "values", lambda tensor: [torch_name(tensor.dtype), tensor.tolist()]
+    try:
+        return tagged.encode(value, {torch.Tensor: ("tensor", name_of) if name_of else in_full})
+    except TypeError as error:
+        raise ConfigError(f"A {error} cannot be stored. Use numbers, strings, lists, dicts and tensors.") from None
 
 
-def from_json(data: Any, tensor: Callable[[Any], Any] | None = None) -> Any:
-    if isinstance(data, list):
-        return [from_json(item, tensor) for item in data]
-    if not isinstance(data, dict):
-        return data
-    [(kind, content)] = data.items()
-    if kind == "tuple":
-        return tuple(from_json(content, tensor))
-    if kind == "dict":
-        return {key: from_json(item, tensor) for key, item in content}
-    if kind == "dtype":
-        return torch_value("dtype", content)
-    if kind == "tensor" and tensor is not None:
-        return tensor(content)
-    return torch.tensor(content[1], dtype=torch_value("dtype", content[0]))
+def from_json(data: Any, named: Callable[[str], Any] | None = None) -> Any:
+    """The value that `to_json` was given. `named` gives the tensor of a name."""
+    in_full = {"values": lambda content: torch.tensor(content[1], dtype=torch_value("dtype", content[0]))}
+    return tagged.decode(data, {"tensor": named} if named else in_full)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Annotated, Any
@@ -11,14 +10,13 @@ import torch
 from pydantic import Field, StringConstraints
 
 from planner.errors import ConfigError
+from planner.program import tagged
 from planner.spec.files import Record
 
 MAX_NODES = 200_000
 MAX_NESTING = 8
 
 Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$", max_length=1000)]
-
-_ENUMS: dict[str, type] = {"dtype": torch.dtype, "layout": torch.layout, "memory_format": torch.memory_format}
 
 
 class Node(Record):
@@ -83,51 +81,14 @@ def references(argument: Any, depth: int = 0) -> Iterator[str]:
         yield argument["ref"]
 
 
-def torch_name(value: torch.dtype | torch.layout | torch.memory_format) -> str:
-    return str(value).removeprefix("torch.")
-
-
-def torch_value(kind: str, name: object) -> Any:
-    """The dtype, layout or memory format of that name."""
-    value = vars(torch).get(name) if isinstance(name, str) else None
-    if not isinstance(value, _ENUMS[kind]):
-        raise ConfigError(f"torch {torch.__version__} has no {kind} {name!r}. Upgrade torch on this machine.")
-    return value
-
-
 def encode_constant(value: Any) -> Any:
-    """Raises TypeError for a value that cannot travel."""
-    if isinstance(value, float) and not math.isfinite(value):
-        return {"float": repr(value)}
-    if value is None or isinstance(value, (bool, int, float, str)):
-        return value
-    if isinstance(value, complex):
-        return {"complex": repr(value)}
-    if isinstance(value, torch.device):
-        return {"device": None}
-    for kind, cls in _ENUMS.items():
-        if isinstance(value, cls):
-            return {kind: torch_name(value)}  # type: ignore[arg-type]
-    raise TypeError(type(value).__name__)
+    """An operator's argument as JSON. Raises TypeError for a value that cannot travel."""
+    return tagged.encode(value, {torch.device: ("device", lambda _: None)})
 
 
 def decode_argument(argument: Any, device: Any, read: Callable[[str], Any]) -> Any:
-    """Every device that the capture saw becomes `device`: the one that runs the graph."""
-    if isinstance(argument, (list, tuple)):
-        return [decode_argument(item, device, read) for item in argument]
-    if argument is None or isinstance(argument, (bool, int, float, str)):
-        return argument
-    if isinstance(argument, dict) and len(argument) == 1:
-        [(kind, value)] = argument.items()
-        if kind == "device":
-            return device
-        if kind in _ENUMS:
-            return torch_value(kind, value)
-        if kind == "ref" and isinstance(value, str):
-            return read(value)
-        if kind in ("float", "complex") and isinstance(value, str):
-            try:
-                return float(value) if kind == "float" else complex(value)
-            except ValueError:
-                pass
-    raise ConfigError(f"{argument!r:.80} is not an operator's argument. Emit the program again.")
+    """The value of an operator's argument. Every device that the capture saw becomes `device`."""
+    try:
+        return tagged.decode(argument, {"device": lambda _: device, "ref": lambda name: read("" + name)})
+    except ValueError:
+        raise ConfigError(f"{argument!r:.80} is not an operator's argument. Emit the program again.") from None

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 
 from planner.errors import ConfigError
-from planner.program.graph import Graph, Node, decode_argument, references, torch_value
+from planner.program.graph import Graph, Node, decode_argument, references
 from planner.program.operators import MayImport, anything, resolve
+from planner.program.tagged import torch_value
 
 _MASK = 2**64 - 1
 

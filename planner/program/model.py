@@ -10,16 +10,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, Literal, TypeVar
+from typing import Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import Field, NonNegativeInt, PositiveInt
 
-from planner.errors import ConfigError
 from planner.program.graph import Graph, Name
 from planner.program.sizes import Expression, holds
 from planner.spec.files import Document, Record
-
-R = TypeVar("R", bound=Record)
 
 
 class Guard(Record):
@@ -145,11 +142,3 @@ class Program(Document):
             for name in stage.overwrites
             if name in stage.weights
         }
-
-
-def decode(cls: type[R], data: Any) -> R:
-    """Validate a record that came over the network."""
-    try:
-        return cls.model_validate(data)
-    except (ValidationError, RecursionError) as error:
-        raise ConfigError(f"A malformed program was sent ({error!s:.300}). Use one release everywhere.") from None

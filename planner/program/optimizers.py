@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from planner.errors import ConfigError
 from planner.program.files import to_json
 from planner.program.operators import MayImport, anything, import_allowed
 
+StepOn = Literal["workers", "driver"] | None
 Description = dict[str, Any]
 Changes = list[tuple[int | None, str, Any]]
 """What a step wrote outside its state: the index of a group, or None for the optimizer itself; a name; the value."""

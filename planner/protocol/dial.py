@@ -6,15 +6,14 @@ import errno
 import socket
 import ssl
 import time
-from typing import Any
 
 from planner.errors import WorkerError
 from planner.protocol import transport
 from planner.protocol.credentials import SERVER_NAME, Credentials
 from planner.protocol.errors import LinkDown, LostError, WireError
 from planner.protocol.link import Link
-from planner.protocol.messages import Hello
-from planner.protocol.timeouts import Pace
+from planner.protocol.messages import Busy, Hello, Refused, Welcome, WorkerInfo
+from planner.protocol.timeouts import Timeouts
 
 WELCOME_S = 120.0
 """A worker that is alive may take this long to accept a job: the first use of a GPU is slow."""
@@ -26,25 +25,27 @@ _RETRY_S = 0.1
 _DIAGNOSIS_S = 1.5
 
 
-class Busy(WorkerError):
+class BusyError(WorkerError):
     """The worker serves another driver."""
 
 
-def dial(endpoint: tuple[str, int], credentials: Credentials, hello: Hello, wait_s: float) -> tuple[Link, Any]:
-    """One attempt. Returns the link, which the caller must start to read, and the details of the welcome."""
-    link = Link(Pace(hello.timeout_s))
+def dial(
+    endpoint: tuple[str, int], credentials: Credentials, hello: Hello, wait_s: float
+) -> tuple[Link, WorkerInfo | None]:
+    """One attempt. Returns the link, which the caller must start to read, and what a driver is told."""
+    link = Link(Timeouts(hello.timeout_s))
     link.patience_s, link.deadline = wait_s, time.monotonic() + wait_s + WELCOME_S
-    link.send(hello.model_dump())
+    link.send(hello)
     link.attach(*transport.connect(*endpoint, credentials, link.frames()))
     where = f"The worker {hello.name} at {transport.join_address(*endpoint)}"
     try:
         match link.receive():
-            case ("welcome", details):
-                link.patience_s, link.deadline = link.pace.silence_s, float("inf")
-                return link, details
-            case ("busy", str(reason)):
-                raise Busy(f"{where} is busy: {reason}", device=hello.name)
-            case ("refused", str(reason)):
+            case Welcome(info):
+                link.patience_s, link.deadline = link.timeouts.silence_s, float("inf")
+                return link, info
+            case Busy(reason):
+                raise BusyError(f"{where} is busy: {reason}", device=hello.name)
+            case Refused(reason):
                 raise WorkerError(f"{where} refused the job: {reason}", device=hello.name)
         raise WireError("Its answer is not understood. Install the same version of planner on both machines.")
     except BaseException as error:
@@ -56,7 +57,7 @@ def dial(endpoint: tuple[str, int], credentials: Credentials, hello: Hello, wait
 
 def dial_patiently(
     endpoint: tuple[str, int], credentials: Credentials, hello: Hello, wait_s: float, *, explain: bool = True
-) -> tuple[Link, Any]:
+) -> tuple[Link, WorkerInfo | None]:
     """Wait for a worker that is restarting or dropping its last job. To `explain` a failure takes seconds more."""
     started = time.monotonic()
     deadline, give_up_at = started + wait_s, started + _RESTART_S
@@ -65,7 +66,7 @@ def dial_patiently(
         attempt_at = time.monotonic()
         try:
             return dial(endpoint, credentials, hello, max(deadline - attempt_at, _RETRY_S))
-        except Busy:
+        except BusyError:
             if time.monotonic() > min(started + _BUSY_S, deadline):
                 raise
         except LinkDown as error:

@@ -18,7 +18,8 @@ from typing import Any
 
 from planner.protocol import wire
 from planner.protocol.errors import LinkDown, WireError
-from planner.protocol.timeouts import Pace, Stall, start_thread
+from planner.protocol.messages import Fatal
+from planner.protocol.timeouts import Stall, Timeouts, start_thread
 
 logger = logging.getLogger(__name__)
 
@@ -30,9 +31,9 @@ _QUICK_BEATS = 8
 
 
 class Link:
-    def __init__(self, pace: Pace) -> None:
-        self.pace = pace
-        self.patience_s = pace.silence_s
+    def __init__(self, timeouts: Timeouts) -> None:
+        self.timeouts = timeouts
+        self.patience_s = timeouts.silence_s
         """The link closes after so much silence."""
         self.deadline = math.inf
         """It also closes when `time.monotonic()` passes this."""
@@ -64,8 +65,8 @@ class Link:
         self._incoming, self._hang_up = incoming, hang_up
         start_thread("link-watch", self._watch)
 
-    def set_pace(self, pace: Pace) -> None:
-        self.pace = pace
+    def set_timeouts(self, timeouts: Timeouts) -> None:
+        self.timeouts = timeouts
         self._beat_now()
 
     def send(self, value: Any) -> None:
@@ -94,7 +95,7 @@ class Link:
             self.send(last)
         with self._changed:
             self._finishing = True
-            self.deadline = min(self.deadline, time.monotonic() + self.pace.dial_s)
+            self.deadline = min(self.deadline, time.monotonic() + self.timeouts.dial_s)
             self._changed.notify()
 
     def close(self, reason: str = "the connection was closed") -> None:
@@ -127,7 +128,7 @@ class Link:
                 if self.closed.is_set() or (self._finishing and message is None):
                     return None
                 if now >= self._beat_due:
-                    self._beat_due, message = now + self.pace.beat_s, None
+                    self._beat_due, message = now + self.timeouts.beat_s, None
                     break
                 if message is not None:
                     break
@@ -167,11 +168,11 @@ class Link:
     def _size_chunks(self, size: int, now: float) -> None:
         """Ask for larger chunks once two fit in a beat, and for smaller ones when one took several."""
         started_at, count = self._window
-        if now - started_at > self.pace.beat_s:
+        if now - started_at > self.timeouts.beat_s:
             started_at, count = now, 0
         self._window = (started_at, count + size)
         wanted = self._wanted_bytes
-        if self.heard_at is not None and now - self.heard_at > 2 * self.pace.beat_s:
+        if self.heard_at is not None and now - self.heard_at > 2 * self.timeouts.beat_s:
             wanted = max(wanted // 4, MIN_CHUNK_BYTES)
         elif count >= 2 * wanted:
             wanted = min(wanted * 2, MAX_CHUNK_BYTES)
@@ -214,11 +215,11 @@ class Link:
         except Exception as error:
             logger.debug("A message could not be used.", exc_info=True)
             reason = f"a message was refused ({error})"
-            self.finish(("fatal", reason))
+            self.finish(Fatal(reason))
         on_down(reason)
 
     def _watch(self) -> None:
-        while not self.closed.wait(period_s := self.pace.beat_s / 2):
+        while not self.closed.wait(period_s := self.timeouts.beat_s / 2):
             if self.silence.update(self.heard_at, period_s) > self.patience_s:
                 self.close(f"nothing was heard for {self.patience_s:.3g} s")
             elif time.monotonic() > self.deadline:

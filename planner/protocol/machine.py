@@ -1,79 +1,68 @@
-"""The hardware under this process: its name, and how much of it is free. NVML, which fails on Jetsons, is not used."""
+"""The machine under this process: its name, and how much of it is free."""
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
-import gc
 import hashlib
 import math
 import os
 import platform
 import re
 import socket
-import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import psutil
-import torch
-
-from planner.errors import ConfigError
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_HBLKHD, _UORDBLKS = 4, 7
 
 
-def choose_device(text: str | None) -> torch.device:
-    """By default the first GPU, if there is one."""
-    if text is None:
-        return torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-    if text == "cpu":
-        return torch.device("cpu")
-    match = re.fullmatch(r"cuda(?::(\d{1,3}))?", text)
-    if not match:
-        raise ConfigError(f"{text!r} is not a device. Write cpu or cuda:N.")
-    index, count = int(match[1] or 0), torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if index >= count:
-        remedy = "Count from cuda:0." if count else "Use cpu, or install a CUDA build of torch that suits the driver."
-        raise ConfigError(f"There is no {text}: torch {torch.__version__} sees {count} GPUs on this machine. {remedy}")
-    return torch.device("cuda", index)
-
-
-def describe(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
+def processor() -> str:
+    """The model of the board, or else of its processor."""
     match = re.search(r"^model name\s*:\s*(.+)$", _text(Path("/proc/cpuinfo")), re.MULTILINE)
     board = _text(Path("/proc/device-tree/model")).strip("\0")
     return board or (match[1] if match else platform.processor() or platform.machine())
 
 
+def local_name(*parts: str) -> str:
+    """A name that is equal for equal `parts` under one running kernel, and gives nothing of them away."""
+    # Not /etc/machine-id, which is the same on boards that were flashed from one image.
+    boot = _text(Path("/proc/sys/kernel/random/boot_id")) or socket.gethostname()
+    return hashlib.sha256("\0".join([boot, *parts]).encode()).hexdigest()[:12]
+
+
 def machine_id() -> str:
+    """A name that is equal for processes that share a running kernel and its network interfaces."""
     try:
-        network = os.readlink("/proc/self/ns/net")
+        return local_name(os.readlink("/proc/self/ns/net"))
     except OSError:
-        network = ""
-    return _digest(_boot_id(), network)
+        return local_name("")
 
 
-def memory_pool(device: torch.device) -> str:
-    if device.type == "cuda" and not _shares_host_memory(device):
-        # Old versions of torch give no UUID, and an index means something only with the list of visible devices.
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-        physical = visible[device.index].strip() if visible[0] else str(device.index)
-        return "gpu-" + _digest(_boot_id(), str(getattr(torch.cuda.get_device_properties(device), "uuid", physical)))
-    return "ram-" + _digest(_boot_id())
+def free_memory_bytes() -> int:
+    """What this process could still allocate, within the limits of its cgroups."""
+    return min([psutil.virtual_memory().available, *_cgroup_room_bytes()])
 
 
-def free_memory_bytes(device: torch.device) -> int:
-    """What this process could still allocate, counting what torch holds in its cache."""
-    host_bytes = min([psutil.virtual_memory().available, *_cgroup_room_bytes()])
-    if device.type != "cuda":
-        return host_bytes
-    cached_bytes = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    # On a Jetson, CUDA counts the page cache as used, though the kernel gives it up on demand.
-    return cached_bytes + (host_bytes if _shares_host_memory(device) else torch.cuda.mem_get_info(device)[0])
+class _Mallinfo(ctypes.Structure):
+    _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+
+_MALLINFO: Any = getattr(ctypes.CDLL(None), "mallinfo2", None) if os.name == "posix" else None
+if _MALLINFO:
+    _MALLINFO.restype = _Mallinfo
+
+
+def heap_bytes() -> int:
+    """What this process has allocated. Where glibc cannot tell, the resident size stands in, slack included."""
+    if _MALLINFO is None:
+        return psutil.Process().memory_info().rss
+    counts = _MALLINFO().counts
+    return counts[_UORDBLKS] + counts[_HBLKHD]
 
 
 def usable_cores() -> int:
@@ -90,41 +79,10 @@ def cpu_share() -> float:
 
 
 def keep_freed_memory() -> None:
-    """glibc gives large blocks back to the system at once, and every step would pay a page fault for each 4 KiB."""
+    """Stop glibc from giving large blocks back at once, for which every step would pay a page fault for each 4 KiB."""
     if platform.libc_ver()[0] == "glibc":
         for setting, value in ((_M_MMAP_THRESHOLD, 2**25), (_M_TRIM_THRESHOLD, 2**31 - 1)):
             ctypes.CDLL(None).mallopt(setting, value)
-
-
-def release_memory() -> None:
-    """Give back to the system what a finished job left in the allocators."""
-    gc.collect()
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
-    if sys.platform == "linux":
-        with contextlib.suppress(AttributeError):  # Only glibc has it.
-            ctypes.CDLL(None).malloc_trim(0)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    phrases = ("out of memory", "can't allocate memory", "not enough memory", "_alloc_failed", "bad_alloc")
-    seen: list[BaseException] = []
-    cause: BaseException | None = error
-    while cause is not None and cause not in seen:
-        if isinstance(cause, MemoryError) or any(phrase in str(cause).lower() for phrase in phrases):
-            return True
-        seen.append(cause)
-        cause = cause.__cause__
-    return False
-
-
-def _shares_host_memory(device: torch.device) -> bool:
-    return bool(getattr(torch.cuda.get_device_properties(device), "is_integrated", False))
-
-
-def _boot_id() -> str:
-    # Not /etc/machine-id, which is the same on boards that were flashed from one image.
-    return _text(Path("/proc/sys/kernel/random/boot_id")) or socket.gethostname()
 
 
 def _cpu_quotas() -> Iterator[float]:
@@ -163,7 +121,3 @@ def _text(path: Path) -> str:
         return path.read_text(errors="replace").strip()
     except OSError:
         return ""
-
-
-def _digest(*parts: str) -> str:
-    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:12]

@@ -1,42 +1,60 @@
-"""What is said first on a link. Later messages are tuples that start with a word.
-
-driver to worker   ("request", id or None, kind, body)   ("abort", id, epoch)   ("close",)
-worker to driver   ("reply", id, value)   ("error", kind, type, out of memory, traceback)   ("link down", peer, reason)
-worker to worker   ("data", epoch, tag, time sent, value)   ("direct", layouts, such a message without them)
-anyone             ("fatal", reason)
-
-A greeting is answered with ("welcome", details), ("busy", reason) or ("refused", reason).
-"""
+"""What is said on a link: one frozen class for each message. Those that a job acts on are in `commands`."""
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
+from typing_extensions import dataclass_transform
 
 from planner.spec.files import Record
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 JOB_MODULE = "planner.worker.job"
 
+Endpoint = tuple[str, int]
 
-class Hello(Record):
-    protocol: int = PROTOCOL_VERSION
-    role: Literal["driver", "peer", "visitor"]
-    """A visitor only asks whether a job would be accepted."""
-    job: str = ""
-    name: str = ""
-    """Of the device that the caller means to reach."""
-    caller: str = ""
-    timeout_s: Annotated[float, Field(gt=0)] = 20.0
-    retired: tuple[str, ...] = ()
-    """Jobs that the caller has given up, which a worker behind a cut link may not know yet."""
-    device: str | None = None
-    threads: Annotated[int, Field(gt=0, le=4096)] | None = None
-    job_module: str = JOB_MODULE
+
+@dataclass_transform(frozen_default=True)
+class Message:
+    """Makes each subclass a frozen dataclass that can travel. Its fields are checked against their types on arrival."""
+
+    __pydantic_config__: ClassVar[ConfigDict] = ConfigDict(arbitrary_types_allowed=True)
+    _classes: ClassVar[dict[str, type[Message]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        assert cls.__name__ not in Message._classes, "a message is known by the name of its class"
+        Message._classes[cls.__name__] = dataclasses.dataclass(frozen=True)(cls)
+
+    def to_list(self) -> list[Any]:
+        """The name of the class, and the values of the fields."""
+        return [type(self).__name__, *vars(self).values()]
+
+    @staticmethod
+    def from_list(items: Sequence[Any]) -> Message:
+        """Make the message that gave `items`. Raises ValueError if there is none."""
+        name, *values = items
+        if name not in Message._classes:
+            raise ValueError(f"{name!r:.40} is not a message")
+        names, adapter = _fields(name)
+        try:
+            return adapter.validate_python(dict(zip(names, values, strict=True)))
+        except ValidationError as error:
+            raise ValueError(f"the `{error.errors()[0]['loc'][0]}` of a {name} is not valid") from None
+
+
+@functools.cache
+def _fields(name: str) -> tuple[list[str], TypeAdapter[Message]]:
+    cls: Any = Message._classes[name]
+    return [field.name for field in dataclasses.fields(cls)], TypeAdapter(cls)
 
 
 class WorkerInfo(Record):
+    """What a worker tells of itself."""
+
     name: str
     device: str
     """`cpu` or `cuda:N`."""
@@ -61,3 +79,179 @@ class WorkerInfo(Record):
     pid: int
     wall_clock_s: float
     local: bool
+
+
+class Hello(Message):
+    """Opens every link. It is answered with `Welcome`, `Busy` or `Refused`."""
+
+    role: Literal["driver", "peer", "visitor"]
+    """A visitor only asks whether a job would be accepted."""
+    protocol: int = PROTOCOL_VERSION
+    job: str = ""
+    name: str = ""
+    """Of the device that the caller means to reach."""
+    caller: str = ""
+    timeout_s: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 20.0
+    retired: tuple[str, ...] = ()
+    """Jobs that the caller has given up, which a worker behind a cut link may not know yet."""
+    device: str | None = None
+    threads: Annotated[int, Field(gt=0, le=4096)] | None = None
+    job_module: str = JOB_MODULE
+
+
+class Welcome(Message):
+    """Accepts a caller. A driver is told about the worker."""
+
+    info: WorkerInfo | None = None
+
+
+class Busy(Message):
+    """Turns a driver away, since the worker serves another."""
+
+    reason: str
+
+
+class Refused(Message):
+    """Turns a caller away for good."""
+
+    reason: str
+
+
+class Fatal(Message):
+    """Says why its sender is about to end the link."""
+
+    reason: str
+
+
+# From a driver to a worker
+
+
+class Request(Message):
+    """Asks for `body` to be carried out, after all earlier requests. One with a number gets a `Reply`."""
+
+    number: int | None
+    body: Message
+
+
+class Abort(Message):
+    """Drops the requests that have not run, and all mail from before `epoch`."""
+
+    number: int
+    epoch: int
+
+
+class Close(Message):
+    """Ends the job."""
+
+
+class DialPeers(Message):
+    """Asks a worker to call these others. The reply says for each whether it answered."""
+
+    endpoints: dict[str, Endpoint]
+
+
+class UsePeers(Message):
+    """Tells a worker which of its links work at both ends."""
+
+    names: list[str]
+
+
+class HostMeetings(Message):
+    """Asks a worker to open a `torch.distributed` store for each of these peers."""
+
+    endpoints: dict[str, Endpoint]
+
+
+class JoinMeetings(Message):
+    """Asks a worker to form a group with each of these peers, from a backend and a store's address."""
+
+    meetings: dict[str, tuple[str, Any]]
+
+
+class UseDirect(Message):
+    """Tells a worker to which peers its large tensors go over `torch.distributed` from now on."""
+
+    names: list[str]
+
+
+class Echo(Message):
+    """Carries a load, and asks for one back, to time the link with the driver. No size ends the measurement."""
+
+    load: Any
+    reply_bytes: int | None
+
+
+class ProbePeer(Message):
+    """Asks a worker to time its link to `target`, which is given `AnswerProbe`."""
+
+    target: str
+
+
+class AnswerProbe(Message):
+    """Asks a worker to answer the loads that `source` sends."""
+
+    source: str
+
+
+# From a worker to its driver
+
+
+class Reply(Message):
+    """Gives the result of a request."""
+
+    number: int
+    value: Any
+
+
+class Raised(Message):
+    """Tells of an exception in a request. The worker then drops all requests until an `Abort`."""
+
+    error_type: str
+    out_of_memory: bool
+    traceback: str
+
+
+class PeerLost(Message):
+    """Tells that a worker's link to another has ended."""
+
+    peer: str
+    reason: str
+
+
+# Between workers
+
+
+class Mail(Message):
+    """Carries a value, for which the receiver asks by sender and tag."""
+
+    epoch: int
+    tag: Any
+    sent_at: float
+    value: Any
+
+
+class DirectMail(Message):
+    """Carries mail without its large tensors, whose bytes follow over `torch.distributed`."""
+
+    layouts: dict[int, Any]
+    mail: Mail
+
+
+class CutTag(Message):
+    """Marks what crosses a cut: a micro-batch's activations, or on the way back their gradients."""
+
+    call: int
+    microbatch: int
+    backward: bool
+
+
+class SumTag(Message):
+    """Marks one part of a bucket of gradients that is being summed."""
+
+    call: int
+    bucket: int
+    part: int
+
+
+class ProbeTag(Message):
+    """Marks a load that times a link."""

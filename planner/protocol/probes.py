@@ -6,16 +6,12 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any
 
 import torch
-
-from planner.worker.peers import Peers
 
 Exchange = Callable[[int], float]
 """Moves so many bytes one way and an empty message the other. Returns the `process_time` of the other end."""
 
-_TAG = ("net.probe",)
 _FIRST_BYTES, _ENOUGH_BYTES, _MOST_BYTES = 2**14, 2**19, 2**24
 _LONG_ENOUGH_S = 0.012
 _TOO_LONG_S = 0.3
@@ -103,38 +99,3 @@ class Loads:
 
     def __call__(self, size: int) -> torch.Tensor:
         return self._buffer[:size]
-
-
-def probe_peer(peers: Peers, target: str) -> dict[str, float]:
-    """Measure the way to `target`, which runs `answer_peer` meanwhile."""
-    loads = Loads()
-
-    def exchange(size: int) -> float:
-        peers.send(target, _TAG, loads(size))
-        return float(peers.receive(target, _TAG))
-
-    figures = measure(exchange)
-    peers.send(target, _TAG, None)
-    peers.take_transfers()
-    return figures
-
-
-def answer_peer(peers: Peers, source: str) -> None:
-    while peers.receive(source, _TAG) is not None:
-        peers.send(source, _TAG, time.process_time())
-    peers.take_transfers()
-
-
-class Echo:
-    """The worker's side of an exchange with the driver."""
-
-    def __init__(self) -> None:
-        self._loads: Loads | None = None
-
-    def __call__(self, body: dict[str, Any] | None) -> tuple[float, torch.Tensor] | None:
-        """A body of None ends the measurement."""
-        if body is None:
-            self._loads = None
-            return None
-        self._loads = self._loads or Loads()
-        return time.process_time(), self._loads(body["reply_bytes"])

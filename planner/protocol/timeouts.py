@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Pace:
+class Timeouts:
     """The parts of the time within which a fault must be named.
 
     A cut link or a wedged worker also stalls all the others. They are given less time, so that the more exact finding

@@ -2,8 +2,7 @@
 
     message = prefix (magic, size of the tree, size of the data) | tree | data
 
-The tree is JSON. None, booleans, strings and ordinary numbers stand for themselves, and every other value is an array
-that starts with a tag. The data is the memory of each tensor and byte string, in the order of the tree.
+The tree is tagged JSON. The data is the memory of each tensor and byte string, in the order of the tree.
 """
 
 from __future__ import annotations
@@ -12,25 +11,27 @@ import ctypes
 import io
 import json
 import math
+import operator
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any
 
 import torch
 
+from planner.errors import ConfigError
+from planner.program import tagged
 from planner.protocol.errors import WireError
+from planner.protocol.messages import Message
+from planner.spec.files import Record
 from planner.spec.units import format_bytes
 
 MAX_TREE_BYTES = 64 * 2**20
 MAX_TENSOR_BYTES = 32 * 2**30
 MAX_MESSAGE_BYTES = 128 * 2**30
-MAX_DEPTH = 100
 MAX_DIMENSIONS = 64
 
-_MAGIC = b"PLW1"
+_MAGIC = b"PLW2"
 _PREFIX = struct.Struct("<4sIQ")
-_PLAIN = frozenset({type(None), bool, float, str})
-_ATOMS = _PLAIN | {int}
 _MAX_INT = 2**63
 _DTYPE_NAMES = (
     *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
@@ -49,7 +50,20 @@ class Encoded:
         self.dtypes: set[str] = set()
         self._blobs: list[bytes | torch.Tensor] = []
         self._data_bytes = 0
-        tree = json.dumps(self._node(value, 0), separators=(",", ":"), check_circular=False).encode()
+        writers: tagged.Writers = {
+            torch.Tensor: ("tensor", self._tensor),
+            Message: ("message", Message.to_list),
+            Record: ("record", lambda record: record.model_dump(exclude_defaults=True)),
+            torch.dtype: ("dtype", self._dtype),
+            bytes: ("bytes", self._bytes),
+        }
+        try:
+            tree = json.dumps(tagged.encode(value, writers), separators=(",", ":"), check_circular=False).encode()
+        except TypeError as error:
+            raise WireError(
+                f"A {error} cannot be sent to another process. "
+                "Use tensors, numbers, strings, and lists, tuples and dictionaries of those."
+            ) from None
         _check_size("The structure of a message", len(tree), MAX_TREE_BYTES)
         self._head = _PREFIX.pack(_MAGIC, len(tree), self._data_bytes) + tree
 
@@ -59,41 +73,10 @@ class Encoded:
         for blob in self._blobs:
             yield memoryview(blob) if isinstance(blob, bytes) else _memory(blob)
 
-    def _node(self, value: Any, depth: int) -> Any:
-        if type(value) in _PLAIN:
-            return value
-        if isinstance(value, int):
-            # Python refuses to convert very long integers to and from decimal.
-            return int(value) if abs(value) < _MAX_INT else ["int", hex(value)]
-        if depth >= MAX_DEPTH:
-            raise WireError(f"A value is nested more than {MAX_DEPTH} deep, or holds itself. Flatten it.")
-        if isinstance(value, (list, tuple)):
-            plain = _PLAIN.issuperset(map(type, value))
-            items = value if plain else [self._node(item, depth + 1) for item in value]
-            return ["l" if isinstance(value, list) else "t", *items]
-        if isinstance(value, dict):
-            node = ["d"]
-            for key, item in value.items():
-                if not isinstance(key, (str, int)):
-                    raise WireError(f"The dictionary key {key!r} cannot be sent. Use strings or integers as keys.")
-                node += (self._node(key, depth + 1), self._node(item, depth + 1))
-            return node
-        if isinstance(value, torch.Tensor):
-            return self._tensor(value)
-        if isinstance(value, torch.dtype):
-            return ["dtype", self._dtype(value)]
-        if isinstance(value, (bytes, bytearray)):
-            self._reserve(len(value))
-            self._blobs.append(bytes(value))
-            return ["bytes", len(value)]
-        if isinstance(value, complex):
-            return ["complex", float(value.real), float(value.imag)]
-        if isinstance(value, (float, str)):
-            return value
-        raise WireError(
-            f"A value of type {type(value).__qualname__} cannot be sent to another process. "
-            "Use tensors, numbers, strings, and lists, tuples and dictionaries of those."
-        )
+    def _bytes(self, value: bytes) -> int:
+        self._reserve(len(value))
+        self._blobs.append(value)
+        return len(value)
 
     def _dtype(self, dtype: torch.dtype) -> str:
         if dtype not in _NAMES:
@@ -113,7 +96,7 @@ class Encoded:
         if tensor.numel():
             _memory(tensor)
             self._blobs.append(tensor)
-        return ["T", dtype, list(tensor.shape), list(tensor.stride())]
+        return [dtype, list(tensor.shape), list(tensor.stride())]
 
     def _reserve(self, size: int) -> None:
         self._data_bytes += size
@@ -192,51 +175,30 @@ class _Decoder:
         self._fill = fill
         self.data_bytes = data_bytes
 
-    def value(self, node: Any, depth: int) -> Any:
-        if type(node) in _ATOMS:
-            return node
-        if depth > MAX_DEPTH:
-            raise _malformed(f"it is nested more than {MAX_DEPTH} deep")
-        match node:
-            case ["l", *items]:
-                return self._items(items, depth)
-            case ["t", *items]:
-                return tuple(self._items(items, depth))
-            case ["d", *items] if len(items) % 2 == 0:
-                items = self._items(items, depth)
-                if not all(isinstance(key, (str, int)) for key in items[::2]):
-                    raise _malformed("a key is neither a string nor an integer")
-                return dict(zip(items[::2], items[1::2], strict=True))
-            case ["T", str(dtype), list(shape), list(strides)]:
-                return self._tensor(self._dtype(dtype), shape, strides)
-            case ["dtype", str(dtype)]:
-                return self._dtype(dtype)
-            case ["bytes", int(size)] if size >= 0:
-                self._spend(size)
-                return bytes(_read(self._fill, size))
-            case ["complex", float(real), float(imaginary)]:
-                return complex(real, imaginary)
-            case ["int", str(digits)]:
-                return int(digits, 16)
-        raise _malformed("it holds a value of no known type")
+    def value(self, tree: Any) -> Any:
+        # A record arrives as a dict, and is checked and made by the message that holds it.
+        readers = {"tensor": self._tensor, "message": Message.from_list, "record": dict, "dtype": self._dtype}
+        return tagged.decode(tree, readers | {"bytes": self._bytes})  # type: ignore[arg-type]
 
-    def _items(self, nodes: list[Any], depth: int) -> list[Any]:
-        return nodes if _ATOMS.issuperset(map(type, nodes)) else [self.value(node, depth + 1) for node in nodes]
+    def _bytes(self, size: int) -> bytes:
+        self._spend(operator.index(size))
+        return bytes(_read(self._fill, size))
 
     def _dtype(self, name: str) -> torch.dtype:
         if name not in DTYPES:
-            raise WireError(f"torch {torch.__version__} has no dtype {name[:40]!r}. Use another dtype, or upgrade it.")
+            raise WireError(f"torch {torch.__version__} has no dtype {name!r:.40}. Use another dtype, or upgrade it.")
         return DTYPES[name]
 
-    def _tensor(self, dtype: torch.dtype, shape: list[Any], strides: list[Any]) -> torch.Tensor:
-        tensor = allocate(dtype, shape, strides, torch.device("cpu"), self._spend)
+    def _tensor(self, layout: list[Any]) -> torch.Tensor:
+        dtype, shape, strides = layout
+        tensor = allocate(self._dtype(dtype), list(shape), list(strides), torch.device("cpu"), self._spend)
         if tensor.numel():
             self._fill(_memory(tensor))
         return tensor
 
     def _spend(self, size: int) -> None:
         _check_size("A tensor", size, MAX_TENSOR_BYTES)
-        if size > self.data_bytes:
+        if not 0 <= size <= self.data_bytes:
             raise _malformed("it describes more data than it holds")
         self.data_bytes -= size
 
@@ -260,9 +222,11 @@ def decode(fill: Callable[[memoryview], None]) -> Any:
     _check_size("A message", data_bytes, MAX_MESSAGE_BYTES)
     decoder = _Decoder(fill, data_bytes)
     try:
-        value = decoder.value(json.loads(_read(fill, tree_bytes).decode()), 0)
-    except (ValueError, RecursionError):
+        value = decoder.value(json.loads(_read(fill, tree_bytes).decode()))
+    except (json.JSONDecodeError, UnicodeError, RecursionError):
         raise _malformed("its structure cannot be parsed") from None
+    except (ValueError, ConfigError) as error:
+        raise _malformed(str(error).partition(". ")[0]) from None
     except MemoryError:
         size = format_bytes(data_bytes)
         raise WireError(f"Out of memory for a message of {size}. Lower the device's `memory` in the cluster.") from None

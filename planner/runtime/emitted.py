@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 import torch
 
-from planner.driver.calls import Invocation, Ledger, draw_seed
-from planner.driver.command_queue import Commands
+from planner.driver.calls import CallState, PendingCall, call_settings
+from planner.driver.command_queue import CommandQueue
 from planner.driver.driver import Driver
 from planner.driver.session import Session
 from planner.errors import ConfigError, warn
@@ -19,6 +19,7 @@ from planner.program import optimizers
 from planner.program.batch import Batch, Ends
 from planner.program.files import TensorFiles, from_json, save_tensors
 from planner.program.model import Program, Stage
+from planner.protocol.commands import EditGradients, StepOptimizer
 from planner.spec.cluster import Cluster
 from planner.spec.files import Document
 from planner.spec.plan import Plan
@@ -84,12 +85,12 @@ class EmittedJob:
         )
         try:
             self._warn_of_other_torch()
-            self._driver = Driver(Commands(self._session), self.plan)
+            self._driver = Driver(CommandQueue(self._session), self.plan)
             self._driver.load(0, program, constants, lambda key: {"weight": self._weights[key]})
         except BaseException:
             self.close()
             raise
-        self._ledger = Ledger(self._driver)
+        self._calls = CallState()
 
     def _warn_of_other_torch(self) -> None:
         emitted = self._manifest.torch_version
@@ -121,22 +122,20 @@ class EmittedJob:
             )
         work = Batch(program, values, symbols, parts)
         mode: Literal["loss", "outputs"] = "loss" if program.loss else "outputs"
-        return Invocation(
-            self._ledger, 0, self._ends, work, mode=mode, seed=draw_seed(program), trainable=self._manifest.trainable
-        ).outputs()[0]
+        settings = call_settings(0, program, self._manifest.trainable, ())
+        return PendingCall(self._calls, self._driver.apply, self._ends, work, settings, mode).outputs()[0]
 
     def step(self) -> None:
         """An optimizer step, after which there are no gradients."""
-        self._ledger.latest = None
-        self._ledger.weights_version += 1
+        self._calls.values_changed()
         if optimizers.is_separable(optimizers.find_class(self._optimizer)):
-            self._driver.step(self._optimizer, [])
+            self._driver.apply(StepOptimizer(self._optimizer, []))
         else:
             self._step_here()
-        self._driver.edit("drop", (), self._manifest.trainable)
+        self._driver.apply(EditGradients(None, (), list(self._manifest.trainable)))
 
     def _step_here(self) -> None:
-        held = self._driver.placement.holders
+        held = self._driver.layout.holders
         keys = [key for group in self._optimizer["groups"] for key in group["params"]]
         entries = self._driver.placement.read([key for key in keys if key in held], ["weight", "grad"])
         self._unused = {key: self._unused.get(key, self._weights[key]) for key in keys if key not in held}
@@ -145,13 +144,12 @@ class EmittedJob:
         weights = {key: entry["weight"] for key, entry in entries.items()}
         for index, name, value in optimizers.step(self._optimizer, weights | self._unused, self._states):
             (self._optimizer["attributes"] if index is None else self._optimizer["groups"][index])[name] = value
-        self._driver.write({key: {"weight": weight} for key, weight in weights.items()})
+        self._driver.placement.write({key: {"weight": weight} for key, weight in weights.items()})
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model's `state_dict` as safetensors."""
-        placement = self._driver.placement
-        trained = {key: entry["weight"] for key, entry in placement.read(placement.holders, ["weight"]).items()}
-        trained |= self._unused
+        entries = self._driver.placement.read(self._driver.layout.holders, ["weight"])
+        trained = {key: entry["weight"] for key, entry in entries.items()} | self._unused
         state = {
             name: trained[key] if key in trained else self._weights[key]
             for key, names in self._manifest.names.items()

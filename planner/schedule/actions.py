@@ -17,6 +17,9 @@ class Kind(str, Enum):
 
 
 class Action(NamedTuple):
+    """One stage's work on one micro-batch."""
+
+    stage: int
     kind: Kind
     microbatch: int
 

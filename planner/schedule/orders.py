@@ -26,28 +26,26 @@ from numpy.typing import NDArray
 
 from planner.errors import ConfigError
 from planner.schedule.actions import Action, Kind, Mode, Schedule
-from planner.spec.plan import Plan, Stage
+from planner.spec.plan import Plan, PlannedStage
 
 
 def build_schedule(plan: Plan, microbatches: int, mode: Mode) -> Schedule:
     return order_stages(plan.stages, plan.schedule, microbatches, mode)
 
 
-def order_stages(stages: Sequence[Stage], schedule: str, microbatches: int, mode: Mode) -> Schedule:
+def order_stages(stages: Sequence[PlannedStage], schedule: str, microbatches: int, mode: Mode) -> Schedule:
     if microbatches < 1:
         raise ConfigError(f"A schedule cannot have {microbatches} micro-batches. Pass a batch with at least one row.")
     actions: dict[str, list[Action]] = {name: [] for stage in stages for name in stage.devices}
     owners = []
-    forwards = [Action(Kind.FORWARD, index) for index in range(microbatches)]
-    backwards = [Action(Kind.BACKWARD, index) for index in range(microbatches)]
-    for stage, window in zip(stages, windows(stages, schedule, microbatches, mode), strict=True):
+    for at, (stage, window) in enumerate(zip(stages, windows(stages, schedule, microbatches, mode), strict=True)):
         owner = tuple(stage.devices[replica] for replica in deal(shares_of(stage), microbatches))
         owners.append(owner)
         for index in range(microbatches + window):
             if index >= window and mode != "inference":
-                actions[owner[index - window]].append(backwards[index - window])
+                actions[owner[index - window]].append(Action(at, Kind.BACKWARD, index - window))
             if index < microbatches:
-                actions[owner[index]].append(forwards[index])
+                actions[owner[index]].append(Action(at, Kind.FORWARD, index))
         if stage.defer is not None:
             actions |= {name: _deferring(actions[name], stage.defer) for name in stage.devices}
     return Schedule({name: tuple(todo) for name, todo in actions.items()}, tuple(owners))
@@ -59,13 +57,13 @@ def _deferring(todo: list[Action], lag: int) -> list[Action]:
     for action in todo:
         result.append(action)
         if action.kind is Kind.BACKWARD:
-            owed.append(Action(Kind.WEIGHT, action.microbatch))
+            owed.append(action._replace(kind=Kind.WEIGHT))
             if len(owed) > lag:
                 result.append(owed.popleft())
     return [*result, *owed]
 
 
-def windows(stages: Sequence[Stage], schedule: str, microbatches: int, mode: Mode) -> list[int]:
+def windows(stages: Sequence[PlannedStage], schedule: str, microbatches: int, mode: Mode) -> list[int]:
     """How many micro-batches each stage has in flight."""
     if schedule == "gpipe" or mode != "loss":
         return [microbatches] * len(stages)
@@ -78,7 +76,7 @@ def windows(stages: Sequence[Stage], schedule: str, microbatches: int, mode: Mod
     return result[::-1]
 
 
-def shares_of(stage: Stage) -> tuple[float, ...]:
+def shares_of(stage: PlannedStage) -> tuple[float, ...]:
     return stage.shares or (1.0,) * len(stage.devices)
 
 

@@ -12,11 +12,11 @@ _REMEDY = "Build the schedule again from the plan."
 
 def validate(schedule: Schedule) -> None:
     """Raise `ConfigError` unless the schedule runs to its end."""
-    _check_progress(schedule, _check_work(schedule))
+    _check_work(schedule)
+    _check_progress(schedule)
 
 
-def _check_work(schedule: Schedule) -> dict[str, int]:
-    """Return each working device's stage."""
+def _check_work(schedule: Schedule) -> None:
     if len({len(owners) for owners in schedule.owners}) != 1 or not schedule.owners[0]:
         raise ConfigError(f"The stages do not all have the same micro-batches, at least one. {_REMEDY}")
     trains = any(action.kind is Kind.BACKWARD for todo in schedule.actions.values() for action in todo)
@@ -27,47 +27,48 @@ def _check_work(schedule: Schedule) -> dict[str, int]:
             if stage_of.setdefault(name, stage) != stage:
                 raise ConfigError(f"{name} has work in stages {stage_of[name]} and {stage}. {_REMEDY}")
             kinds = (Kind.FORWARD, Kind.BACKWARD) if trains else (Kind.FORWARD,)
-            wanted.setdefault(name, Counter()).update(Action(kind, microbatch) for kind in kinds)
+            wanted.setdefault(name, Counter()).update(Action(stage, kind, microbatch) for kind in kinds)
     for name, work in wanted.items():
         given = Counter(schedule.actions.get(name, ()))
         if any(action.kind is Kind.WEIGHT for action in given):
             backwards, weights = (
-                [action.microbatch for action in schedule.actions[name] if action.kind is kind]
+                [(action.stage, action.microbatch) for action in schedule.actions[name] if action.kind is kind]
                 for kind in (Kind.BACKWARD, Kind.WEIGHT)
             )
             if weights != backwards:
                 raise ConfigError(f"{name} does not add its weights' gradients once each, in order. {_REMEDY}")
-            work.update(Action(Kind.WEIGHT, microbatch) for microbatch in weights)
+            work.update(Action(stage, Kind.WEIGHT, microbatch) for stage, microbatch in weights)
         if missing := work - given:
             raise ConfigError(f"{name} never runs {next(iter(missing))}. {_REMEDY}")
         if extra := given - work:
             raise ConfigError(f"{name} runs {next(iter(extra))} twice, or does not own it. {_REMEDY}")
-    return stage_of
 
 
-def _check_progress(schedule: Schedule, stage_of: dict[str, int]) -> None:
-    last = len(schedule.owners) - 1
-    done: set[tuple[int, Action]] = set()
-    position = dict.fromkeys(stage_of, 0)
-    waiting: dict[tuple[int, Action], str] = {}
-    ready = list(stage_of)
+def _needed(action: Action, last: int) -> Action:
+    stage, kind, microbatch = action
+    if kind is Kind.FORWARD:
+        return Action(stage - 1, kind, microbatch)
+    if kind is Kind.WEIGHT:
+        return Action(stage, Kind.BACKWARD, microbatch)
+    return Action(stage + 1, kind, microbatch) if stage < last else Action(stage, Kind.FORWARD, microbatch)
+
+
+def _check_progress(schedule: Schedule) -> None:
+    done: set[Action] = set()
+    position = dict.fromkeys(schedule.actions, 0)
+    waiting: dict[Action, str] = {}
+    ready = list(position)
     while ready:
         name = ready.pop()
-        stage, todo = stage_of[name], schedule.actions[name]
-        for action in todo[position[name] :]:
-            if action.kind is Kind.FORWARD:
-                needed = (stage - 1, action)
-            elif action.kind is Kind.WEIGHT:
-                needed = (stage, Action(Kind.BACKWARD, action.microbatch))
-            else:
-                needed = (stage + 1, action) if stage < last else (stage, Action(Kind.FORWARD, action.microbatch))
-            if needed[0] >= 0 and needed not in done:
+        for action in schedule.actions[name][position[name] :]:
+            needed = _needed(action, len(schedule.owners) - 1)
+            if needed.stage >= 0 and needed not in done:
                 waiting[needed] = name
                 break
-            done.add((stage, action))
+            done.add(action)
             position[name] += 1
-            if (stage, action) in waiting:
-                ready.append(waiting.pop((stage, action)))
+            if action in waiting:
+                ready.append(waiting.pop(action))
     stuck = [
         f"{name} waits at {schedule.actions[name][index]}"
         for name, index in position.items()

@@ -35,9 +35,6 @@ class PlannedStage(Record):
     """For what the stage sends to the next, and the gradients that come back. It changes the result."""
 
 
-Stage = PlannedStage
-
-
 class StageCost(Record):
     """What a stage is predicted to take. Times are for one micro-batch on its slowest replica."""
 

@@ -9,14 +9,14 @@ import torch
 from planner.protocol.wire import dense
 from planner.spec.compression import BLOCK, Compression, packed_bytes
 
-Message = tuple[dict[str, Any], dict[str, Any]]
+Packed = tuple[dict[str, Any], dict[str, Any]]
 """The values that travel as they are, and the packed ones."""
 
 _MASK_SIZE = 1e4
 """Attention masks add this much or more. Rounding would drown the values beside them, or make them infinite."""
 
 
-def pack(values: dict[str, Any], how: Compression | None, *, gradients: bool) -> Message:
+def pack(values: dict[str, Any], how: Compression | None, *, gradients: bool) -> Packed:
     if how is None:
         return values, {}
     limit = torch.finfo(torch.bfloat16).max if gradients else _MASK_SIZE
@@ -25,7 +25,7 @@ def pack(values: dict[str, Any], how: Compression | None, *, gradients: bool) ->
     return {name: value for name, value in values.items() if name not in packed}, packed
 
 
-def unpack(message: Message, device: torch.device) -> dict[str, Any]:
+def unpack(message: Packed, device: torch.device) -> dict[str, Any]:
     exact, packed = message
     return exact | {name: _unpack(parts, device) for name, parts in packed.items()}
 

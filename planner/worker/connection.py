@@ -19,15 +19,16 @@ from typing import Any
 import torch
 
 from planner.errors import WorkerError
-from planner.protocol import machine, probes, wire
+from planner.protocol import machine, messages, probes, wire
 from planner.protocol.dial import dial
 from planner.protocol.errors import Aborted, LinkDown, WireError
 from planner.protocol.link import Link
-from planner.protocol.messages import Hello, WorkerInfo
-from planner.protocol.process import Settings
+from planner.protocol.messages import Hello, Message, WorkerInfo
+from planner.protocol.process import WorkerSettings
 from planner.protocol.timeouts import Stall, in_thread, start_thread
 from planner.worker import groups
 from planner.worker.context import JobContext
+from planner.worker.devices import open_device
 from planner.worker.direct import Introductions
 from planner.worker.peers import Peers
 
@@ -35,37 +36,40 @@ logger = logging.getLogger(__name__)
 
 DRIVER_PATIENCE = 3
 """In timeouts. The driver is the user's own process, which a debugger or a long call may hold up."""
-_ABORT = "net.abort"
-_CALLING = ("net.dial", "net.host", "net.meet")
+_CALLING = (messages.DialPeers, messages.HostMeetings, messages.JoinMeetings)
 
 
-class Tenant:
-    def __init__(self, settings: Settings, hello: Hello, link: Link) -> None:
+class Connection:
+    """A worker's side of its link to one driver. It answers what concerns the network, and the job the rest."""
+
+    def __init__(self, settings: WorkerSettings, hello: Hello, link: Link) -> None:
         self.hello = hello
         self.link = link
-        self.peers = Peers(hello.name, lambda peer, reason: link.send(("link down", peer, reason)))
+        self.peers = Peers(hello.name, lambda peer, reason: link.send(messages.PeerLost(peer, reason)))
         self.ended_at: float | None = None
         self.damaged = False
         """Whether this process is unfit for another job."""
         self._settings = settings
         self._changed = threading.Condition()
-        self._requests: deque[tuple[int | None, str, Any]] = deque()
-        self._running: str | None = None
+        self._requests: deque[messages.Request | messages.Abort] = deque()
+        self._running: Message | None = None
         self._halted = False
         """After an error, later requests would build on a state that they do not expect."""
         self._ticks = 0
         self._progress = 0
         self._job: Any = None
-        self._echo = probes.Echo()
+        self.device = open_device("cpu")
+        self._loads: probes.Loads | None = None
 
     def run(self) -> None:
         """Serve requests on the calling thread until the job ends."""
         try:
             self._context = self._prepare()
-            self._introductions = Introductions(self._context.device, self.link.pace.silence_s)
-            self.link.send(("welcome", self._info().model_dump()))
+            self._job = importlib.import_module(self.hello.job_module).Job(self._context)
+            self._introductions = Introductions(self.device.torch, self.link.timeouts.silence_s)
+            self.link.send(messages.Welcome(self._info()))
         except Exception as error:
-            self.link.finish(("refused", str(error)))
+            self.link.finish(messages.Refused(str(error)))
             self.end(f"it was refused ({error})")
             return
         # A local worker dies with its driver, so it can wait for as long as that lives.
@@ -90,9 +94,8 @@ class Tenant:
 
     def _prepare(self) -> JobContext:
         settings = self._settings
-        device = machine.choose_device(self.hello.device or settings.device)
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
+        self.device = device = open_device(self.hello.device or settings.device)
+        device.activate()
         torch.set_num_threads(self.hello.threads or settings.threads or machine.usable_cores())
         cache_dir = Path(settings.cache_dir) if settings.cache_dir else None
         return JobContext(
@@ -100,20 +103,20 @@ class Tenant:
         )
 
     def _info(self) -> WorkerInfo:
-        device = self._context.device
+        device = self.device
         return WorkerInfo(
             name=self.hello.name,
-            device=str(device),
-            device_type=device.type,
-            description=machine.describe(device),
+            device=str(device.torch),
+            device_type=device.torch.type,
+            description=device.description(),
             threads=torch.get_num_threads(),
             cpu_share=machine.cpu_share(),
             torch_version=str(torch.__version__),
             python_version=platform.python_version(),
             hostname=socket.gethostname(),
             machine_id=machine.machine_id(),
-            memory_pool=machine.memory_pool(device),
-            free_memory_bytes=machine.free_memory_bytes(device),
+            memory_pool=device.memory_pool(),
+            free_memory_bytes=device.free_bytes(),
             dtypes=tuple(wire.DTYPES),
             backends=groups.backends(),
             allowed_imports=self._settings.allowed_imports,
@@ -124,19 +127,19 @@ class Tenant:
 
     def _hear(self, message: Any) -> None:
         match message:
-            case ("request", int() | None as number, str(kind), body):
+            case messages.Request():
                 with self._changed:
-                    self._requests.append((number, kind, body))
+                    self._requests.append(message)
                     self._changed.notify()
-            case ("abort", int(number), int(epoch)):
+            case messages.Abort(_, epoch):
                 with self._changed:
                     self._requests.clear()
                     self.peers.abort(epoch)
-                    self._requests.append((number, _ABORT, None))
+                    self._requests.append(message)
                     self._changed.notify()
-            case ("close",):
+            case messages.Close():
                 self.end("the driver closed it")
-            case ("fatal", str(reason)):
+            case messages.Fatal(reason):
                 self.end(reason)
             case _:
                 raise WireError("It is not one that a driver sends.")
@@ -146,61 +149,58 @@ class Tenant:
             self._changed.wait_for(lambda: self._requests or self.ended_at is not None)
             if self.ended_at is not None:
                 return False
-            number, kind, body = self._requests.popleft()
-            if kind == _ABORT:
+            request = self._requests.popleft()
+            if isinstance(request, messages.Abort):
                 self._halted = False
-                self.link.send(("reply", number, None))
+                self.link.send(messages.Reply(request.number, None))
                 return True
             if self._halted:
                 return True
             self.peers.resume()
-            self._running = kind
+            self._running = request.body
             self._ticks += 1
         try:
-            value = self._handle(kind, body)
-            if number is not None:
-                self.link.send(("reply", number, value))
+            value = self._handle(request.body)
+            if request.number is not None:
+                self.link.send(messages.Reply(request.number, value))
         except (Exception, SystemExit) as error:
             self._halted = True
             # What follows from an abort or a lost link is no cause; the driver hears of those by other means.
             if not self.peers.interrupted:
                 text = traceback.format_exc()
-                self.link.send(("error", kind, type(error).__name__, machine.is_out_of_memory(error), text))
+                self.link.send(messages.Raised(type(error).__name__, self.device.is_out_of_memory(error), text))
         finally:
             self._running = None
         return True
 
-    def _handle(self, kind: str, body: Any) -> Any:
-        if not kind.startswith("net."):
-            if self._job is None:
-                self._job = importlib.import_module(self.hello.job_module).Job(self._context)
-            return self._job.handle(kind, body)
-        match kind:
-            case "net.dial":
-                attempts = {name: in_thread("dial", self._dial, name, endpoint) for name, endpoint in body.items()}
+    def _handle(self, body: Message) -> Any:
+        match body:
+            case messages.DialPeers(endpoints):
+                attempts = {name: in_thread("dial", self._dial, name, at) for name, at in endpoints.items()}
                 return {name: attempt.result() for name, attempt in attempts.items()}
-            case "net.start":
-                return self.peers.start(body)
-            case "net.host":
-                return self._introductions.host(body)
-            case "net.meet":
-                return self._introductions.meet(body)
-            case "net.switch":
-                return self.peers.switch(self._introductions.take(body))
-            case "net.echo":
-                return self._echo(body)
-            case "net.probe":
-                return probes.probe_peer(self.peers, body)
-            case "net.answer":
-                return probes.answer_peer(self.peers, body)
-        raise WireError(f"The request {kind!r} is unknown. Install the same version of planner on every machine.")
+            case messages.UsePeers(names):
+                return self.peers.start(names)
+            case messages.HostMeetings(endpoints):
+                return self._introductions.host(endpoints)
+            case messages.JoinMeetings(meetings):
+                return self._introductions.meet(meetings)
+            case messages.UseDirect(names):
+                return self.peers.switch(self._introductions.take(names))
+            case messages.Echo(_, size):
+                self._loads = None if size is None else self._loads or probes.Loads()
+                return self._loads and (time.process_time(), self._loads(size or 0))
+            case messages.ProbePeer(target):
+                return self.peers.probe(target)
+            case messages.AnswerProbe(source):
+                return self.peers.answer_probe(source)
+        return self._job.handle(body)
 
     def _dial(self, name: str, endpoint: tuple[str, int]) -> bool:
         hello = Hello(
             role="peer", job=self.hello.job, name=name, caller=self.hello.name, timeout_s=self.hello.timeout_s
         )
         try:
-            link, _ = dial(endpoint, self._settings.credentials, hello, self.link.pace.dial_s)
+            link, _ = dial(endpoint, self._settings.credentials, hello, self.link.timeouts.dial_s)
         except (LinkDown, WorkerError) as error:
             logger.debug("Cannot call %s: %s", name, error)
             return False
@@ -214,13 +214,10 @@ class Tenant:
 
     def _close_job(self) -> None:
         job, self._job = self._job, None
-        self._echo(None)
+        self._loads = None
         try:
-            if job is not None:
-                job.close()
-            if self._context.device.type == "cuda":
-                # After a failed kernel every CUDA call fails, until the process ends.
-                torch.cuda.synchronize(self._context.device)
+            job.close()
+            self.device.wait()  # After a failed kernel every CUDA call fails, until the process ends.
         except Exception:
             logger.exception("The job could not be closed.")
             self.damaged = True
@@ -234,16 +231,16 @@ class Tenant:
         waiting = self.peers.waiting_for
         return {
             "progress": self._progress,
-            "running": self._running,
+            "running": self._running and type(self._running).__name__,
             "waiting": waiting and [waiting[0], repr(waiting[1])],
         }
 
     def _watch(self, clock: _ThreadClock, compute_thread: int) -> None:
         """Count progress, and end the job if a request neither makes any nor waits for a peer."""
-        pace, stall, counters = self.link.pace, Stall(), None
+        timeouts, stall, counters = self.link.timeouts, Stall(), None
         while self.ended_at is None:
             wall_s, thread_s, process_s = time.monotonic(), clock.seconds(), time.process_time()
-            time.sleep(pace.beat_s)
+            time.sleep(timeouts.beat_s)
             wall_s = time.monotonic() - wall_s
             # Beats use a little processor time, so other threads count only when they use much.
             computing = clock.seconds() - thread_s > 0.005 * wall_s or time.process_time() - process_s > 0.15 * wall_s
@@ -251,22 +248,19 @@ class Tenant:
             counters = (self._ticks, self.peers.bytes_moved, self.link.bytes_sent, self.link.bytes_received)
             running = self._running
             # Calling peers has a deadline of its own.
-            if counters != before or running in _CALLING or (running and (computing or self._gpu_is_busy())):
+            if (
+                counters != before
+                or isinstance(running, _CALLING)
+                or (running and (computing or self.device.is_busy()))
+            ):
                 self._progress += 1
             excused = running is None or self.peers.waiting_for is not None
-            if stall.update(object() if excused else self._progress, pace.beat_s) > pace.wedge_s:
+            if stall.update(object() if excused else self._progress, timeouts.beat_s) > timeouts.wedge_s:
                 stack = "".join(traceback.format_stack(sys._current_frames()[compute_thread], limit=6))
-                reason = f"it made no progress in {running!r} for {stall.seconds:.3g} s"
-                self.link.finish(("fatal", f"{reason}, at\n{stack}"))
+                reason = f"it made no progress in {type(running).__name__} for {stall.seconds:.3g} s"
+                self.link.finish(messages.Fatal(f"{reason}, at\n{stack}"))
                 self.damaged = True
                 self.end(reason)
-
-    def _gpu_is_busy(self) -> bool:
-        """Where waiting for the GPU sleeps, as on a Jetson, the processor time shows nothing."""
-        try:
-            return self._context.device.type == "cuda" and not torch.cuda.default_stream(self._context.device).query()
-        except RuntimeError:
-            return False
 
 
 class _ThreadClock:

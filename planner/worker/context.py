@@ -6,9 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
-from planner.protocol import machine
+from planner.worker.devices import Device
 from planner.worker.peers import Peers
 
 
@@ -19,7 +17,7 @@ def is_allowed(module_name: str, packages: Sequence[str] | None) -> bool:
 @dataclass(frozen=True)
 class JobContext:
     name: str
-    device: torch.device
+    device: Device
     peers: Peers
     tick: Callable[[], None]
     """Call it on progress. It raises Aborted once the job is over, but never for a mere abort."""
@@ -29,6 +27,3 @@ class JobContext:
 
     def may_import(self, module_name: str) -> bool:
         return is_allowed(module_name, self.allowed_imports)
-
-    def free_memory_bytes(self) -> int:
-        return machine.free_memory_bytes(self.device)

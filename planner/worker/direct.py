@@ -11,6 +11,7 @@ import queue
 import threading
 from collections.abc import Callable, Iterable
 from concurrent import futures
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ import torch
 from planner.program.nested import map_tensors
 from planner.protocol import wire
 from planner.protocol.link import Link
+from planner.protocol.messages import DirectMail, Mail
 from planner.protocol.timeouts import in_thread, start_thread
 from planner.worker import groups
 
@@ -33,7 +35,7 @@ class Direct:
         self._device = outward.device
         self._order = threading.Lock()
         self._outgoing: queue.SimpleQueue[list[torch.Tensor] | None] = queue.SimpleQueue()
-        self._incoming: queue.SimpleQueue[tuple[Any, Any] | None] = queue.SimpleQueue()
+        self._incoming: queue.SimpleQueue[DirectMail | None] = queue.SimpleQueue()
 
     def start(self, deliver: Callable[[Any], None], lose: Callable[[str], None]) -> None:
         """From here on the threads own the lanes, which close when they end."""
@@ -42,7 +44,7 @@ class Direct:
         start_thread("direct-send", _guarded, lose, self._send_all, outward)
         start_thread("direct-receive", _guarded, lose, self._receive_all, inward, deliver)
 
-    def send(self, link: Link, message: Any) -> None:
+    def send(self, link: Link, mail: Mail) -> None:
         large: dict[int, torch.Tensor] = {}
         places = itertools.count()
 
@@ -53,15 +55,15 @@ class Direct:
             large[place] = wire.dense(tensor).to(self._device)
             return tensor.new_empty(0)
 
-        rest = map_tensors(set_aside, message)
+        rest = replace(mail, value=map_tensors(set_aside, mail.value))
         layouts = {place: (tensor.dtype, list(tensor.shape), list(tensor.stride())) for place, tensor in large.items()}
         with self._order:
-            link.send(("direct", layouts, rest))
+            link.send(DirectMail(layouts, rest))
             if large:
                 self._outgoing.put(list(large.values()))
 
-    def expect(self, layouts: Any, rest: Any) -> None:
-        self._incoming.put((layouts, rest))
+    def expect(self, announced: DirectMail) -> None:
+        self._incoming.put(announced)
 
     def close(self) -> None:
         self._outgoing.put(None)
@@ -74,17 +76,18 @@ class Direct:
 
     def _receive_all(self, lane: groups.Lane, deliver: Callable[[Any], None]) -> None:
         while (announced := self._incoming.get()) is not None:
-            deliver(self._receive(lane, *announced))
+            deliver(self._receive(lane, announced))
 
-    def _receive(self, lane: groups.Lane, layouts: Any, rest: Any) -> Any:
+    def _receive(self, lane: groups.Lane, announced: DirectMail) -> Mail:
         large = {
             place: wire.allocate(dtype, shape, strides, lane.device)
-            for place, (dtype, shape, strides) in layouts.items()
+            for place, (dtype, shape, strides) in announced.layouts.items()
         }
         for tensor in large.values():
             self._move(lane, tensor)
         places = itertools.count()
-        return map_tensors(lambda tensor: large.get(next(places), tensor), rest)
+        value = map_tensors(lambda tensor: large.get(next(places), tensor), announced.mail.value)
+        return replace(announced.mail, value=value)
 
     def _move(self, lane: groups.Lane, tensor: torch.Tensor) -> None:
         for chunk in tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).split(_CHUNK_BYTES):

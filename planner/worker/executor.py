@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
 import torch
 
 from planner.program.interpret import Draws, failed_node
 from planner.program.weight_gradients import WeightGradients
+from planner.protocol.commands import DeviceProgram, Neighbour
+from planner.protocol.messages import CutTag
+from planner.schedule.actions import Action, Kind
 from planner.worker import compression
 from planner.worker.context import JobContext
 from planner.worker.measuring.meter import Meter
@@ -18,91 +18,87 @@ from planner.worker.store import Store
 
 
 class Execution:
-    """`order` names the call, this worker's neighbours for each micro-batch, and what the driver wants back."""
+    """One call on this worker, from its `DeviceProgram` until its gradients are pending."""
 
     def __init__(
-        self, order: Mapping[str, Any], loaded: LoadedStage, store: Store, context: JobContext, meter: Meter
+        self, program: DeviceProgram, loaded: LoadedStage, store: Store, context: JobContext, meter: Meter
     ) -> None:
-        self._order, self._loaded, self._context, self._meter = order, loaded, context, meter
-        self._stage, self._store = loaded.stage, store
+        self._program, self._loaded, self._context, self._meter = program, loaded, context, meter
+        self._stage, self._store, call = loaded.stage, store, program.call
         weights = {name: store.weights[key] for name, key in loaded.stage.weights.items()}
-        self._weights = loaded.with_buffers_copied(weights) if order["repeat"] else weights
+        self._weights = loaded.with_buffers_copied(weights) if call.repeat else weights
         for name, key in loaded.stage.weights.items():
-            if key in order["buffers"]:
-                self._weights[name] = order["buffers"][key].to(context.device)
+            if key in call.buffers:
+                self._weights[name] = context.device.put(call.buffers[key])
         self._before = {name: self._weights[name].clone() for name in loaded.stage.once}
         self._activations: dict[int, Activation] = {}
-        self._forwards_left = self._backwards_left = order["backwards"]
+        self._forwards_left = self._backwards_left = program.microbatches
         self._results: dict[int, Values] = {}
         self._input_gradients: dict[int, Values] = {}
-        self._backlog = backlog = WeightGradients(loaded.separable, defers=order["defers"])
-        self._reducer = Reducer(order, store.weights, backlog, context.peers) if order["buckets"] else None
+        self._weight_gradients = gradients = WeightGradients(loaded.separable, defers=program.defers)
+        self._reducer = Reducer(program, store.weights, gradients, context.peers) if program.buckets else None
 
-    def act(self, kind: str, microbatch: int, values: Values) -> None:
-        """`values` come from the driver: a forward's feeds, or the gradients of a backward's results."""
+    def act(self, action: Action, values: Values) -> None:
+        """Run one action. An exception is given the place where it happened."""
+        run = {Kind.FORWARD: self._forward, Kind.BACKWARD: self._backward, Kind.WEIGHT: self._weight}[action.kind]
         try:
-            {"forward": self._forward, "backward": self._backward, "weight": self._weight}[kind](microbatch, values)
+            run(action.microbatch, values)
         except Exception as error:
             node = failed_node(error)
             where = f"{node.op} of module {node.module or '(the model)'}, " if node else ""
             if error.args and isinstance(error.args[0], str):
-                place = f"in {where}stage {self._order['stage']}, the {kind} of micro-batch {microbatch}"
+                place = f"in {where}stage {action.stage}, the {action.kind.value} of micro-batch {action.microbatch}"
                 error.args = (f"{error.args[0]} [{place}]", *error.args[1:])
             raise
-        self._context.tick()
 
     def _forward(self, microbatch: int, feeds: Values) -> None:
-        order = self._order
-        received = self._receive("before", "forward", microbatch)
+        program, tag = self._program, CutTag(self._program.number, microbatch, backward=False)
+        inputs = feeds | self._receive(program.before, tag)
         with self._meter.timing("forward", microbatch):
             weights = self._weights | {name: value.clone() for name, value in self._before.items() if microbatch}
-            draws = Draws(order["seed"], microbatch)
-            backlog = self._backlog if order["train"] and (order["defers"] or order["backwards"] > 1) else None
+            draws, train = Draws(program.call.seed, microbatch), program.train
+            apart = self._weight_gradients if train and (program.defers or program.microbatches > 1) else None
             try:
                 outputs, activation = self._loaded.forward(
-                    feeds | received,
-                    weights,
-                    draws,
-                    train=order["train"],
-                    recompute=order["recompute"],
-                    backlog=backlog,
+                    inputs, weights, draws, train=train, recompute=program.recompute, weight_gradients=apart
                 )
             except Exception:  # The buffers are left as far as this forward got, not as an earlier one left them.
                 for name in self._before:
                     self._weights[name].copy_(weights[name])
                 raise
         self._forwards_left -= 1
-        self._send("after", "forward", microbatch, {name: outputs[name] for name in self._stage.sends})
-        self._results[microbatch] = {name: outputs[name] for name in self._stage.results if name in order["wanted"]}
-        if order["train"]:
+        self._send(program.after, tag, {name: outputs[name] for name in self._stage.sends})
+        self._results[microbatch] = {name: outputs[name] for name in self._stage.results if name in program.call.wanted}
+        if train:
             self._activations[microbatch] = activation
 
     def _backward(self, microbatch: int, seeds: Values) -> None:
-        received = self._receive("after", "backward", microbatch)
+        tag = CutTag(self._program.number, microbatch, backward=True)
+        received = self._receive(self._program.after, tag)
         self._backwards_left -= 1
         if self._reducer and not self._backwards_left:
             self._reducer.start()
         with self._meter.timing("backward", microbatch):
             gradients = self._loaded.backward(self._activations.pop(microbatch), [*received.items(), *seeds.items()])
-        self._send("before", "backward", microbatch, {n: g for n, g in gradients.items() if n in self._stage.receives})
+        self._send(self._program.before, tag, {n: g for n, g in gradients.items() if n in self._stage.receives})
         self._input_gradients[microbatch] = {n: g for n, g in gradients.items() if n in self._stage.feeds}
 
     def _weight(self, microbatch: int, _: Values) -> None:
         with self._meter.timing("weight", microbatch):
-            for weight in self._backlog.settle_oldest():
+            for weight in self._weight_gradients.settle_oldest():
                 if self._reducer and not self._backwards_left:
                     self._reducer.offer(weight)
 
-    def _receive(self, side: str, kind: str, microbatch: int) -> Values:
-        if not self._order[side]:
+    def _receive(self, sender: Neighbour | None, tag: CutTag) -> Values:
+        if sender is None:
             return {}
-        message = self._context.peers.receive(self._order[side][microbatch], (kind, self._order["call"], microbatch))
-        return compression.unpack(message, self._context.device)
+        packed = self._context.peers.receive(sender.owners[tag.microbatch], tag)
+        return compression.unpack(packed, self._context.device.torch)
 
-    def _send(self, side: str, kind: str, microbatch: int, values: Values) -> None:
-        if self._order[side]:
-            message = compression.pack(values, self._order["compress"][side], gradients=kind == "backward")
-            self._context.peers.send(self._order[side][microbatch], (kind, self._order["call"], microbatch), message)
+    def _send(self, target: Neighbour | None, tag: CutTag, values: Values) -> None:
+        if target is not None:
+            packed = compression.pack(values, target.compress, gradients=tag.backward)
+            self._context.peers.send(target.owners[tag.microbatch], tag, packed)
 
     def take_results(self) -> dict[int, Values]:
         results, self._results = self._results, {}

@@ -1,21 +1,22 @@
-"""A worker's side of one job: the requests that it answers."""
+"""A worker's side of one job: it carries out the commands of `protocol/commands.py`."""
 
 from __future__ import annotations
 
-import importlib
-from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+import torch
+
 from planner.errors import ConfigError
-from planner.program.model import Stage, decode
 from planner.program.nested import outline
 from planner.program.optimizers import Changes
 from planner.program.settings import apply_settings, current_settings
+from planner.protocol import commands
+from planner.protocol.messages import CutTag, Message
 from planner.worker.context import JobContext
 from planner.worker.executor import Execution
 from planner.worker.measuring import stopwatch, trial
-from planner.worker.measuring.layer_timer import Bench
+from planner.worker.measuring.layer_timer import LayerTimer
 from planner.worker.measuring.meter import Meter
 from planner.worker.stage import LoadedStage
 from planner.worker.store import Store
@@ -23,9 +24,10 @@ from planner.worker.weight_cache import WeightCache
 
 
 class Job:
+    """The stages, weights and running calls that one driver has on this worker."""
+
     def __init__(self, context: JobContext) -> None:
-        self._context = context
-        self._store = store = Store(context.device)
+        self._context, self._timer, self._store = context, LayerTimer(context), Store(context.device)
         self._cache = WeightCache(context.cache_dir, context.cache_limit_bytes)
         self._settings = current_settings()
         self._stages: dict[int, LoadedStage] = {}
@@ -33,101 +35,106 @@ class Job:
         """By whether it trains: a call under `no_grad` may come between a forward and its backward."""
         self._applied = 0
         self._changes: Changes = []
-        bench = Bench(context)
-        self._handlers: dict[str, Callable[..., Any]] = {
-            "speed": lambda: stopwatch.speed(context.device),
-            "measure": bench.add,
-            "time": bench.time,
-            "prove": lambda request: trial.sketch(request, context.device, context.may_import),
-            "load": self._load,
-            "unload": lambda program: self._stages.pop(program, None) and None,
-            "recall": self._recall,
-            "write": self._write,
-            "read": store.read,
-            "outline": lambda wanted: outline(store.read(wanted)),
-            "forget": store.forget,
-            "begin": self._begin,
-            "act": lambda train, *action: self._executions[train].act(*action),
-            "results": lambda train: self._executions[train].take_results(),
-            "finish": lambda: self._executions.pop(True).finish_backward(),
-            "restore": self._restore,
-            "commit": store.commit,
-            "edit": store.edit_grads,
-            "norms": store.norms,
-            "step": self._step,
-            "report": lambda: self._meter.take() | {"transfers": context.peers.take_transfers()},
-            "changes": lambda: self._changes,
-        }
 
     @cached_property
     def _meter(self) -> Meter:
         """Made with the first stage, so that neither profiling nor imports count as the plan's memory."""
-        importlib.import_module("torch._dynamo")  # The first optimizer step would.
+        torch.optim.SGD([torch.zeros(1)], lr=1).step()  # The first step imports torch's compiler.
         return Meter(self._context.device)
 
-    def handle(self, kind: str, body: Any) -> list[Any]:
-        """`body` is a list of (serial, name, arguments). A command with a serial changes the training state. The
-        driver sends it again after an interruption, and it runs only once."""
+    def handle(self, request: commands.CommandList) -> list[Any]:
+        """Carry out the commands that have not run before, and return their results."""
         answers: list[Any] = []
-        for serial, name, arguments in body:
-            if name not in self._handlers:
-                raise ConfigError(f"This worker knows no command {name!r:.40}. Use one release everywhere.")
-            if serial is not None and serial <= self._applied:
-                answers.append(None)
-                continue
-            self._applied = serial or self._applied
-            answers.append(self._handlers[name](*arguments))
+        for serial, command in request.commands:
+            repeated = serial is not None and serial <= self._applied
+            self._applied = max(serial or 0, self._applied)
+            answers.append(None if repeated else self._carry_out(command))
             self._context.tick()
         return answers
 
-    def _load(self, program: int, stage: Any, constants: Any, precision: str | None) -> None:
-        device, may_import = self._context.device, self._context.may_import
-        self._stages[program] = LoadedStage(decode(Stage, stage), constants, precision, device, may_import)
-        self._meter.take()
+    def _carry_out(self, command: Message) -> Any:
+        store, device, may_import = self._store, self._context.device, self._context.may_import
+        match command:
+            case commands.Act(train, action, values):
+                self._executions[train].act(action, values)
+            case commands.DeviceProgram():
+                self._begin(command)
+            case commands.TakeResults(train):
+                return self._executions[train].take_results()
+            case commands.FinishBackward():
+                return self._executions.pop(True).finish_backward()
+            case commands.RestoreBuffers(train):
+                if train in self._executions:
+                    self._executions[train].restore_buffers()
+            case commands.CommitGradients(scale, keys):
+                store.commit(scale, keys)
+            case commands.EditGradients(operator, arguments, keys):
+                store.edit_grads(operator, arguments, keys)
+            case commands.MeasureNorms(order, keys):
+                return store.norms(order, keys)
+            case commands.StepOptimizer(optimizer):
+                self._step(optimizer)
+            case commands.TakeReport():
+                return self._report()
+            case commands.LoadStage(program, stage, constants, autocast):
+                self._stages[program] = LoadedStage(stage, constants, autocast, device.torch, may_import)
+                self._meter.take()
+            case commands.UnloadStage(program):
+                self._stages.pop(program, None)
+            case commands.LoadCachedWeights(digests):
+                return [key for key, digest in digests.items() if not self._load_cached(key, digest)]
+            case commands.WriteWeights(entries, digests):
+                store.write(entries)
+                for key, digest in digests.items():
+                    self._cache.put(digest, entries[key]["weight"])
+            case commands.ReadWeights(keys, parts):
+                return outline(store.read(keys, parts)) if command.outline else store.read(keys, parts)
+            case commands.ForgetWeights(keys):
+                store.forget(keys)
+            case commands.MeasureSpeed():
+                return stopwatch.speed(device)
+            case commands.AddLayer():
+                return self._timer.add(command)
+            case commands.TimeLayers():
+                return self._timer.time()
+            case commands.ProveLayer(layer):
+                return trial.sketch(layer, device.torch, may_import)
+            case _:
+                raise ConfigError(f"A job cannot carry out a {type(command).__name__}. Use one release everywhere.")
+        return None
 
-    def _recall(self, digests: dict[str, str]) -> list[str]:
-        """Take weights from the cache, and name those that are not there."""
-        missing = []
-        for key, digest in digests.items():
-            if (weight := self._cache.get(digest)) is None:
-                missing.append(key)
-            else:
-                self._store.write({key: {"weight": weight}})
-        return missing
+    def _load_cached(self, key: str, digest: str) -> bool:
+        if (weight := self._cache.get(digest)) is not None:
+            self._store.write({key: {"weight": weight}})
+        return weight is not None
 
-    def _write(self, entries: dict[str, Any], digests: dict[str, str]) -> None:
-        self._store.write(entries)
-        for key, digest in digests.items():
-            self._cache.put(digest, entries[key]["weight"])
-
-    def _begin(self, order: dict[str, Any]) -> None:
-        apply_settings(order["settings"])
-        train = order["train"]
-        if earlier := self._executions.pop(train, None):
+    def _begin(self, program: commands.DeviceProgram) -> None:
+        apply_settings(program.call.torch_settings)
+        if earlier := self._executions.pop(program.train, None):
             earlier.cancel()
-        if train:
+        if program.train:
             self._store.drop_pending()
-            trainable = set(order["trainable"])
+            trainable = set(program.call.trainable)
             for key, weight in self._store.weights.items():
                 weight.requires_grad_(key in trainable)
-        self._executions[train] = Execution(
-            order, self._stages[order["program"]], self._store, self._context, self._meter
-        )
-
-    def _restore(self, train: bool) -> None:
-        if train in self._executions:
-            self._executions[train].restore_buffers()
+        stage = self._stages[program.call.program]
+        self._executions[program.train] = Execution(program, stage, self._store, self._context, self._meter)
 
     def _step(self, description: Any) -> None:
         self._end_executions()
         with self._meter.timing("optimizer"):
             self._changes = self._store.step(description, self._context.may_import)
 
+    def _report(self) -> commands.WorkerReport:
+        (events, memory_bytes), mail = self._meter.take(), self._context.peers.take_transfers()
+        crossed = [(sender, tag.microbatch, sent, came) for sender, tag, sent, came in mail if isinstance(tag, CutTag)]
+        return commands.WorkerReport(events, crossed, memory_bytes, self._changes)
+
     def _end_executions(self) -> None:
         while self._executions:
             self._executions.popitem()[1].cancel()
 
     def close(self) -> None:
+        """Stop what still runs, and put torch's settings back."""
         self._end_executions()
-        self._handlers.clear()
         apply_settings(self._settings)

@@ -5,18 +5,20 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, NamedTuple
 
 from planner.errors import WorkerError
+from planner.protocol import probes
 from planner.protocol.errors import Aborted, WireError
 from planner.protocol.link import Link
+from planner.protocol.messages import DirectMail, Fatal, Mail, ProbeTag
 from planner.worker.direct import Direct
 
 MAX_TRANSFERS = 100_000
 
-Tag = tuple[Any, ...]
+Tag = Hashable
 
 
 class Transfer(NamedTuple):
@@ -52,7 +54,7 @@ class Peers:
             if self.interrupted:
                 return
             epoch = self._epoch
-        message = ("data", epoch, tag, time.perf_counter(), value)
+        message = Mail(epoch, tag, time.perf_counter(), value)
         if to in self._direct:
             self._direct[to].send(link, message)
         else:
@@ -78,6 +80,25 @@ class Peers:
             if not self._mailboxes[key]:
                 del self._mailboxes[key]
             return value
+
+    def probe(self, target: str) -> dict[str, float]:
+        """Measure the way to `target`, which runs `answer_probe` meanwhile."""
+        loads = probes.Loads()
+
+        def exchange(size: int) -> float:
+            self.send(target, ProbeTag(), loads(size))
+            return float(self.receive(target, ProbeTag()))
+
+        figures = probes.measure(exchange)
+        self.send(target, ProbeTag(), None)
+        self.take_transfers()
+        return figures
+
+    def answer_probe(self, source: str) -> None:
+        """Answer each load from `source`, until it sends none."""
+        while self.receive(source, ProbeTag()) is not None:
+            self.send(source, ProbeTag(), time.process_time())
+        self.take_transfers()
 
     def take_transfers(self) -> list[Transfer]:
         """The messages that arrived since the last call, or the latest of them."""
@@ -117,7 +138,7 @@ class Peers:
         for link in unused:
             link.close()
         for name, link in links.items():
-            link.patience_s = link.pace.silence_s
+            link.patience_s = link.timeouts.silence_s
             link.listen(partial(self._deliver, name), partial(self._lose, name))
 
     def switch(self, ways: dict[str, Direct]) -> None:
@@ -160,15 +181,15 @@ class Peers:
 
     def _deliver(self, sender: str, message: Any) -> None:
         match message:
-            case ("data", int(epoch), tag, float(sent_at), value):
+            case Mail(epoch, tag, sent_at, value):
                 with self._changed:
                     if epoch == self._epoch:
                         self._mailboxes.setdefault((sender, tag), deque()).append(value)
                         self._transfers.append(Transfer(sender, tag, sent_at, time.perf_counter()))
                         self._changed.notify_all()
-            case ("direct", dict(layouts), rest) if sender in self._direct:
-                self._direct[sender].expect(layouts, rest)
-            case ("fatal", str(reason)):
+            case DirectMail() if sender in self._direct:
+                self._direct[sender].expect(message)
+            case Fatal(reason):
                 self._lose(sender, reason)
             case _:
                 raise WireError("It is not one that workers send to each other.")

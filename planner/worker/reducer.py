@@ -4,28 +4,36 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import torch
 
 from planner.program.weight_gradients import WeightGradients
+from planner.protocol.commands import Bucket, DeviceProgram
+from planner.protocol.messages import SumTag
 from planner.worker.peers import Peers
-
-Bucket = Mapping[str, Any]
-"""`pieces`: (key, start, stop) over flattened gradients. `parts` and `steps`: this worker's share of a Reduction."""
 
 
 class Reducer:
     """Every worker takes its buckets in one order, so none waits for another in a circle."""
 
     def __init__(
-        self, order: Mapping[str, Any], weights: Mapping[str, torch.Tensor], backlog: WeightGradients, peers: Peers
+        self,
+        program: DeviceProgram,
+        weights: Mapping[str, torch.Tensor],
+        weight_gradients: WeightGradients,
+        peers: Peers,
     ) -> None:
-        self._buckets: Sequence[Bucket] = order["buckets"]
-        self._weights, self._backlog, self._peers, self._call = weights, backlog, peers, order["call"]
-        self._keys = {id(weights[key]): key for bucket in self._buckets for key, _, _ in bucket["pieces"]}
+        self._buckets = program.buckets
+        self._weights, self._weight_gradients, self._peers, self._call = (
+            weights,
+            weight_gradients,
+            peers,
+            program.number,
+        )
+        self._keys = {id(weights[key]): key for bucket in self._buckets for key, _, _ in bucket.pieces}
         self._changed = threading.Condition()
         self._ready: set[str] = set()
         self._all_ready = self._cancelled = False
@@ -38,7 +46,7 @@ class Reducer:
         """Call this before the worker's last backward, or in its place."""
         for key in self._keys.values():
             weight = self._weights[key]
-            # Unlike a hook on the tensor, one on its accumulator also runs where the backlog took the gradient.
+            # Unlike a hook on the tensor, one on its accumulator also runs where the gradient was deferred.
             with torch.enable_grad():
                 accumulator: Any = weight.view_as(weight).grad_fn.next_functions[0][0]  # type: ignore[union-attr]
             self._hooks.append((accumulator, accumulator.register_hook(partial(self.offer, weight))))
@@ -46,7 +54,7 @@ class Reducer:
 
     def offer(self, weight: torch.Tensor, *_: object) -> None:
         """Autograd has added all that it will to this weight's gradient."""
-        if id(weight) in self._keys and not self._backlog.owes(weight):
+        if id(weight) in self._keys and not self._weight_gradients.owes(weight):
             with self._changed:
                 self._ready.add(self._keys[id(weight)])
                 self._changed.notify()
@@ -69,7 +77,7 @@ class Reducer:
     def _run(self) -> None:
         try:
             for bucket in self._buckets:
-                keys = {key for key, _, _ in bucket["pieces"]}
+                keys = {key for key, _, _ in bucket.pieces}
                 with self._changed:
                     self._changed.wait_for(lambda: self._all_ready or keys <= self._ready)  # noqa: B023
                 if self._cancelled:
@@ -86,7 +94,7 @@ class Reducer:
         return weight.grad.view(-1)
 
     def _reduce(self, bucket: Bucket) -> None:
-        pieces = bucket["pieces"]
+        pieces = bucket.pieces
         lengths = [stop - start for _, start, stop in pieces]
         # A count for each piece travels along: a gradient that nobody has must stay None, not become zero.
         flat = self._weights[pieces[0][0]].new_empty(sum(lengths) + len(pieces))
@@ -97,9 +105,9 @@ class Reducer:
             else:
                 segments[position].copy_(self._flat_gradient(key)[start:stop])
         counts.copy_(torch.tensor([self._weights[key].grad is not None for key, _, _ in pieces]))
-        parts = flat.tensor_split(bucket["parts"])
-        for kind, peer, part in bucket["steps"]:
-            tag = ("sum", self._call, bucket["index"], part)
+        parts = flat.tensor_split(bucket.parts)
+        for kind, peer, part in bucket.steps:
+            tag = SumTag(self._call, bucket.index, part)
             if self._cancelled:
                 return
             if kind == "send":

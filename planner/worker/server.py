@@ -1,4 +1,4 @@
-"""A worker's door: one job at a time, in a process that stays warm between them."""
+"""Admits callers: one job at a time, in a process that stays warm between them."""
 
 from __future__ import annotations
 
@@ -11,18 +11,16 @@ import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from pydantic import ValidationError
-
 from planner.errors import ConfigError
-from planner.protocol import machine
 from planner.protocol.errors import LinkDown, WireError
 from planner.protocol.link import Link
-from planner.protocol.messages import JOB_MODULE, PROTOCOL_VERSION, Hello
-from planner.protocol.process import Settings
-from planner.protocol.timeouts import Pace, Stall, start_thread
+from planner.protocol.messages import JOB_MODULE, PROTOCOL_VERSION, Busy, Hello, Refused, Welcome
+from planner.protocol.process import WorkerSettings
+from planner.protocol.timeouts import Stall, Timeouts, start_thread
 from planner.protocol.transport import Frames, HangUp
-from planner.worker.connection import Tenant
+from planner.worker.connection import Connection
 from planner.worker.context import is_allowed
+from planner.worker.devices import Device
 
 logger = logging.getLogger(__name__)
 
@@ -34,18 +32,20 @@ _WATCH_S = 0.25
 
 
 class Server:
-    def __init__(self, settings: Settings, pulse: Callable[[float], None]) -> None:
-        """`pulse` is called several times a second for as long as Python code can run, with the time after which its
+    """Greets each caller on a thread of its own, and runs the admitted job on the main one."""
+
+    def __init__(self, settings: WorkerSettings, heartbeat: Callable[[float], None]) -> None:
+        """`heartbeat` is called several times a second while Python code can run, with the time after which its
         absence means that this process is of no more use."""
         self._settings = settings
-        self._pulse = pulse
+        self._heartbeat = heartbeat
         self._changed = threading.Condition()
-        self._tenant: Tenant | None = None
+        self._connection: Connection | None = None
         self._releasing = False
-        self._admitted: queue.SimpleQueue[Tenant] = queue.SimpleQueue()
+        self._admitted: queue.SimpleQueue[Connection] = queue.SimpleQueue()
 
     def accept(self, incoming: Frames, hang_up: HangUp) -> Frames:
-        link = Link(Pace(GREETING_S))
+        link = Link(Timeouts(GREETING_S))
         link.deadline = time.monotonic() + GREETING_S
         link.attach(incoming, hang_up)
         start_thread("greet", self._greet, link)
@@ -55,26 +55,26 @@ class Server:
         """Be the compute thread."""
         start_thread("server-watch", self._watch)
         while True:
-            self._run(self._admitted.get())
-            machine.release_memory()
+            self._run(self._admitted.get()).release_memory()
             with self._changed:
                 self._releasing = False
                 self._changed.notify_all()
 
-    def _run(self, tenant: Tenant) -> None:
-        logger.info("Serving %s as %s.", tenant.hello.caller, tenant.hello.name)
-        self._send_pulse()
-        tenant.run()
-        if tenant.damaged:
+    def _run(self, connection: Connection) -> Device:
+        logger.info("Serving %s as %s.", connection.hello.caller, connection.hello.name)
+        self._send_heartbeat()
+        connection.run()
+        if connection.damaged:
             os._exit(1)
         with self._changed:
-            self._tenant, self._releasing = None, True
+            self._connection, self._releasing = None, True
+        return connection.device
 
     def _greet(self, link: Link) -> None:
         try:
-            hello = self._parse(link.receive())
+            hello = self._check(link.receive())
             link.patience_s = link.deadline = math.inf
-            link.set_pace(Pace(hello.timeout_s))
+            link.set_timeouts(Timeouts(hello.timeout_s))
             if hello.role == "peer":
                 self._admit_peer(hello, link)
             else:
@@ -83,71 +83,68 @@ class Server:
             pass
         except (WireError, ConfigError) as error:
             logger.warning("A caller was refused: %s", error)
-            link.finish(("refused", str(error)))
+            link.finish(Refused(str(error)))
 
-    def _parse(self, message: Any) -> Hello:
-        version = message.get("protocol") if isinstance(message, dict) else None
-        if type(version) is int and 0 <= version < 2**31 and version != PROTOCOL_VERSION:
+    def _check(self, hello: Any) -> Hello:
+        if not isinstance(hello, Hello):
+            raise WireError("The greeting is malformed. Install the same version of planner everywhere.")
+        if hello.protocol != PROTOCOL_VERSION:
             raise ConfigError(
-                f"it speaks protocol {PROTOCOL_VERSION}, and the caller {version}. "
+                f"it speaks protocol {PROTOCOL_VERSION}, and the caller {hello.protocol}. "
                 "Install the same version of planner on both machines."
             )
-        try:
-            hello = Hello.model_validate(message)
-        except ValidationError:
-            raise WireError("The greeting is malformed. Install the same version of planner everywhere.") from None
         if hello.job_module != JOB_MODULE and not is_allowed(hello.job_module, self._settings.allowed_imports):
             raise ConfigError(f"it may not import {hello.job_module}. Start it with --allow-import to permit that.")
         return hello
 
     def _admit_peer(self, hello: Hello, link: Link) -> None:
-        tenant = self._tenant
+        connection = self._connection
         # An address such as localhost:7070 leads each caller to another worker.
-        if tenant is None or (tenant.hello.job, tenant.hello.name) != (hello.job, hello.name):
-            link.finish(("refused", f"it is not {hello.name} of this job. Use an address that all machines share."))
+        if connection is None or (connection.hello.job, connection.hello.name) != (hello.job, hello.name):
+            link.finish(Refused(f"it is not {hello.name} of this job. Use an address that all machines share."))
             return
-        tenant.add_peer(hello.caller, link)
-        link.send(("welcome", None))
+        connection.add_peer(hello.caller, link)
+        link.send(Welcome())
 
     def _admit_driver(self, hello: Hello, link: Link) -> None:
         with self._changed:
-            tenant = self._tenant
-            if tenant is not None and tenant.hello.job in hello.retired:
-                tenant.end("its driver has given it up")
-            elif tenant is not None and self._abandoned(tenant):
-                tenant.end("its driver is silent, and another is waiting")
+            connection = self._connection
+            if connection is not None and connection.hello.job in hello.retired:
+                connection.end("its driver has given it up")
+            elif connection is not None and self._abandoned(connection):
+                connection.end("its driver is silent, and another is waiting")
             self._changed.wait_for(self._settled, LEAVING_S + IDLE_PATIENCE_S)
-            tenant = self._tenant
-            if tenant is not None and tenant.hello.job == hello.job:
-                names = " and ".join(sorted((tenant.hello.name, hello.name)))
+            connection = self._connection
+            if connection is not None and connection.hello.job == hello.job:
+                names = " and ".join(sorted((connection.hello.name, hello.name)))
                 raise ConfigError(f"{names} are the same worker. Start one for each device, on a port of its own.")
-            if tenant is not None:
-                link.finish(("busy", f"it serves {tenant.hello.caller}. Wait for that job to end, or stop it."))
+            if connection is not None:
+                link.finish(Busy(f"it serves {connection.hello.caller}. Wait for that job to end, or stop it."))
             elif hello.role == "visitor":
-                link.finish(("welcome", None))
+                link.finish(Welcome())
             else:
-                self._tenant = Tenant(self._settings, hello, link)
-                self._admitted.put(self._tenant)
+                self._connection = Connection(self._settings, hello, link)
+                self._admitted.put(self._connection)
 
-    def _abandoned(self, tenant: Tenant) -> bool:
-        return not self._settings.local and tenant.link.silence.seconds > tenant.hello.timeout_s
+    def _abandoned(self, connection: Connection) -> bool:
+        return not self._settings.local and connection.link.silence.seconds > connection.hello.timeout_s
 
     def _settled(self) -> bool:
-        return not self._releasing and (self._tenant is None or self._tenant.ended_at is None)
+        return not self._releasing and (self._connection is None or self._connection.ended_at is None)
 
-    def _send_pulse(self) -> None:
+    def _send_heartbeat(self) -> None:
         with self._changed:
-            tenant = self._tenant
-            self._pulse(IDLE_PATIENCE_S if tenant is None else max(tenant.hello.timeout_s, LEAVING_S))
+            connection = self._connection
+            self._heartbeat(IDLE_PATIENCE_S if connection is None else max(connection.hello.timeout_s, LEAVING_S))
 
     def _watch(self) -> None:
         stall = Stall()
         while True:
             time.sleep(_WATCH_S)
-            self._send_pulse()
-            tenant = self._tenant
-            overdue = stall.update((tenant and tenant.ended_at) or object(), _WATCH_S) > LEAVING_S
+            self._send_heartbeat()
+            connection = self._connection
+            overdue = stall.update((connection and connection.ended_at) or object(), _WATCH_S) > LEAVING_S
             # The link of a wedged job closes once the driver has been told where it is stuck.
-            if overdue or (tenant is not None and tenant.damaged and tenant.link.closed.is_set()):
+            if overdue or (connection is not None and connection.damaged and connection.link.closed.is_set()):
                 logger.warning("The last job does not stop, so this process does.")
                 os._exit(1)

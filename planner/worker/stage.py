@@ -27,7 +27,7 @@ class Activation:
     inputs: Values
     weights: Values
     draws: Draws
-    backlog: WeightGradients | None
+    weight_gradients: WeightGradients | None
     outputs: Values | None = None
     """None where the backward has to compute them again."""
 
@@ -67,9 +67,14 @@ class LoadedStage:
     def _run(self, activation: Activation) -> Values:
         inputs = activation.inputs
         copies = {name: inputs[name].clone() for name in self.stage.overwrites if name in inputs}
-        values, backlog = {**self._constants, **activation.weights, **inputs, **copies}, activation.backlog
+        values, weight_gradients = (
+            {**self._constants, **activation.weights, **inputs, **copies},
+            activation.weight_gradients,
+        )
         with autocast(self.device, self._precision):
-            return self._interpreter.run(values, activation.draws, backlog.operators() if backlog else None)
+            return self._interpreter.run(
+                values, activation.draws, weight_gradients.operators() if weight_gradients else None
+            )
 
     def forward(
         self,
@@ -79,22 +84,24 @@ class LoadedStage:
         *,
         train: bool,
         recompute: bool = False,
-        backlog: WeightGradients | None = None,
+        weight_gradients: WeightGradients | None = None,
     ) -> tuple[Values, Activation]:
         inputs = map_tensors(lambda tensor: tensor.to(self.device).detach(), inputs)
         if train:
             for name in self.stage.differentiable:
                 inputs[name].requires_grad_()
-        activation = Activation(inputs, weights, draws, backlog)
-        later = Activation(inputs, self.with_buffers_copied(weights), draws, backlog) if recompute else activation
+        activation = Activation(inputs, weights, draws, weight_gradients)
+        later = (
+            Activation(inputs, self.with_buffers_copied(weights), draws, weight_gradients) if recompute else activation
+        )
         with torch.set_grad_enabled(train and not recompute):
             activation.outputs = outputs = self._run(activation)
         return map_tensors(torch.Tensor.detach, outputs), later
 
     def backward(self, activation: Activation, gradients: list[tuple[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
-        """Adds to the weights' `.grad` or to the backlog, and returns the gradients of the inputs that got one."""
-        if activation.backlog:
-            activation.backlog.begin_backward()
+        """Add to the weights' `.grad`, now or later, and return the gradients of the inputs that got one."""
+        if activation.weight_gradients:
+            activation.weight_gradients.begin_backward()
         if not gradients:
             return {}
         with torch.enable_grad():

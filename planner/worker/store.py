@@ -13,16 +13,9 @@ import torch
 
 from planner.errors import ConfigError
 from planner.program import optimizers
-from planner.program.nested import map_tensors
 from planner.program.operators import MayImport
-
-Entry = dict[str, Any]
-"""Any of a weight's parts: `weight`, `grad` (a tensor or None) and `state` (the optimizer's dict for it).
-
-A gradient travels dense. The `sparse_indices` of one that is sparse can be read too."""
-
-PARTS = ("weight", "grad", "state")
-GRADIENT_EDITS = ("mul_", "div_", "zero_", "clamp_", "clamp_min_", "clamp_max_")
+from planner.protocol.commands import GRADIENT_EDITS, Entry
+from planner.worker.devices import Device
 
 
 def _sparse_indices(grad: torch.Tensor | None) -> torch.Tensor | None:
@@ -30,8 +23,8 @@ def _sparse_indices(grad: torch.Tensor | None) -> torch.Tensor | None:
 
 
 class Store:
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: Device) -> None:
+        self._put = device.put
         self.weights: dict[str, torch.Tensor] = {}
         self.grads: dict[str, torch.Tensor] = {}
         self.states: dict[str, dict[str, Any]] = {}
@@ -41,21 +34,18 @@ class Store:
             if "weight" in entry and key in self.weights:
                 self.weights[key].detach().copy_(entry["weight"])
             elif "weight" in entry:
-                self.weights[key] = entry["weight"].to(self.device)
+                self.weights[key] = self._put(entry["weight"])
             if entry.get("grad") is not None:
                 self.grads[key] = torch.empty_like(self.weights[key], requires_grad=False).copy_(entry["grad"])
             elif "grad" in entry:
                 self.grads.pop(key, None)
             if "state" in entry:
                 # torch keeps the count of steps on the CPU, so that reading it needs no synchronisation.
-                self.states[key] = {
-                    name: value if name == "step" else map_tensors(lambda tensor: tensor.to(self.device), value)
-                    for name, value in entry["state"].items()
-                }
+                self.states[key] = {name: v if name == "step" else self._put(v) for name, v in entry["state"].items()}
 
-    def read(self, wanted: Mapping[str, Sequence[str]]) -> dict[str, Entry]:
+    def read(self, keys: Iterable[str], parts: Sequence[str]) -> dict[str, Entry]:
         entries = {}
-        for key, parts in wanted.items():
+        for key in keys:
             grad = self.grads.get(key) if "grad" in parts else None
             entry = {
                 "weight": self.weights[key].detach(),
@@ -87,14 +77,12 @@ class Store:
             else:
                 self.grads[key].add_(pending, alpha=scale)
 
-    def edit_grads(self, edit: str, arguments: Sequence[Any], keys: Iterable[str]) -> None:
-        if edit != "drop" and edit not in GRADIENT_EDITS:
-            raise ConfigError(f"A gradient cannot be edited by {edit!r:.40}. Use one release everywhere.")
+    def edit_grads(self, operator: str | None, arguments: Sequence[Any], keys: Iterable[str]) -> None:
         for key in self.grads.keys() & set(keys):
-            if edit == "drop":
+            if operator is None:
                 del self.grads[key]
             else:
-                getattr(self.grads[key], edit)(*arguments)
+                GRADIENT_EDITS[operator](self.grads[key], *arguments)
 
     def norms(self, order: float, keys: Iterable[str]) -> dict[str, float]:
         norms = {key: torch.linalg.vector_norm(self.grads[key].to_dense(), order) for key in keys}
@@ -104,8 +92,7 @@ class Store:
         for key, weight in self.weights.items():
             weight.grad = self.grads.get(key)
         if any(group.get("fused") or group.get("capturable") for group in description["groups"]):
-            self.states = map_tensors(lambda tensor: tensor.to(self.device), self.states)
-            description = map_tensors(lambda tensor: tensor.to(self.device), description)
+            self.states, description = self._put((self.states, description))
         try:
             return optimizers.step(description, self.weights, self.states, may_import)
         finally:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from planner.errors import ConfigError
-from planner.protocol.process import Settings, WorkerProcess
+from planner.protocol.process import WorkerProcess, WorkerSettings
 from planner.protocol.timeouts import Stall
 
 logger = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ _WATCH_S = 0.5
 _LONGEST_PAUSE_S = 30.0
 
 
-def supervise(settings: Settings, on_ready: Callable[[int, str], None]) -> NoReturn:
+def supervise(settings: WorkerSettings, on_ready: Callable[[int, str], None]) -> NoReturn:
     """Serve until interrupted. `on_ready(port, device)` is called once. Only a failure of the first start raises."""
     worker = WorkerProcess(settings)
     try:
@@ -46,7 +46,7 @@ def supervise(settings: Settings, on_ready: Callable[[int, str], None]) -> NoRet
 def _outlive(worker: WorkerProcess) -> None:
     stall = Stall()
     while not worker.exited.wait(_WATCH_S):
-        if stall.update(worker.pulses, _WATCH_S) > worker.pulse_patience_s:
+        if stall.update(worker.heartbeats, _WATCH_S) > worker.patience_s:
             logger.warning("The worker has shown no sign of life for %.0f s. Restarting it.", stall.seconds)
             worker.kill()
             return

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import logging
 import re
 from pathlib import Path
@@ -11,17 +10,11 @@ from pathlib import Path
 import torch
 
 from planner.errors import PlannerError
-from planner.program.files import tensor_bytes
+from planner.program.files import digest
 from planner.protocol import wire
 from planner.spec.files import replacing
 
 logger = logging.getLogger(__name__)
-
-
-def digest(tensor: torch.Tensor) -> str:
-    hashed = hashlib.sha256(f"{tensor.dtype}{tuple(tensor.shape)}{tensor.stride()}".encode())
-    hashed.update(tensor_bytes(tensor))
-    return hashed.hexdigest()
 
 
 class WeightCache:

@@ -8,7 +8,7 @@ import pytest
 from planner.cli.worker import worker
 from planner.driver.session import Session
 from planner.errors import ConfigError
-from tests.support.toy_job import MODULE
+from tests.support.toy_job import MODULE, Toy
 from tests.support.workers import Worker, is_running
 
 
@@ -25,7 +25,7 @@ def test_the_printed_entry_joins_a_cluster_and_sigterm_ends_the_worker(key, tmp_
     with Worker(key, host="::1" if has_ipv6() else "localhost", options=options) as started:
         name, child = started.entry["name"], started.child.pid
         with Session.open({"key": str(key), "devices": [started.entry]}, job_module=MODULE) as session:
-            assert session.gather({name: ("describe", [])})[name]["cache"] == (str(tmp_path / "weights"), 2**20)
+            assert session.gather({name: Toy("describe", [])})[name]["cache"] == (str(tmp_path / "weights"), 2**20)
         assert os.getpgid(child) == started.process.pid
         started.process.terminate()
         assert started.process.wait(30) == 0 and not is_running(child)

@@ -14,7 +14,10 @@ pytestmark = pytest.mark.skipif(bool(testbed.unavailable()), reason=testbed.unav
 DRIVER = """
 import json, sys
 from planner.profiling.links import measure_links
-from planner.driver.session import LostError, Session, reachable
+from planner.driver.joining import reachable
+from planner.protocol.errors import LostError
+from planner.driver.session import Session
+from tests.support.toy_job import Toy
 
 def tell(value):
     print(json.dumps(value), flush=True)
@@ -23,7 +26,7 @@ def tell(value):
 def lose(session):
     try:
         for _ in range(200):
-            session.gather({"desk": ("sleep", 0.1)})
+            session.gather({"desk": Toy("sleep", 0.1)})
     except LostError as error:
         session.close()
         return [error.device, error.link]

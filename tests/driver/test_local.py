@@ -10,25 +10,27 @@ import time
 import psutil
 import pytest
 
-from planner.driver.session import LostError
 from planner.errors import WorkerError
+from planner.protocol.errors import LostError
+from tests.support.toy_job import Toy
 from tests.support.workers import ROOT, is_running, until
 
 SCRIPT = """
 import json, sys, torch
 sys.path.insert(0, sys.argv[1])
 from planner.driver.session import Session
+from tests.support.toy_job import Toy
 
 session = Session.open({"devices": [{"name": "a"}]}, job_module="tests.support.toy_job")
-session.gather({"a": ("say", "noise")})
+session.gather({"a": Toy("say", "noise")})
 for batch in torch.utils.data.DataLoader(range(4), num_workers=1, multiprocessing_context="fork"):
-    assert session.gather({"a": ("echo", batch)})["a"] == batch
+    assert session.gather({"a": Toy("echo", batch)})["a"] == batch
 try:
     print(session.workers["a"].pid, flush=True)
-    session.gather({"a": ("compute", 1.5)})
+    session.gather({"a": Toy("compute", 1.5)})
 except KeyboardInterrupt:
     session.abort()
-session.post("a", "hold_interpreter_lock", 600)
+session.post("a", Toy("hold_interpreter_lock", 600))
 print(json.dumps("alive"), flush=True)
 input()
 """
@@ -52,12 +54,13 @@ def test_a_script_with_no_guard_forks_survives_ctrl_c_and_takes_its_worker_along
 SUSPENDED = """
 import os, signal
 from planner.driver.session import Session
+from tests.support.toy_job import Toy
 
 session = Session.open({"devices": [{"name": "a"}]}, timeout_s=1.5, job_module="tests.support.toy_job")
-reply = session.request("a", "echo", session.workers["a"].pid)
+reply = session.request("a", Toy("echo", session.workers["a"].pid))
 os.kill(os.getpid(), signal.SIGSTOP)
 session.wait({0: reply})
-print(session.gather({"a": ("echo", reply.value)})["a"])
+print(session.gather({"a": Toy("echo", reply.value)})["a"])
 """
 
 
@@ -80,17 +83,17 @@ def test_local_workers_join_remote_ones_from_behind_loopback(open_session, clust
     session = open_session(mixed)
     assert session.dialled == {("a", "w0"), ("b", "w0"), ("a", "b")}
     assert [info.local for info in session.workers.values()] == [False, True, True]
-    seen = session.gather({"b": ("describe", ["anything"])})["b"]
+    seen = session.gather({"b": Toy("describe", ["anything"])})["b"]
     assert (seen["threads"], seen["may_import"], seen["cache"][0]) == (3, [True], None)
-    session.post("w0", "send", ("a", ("x",), 1))
-    assert session.gather({"a": ("receive", ("w0", ("x",)))}) == {"a": 1}
+    session.post("w0", Toy("send", ("a", ("x",), 1)))
+    assert session.gather({"a": Toy("receive", ("w0", ("x",)))}) == {"a": 1}
 
     first, second = (psutil.Process(session.workers[name].pid) for name in "ab")
     listening = {entry.laddr.ip for entry in first.net_connections() if entry.status == psutil.CONN_LISTEN}
     assert listening and listening <= {"127.0.0.1", "::ffff:127.0.0.1"}
     second.kill()
     with pytest.raises(LostError, match="signal 9") as caught:
-        session.gather({"a": ("receive", ("b", ("never",)))})
+        session.gather({"a": Toy("receive", ("b", ("never",)))})
     assert caught.value.device == "b"
     session.close()
     assert not first.is_running()

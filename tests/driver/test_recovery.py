@@ -14,6 +14,7 @@ from planner import PlannerWarning, WorkerError
 from planner.cost.simulate import rescore
 from planner.driver import journal
 from planner.driver.replanning import hopeless
+from planner.protocol.commands import CommitGradients, StepOptimizer, WriteWeights
 from planner.protocol.errors import LostError
 from tests.support import chaos, extras, tiny
 from tests.support.parity import adamw, assert_same, grads, hand_plan, sgd
@@ -188,7 +189,7 @@ def test_snapshots_are_paced_and_the_log_is_bounded(monkeypatch, tmp_path):
     log.take_snapshot(write)
     for _ in range(1000):
         clock[0] += 1
-        log.write(("commit", (1.0, [])))
+        log.write(CommitGradients(1.0, []))
         log.confirm()
         if log.due(0):
             log.take_snapshot(write)
@@ -197,9 +198,9 @@ def test_snapshots_are_paced_and_the_log_is_bounded(monkeypatch, tmp_path):
 
     monkeypatch.setattr(journal, "_LOG_LIMIT_BYTES", 1000)
     log.take_snapshot(write)
-    log.write(("write", (torch.zeros(1000),)))
+    log.write(WriteWeights({"w": {"weight": torch.zeros(1000)}}, {}))
     log.confirm()
-    log.write(("step", ()))
+    log.write(StepOptimizer({}, []))
     assert log.due(1e9)
-    assert [name for name, _ in log.commands()] == ["write"]
+    assert [type(entry) for entry in log.entries()] == [WriteWeights]
     log.close()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from planner.frontend.planning import choose_plan
+from planner.frontend.solving import choose_plan
 from tests.support import zoo
 from tests.support.parity import compare
 
@@ -40,7 +40,7 @@ def test_model_trains_as_in_plain_pytorch(name, cluster, monkeypatch):
         stages = (stage.model_copy(update={"defer": lag}) for stage, lag in zip(plan.stages, (None, 0, 2), strict=True))
         return plan.model_copy(update={"stages": tuple(stages)})
 
-    monkeypatch.setattr("planner.frontend.job.choose_plan", deferring)
+    monkeypatch.setattr("planner.frontend.planning.choose_plan", deferring)
     case = zoo.CASES[name]
     torch.manual_seed(0)
     pipe, told = compare(

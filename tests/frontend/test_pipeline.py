@@ -211,7 +211,7 @@ def test_a_model_on_the_meta_device_streams_its_weights(cluster, tmp_path, monke
         planner.parallelize(model, optimizer, cluster(), weights=tmp_path / "part-0.safetensors")
 
     monkeypatch.setattr("planner.capture.capture._COPIES_IN_A_CHECK", 2**40)
-    monkeypatch.setattr("planner.frontend.job._COPIES_AT_HOME", 2**40)
+    monkeypatch.setattr("planner.frontend.saving._COPIES_AT_HOME", 2**40)
     with (
         planner.parallelize(model, optimizer, cluster(kind="test"), weights=tmp_path, stages=3),
         pytest.warns(PlannerWarning, match="not compared with the plain one"),

@@ -4,8 +4,9 @@ from torch import nn
 
 import planner
 from planner import PlannerWarning, WorkerError
-from planner.driver.command_queue import Commands
+from planner.driver.command_queue import CommandQueue
 from planner.profiling import cache, devices, proof
+from planner.protocol.commands import AddLayer, MeasureSpeed
 from tests.support import extras, tiny
 from tests.support.parity import adamw, assert_same, compare, hand_plan, sgd
 from tests.support.tiny import Custom, numbers
@@ -19,16 +20,16 @@ def measured(monkeypatch, tmp_path):
     class Seen(list):
         speeds = {"w0": 1e9, "w1": 1e9, "w2": 1e9}  # noqa: RUF012
 
-    seen, ask = Seen(), Commands.ask_one
+    seen, ask = Seen(), CommandQueue.ask_one
 
     def spy(self, questions):
-        seen.extend(question[1] for question in questions.values() if question[0] == "measure")
+        seen.extend(question for question in questions.values() if isinstance(question, AddLayer))
         answers = ask(self, questions)
         return {
-            name: seen.speeds[name] if questions[name] == ("speed",) else answer for name, answer in answers.items()
+            name: seen.speeds[name] if questions[name] == MeasureSpeed() else answer for name, answer in answers.items()
         }
 
-    monkeypatch.setattr(Commands, "ask_one", spy)
+    monkeypatch.setattr(CommandQueue, "ask_one", spy)
     monkeypatch.setenv("PLANNER_CACHE_DIR", str(tmp_path))
     return seen
 

@@ -10,8 +10,10 @@ from planner import ConfigError, PlannerError
 from planner.capture.capture import capture
 from planner.capture.export import call_of
 from planner.program.graph import MAX_NODES, Node
-from planner.program.model import Stage, decode
 from planner.program.operators import resolve
+from planner.protocol import wire
+from planner.protocol.commands import LoadStage
+from planner.protocol.errors import WireError
 from planner.worker.stage import LoadedStage
 from tests.support import tiny
 
@@ -52,7 +54,8 @@ def places(value):
 
 
 def load(data):
-    return LoadedStage(decode(Stage, data), {}, None, torch.device("cpu"), lambda module: False)
+    arrived = wire.loads(wire.dumps(LoadStage(0, data, {}, None)))
+    return LoadedStage(arrived.stage, {}, None, torch.device("cpu"), lambda module: False)
 
 
 def test_fuzzed_programs_raise_only_the_projects_errors():
@@ -97,10 +100,11 @@ def test_an_allowed_package_does_not_open_other_namespaces():
 
 def test_limits():
     node = {"name": "x", "op": "aten.relu.default"}
-    with pytest.raises(ConfigError, match="malformed"):
+    with pytest.raises(WireError, match="malformed"):
         load({"graph": {"nodes": [node] * (MAX_NODES + 1)}})
-    nested = []
-    for _ in range(5000):
-        nested = [nested]
-    with pytest.raises(ConfigError, match="nests deeper"):
-        load({"graph": {"nodes": [node | {"args": [nested]}]}})
+    for depth, error, message in [(20, ConfigError, "nests deeper"), (5000, WireError, "nested more than")]:
+        nested = []
+        for _ in range(depth):
+            nested = [nested]
+        with pytest.raises(error, match=message):
+            load({"graph": {"nodes": [node | {"args": [nested]}]}})

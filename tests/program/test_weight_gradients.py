@@ -1,5 +1,7 @@
 """Backwards that are taken apart give autograd's gradients."""
 
+import dataclasses
+
 import pytest
 import torch
 
@@ -11,9 +13,8 @@ from planner.program.compare import first_difference
 from planner.program.graph import Graph, Node, ref
 from planner.program.interpret import Draws
 from planner.program.model import Stage
-from planner.program.settings import current_settings
 from planner.program.weight_gradients import WeightGradients
-from planner.worker.measuring.trial import idle_request, sketch
+from planner.worker.measuring.trial import idle_layer, sketch
 from planner.worker.stage import LoadedStage
 from tests.support.parity import assert_same
 from tests.support.tiny import Custom, numbers
@@ -54,15 +55,15 @@ def run(case, defers, *, precision=None, convert=lambda tensor: tensor, recomput
     steps, x_shape, *shapes = case
     loaded = load(steps, precision)
     weights = {name: convert(numbers(*shape)).requires_grad_() for name, shape in zip("wb", shapes, strict=True)}
-    backlog, found = None if defers is None else WeightGradients(loaded.separable, defers=defers), []
+    weight_gradients, found = None if defers is None else WeightGradients(loaded.separable, defers=defers), []
     for seed in range(3):
         inputs = {"x": convert(numbers(*x_shape, seed=seed))}
-        options = {"train": True, "backlog": backlog, "recompute": recompute}
+        options = {"train": True, "weight_gradients": weight_gradients, "recompute": recompute}
         outputs, activation = loaded.forward(inputs, weights, Draws(0, seed), **options)
         seeds = [(name, numbers(*value.shape, seed=seed)) for name, value in outputs.items()]
         found += [outputs, loaded.backward(activation, seeds)]
     waited = weights["w"].grad is None
-    settled = [list(backlog.settle_oldest()) for _ in range(3)] if defers else [[]] * 3
+    settled = [list(weight_gradients.settle_oldest()) for _ in range(3)] if defers else [[]] * 3
     assert [len(each) for each in settled] == [0, 0, waited]
     assert weights["w"].grad.stride() == weights["w"].stride() or defers is None
     return [*found, {name: weight.grad for name, weight in weights.items()}], waited
@@ -105,20 +106,20 @@ def test_other_tensors(name, options, tolerance):
 def test_a_sparse_gradient_so_far_is_added_to():
     loaded, weight = load([LINEAR[:3]]), numbers(5, 4).requires_grad_()
     weight.grad, x = torch.ones(5, 4).double().to_sparse(), numbers(3, 4)
-    backlog = WeightGradients(loaded.separable, defers=False)
-    _, activation = loaded.forward({"x": x}, {"w": weight}, Draws(0, 0), train=True, backlog=backlog)
+    weight_gradients = WeightGradients(loaded.separable, defers=False)
+    _, activation = loaded.forward({"x": x}, {"w": weight}, Draws(0, 0), train=True, weight_gradients=weight_gradients)
     loaded.backward(activation, [("y0", torch.ones(3, 5))])
     assert_same(weight.grad, 1 + x.sum(0).expand(5, 4))
 
 
 def test_a_value_that_changes_while_it_waits_is_refused():
     loaded, x = load([LINEAR[:3]]), numbers(3, 4)
-    backlog, weights = WeightGradients(loaded.separable, defers=True), {"w": numbers(5, 4).requires_grad_()}
-    _, activation = loaded.forward({"x": x}, weights, Draws(0, 0), train=True, backlog=backlog)
+    weight_gradients, weights = WeightGradients(loaded.separable, defers=True), {"w": numbers(5, 4).requires_grad_()}
+    _, activation = loaded.forward({"x": x}, weights, Draws(0, 0), train=True, weight_gradients=weight_gradients)
     loaded.backward(activation, [("y0", torch.ones(3, 5))])
     x.zero_()
     with pytest.raises(CaptureError, match="defer=False"):
-        list(backlog.settle_oldest())
+        list(weight_gradients.settle_oldest())
 
 
 def doubled(function):
@@ -145,12 +146,8 @@ def test_the_comparison_catches_a_broken_backward_and_leaves_grad_alone(name, mo
 @pytest.mark.parametrize("name", BREAKS)
 def test_the_proof_catches_a_broken_backward(name, monkeypatch):
     steps, *shapes = CASES[name]
-    request = idle_request() | {
-        "stage": load(steps).stage.model_dump(),
-        "made_up": {key: (torch.float32, list(shape)) for key, shape in zip("xwb", shapes, strict=True)},
-        "trainable": ["w", "b"],
-        "settings": current_settings(),
-    }
+    made_up = {key: (torch.float32, list(shape)) for key, shape in zip("xwb", shapes, strict=True)}
+    request = dataclasses.replace(idle_layer(), stage=load(steps).stage, made_up=made_up, trainable=["w", "b"])
     sound = sketch(request, torch.device("cpu"))
     assert first_difference(sound, sketch(request, torch.device("cpu")), torch.float32) is None
     monkeypatch.setattr(module, BREAKS[name], doubled(getattr(module, BREAKS[name])))

@@ -1,3 +1,4 @@
+import dataclasses
 import io
 import json
 import math
@@ -8,7 +9,11 @@ import pytest
 import torch
 
 from planner.protocol import wire
+from planner.protocol.commands import Act, CommandList, ProveLayer
 from planner.protocol.errors import WireError
+from planner.protocol.messages import Request
+from planner.schedule.actions import Action, Kind
+from planner.worker.measuring.trial import idle_layer
 
 TREE = {
     "plain": [None, True, 0, -(2**63), 10**5000, 1.5, -0.0, math.inf, 1 - 2j, "é\ud800", b"", b"\x00\xff"],
@@ -23,7 +28,16 @@ def again(value):
 
 def message(tree, data=b"", *, data_bytes=None):
     text = tree if isinstance(tree, bytes) else json.dumps(tree).encode()
-    return struct.pack("<4sIQ", b"PLW1", len(text), len(data) if data_bytes is None else data_bytes) + text + data
+    return struct.pack("<4sIQ", b"PLW2", len(text), len(data) if data_bytes is None else data_bytes) + text + data
+
+
+def test_messages_arrive_as_their_classes_and_cannot_be_changed():
+    act = Act(True, Action(2, Kind.FORWARD, 0), {"size": 3})
+    sent = Request(1, CommandList([(None, act), (4, ProveLayer(idle_layer()))]))
+    copy = again(sent)
+    assert copy == sent and copy.body.commands[0][1].action.kind is Kind.FORWARD
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        copy.number = 2
 
 
 def test_trees_keep_their_values_and_types():
@@ -132,18 +146,20 @@ def test_a_file_holds_value_after_value_and_tells_its_end_from_damage(tmp_path):
 @pytest.mark.parametrize(
     ("data", "words"),
     [
-        (struct.pack("<4sIQ", b"PLW1", 2**32 - 1, 0), "limit is 64.0 MiB"),
+        (struct.pack("<4sIQ", b"PLW2", 2**32 - 1, 0), "limit is 64.0 MiB"),
         (message(None, data_bytes=2**60), "limit is 128.0 GiB"),
-        (message(["T", "uint8", [2**36], [1]], data_bytes=2**36), "limit is 32.0 GiB"),
-        (message(["T", "uint8", [2**30], [1]], b"x"), "more data than it holds"),
-        (message(["T", "uint8", [2], [2**40]], b"xx"), "gaps"),
-        (message(["T", "uint8", [2, 2], [1, 1]], b"xxxx"), "overlaps"),
-        (message(["T", "uint8", [-1], [1]]), "natural"),
+        (message({"tensor": ["uint8", [2**36], [1]]}, data_bytes=2**36), "limit is 32.0 GiB"),
+        (message({"tensor": ["uint8", [2**30], [1]]}, b"x"), "more data than it holds"),
+        (message({"tensor": ["uint8", [2], [2**40]]}, b"xx"), "gaps"),
+        (message({"tensor": ["uint8", [2, 2], [1, 1]]}, b"xxxx"), "overlaps"),
+        (message({"tensor": ["uint8", [-1], [1]]}), "natural"),
         (message(["T", "uint8", [1] * 65, [1] * 65], b"x"), "dimensions"),
-        (message(["dtype", "load"]), "no dtype"),
-        (message(["d", ["l"], 1]), "key"),
+        (message({"dtype": "load"}), "no dtype"),
+        (message({"dict": [[[], 1]]}), "key"),
         (message(b"[" * 100_000), "parsed"),
-        (message(b'["l",' * 200 + b"0" + b"]" * 200), "nested"),
+        (message(b"[" * 400 + b"0" + b"]" * 400), "nested"),
+        (message({"message": ["Pickle"]}), "not a message"),
+        (message({"message": ["Abort", "one", 2]}), "`number` of a Abort"),
         (message(None, b"x"), "more data than it describes"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -179,9 +195,9 @@ def test_well_formed_nonsense_raises_nothing_but_wire_errors():
         if depth == 0 or rng.random() < 0.2:
             return rng.choice(atoms)
         if rng.random() < 0.4:
-            return ["T", rng.choice(["uint8", "float64"]), numbers(count := rng.randrange(5)), numbers(count)]
-        tag = rng.choice(["l", "t", "d", "T", "dtype", "bytes", "complex", "int"])
-        return [tag, *(node(depth - 1) for _ in range(rng.randrange(4)))]
+            return {"tensor": [rng.choice(["uint8", "float64"]), numbers(count := rng.randrange(5)), numbers(count)]}
+        tag = rng.choice(["tuple", "dict", "tensor", "dtype", "bytes", "complex", "int", "float", "message", "record"])
+        return {tag: rng.choice([node(0), [node(depth - 1) for _ in range(rng.randrange(4))]])}
 
     for _ in range(10_000):
         try:

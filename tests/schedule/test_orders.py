@@ -7,11 +7,11 @@ from planner.errors import ConfigError
 from planner.schedule.actions import Action, Kind, Schedule
 from planner.schedule.orders import deal, in_flight, order_stages, shares_of, windows
 from planner.schedule.validate import validate
-from planner.spec.plan import Stage
+from planner.spec.plan import PlannedStage
 
 
 def chain(*groups, **fields):
-    return [Stage(devices=tuple(group), layers=(at, at + 1), **fields) for at, group in enumerate(groups)]
+    return [PlannedStage(devices=tuple(group), layers=(at, at + 1), **fields) for at, group in enumerate(groups)]
 
 
 def test_one_forward_one_backward():
@@ -39,7 +39,7 @@ def test_any_pipeline_runs_to_its_end_within_its_memory():
             shares = rng.choice([None, tuple(rng.uniform(0.05, 1) for _ in devices)])
             warmup = rng.choice([None, rng.randint(1, 9)])
             defer = rng.choice([None, rng.randint(0, 5)])
-            stages.append(Stage(devices=devices, layers=(at, at + 1), shares=shares, warmup=warmup, defer=defer))
+            stages.append(PlannedStage(devices=devices, layers=(at, at + 1), shares=shares, warmup=warmup, defer=defer))
         count, mode = rng.randint(1, 20), rng.choice(["loss", "loss", "outputs"])
         schedule = order_stages(stages, "1f1b", count, mode)
         validate(schedule)
@@ -65,7 +65,9 @@ def test_replicas_share_by_speed():
 
 def parse(**orders):
     kinds = {"F": Kind.FORWARD, "B": Kind.BACKWARD, "W": Kind.WEIGHT}
-    actions = {name: tuple(Action(kinds[a[0]], int(a[1])) for a in text.split()) for name, text in orders.items()}
+    actions = {
+        name: tuple(Action(at, kinds[a[0]], int(a[1])) for a in orders[name].split()) for at, name in enumerate(orders)
+    }
     return Schedule(actions, tuple((name, name) for name in orders))
 
 

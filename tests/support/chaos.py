@@ -14,7 +14,7 @@ import torch
 
 import planner
 from planner.driver.journal import Journal
-from planner.driver.recovery import Engine
+from planner.driver.recovery import RecoveringDriver
 from tests.support import extras, tiny
 from tests.support.parity import assert_same, hand_plan
 from tests.support.workers import Relay, cluster_of, revive
@@ -100,7 +100,7 @@ class Arena:
 
             return stream
 
-        def recover(*arguments, original=Engine._recover):
+        def recover(*arguments, original=RecoveringDriver._recover):
             if "struck" in moments:
                 moments.setdefault("noticed", time.monotonic())
             return original(*arguments)
@@ -111,9 +111,9 @@ class Arena:
             cluster["devices"] = [d | {"address": r.address} for d, r in zip(cluster["devices"], relays, strict=True)]
             for owner, name, replacement in [
                 (Journal, "due", lambda *_: now["step"] == snapshot_step),
-                (Journal, "commands", striking(Journal.commands, "recovery")),
-                (Engine, "stream", striking(Engine.stream, "snapshot")),
-                (Engine, "_recover", recover),
+                (Journal, "entries", striking(Journal.entries, "recovery")),
+                (RecoveringDriver, "stream", striking(RecoveringDriver.stream, "snapshot")),
+                (RecoveringDriver, "_recover", recover),
             ]:
                 stack.enter_context(mock.patch.object(owner, name, replacement))
             caught = stack.enter_context(warnings.catch_warnings(record=True))

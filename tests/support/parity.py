@@ -8,7 +8,7 @@ import torch
 
 import planner
 from planner.frontend.api import describe
-from planner.spec.plan import Plan, Predicted, SolverResult, Stage
+from planner.spec.plan import Plan, PlannedStage, Predicted, SolverResult
 from planner.spec.profile import Timing
 
 sgd = functools.partial(torch.optim.SGD, lr=0.05, momentum=0.9)
@@ -41,7 +41,9 @@ def hand_plan(model, args, cluster, groups, *, microbatch_size=2, schedule="1f1b
     return Plan(
         microbatch_size=microbatch_size,
         schedule=schedule,
-        stages=[Stage(devices=group, layers=bounds[i : i + 2], **stage_fields) for i, group in enumerate(groups)],
+        stages=[
+            PlannedStage(devices=group, layers=bounds[i : i + 2], **stage_fields) for i, group in enumerate(groups)
+        ],
         predicted=Predicted(step_s=1, memory_bytes={}),
         solver=SolverResult(status="edited", gap=0, seconds=0),
         profile=profile.model_copy(update={"timings": (timing,)}),

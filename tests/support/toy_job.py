@@ -7,7 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from planner.protocol.messages import Message
+
 MODULE = __name__
+
+
+class Toy(Message):
+    method: str
+    argument: object = None
 
 
 class Job:
@@ -15,8 +22,8 @@ class Job:
         self.context = context
         self.kept = []
 
-    def handle(self, kind, body):
-        return getattr(self, kind)(body)
+    def handle(self, request):
+        return getattr(self, request.method)(request.argument)
 
     def close(self):
         pass
@@ -36,11 +43,11 @@ class Job:
         context = self.context
         return {
             "name": context.name,
-            "device": str(context.device),
+            "device": str(context.device.torch),
             "threads": torch.get_num_threads(),
             "may_import": [context.may_import(module) for module in modules],
             "cache": (context.cache_dir and str(context.cache_dir), context.cache_limit_bytes),
-            "free_memory_bytes": context.free_memory_bytes(),
+            "free_memory_bytes": context.device.free_bytes(),
             "now": time.perf_counter(),
         }
 

@@ -8,18 +8,19 @@ import psutil
 import pytest
 from cryptography import x509
 
-from planner.driver.session import LostError, reachable
+from planner.driver.joining import reachable
 from planner.errors import ConfigError, WorkerError
 from planner.protocol import transport, wire
 from planner.protocol.credentials import SERVER_NAME, Credentials
 from planner.protocol.dial import dial
-from planner.protocol.errors import LinkDown
+from planner.protocol.errors import LinkDown, LostError
 from planner.protocol.link import BEAT, DATA
-from planner.protocol.messages import Hello
+from planner.protocol.messages import Fatal, Hello, Refused, Request, Welcome
 from planner.protocol.transport import grpc
+from tests.support.toy_job import Toy
 from tests.support.workers import Relay, until
 
-VISIT = DATA + wire.dumps(Hello(role="visitor").model_dump())
+VISIT = DATA + wire.dumps(Hello(role="visitor"))
 
 
 def answers(channel, frames):
@@ -53,7 +54,7 @@ def test_only_the_right_key_is_let_in(workers, key):
         with pytest.raises(grpc.RpcError) as caught:
             answers(channel, [VISIT])
         assert caught.value.code() == grpc.StatusCode.UNAVAILABLE
-    assert answers(channel_to(worker, Credentials.load(key)), [VISIT]) == [("welcome", None)]
+    assert answers(channel_to(worker, Credentials.load(key)), [VISIT]) == [Welcome()]
 
 
 def test_a_driver_with_another_key_or_none_is_told_so(open_session, cluster, tmp_path):
@@ -75,17 +76,14 @@ def test_malformed_messages_get_an_error_and_the_worker_lives_on(workers, key, c
     rng, worker, credentials = random.Random(0), workers[0], Credentials.load(key)
     pid = worker.child.pid
     greetings = [b"", b"?", BEAT + b"[1]", BEAT + b"[1e999,0,null,null]", DATA + rng.randbytes(64)]
-    greetings += [DATA + wire.dumps(value) for value in (None, {"role": "king"}, {"role": "driver", "timeout_s": -1})]
+    greetings += [DATA + wire.dumps(value) for value in (None, Hello("king"), Hello("driver", timeout_s=-1))]
     for frame in greetings:
-        [(word, reason)] = answers(channel_to(worker, credentials), [frame])
-        assert word == "refused" and "malformed" in reason
+        [answer] = answers(channel_to(worker, credentials), [frame])
+        assert isinstance(answer, Refused) and "malformed" in answer.reason
 
-    hello = DATA + wire.dumps(Hello(role="driver", job="j").model_dump())
-    for frame in (DATA + rng.randbytes(64), DATA + wire.dumps(("request", "one")), DATA + wire.dumps(7)):
-        assert [message[0] for message in answers(channel_to(worker, credentials), [hello, frame])] == [
-            "welcome",
-            "fatal",
-        ]
+    hello = DATA + wire.dumps(Hello(role="driver", job="j"))
+    for frame in (DATA + rng.randbytes(64), DATA + wire.dumps(Request("one", None)), DATA + wire.dumps(7)):
+        assert [*map(type, answers(channel_to(worker, credentials), [hello, frame]))] == [Welcome, Fatal]
     with pytest.raises(grpc.RpcError):
         answers(channel_to(worker, credentials), [DATA + bytes(transport.MAX_FRAME_BYTES)])
     assert reachable(cluster(1), 10) == {"w0"} and worker.child.pid == pid
@@ -94,7 +92,7 @@ def test_malformed_messages_get_an_error_and_the_worker_lives_on(workers, key, c
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"protocol": 1}, "speaks protocol 2, and the caller 1"),
+        ({"protocol": 1}, "speaks protocol 3, and the caller 1"),
         ({"job_module": "os"}, "may not import os"),
         ({"device": "cuda:99"}, "There is no cuda:99"),
         ({"role": "peer"}, "is not w0 of this job"),
@@ -140,7 +138,7 @@ def test_a_silent_listener_is_given_up(key):
 def test_jobs_follow_each_other_in_one_process_and_leave_nothing_behind(open_session, cluster, workers):
     def run_job(size):
         with open_session(cluster(2)) as session:
-            session.gather({"w0": ("hoard", size)})
+            session.gather({"w0": Toy("hoard", size)})
             assert session.workers["w0"].pid == process.pid
             return process.memory_info().rss
 

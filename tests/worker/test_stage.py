@@ -1,7 +1,7 @@
 import torch
 
 from planner.program.interpret import Draws
-from planner.program.model import Stage, decode
+from planner.program.model import Stage
 from planner.worker.stage import LoadedStage
 
 
@@ -13,7 +13,7 @@ def test_a_weights_gradient_shares_no_memory_with_one_that_is_still_to_be_sent()
     nodes = [node("a", "add.Tensor", "w", 1), node("b", "view.default", "x", [1, 4])]
     graph = {"nodes": [*nodes, node("c", "add.Tensor", "a", "b"), node("y", "neg.default", "c")], "outputs": ["y"]}
     ends = {"receives": ["x"], "sends": ["y"], "differentiable": ["x"], "weights": {"w": "w"}}
-    stage = LoadedStage(decode(Stage, {"graph": graph} | ends), {}, None, torch.device("cpu"))
+    stage = LoadedStage(Stage.model_validate({"graph": graph} | ends), {}, None, torch.device("cpu"))
     weight, sent = torch.zeros(1, 4, requires_grad=True), []
     for _ in range(2):
         _, activation = stage.forward({"x": torch.zeros(4)}, {"w": weight}, Draws(0, 0), train=True)

@@ -1,8 +1,9 @@
 import torch
 
 import planner
-from planner.driver.command_queue import Commands
-from planner.worker.weight_cache import WeightCache, digest
+from planner.driver.command_queue import CommandQueue
+from planner.program.files import digest
+from planner.worker.weight_cache import WeightCache
 from tests.support.parity import assert_same
 
 
@@ -25,14 +26,14 @@ def test_the_least_recently_used_go_and_damage_is_noticed(tmp_path):
 
 
 def test_a_restart_does_not_send_the_weights_again(cluster, monkeypatch):
-    sent, ask = [], Commands.ask_one
+    sent, ask = [], CommandQueue.ask_one
 
     def spy(self, questions):
         writes = [question[1] for question in questions.values() if question[0] == "write"]
         sent.extend(key for entries in writes for key, entry in entries.items() if "weight" in entry)
         return ask(self, questions)
 
-    monkeypatch.setattr(Commands, "ask_one", spy)
+    monkeypatch.setattr(CommandQueue, "ask_one", spy)
     model, x = torch.nn.Linear(300, 301), torch.ones(1, 300)
     for expected in (["weight", "bias"], ["bias"]):
         sent.clear()

@@ -7,16 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from planner.errors import ConfigError
-from planner.frontend.optimizers.stepping import StepOn, Stepper, parameters_of, reason_for_driver
+from planner.frontend.job import JobState
+from planner.frontend.optimizers.stepping import Stepper, parameters_of, reason_for_driver, state_ratio
 from planner.program import optimizers
-from planner.program.optimizers import Description
-
-USUAL_STATE_RATIO = 2
+from planner.program.optimizers import Description, StepOn
 
 
 def find_optimizers(given: Any) -> list[Optimizer]:
@@ -40,14 +38,6 @@ def _steps(value: Any) -> bool:
     return callable(getattr(type(value), "step", None))
 
 
-def state_ratio(optimizer: Optimizer) -> int:
-    """The size of an optimizer's state over that of its parameters, or more, where it was not measured."""
-    if type(optimizer) is torch.optim.SGD:
-        return int(any(group["momentum"] for group in optimizer.param_groups))
-    third = any(group.get("amsgrad") or group.get("centered") for group in optimizer.param_groups)
-    return USUAL_STATE_RATIO + third
-
-
 def planned_for(known: Sequence[Optimizer], step_on: StepOn) -> Description:
     """The optimizer whose time and memory a plan counts on: the largest that steps on the workers.
 
@@ -68,9 +58,18 @@ def planned_for(known: Sequence[Optimizer], step_on: StepOn) -> Description:
 class Adopted:
     """The optimizers of one job, each with its stepper. Any other that steps on the model joins them at that moment."""
 
-    def __init__(self, model: nn.Module, given: Sequence[Optimizer], adopt: Callable[[Optimizer], Stepper]) -> None:
-        self._model, self.given, self._adopt = model, given, adopt
-        self._steppers = weakref.WeakKeyDictionary({optimizer: adopt(optimizer) for optimizer in reversed(given)})
+    def __init__(
+        self,
+        job: JobState,
+        given: Sequence[Optimizer],
+        resume: Callable[[Optimizer], None],
+        snapshot: Callable[[], None],
+    ) -> None:
+        """`resume` is called for each optimizer that was not `given`, before its first step."""
+        self._job, self.given, self._resume, self._snapshot = job, given, resume, snapshot
+        self._steppers = weakref.WeakKeyDictionary(
+            {optimizer: Stepper(optimizer, job, self._prepare, planned=True) for optimizer in reversed(given)}
+        )
         notice = weakref.WeakMethod(self._notice)  # The hook is the whole process's, and must keep no job alive.
         hook = register_optimizer_step_pre_hook(lambda optimizer, *_: (method := notice()) and method(optimizer))
         self._unhook = weakref.finalize(self, hook.remove)
@@ -83,11 +82,20 @@ class Adopted:
         stepper = self._steppers.pop(optimizer, None)
         if stepper is None:
             own = set(map(id, parameters_of(optimizer)))
-            if optimizers.is_rebuilt(optimizer) or own.isdisjoint(map(id, self._model.parameters())):
+            if optimizers.is_rebuilt(optimizer) or own.isdisjoint(map(id, self._job.model.parameters())):
                 return
-            stepper = self._adopt(optimizer)
+            self._resume(optimizer)
+            stepper = Stepper(optimizer, self._job, self._prepare, planned=False)
         self._steppers[optimizer] = stepper
         stepper.put_hooks_innermost(optimizer)
+
+    def _prepare(self, optimizer: Optimizer, keys: list[str]) -> None:
+        for other, stepper in self:
+            if other is not optimizer:
+                stepper.state.follow(other)
+                stepper.state.recall(keys)
+        if not self._job.driver.journal.replays and not optimizers.is_separable(type(optimizer)):
+            self._snapshot()  # The step may raise on some workers, and there is no log to go back by.
 
     def close(self) -> None:
         """Leave ordinary optimizers."""

@@ -15,7 +15,7 @@ from planner.frontend.optimizers.state import put_state
 from planner.frontend.optimizers.stepping import parameters_of
 from planner.program import optimizers
 from planner.program.nested import map_tensors
-from planner.worker.store import Entry
+from planner.protocol.commands import Entry
 
 
 def _layout(optimizer: Optimizer, keys: Mapping[int, str]) -> list[list[str | None]]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from planner.driver.recovery import Engine
+from planner.driver.recovery import RecoveringDriver
 from planner.frontend.tensors.weights import Weights
 from planner.program.files import checksum
 from planner.program.nested import map_tensors
@@ -61,8 +61,8 @@ def put_state(table: dict[Any, Any], parameter: torch.Tensor, state: dict[str, A
 class RemoteState:
     """The part of one optimizer's state that is on the workers. They have room for one state of each parameter."""
 
-    def __init__(self, weights: Weights, engine: Engine) -> None:
-        self._weights, self._engine = weights, engine
+    def __init__(self, weights: Weights, driver: RecoveringDriver) -> None:
+        self._weights, self._driver = weights, driver
         self._table: Callable[[], _Fetching | None] = lambda: None
         self._keys: set[str] = set()
         self._fetched: dict[str, Any] = {}
@@ -87,7 +87,7 @@ class RemoteState:
 
     def _fetch_keys(self, keys: Iterable[str]) -> None:
         if self._table() is not None:
-            for key, entry in self._engine.read([key for key in keys if key not in self._fetched], ["state"]).items():
+            for key, entry in self._driver.read([key for key in keys if key not in self._fetched], ["state"]).items():
                 self.receive(key, entry["state"])
 
     def receive(self, key: str, state: dict[str, Any]) -> None:
@@ -114,7 +114,7 @@ class RemoteState:
             table.fetch, self._table = self._fetch, weakref.ref(table)
         here = [key for key in keys if key not in self._keys or key in self._fetched]
         states = {key: dict(dict.get(table, self._weights.tensors[key], {})) for key in here}
-        self._engine.write({k: {"state": s} for k, s in states.items() if _signature(s) != self._fetched.get(k)})
+        self._driver.write({k: {"state": s} for k, s in states.items() if _signature(s) != self._fetched.get(k)})
         self.forget(here)
         self._keys.update(here)
         for key in here:

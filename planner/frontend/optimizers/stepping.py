@@ -9,42 +9,36 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Literal, Protocol
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from planner.driver.interrupts import InterruptHold, uninterrupted
 from planner.errors import ConfigError
+from planner.frontend.budget import has_room_for_state
+from planner.frontend.job import JobState
 from planner.frontend.optimizers.state import RemoteState, put_state
-from planner.frontend.tensors.weights import Weights
 from planner.program import optimizers
 from planner.program.nested import map_tensors
-from planner.program.optimizers import Changes, Description
+from planner.program.optimizers import Changes, Description, StepOn
 from planner.program.torch_internals import step_hooks
+from planner.protocol.commands import StepOptimizer
 from planner.spec.units import format_bytes
-
-StepOn = Literal["workers", "driver"] | None
-
-
-class Host(Protocol):
-    """The job, as a step sees it."""
-
-    weights: Weights
-
-    def tell(self, message: str) -> None: ...
-    def has_room_for(self, optimizer: Optimizer) -> bool: ...
-    def prepare_step(self, optimizer: Optimizer, keys: Collection[str]) -> None: ...
-    def step_on_workers(self, description: Description, own: Changes) -> Changes: ...
-    def step_on_driver_begins(self) -> None: ...
-    def step_on_driver_ends(self) -> None: ...
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     """The parameters of all groups, in order."""
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def state_ratio(optimizer: Optimizer) -> int:
+    """The size of an optimizer's state over that of its parameters, or more, where it was not measured."""
+    if type(optimizer) is torch.optim.SGD:
+        return int(any(group["momentum"] for group in optimizer.param_groups))
+    return 2 + any(group.get("amsgrad") or group.get("centered") for group in optimizer.param_groups)
 
 
 def reason_for_driver(optimizer: Optimizer, step_on: StepOn) -> str | None:
@@ -65,9 +59,13 @@ def reason_for_driver(optimizer: Optimizer, step_on: StepOn) -> str | None:
 class Stepper:
     """Hooks into the step of one optimizer, which it does not keep alive."""
 
-    def __init__(self, optimizer: Optimizer, host: Host, state: RemoteState, step_on: StepOn) -> None:
-        self.state, self._host, self._step_on = state, host, step_on
-        self._reason = reason_for_driver(optimizer, step_on)
+    def __init__(
+        self, optimizer: Optimizer, job: JobState, prepare: Callable[[Optimizer, list[str]], None], *, planned: bool
+    ) -> None:
+        """`prepare` is called before each step on the workers. `planned` says that the plan counts on this one."""
+        self._job, self._prepare, self._planned, self._step_on = job, prepare, planned, job.options.step_on
+        self.state = RemoteState(job.weights, job.driver)
+        self._reason = reason_for_driver(optimizer, self._step_on)
         self._hold: InterruptHold | None = None
         self._description: Description | None = None
         self._hooks = optimizer.register_step_pre_hook(self._before), optimizer.register_step_post_hook(self._after)
@@ -79,7 +77,7 @@ class Stepper:
         after.move_to_end(self._hooks[1].id, last=False)
 
     def _keys(self, optimizer: Optimizer) -> list[str]:
-        return [key for key in map(self._host.weights.key_of, parameters_of(optimizer)) if key is not None]
+        return [key for key in map(self._job.weights.key_of, parameters_of(optimizer)) if key is not None]
 
     def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         if self._hold is not None and not self._hold.lapsed():  # A subclass calls `super().step()`.
@@ -97,7 +95,6 @@ class Stepper:
                 return (optimizers.rebuild(type(optimizer), self._description, {}), *args[1:]), kwargs
         self._bring_to_driver(optimizer, reason)
         self._hold = InterruptHold(inspect.currentframe().f_back)  # type: ignore[union-attr]
-        self._host.step_on_driver_begins()
 
         def wrapped(value: Any) -> Any:
             is_closure = inspect.isroutine(value) or isinstance(value, functools.partial)
@@ -107,12 +104,13 @@ class Stepper:
 
     def _describe(self, optimizer: Optimizer) -> str | None:
         """Make ready for a step on the workers, or say why this one is not. An empty reason needs no telling."""
-        keys, weights = self._keys(optimizer), self._host.weights
+        keys, weights = self._keys(optimizer), self._job.weights
         forced = self._step_on == "workers"
         if not keys or not (forced or weights.on_driver.isdisjoint(keys)):  # Another optimizer has fetched them.
             return ""
         if not forced and not self.state.holds_any(keys):
-            if not self._host.has_room_for(optimizer):
+            assert self._job.driver.plan is not None
+            if not (self._planned or has_room_for_state(self._job.driver.plan, state_ratio(optimizer))):
                 return "the plan has no room for its state (`pipe.replan()` would make some)"
             if sys.getrefcount(optimizer.state) > 2:
                 return "something else, such as a wrapper, holds its `state`"
@@ -126,23 +124,24 @@ class Stepper:
 
     def _bring_to_driver(self, optimizer: Optimizer, reason: str) -> None:
         """Frozen parameters stay where they are, and are fetched only if the optimizer looks at them."""
-        weights, keys = self._host.weights, self._keys(optimizer)
+        weights, keys = self._job.weights, self._keys(optimizer)
         self.state.recall(keys)
         wanted = [key for key in keys if weights.tensors[key].requires_grad or key in weights.with_grad]
         if wanted and reason and self._step_on is None:
             size = format_bytes(sum(weights.tensors[key].numel() * weights.tensors[key].element_size() for key in keys))
-            self._host.tell(
+            self._job.tell(
                 f"{type(optimizer).__name__} steps on the driver, since {reason}. That is exact, but its state stays "
                 f"here, and each step fetches up to {size} of gradients and sends as much back."
             )
         weights.bring_to_driver(wanted)
+        if keys:
+            self._job.calls.values_changed()
 
     def _ending_on_driver(self, closure: Callable[..., Any], optimizer: Optimizer, reason: str) -> Callable[..., Any]:
         @functools.wraps(closure)
         def evaluate(*args: Any, **kwargs: Any) -> Any:
             loss = closure(*args, **kwargs)
             self._bring_to_driver(optimizer, reason)
-            self._host.step_on_driver_begins()
             return loss
 
         return evaluate
@@ -153,7 +152,8 @@ class Stepper:
             self._step_on_workers(optimizer, description)
         elif self._hold is not None and self._hold.frame is inspect.currentframe().f_back:  # type: ignore[union-attr]
             try:
-                self._host.step_on_driver_ends()
+                if self._job.driver.recorder.calls:
+                    self._job.driver.recorder.end_step(self._job.driver.report())
             finally:
                 self._release()
 
@@ -165,17 +165,19 @@ class Stepper:
     def _step_on_workers(self, optimizer: Optimizer, description: Description) -> None:
         keys = self._keys(optimizer)
         with uninterrupted():
-            self._host.prepare_step(optimizer, keys)
+            self._prepare(optimizer, keys)
             self.state.send(optimizer, keys)
-            with self._own_part(optimizer) as own:
-                changes = self._host.step_on_workers(description, own)
+            with self._job.weights.changing(weights=keys), self._own_part(optimizer) as own:
+                reports, changes = self._job.driver.apply(StepOptimizer(description, own))
+                self._job.calls.values_changed()
             for index, name, value in changes:
                 (vars(optimizer) if index is None else optimizer.param_groups[index])[name] = value
+            self._job.driver.recorder.end_step(reports)
 
     @contextmanager
     def _own_part(self, optimizer: Optimizer) -> Iterator[Changes]:
         """Step the parameters that no worker has, and take that back if the block raises."""
-        separable, key_of = optimizers.is_separable(type(optimizer)), self._host.weights.key_of
+        separable, key_of = optimizers.is_separable(type(optimizer)), self._job.weights.key_of
         own = {
             str(id(p)): p
             for p in parameters_of(optimizer)

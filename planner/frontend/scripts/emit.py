@@ -6,7 +6,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,11 @@ from torch import nn
 
 from planner.capture import tree
 from planner.capture.check import weights_of
+from planner.capture.losses import loss_in
 from planner.errors import ConfigError, warn
 from planner.frontend.api import capture_example
-from planner.frontend.planning import refuse_other_models_plan
 from planner.frontend.saving import names_in_state_dict
+from planner.frontend.solving import refuse_other_models_plan
 from planner.program import optimizers
 from planner.program.files import save_tensors, to_json
 from planner.program.model import Program
@@ -36,7 +37,7 @@ def _loss_of(model: nn.Module, loss_fn: Callable[..., Any] | None) -> Callable[.
         output = model(*args, **kwargs)
         if loss_fn is not None:
             output = loss_fn(output, target_)
-        value = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
+        value = loss_in(output, first_of_tuple=True)
         if not torch.is_tensor(value) or value.numel() != 1:
             raise ConfigError(
                 "The model returns no loss. Return a scalar or an output with `loss`, or define `loss_fn`."

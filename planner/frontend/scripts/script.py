@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from planner.capture.losses import loss_in
 from planner.errors import ConfigError, PlannerError
 from planner.frontend.randomness import drawing_from, random_state, set_random_state
 
@@ -77,15 +78,13 @@ class Script:
     def loss(self, model: torch.nn.Module, batch: Any) -> torch.Tensor:
         """Call the model on a batch."""
         args, kwargs, target = self.split(batch)
-        with blaming(self.path, always=False):
+        with user_errors(self.path, always=False):
             loss = model(*args, **kwargs)
         if self.loss_fn is not None:
-            with blaming(self.path):
+            with user_errors(self.path):
                 loss = self.loss_fn(loss, target)
-        elif isinstance(loss, Mapping):
-            loss = loss.get("loss")
-        elif not isinstance(loss, torch.Tensor):
-            loss = getattr(loss, "loss", loss[0] if isinstance(loss, tuple | list) and loss else None)
+        else:
+            loss = loss_in(loss, first_of_tuple=True)
         if isinstance(loss, torch.Tensor) and loss.numel() == 1:
             return loss
         if self.loss_fn is not None:
@@ -96,7 +95,7 @@ class Script:
         )
 
     def _call(self, function: str, expected: Any, wanted: str, *args: Any) -> Any:
-        with blaming(self.path):
+        with user_errors(self.path):
             result = getattr(self.module, function)(*args)
         if not isinstance(result, expected):
             found = "nothing" if result is None else f"a {type(result).__name__}"
@@ -118,7 +117,7 @@ class Script:
         """Draw data from random streams that training never moves, so that skipping ahead finds the same batches."""
         state = self.random_state
         while True:
-            with drawing_from(state), blaming(self.path):
+            with drawing_from(state), user_errors(self.path):
                 batch = next(batches, _END)
                 state = random_state()
             if batch is _END:
@@ -143,7 +142,7 @@ def load_script(path: str | os.PathLike[str]) -> Script:
     random.seed(0)
     np.random.seed(0)
     torch.manual_seed(0)
-    with blaming(file):
+    with user_errors(file):
         exec(compile(file.read_bytes(), str(file), "exec", dont_inherit=True), module.__dict__)
     for name in ("build_model", "example_batch"):
         if not callable(getattr(module, name, None)):
@@ -152,7 +151,7 @@ def load_script(path: str | os.PathLike[str]) -> Script:
 
 
 @contextmanager
-def blaming(script: Path, *, always: bool = True) -> Iterator[None]:
+def user_errors(script: Path, *, always: bool = True) -> Iterator[None]:
     """Report an exception by the user's own lines. Unless `always`, one that passed through none is left alone."""
     try:
         yield

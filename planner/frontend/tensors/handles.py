@@ -19,9 +19,9 @@ from planner.frontend.tensors.copies import Copies, Slot
 from planner.program.files import tensor_bytes
 from planner.program.nested import map_tensors
 from planner.program.torch_internals import unhandled
-from planner.worker.store import GRADIENT_EDITS
+from planner.protocol.commands import GRADIENT_EDITS
 
-LINK = "_planner_link"
+TARGET = "_planner_target"
 
 _ABOUT_THE_TENSOR = frozenset(
     {"size", "dim", "ndimension", "numel", "nelement", "element_size", "is_floating_point", "is_complex", "is_signed"}
@@ -53,11 +53,11 @@ class Owner(Protocol):
     def grad_of(self, key: str) -> torch.Tensor | None: ...
     def edit_grad(self, edit: str, arguments: tuple[Any, ...], key: str) -> None: ...
     def grad_norm(self, key: str, order: float) -> float: ...
-    def alias(self, link: Link) -> torch.Tensor: ...
+    def alias(self, target: Target) -> torch.Tensor: ...
     def tell(self, message: str) -> None: ...
 
 
-class Link(NamedTuple):
+class Target(NamedTuple):
     """What a handle stands for."""
 
     owner: Owner
@@ -74,9 +74,9 @@ class Link(NamedTuple):
         return self.owner.copies.share(self.slot, self.fetch(), addressed=addressed)
 
 
-def link_of(value: Any) -> Link | None:
-    """A handle's link; None for anything else."""
-    return vars(value)[LINK] if isinstance(value, Handle) else None
+def target_of(value: Any) -> Target | None:
+    """A handle's target; None for anything else."""
+    return vars(value)[TARGET] if isinstance(value, Handle) else None
 
 
 def placeholder(like: torch.Tensor) -> torch.Tensor:
@@ -86,9 +86,9 @@ def placeholder(like: torch.Tensor) -> torch.Tensor:
         return torch.full((), fill, dtype=like.dtype, device=like.device).expand(like.shape)
 
 
-def make_handle(tensor: torch.Tensor, link: Link) -> torch.Tensor:
+def make_handle(tensor: torch.Tensor, target: Target) -> torch.Tensor:
     """Change a tensor's class in place, so that optimizers and all else that holds it keep holding it."""
-    vars(tensor)[LINK] = link
+    vars(tensor)[TARGET] = target
     tensor.__class__ = ParameterHandle if isinstance(tensor, nn.Parameter) else Handle
     return tensor
 
@@ -96,7 +96,7 @@ def make_handle(tensor: torch.Tensor, link: Link) -> torch.Tensor:
 def make_ordinary(handle: torch.Tensor, value: torch.Tensor, cls: type[torch.Tensor] = torch.Tensor) -> None:
     """Turn a handle back into a tensor of class `cls`, on the memory of `value`."""
     handle.__class__ = cls
-    del vars(handle)[LINK]
+    del vars(handle)[TARGET]
     handle.data = value
 
 
@@ -110,8 +110,13 @@ class _Fetch(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, None]:
-        link = link_of(ctx.handle)
-        if link and not link.detached and ctx.handle.requires_grad and Slot(link.slot.key, "grad") in link.owner.copies:
+        target = target_of(ctx.handle)
+        if (
+            target
+            and not target.detached
+            and ctx.handle.requires_grad
+            and Slot(target.slot.key, "grad") in target.owner.copies
+        ):
             ctx.handle.grad.add_(gradient)  # The script may be looking at that memory.
             return None, None
         return gradient, None
@@ -126,11 +131,11 @@ class Handle(torch.Tensor):
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
-        link = vars(self)[LINK]
-        if link.detached:
-            make_ordinary(self, other.share() if (other := link_of(value)) else value)
+        target = vars(self)[TARGET]
+        if target.detached:
+            make_ordinary(self, other.share() if (other := target_of(value)) else value)
         else:
-            link.owner.rebind(link.slot, value, same_tensor=True)
+            target.owner.rebind(target.slot, value, same_tensor=True)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         return memo.setdefault(id(self), copy.deepcopy(self._ordinary()))
@@ -142,15 +147,15 @@ class Handle(torch.Tensor):
         return repr(self._ordinary())
 
     def _ordinary(self) -> torch.Tensor:
-        value = vars(self)[LINK].fetch().clone()
+        value = vars(self)[TARGET].fetch().clone()
         value = nn.Parameter(value, self.requires_grad) if isinstance(self, nn.Parameter) else value
-        vars(value).update({name: item for name, item in vars(self).items() if name != LINK})
+        vars(value).update({name: item for name, item in vars(self).items() if name != TARGET})
         return value
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        first = link_of(args[0]) if args else None
+        first = target_of(args[0]) if args else None
         if name in _ABOUT_THE_TENSOR and not (name == "__get__" and func.__self__.__name__ in _VIEW_PROPERTIES):
             with unhandled():
                 return func(*args, **kwargs)
@@ -175,13 +180,13 @@ class ParameterHandle(Handle, nn.Parameter):
 
     @property
     def grad(self) -> torch.Tensor | None:
-        link = vars(self)[LINK]
-        return link.owner.grad_of(link.slot.key)
+        target = vars(self)[TARGET]
+        return target.owner.grad_of(target.slot.key)
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
-        link = vars(self)[LINK]
-        link.owner.rebind(Slot(link.slot.key, "grad"), value, same_tensor=False)
+        target = vars(self)[TARGET]
+        target.owner.rebind(Slot(target.slot.key, "grad"), value, same_tensor=False)
 
     @grad.deleter
     def grad(self) -> None:
@@ -214,9 +219,9 @@ def _number(value: Any) -> Any:
 def _on_workers(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Norms and scalar edits of whole gradients."""
     each = name.startswith("_foreach_")
-    name, targets = name.removeprefix("_foreach_"), args[0] if each and args else args[:1]
-    links = [link for link in map(link_of, targets) if link and link.slot.part == "grad"]
-    if not links or len(links) != len(targets):
+    name, tensors = name.removeprefix("_foreach_"), args[0] if each and args else args[:1]
+    targets = [target for target in map(target_of, tensors) if target and target.slot.part == "grad"]
+    if not targets or len(targets) != len(tensors):
         return NotImplemented
     options = {key: value for key, value in kwargs.items() if value is not None and value is not False}
     try:
@@ -224,8 +229,8 @@ def _on_workers(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             order = next(iter([*args[1:], *options.values(), 2]))
             order = float(_number(2 if order in ("fro", None) else order))
             norms = [
-                torch.tensor(link.owner.grad_norm(link.slot.key, order), dtype=t.dtype.to_real(), device=t.device)
-                for link, t in zip(links, targets, strict=True)
+                torch.tensor(target.owner.grad_norm(target.slot.key, order), dtype=t.dtype.to_real(), device=t.device)
+                for target, t in zip(targets, tensors, strict=True)
             ]
             return norms if each else norms[0]
         if name not in _EDITS or (options and not (_EDITS[name] == "clamp_" and len(args) == 1)):
@@ -234,9 +239,9 @@ def _on_workers(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     except TypeError:
         return NotImplemented
     # What a worker would raise only later, and halfway through the gradients, is raised here.
-    getattr(torch.empty(0, dtype=targets[0].dtype), _EDITS[name])(*arguments)
-    for link in links:
-        link.owner.edit_grad(_EDITS[name], arguments, link.slot.key)
+    getattr(torch.empty(0, dtype=tensors[0].dtype), _EDITS[name])(*arguments)
+    for target in targets:
+        target.owner.edit_grad(_EDITS[name], arguments, target.slot.key)
     return args[0]
 
 
@@ -245,13 +250,13 @@ def _on_fetched_values(func: Callable[..., Any], name: str, args: Any, kwargs: d
 
     Comparing finds every write. Schemas and version counters both miss some, those of fused kernels among them.
     """
-    links: dict[tuple[Owner, Slot], Link] = {}
-    map_tensors(lambda t: (link := link_of(t)) and links.setdefault(link[:2], link), [args, kwargs])
-    first = link_of(args[0]) if args else None
+    targets: dict[tuple[Owner, Slot], Target] = {}
+    map_tensors(lambda t: (target := target_of(t)) and targets.setdefault(target[:2], target), [args, kwargs])
+    first = target_of(args[0]) if args else None
     blank = first[:2] if first and name == "copy_" and len(args) > 1 and not isinstance(args[1], Handle) else None
     before: dict[tuple[Owner, Slot], torch.Tensor] = {}
-    for owner in {owner for owner, _ in links}:
-        wanted = [slot for other, slot in links if other is owner and (owner, slot) != blank]
+    for owner in {owner for owner, _ in targets}:
+        wanted = [slot for other, slot in targets if other is owner and (owner, slot) != blank]
         before |= {(owner, slot): value for slot, value in owner.fetch(wanted).items()}
         if name in _LAYERS:
             owner.tell(
@@ -259,11 +264,11 @@ def _on_fetched_values(func: Callable[..., Any], name: str, args: Any, kwargs: d
                 "reads. That is correct but slow. Call the wrapped model, or `pipe.close()` first."
             )
     with torch.inference_mode(False):
-        values = {at: (placeholder(args[0]) if at == blank else before[at]).clone() for at in links}
+        values = {at: (placeholder(args[0]) if at == blank else before[at]).clone() for at in targets}
     result = _call_on(values, func, args, kwargs)
     if any(values[at].shape != old.shape for at, old in before.items()):
         raise ConfigError(f"`{name}` cannot resize a tensor that is on a worker. Give it an `out=` of the right shape.")
-    changed = [at for at in links if at == blank or tensor_bytes(values[at]) != tensor_bytes(before[at])]
+    changed = [at for at in targets if at == blank or tensor_bytes(values[at]) != tensor_bytes(before[at])]
     for owner, slot in changed:
         owner.copies.update(slot, values[owner, slot])
     if not changed and (viewed := _viewed(values, result)):  # A view must be of memory that stays true.
@@ -277,9 +282,9 @@ def _call_on(values: dict[tuple[Owner, Slot], torch.Tensor], func: Callable[...,
     handles: dict[int, torch.Tensor] = {}
 
     def stand_in(tensor: torch.Tensor) -> torch.Tensor:
-        if (link := link_of(tensor)) is None:
+        if (target := target_of(tensor)) is None:
             return tensor
-        value = values[link[:2]].detach()
+        value = values[target[:2]].detach()
         if tensor.requires_grad and torch.is_grad_enabled():
             value = _Fetch.apply(tensor, [value])
         handles[id(value)] = tensor

@@ -12,13 +12,13 @@ import torch
 from torch import nn
 
 from planner.driver.interrupts import uninterrupted
-from planner.driver.recovery import Engine
+from planner.driver.recovery import RecoveringDriver
 from planner.errors import CaptureError, ConfigError
 from planner.frontend.tensors.aliases import aliased, overlaps
 from planner.frontend.tensors.copies import Copies, Slot
-from planner.frontend.tensors.handles import Handle, Link, link_of, make_handle, make_ordinary, placeholder
+from planner.frontend.tensors.handles import Handle, Target, make_handle, make_ordinary, placeholder, target_of
 from planner.program.torch_internals import has_gradient_hooks, in_graph, unhandled
-from planner.worker.store import Entry
+from planner.protocol.commands import Entry
 
 _DATA: Any = torch.Tensor.data
 _GRAD: Any = torch.Tensor.grad
@@ -31,9 +31,9 @@ class Weights:
     For a step on the driver, parameters are ordinary tensors again, and they stay so until the workers need them.
     """
 
-    def __init__(self, engine: Engine, tell: Callable[[str], None], changed: Callable[[bool], None]) -> None:
+    def __init__(self, driver: RecoveringDriver, tell: Callable[[str], None], changed: Callable[[bool], None]) -> None:
         """`changed` is called after a write, with whether it was to a parameter."""
-        self._engine, self.tell, self._changed = engine, tell, changed
+        self._driver, self.tell, self._changed = driver, tell, changed
         self.copies = Copies(self._read, self._write, self._make_alias, tell)
         self.tensors: dict[str, torch.Tensor] = {}
         self.with_grad: set[str] = set()
@@ -72,7 +72,7 @@ class Weights:
             self._in_graphs.add(key)
         else:
             tensor.data = self._placeholders[key]
-        make_handle(tensor, Link(self, Slot(key, "weight")))
+        make_handle(tensor, Target(self, Slot(key, "weight")))
 
     def _empty(self, keys: Iterable[str]) -> None:
         """Take the memory from handles that kept it. A graph that still needs it then raises, as after any write."""
@@ -127,7 +127,7 @@ class Weights:
                 for key, tensor in self.tensors.items():
                     if not isinstance(tensor, Handle):
                         tensor.data = before[key]
-                        make_handle(tensor, Link(self, Slot(key, "weight")))
+                        make_handle(tensor, Target(self, Slot(key, "weight")))
 
     def bring_to_driver(self, keys: Iterable[str]) -> None:
         """Make these parameters ordinary tensors, with their gradients, until the next `flush`."""
@@ -135,7 +135,7 @@ class Weights:
         self._collect_driver_grads(keys)
         grads = [key for key in keys if key in self.with_grad]
         values = self.copies.fetch([*(Slot(key, "weight") for key in keys), *(Slot(key, "grad") for key in grads)])
-        sparse = self._engine.read([key for key in grads if Slot(key, "grad") not in self.copies], ["sparse_indices"])
+        sparse = self._driver.read([key for key in grads if Slot(key, "grad") not in self.copies], ["sparse_indices"])
         with uninterrupted():
             for key in keys:
                 weight, grad = self.copies.share(Slot(key, "weight"), values[Slot(key, "weight")]), None
@@ -205,7 +205,7 @@ class Weights:
     def _read(self, slots: Collection[Slot]) -> dict[Slot, torch.Tensor]:
         values = {}
         for part in {part for _, part in slots}:
-            for key, entry in self._engine.read([key for key, own in slots if own == part], [part]).items():
+            for key, entry in self._driver.read([key for key, own in slots if own == part], [part]).items():
                 with torch.inference_mode(False):
                     values[Slot(key, part)] = entry[part].to(self._placeholders[key].device)
         return values
@@ -218,7 +218,7 @@ class Weights:
             if part == "weight":
                 self._buffers.pop(key, None)
                 self._changed(isinstance(self.tensors[key], nn.Parameter))
-        self._engine.write(entries)
+        self._driver.write(entries)
 
     def fetch(self, slots: Collection[Slot]) -> dict[Slot, torch.Tensor]:
         """The current values, for reading."""
@@ -234,12 +234,12 @@ class Weights:
 
     def rebind(self, slot: Slot, value: torch.Tensor | None, *, same_tensor: bool) -> None:
         """Carry out `.data = value` or `.grad = value`. What was taken from the old one keeps its values."""
-        link = link_of(value)
-        if link and link[:2] == (self, slot):
+        target = target_of(value)
+        if target and target[:2] == (self, slot):
             return
         if value is not None:
             self._refuse_conversion(slot.key, value)
-        value = link.share() if link else value
+        value = target.share() if target else value
         if self._aliases.get(slot):
             self._detach_aliases(slot, self.fetch([slot])[slot], only_detached=same_tensor)
         if slot.part == "grad":
@@ -256,7 +256,7 @@ class Weights:
             self.with_grad.add(key)
         elif key in self.with_grad:
             self.copies.pop(Slot(key, "grad"))
-            self._engine.edit("drop", (), key)
+            self._driver.edit(None, (), key)
             self.with_grad.remove(key)
 
     def _refuse_conversion(self, key: str, value: torch.Tensor) -> None:
@@ -271,25 +271,25 @@ class Weights:
     def _detach_aliases(self, slot: Slot, value: torch.Tensor, *, only_detached: bool = False) -> None:
         aliases = self._aliases[slot]
         for number, alias in list(aliases.items()):
-            link = link_of(alias)
-            if link and (link.detached or not only_detached):
+            target = target_of(alias)
+            if target and (target.detached or not only_detached):
                 make_ordinary(alias, value.to_dense())
                 del aliases[number]
 
     def _make_alias(self, tensor: torch.Tensor, slot: Slot) -> None:
         tensor.data = self._placeholders[slot.key]
-        self._aliases[slot][id(tensor)] = make_handle(tensor, Link(self, slot, detached=True))
+        self._aliases[slot][id(tensor)] = make_handle(tensor, Target(self, slot, detached=True))
 
-    def alias(self, link: Link) -> torch.Tensor:
+    def alias(self, target: Target) -> torch.Tensor:
         """A new handle of a value."""
-        handle = make_handle(self._placeholders[link.slot.key].data, link)
-        self._aliases[link.slot][id(handle)] = handle
+        handle = make_handle(self._placeholders[target.slot.key].data, target)
+        self._aliases[target.slot][id(handle)] = handle
         return handle
 
     def grad_of(self, key: str) -> torch.Tensor | None:
         """What a parameter's `.grad` gives."""
         self._collect_driver_grads([key])
-        return self.alias(Link(self, Slot(key, "grad"))) if key in self.with_grad else None
+        return self.alias(Target(self, Slot(key, "grad"))) if key in self.with_grad else None
 
     def edit_grad(self, edit: str, arguments: tuple[Any, ...], key: str) -> None:
         """Apply an in-place method to a gradient, wherever its true value is."""
@@ -298,7 +298,7 @@ class Weights:
         if (slot := Slot(key, "grad")) in self.copies:
             self.copies.update(slot, getattr(self.copies.fetch([slot])[slot], edit)(*arguments))
         else:
-            self._engine.edit(edit, arguments, key)
+            self._driver.edit(edit, arguments, key)
 
     def grad_norm(self, key: str, order: float) -> float:
         """A gradient's norm. Whoever asks for one is about to ask for all, so all are fetched together."""
@@ -306,7 +306,7 @@ class Weights:
         if (slot := Slot(key, "grad")) in self.copies:
             return torch.linalg.vector_norm(self.copies.fetch([slot])[slot], order).item()
         if key not in self._norms.get(order, ()):
-            self._norms[order] = self._engine.norms(
+            self._norms[order] = self._driver.norms(
                 order, [key for key in self.with_grad - self.on_driver if Slot(key, "grad") not in self.copies]
             )
         return self._norms[order][key]

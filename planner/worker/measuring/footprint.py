@@ -11,6 +11,7 @@ import torch
 from planner.program.nested import map_tensors
 from planner.program.torch_internals import TorchDispatchMode
 from planner.program.weight_gradients import WeightGradients
+from planner.worker.devices import Device
 from planner.worker.measuring.trial import Trial
 
 
@@ -58,7 +59,7 @@ def _total(storages: Mapping[int, int], among: Iterable[int]) -> int:
     return sum(storages.get(address, 0) for address in among)
 
 
-def layer_bytes(trial: Trial, device: torch.device) -> dict[str, int]:
+def layer_bytes(trial: Trial, device: Device) -> dict[str, int]:
     """Runs the layer once, as it runs from a step's second micro-batch on."""
     saved: dict[int, int] = {}
 
@@ -70,9 +71,8 @@ def layer_bytes(trial: Trial, device: torch.device) -> dict[str, int]:
         weight = trial.weights[operator.weight]
         if weight.requires_grad and trial.train and weight.grad is None:
             weight.grad = torch.zeros_like(weight)
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-    before_bytes = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
+    device.take_peak_bytes()
+    before_bytes = device.used_bytes()
     with _Allocations() as allocations:
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
             outputs, activation = trial.forward(WeightGradients(trial.loaded.separable, defers=False))
@@ -80,9 +80,8 @@ def layer_bytes(trial: Trial, device: torch.device) -> dict[str, int]:
         made = storages(outputs).keys() - received.keys()
         del outputs
         trial.loaded.backward(activation, trial.seeds(activation))
-    peak_bytes = (
-        torch.cuda.max_memory_allocated(device) - before_bytes if device.type == "cuda" else allocations.peak_bytes
-    )
+    counted_bytes = device.take_peak_bytes()
+    peak_bytes = allocations.peak_bytes if counted_bytes is None else counted_bytes - before_bytes
     shared = storages([trial.weights, [trial.inputs[name] for name in trial.loaded.stage.feeds]])
     saved_bytes = _total(saved, saved.keys() - shared.keys())
     return {

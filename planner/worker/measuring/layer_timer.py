@@ -1,6 +1,6 @@
 """Measures layers on a worker.
 
-Layers are first put on the bench, and then timed together. Those of one micro-batch size run as a stage runs them: all
+Layers are first set up, and then timed together. Those of one micro-batch size run as a stage runs them: all
 forwards, then all backwards, so that none finds its weights in the processor's nearest cache. The sizes take turns, so
 that a device whose speed wanders favours none of them.
 """
@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,11 +19,12 @@ from planner.errors import ConfigError
 from planner.program import optimizers
 from planner.program.settings import apply_settings
 from planner.program.weight_gradients import WeightGradients
-from planner.protocol.machine import is_out_of_memory
+from planner.protocol.commands import AddLayer
 from planner.worker.context import JobContext
+from planner.worker.devices import Device
 from planner.worker.measuring.footprint import layer_bytes, storages
 from planner.worker.measuring.stopwatch import Stopwatch, sustained, typical
-from planner.worker.measuring.trial import Trial, idle_request
+from planner.worker.measuring.trial import Trial, idle_layer
 
 Figures = dict[str, Any]
 
@@ -38,35 +39,35 @@ class _Entry:
     laps: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
 
 
-class Bench:
+class LayerTimer:
     def __init__(self, context: JobContext) -> None:
         self._context = context
         self._entries: dict[int, dict[str, _Entry]] = defaultdict(dict)
         """By micro-batch size and key."""
         self._weights: dict[Any, torch.Tensor] = {}
 
-    def add(self, request: Mapping[str, Any]) -> str | None:
+    def add(self, request: AddLayer) -> str | None:
         """Returns the reason why this device cannot run the layer, if it cannot."""
         context = self._context
         # A CPU that runs out kills the process rather than raise, so the estimate has to be believed.
-        if request["estimated_bytes"] > context.free_memory_bytes():
+        if request.estimated_bytes > context.device.free_bytes():
             return "it needs more memory than is free"
-        apply_settings(request["settings"])
+        apply_settings(request.layer.settings)
 
         def prepare() -> None:
-            trial = Trial(request, context.device, context.may_import, self._weights)
+            trial = Trial(request.layer, context.device.torch, context.may_import, self._weights)
             figures: Figures = layer_bytes(trial, context.device)
-            if request["optimizer"] and any(weight.grad is not None for weight in trial.weights.values()):
-                figures |= _optimizer(trial, request["optimizer"], context)
-            self._entries[request["size"]][request["key"]] = _Entry(trial, figures)
+            if request.optimizer and any(weight.grad is not None for weight in trial.weights.values()):
+                figures |= _optimizer(trial, request.optimizer, context)
+            self._entries[request.microbatch_size][request.key] = _Entry(trial, figures)
 
         return _why_unfit(prepare)
 
     def time(self) -> dict[str, Figures]:
-        """The figures of every layer on the bench, which is then empty."""
+        """The figures of every layer that was added, and drop them."""
         groups, self._entries, self._weights = list(self._entries.values()), defaultdict(dict), {}
         found: dict[str, Figures] = {}
-        idle = Trial(idle_request(), self._context.device, self._context.may_import)
+        idle = Trial(idle_layer(), self._context.device.torch, self._context.may_import)
         calls = [_Entry(idle, {}) for _ in groups]
         spent_s, turns, watch = [0.0] * len(groups), [0] * len(groups), Stopwatch(self._context.device)
         while waiting := [i for i, n in enumerate(turns) if not n or (n < _MOST_TURNS and sum(spent_s) < _MOST_S)]:
@@ -81,28 +82,27 @@ class Bench:
         for group, call in zip(groups, calls, strict=True):
             found |= {key: entry.figures | _seconds(entry, call, stretch) for key, entry in group.items()}
         groups.clear()
-        if self._context.device.type == "cuda":
-            torch.cuda.empty_cache()
+        self._context.device.empty_cache()
         return found
 
     def _turn(self, entries: list[_Entry]) -> None:
         watch, running = Stopwatch(self._context.device), []
         for entry in entries:
-            backlog = WeightGradients(entry.trial.loaded.separable, defers=True)
-            running.append((entry, backlog, entry.trial.forward(backlog)[1]))
+            weight_gradients = WeightGradients(entry.trial.loaded.separable, defers=True)
+            running.append((entry, weight_gradients, entry.trial.forward(weight_gradients)[1]))
             entry.laps["forward"].append(watch.lap())
         owing = []
         while running:
-            entry, backlog, activation = running.pop()
+            entry, weight_gradients, activation = running.pop()
             entry.trial.loaded.backward(activation, entry.trial.seeds(activation))
             del activation
             entry.laps["backward"].append(watch.lap())
-            owing.append((entry, backlog))
-        for entry, backlog in owing:
+            owing.append((entry, weight_gradients))
+        for entry, weight_gradients in owing:
             if "deferred_bytes" not in entry.figures:
-                entry.figures["deferred_bytes"] = sum(storages(backlog.held()).values())
+                entry.figures["deferred_bytes"] = sum(storages(weight_gradients.held()).values())
                 watch.lap()
-            entry.laps["weight"].append(watch.lap() if list(backlog.settle_oldest()) else 0.0)
+            entry.laps["weight"].append(watch.lap() if list(weight_gradients.settle_oldest()) else 0.0)
 
 
 def _seconds(entry: _Entry, call: _Entry, stretch: float) -> Figures:
@@ -123,7 +123,7 @@ def _why_unfit(attempt: Callable[[], None]) -> str | None:
     except (ConfigError, NotImplementedError) as error:
         return str(error).partition("\n")[0]
     except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error) and "not implemented for" not in str(error):
+        if not Device.is_out_of_memory(error) and "not implemented for" not in str(error):
             raise
         return str(error).partition("\n")[0] or "it ran out of memory"
     return None
@@ -137,7 +137,7 @@ def _optimizer(trial: Trial, description: optimizers.Description, context: JobCo
     try:
         optimizers.step(description, weights, states, context.may_import)
     except (RuntimeError, ValueError, KeyError) as error:  # It may suit only some parameters, or need state up front.
-        if is_out_of_memory(error):
+        if Device.is_out_of_memory(error):
             raise
         return {"optimizer_s": 0.0}
     # A worker sets its optimizer up once for all its layers.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from planner.worker.measuring.meter import synchronize
+from planner.worker.devices import Device
 
 _WINDOW_S = 0.012
 """A short burst escapes a CPU quota or a thermal limit, so each sample is a mean over a loop at least this long."""
@@ -20,16 +20,16 @@ class Stopwatch:
     """On a CPU, a lap counts only the time in which this thread ran. The pauses of a quota, or those for other
     processes, fall on few laps and by chance, so they are given for all laps together."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._clock = device, time.thread_time if device.type == "cpu" else time.perf_counter
-        synchronize(device)
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        device.wait()
         self._began_s = time.perf_counter()
-        self._first_s = self._at_s = self._clock()
+        self._first_s = self._at_s = self._device.clock()
 
     def lap(self) -> float:
         """The seconds since the last lap, once the device has finished its work."""
-        synchronize(self._device)
-        before_s, self._at_s = self._at_s, self._clock()
+        self._device.wait()
+        before_s, self._at_s = self._at_s, self._device.clock()
         return self._at_s - before_s
 
     def stretch(self) -> float:
@@ -38,16 +38,16 @@ class Stopwatch:
         return (time.perf_counter() - self._began_s) / max(self._at_s - self._first_s, 1e-9)
 
 
-def sustained(work: Callable[[], object], device: torch.device) -> float:
+def sustained(work: Callable[[], object], device: Device) -> float:
     """The seconds that a warmed-up function takes."""
     samples: list[float] = []
     total_s = 0.0
-    synchronize(device)
+    device.wait()
     while len(samples) < _WINDOWS and total_s < _ENOUGH_S:
         began_s, took_s, runs = time.perf_counter(), 0.0, 0
         while took_s < _WINDOW_S:
             work()
-            synchronize(device)
+            device.wait()
             took_s, runs = time.perf_counter() - began_s, runs + 1
         samples.append(took_s / runs)
         total_s += took_s
@@ -60,8 +60,8 @@ def typical(samples: Sequence[float]) -> float:
     return statistics.fmean(sample for sample in samples if sample <= limit_s)
 
 
-def speed(device: torch.device) -> float:
+def speed(device: Device) -> float:
     """Floating-point operations for each second, in a product of matrices."""
-    side = 2048 if device.type == "cuda" else 256
-    matrix = torch.ones(side, side, device=device, dtype=torch.float32)
+    side = device.matrix_side
+    matrix = torch.ones(side, side, device=device.torch, dtype=torch.float32)
     return 2 * side**3 / min(sustained(lambda: matrix @ matrix, device) for _ in range(3))

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from planner.program.compare import PERIOD, NoRandomness, pattern
-from planner.program.graph import Graph
+from planner.program.graph import Graph, Node, ref
 from planner.program.interpret import Draws, Interpreter, autocast
-from planner.program.model import Stage, decode
+from planner.program.model import Stage
 from planner.program.nested import map_tensors
 from planner.program.operators import MayImport, anything
 from planner.program.settings import apply_settings, current_settings
 from planner.program.weight_gradients import WeightGradients
+from planner.protocol.commands import TrialLayer
 from planner.worker.stage import Activation, LoadedStage, Values
 
 _SKETCH_ELEMENTS = 4096
@@ -31,36 +31,33 @@ def made_up(shape: list[int], dtype: torch.dtype, device: torch.device, scale: f
 
 
 class Trial:
-    """`request` has the layer as a stage, the values that are `given`, the dtype and shape of each one to be
-    `made_up`, and a graph that `prepares` what an earlier layer of the same stage would have computed."""
+    """A `TrialLayer`, loaded on a device with its weights and inputs."""
 
     def __init__(
-        self,
-        request: Mapping[str, Any],
-        device: torch.device,
-        may_import: MayImport,
-        known: dict[Any, torch.Tensor] | None = None,
+        self, layer: TrialLayer, device: torch.device, may_import: MayImport, known: dict[Any, Any] | None = None
     ) -> None:
         """Trials with one `known` share their made-up weights."""
         known = {} if known is None else known
-        stage = decode(Stage, request["stage"])
-        self.train: bool = request["train"]
-        self.loaded = LoadedStage(stage, {}, request["autocast"], device, may_import)
-        values = map_tensors(lambda tensor: tensor.to(device).clone(), dict(request["given"]))
-        for name, (dtype, shape) in request["made_up"].items():
+        stage = layer.stage
+        self.train: bool = layer.train
+        self.loaded = LoadedStage(stage, {}, layer.autocast, device, may_import)
+        values = map_tensors(lambda tensor: tensor.to(device).clone(), dict(layer.given))
+        for name, (dtype, shape) in layer.made_up.items():
             fan_in = shape[-1] if name in stage.weights and len(shape) > 1 else 1
             layout = name, dtype, *shape
             values[name] = known[layout] if layout in known else made_up(shape, dtype, device, max(fan_in, 1) ** -0.5)
             if name in stage.weights:
                 known[layout] = values[name]
-        with torch.no_grad(), autocast(device, request["autocast"]):
-            values |= Interpreter(decode(Graph, request["prepares"]), device, may_import).run(values)
-        self.weights = {name: values[name].requires_grad_(name in request["trainable"]) for name in stage.weights}
+        with torch.no_grad(), autocast(device, layer.autocast):
+            values |= Interpreter(layer.prepares, device, may_import).run(values)
+        self.weights = {name: values[name].requires_grad_(name in layer.trainable) for name in stage.weights}
         self.inputs = {name: values[name] for name in (*stage.feeds, *stage.receives)}
         self._seeds: list[tuple[str, torch.Tensor]] | None = None
 
-    def forward(self, backlog: WeightGradients | None = None) -> tuple[Values, Activation]:
-        return self.loaded.forward(self.inputs, self.weights, Draws(0, 0), train=self.train, backlog=backlog)
+    def forward(self, weight_gradients: WeightGradients | None = None) -> tuple[Values, Activation]:
+        return self.loaded.forward(
+            self.inputs, self.weights, Draws(0, 0), train=self.train, weight_gradients=weight_gradients
+        )
 
     def seeds(self, activation: Activation) -> list[tuple[str, torch.Tensor]]:
         if self._seeds is None:
@@ -70,21 +67,14 @@ class Trial:
         return self._seeds
 
 
-def idle_request() -> dict[str, Any]:
-    """For a layer that does next to nothing, and so shows what a call costs by itself."""
-    graph = {"nodes": [{"name": "y", "op": "aten.neg.default", "args": [{"ref": "x"}]}], "outputs": ["y"]}
-    return {
-        "stage": {"graph": graph, "receives": ["x"], "sends": ["y"], "differentiable": ["x"]},
-        "prepares": {},
-        "given": {},
-        "made_up": {"x": (torch.float32, [1])},
-        "trainable": [],
-        "train": True,
-        "autocast": None,
-    }
+def idle_layer() -> TrialLayer:
+    """A layer that does next to nothing, and so shows what a call costs by itself."""
+    graph = Graph(nodes=(Node(name="y", op="aten.neg.default", args=(ref("x"),)),), outputs=("y",))
+    stage = Stage(graph=graph, receives=("x",), sends=("y",), differentiable=("x",))
+    return TrialLayer(stage, Graph(), {}, {"x": (torch.float32, [1])}, [], True, None, current_settings())
 
 
-def sketch(request: Mapping[str, Any], device: torch.device, may_import: MayImport = anything) -> Values | str:
+def sketch(layer: TrialLayer, device: torch.device, may_import: MayImport = anything) -> Values | str:
     """A spread of each output and gradient, without randomness and at full precision; or why the layer fails.
 
     The layer runs in both ways that it may train: with autograd alone, and with its weight gradients deferred.
@@ -92,14 +82,14 @@ def sketch(request: Mapping[str, Any], device: torch.device, may_import: MayImpo
     settings = current_settings()
     apply_settings(
         {
-            "default_dtype": request["settings"]["default_dtype"],
+            "default_dtype": layer.settings["default_dtype"],
             "matmul_precision": "highest",
             "cudnn.allow_tf32": False,
         }
     )
     try:
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), NoRandomness():
-            trial = Trial(request, device, may_import)
+            trial = Trial(layer, device, may_import)
             plain = _sketch_run(trial, None)
             deferred = _sketch_run(trial, WeightGradients(trial.loaded.separable, defers=True))
     except Exception as error:

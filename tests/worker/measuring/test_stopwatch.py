@@ -1,8 +1,8 @@
 import time
 
 import pytest
-import torch
 
+from planner.worker.devices import open_device
 from planner.worker.measuring.stopwatch import Stopwatch, typical
 
 
@@ -10,7 +10,7 @@ def test_pauses_are_left_out_of_laps_and_given_for_all_together(monkeypatch):
     clocks = {"thread_time": 0.0, "perf_counter": 0.0}
     for name in clocks:
         monkeypatch.setattr(time, name, lambda name=name: clocks[name])
-    watch, laps = Stopwatch(torch.device("cpu")), []
+    watch, laps = Stopwatch(open_device("cpu")), []
     # A quarter of a core: after four laps of 1 s comes a pause of 12 s, which would pass for an outlier.
     for lap in range(8):
         clocks["thread_time"] += 1

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from planner.protocol import machine
+from planner.worker.devices import CudaDevice, open_device
 
-CPU, GPU = torch.device("cpu"), torch.device("cuda:0")
+CPU, GPU = open_device("cpu"), CudaDevice(torch.device("cuda:0"))
 V1 = {
     "own": "4:memory:/job/step\n1:cpu,cpuacct:/job",
     "memory/job/memory.limit_in_bytes": "1000",
@@ -38,7 +39,7 @@ def limited(request, tmp_path, monkeypatch):
 
 def test_the_limits_of_an_enclosing_cgroup_hold(limited):
     assert machine.cpu_share() == 0.5
-    assert (machine.free_memory_bytes(CPU), machine.usable_cores()) == (500, 1)
+    assert (CPU.free_bytes(), machine.usable_cores()) == (500, 1)
 
 
 @pytest.mark.parametrize(("integrated", "free_bytes"), [(1, 520), (0, 9020)])
@@ -47,12 +48,12 @@ def test_a_gpu_that_shares_the_hosts_memory_is_in_its_pool(limited, monkeypatch,
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (9000, 10_000))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 30)
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 10)
-    assert machine.free_memory_bytes(GPU) == free_bytes
-    assert (machine.memory_pool(GPU) == machine.memory_pool(CPU)) == bool(integrated)
+    assert GPU.free_bytes() == free_bytes
+    assert (GPU.memory_pool() == CPU.memory_pool()) == bool(integrated)
 
 
 def test_a_wrapped_lack_of_memory_is_recognised():
     wrapped = ValueError("stage 2 failed")
-    assert not machine.is_out_of_memory(wrapped)
+    assert not CPU.is_out_of_memory(wrapped)
     wrapped.__cause__ = torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
-    assert machine.is_out_of_memory(wrapped)
+    assert CPU.is_out_of_memory(wrapped)

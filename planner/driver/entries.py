@@ -1,0 +1,42 @@
+"""The entries of the journal: all that changes the training state, in terms that hold under any plan."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from planner.protocol.commands import (
+    CallSettings,
+    CommitGradients,
+    EditGradients,
+    ForgetWeights,
+    StepOptimizer,
+    WriteWeights,
+)
+from planner.protocol.messages import Message
+from planner.schedule.actions import Mode
+
+Pieces = dict[str, list[Any]]
+"""For each value, its part in each micro-batch."""
+
+
+class RunCall(Message):
+    """Runs a program. In mode `outputs` it stops after the forwards, and `RunBackward` goes on from there."""
+
+    call: CallSettings
+    mode: Mode
+    microbatches: int
+    feeds: Pieces
+    gradients: Pieces
+    """Of the results, in mode `loss`."""
+    recompute: bool
+    """On every stage, and with nothing deferred, whatever the plan says."""
+
+
+class RunBackward(Message):
+    """Runs the second half of the latest call in mode `outputs`."""
+
+    program: int
+    gradients: Pieces
+
+
+JournalEntry = RunCall | RunBackward | CommitGradients | EditGradients | WriteWeights | ForgetWeights | StepOptimizer

@@ -1,0 +1,89 @@
+"""From a captured call to a plan."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from planner.driver.command_queue import CommandQueue
+from planner.errors import CaptureError, ConfigError, InfeasibleError
+from planner.frontend.variants import Variant
+from planner.profiling.profiler import Subject, measure, model_digest
+from planner.profiling.proof import Prover
+from planner.profiling.timing import Progress
+from planner.program.optimizers import Description
+from planner.solve.search import solve
+from planner.spec.cluster import Cluster
+from planner.spec.options import Options
+from planner.spec.plan import Plan
+from planner.spec.profile import Profile
+
+_ROWS_FOR_STATISTICS = 8
+"""BatchNorm over fewer rows trains poorly, so the solver goes below this only when nothing else fits."""
+
+
+def default_cluster() -> Cluster:
+    """This machine's GPUs, or two CPU workers."""
+    gpus = [{"name": f"gpu{index}", "device": f"cuda:{index}"} for index in range(torch.cuda.device_count())]
+    return Cluster.load({"devices": gpus or [{"name": f"cpu{index}", "device": "cpu"} for index in range(2)]})
+
+
+def subject_of(
+    model: nn.Module,
+    optimizer: Description | None,
+    variant: Variant,
+    read: Callable[[str], torch.Tensor],
+    *,
+    name: str | None = None,
+    keep_outputs: bool = False,
+) -> Subject:
+    return Subject(
+        name or type(model).__name__,
+        variant.captured,
+        variant.example,
+        read,
+        optimizer,
+        frozenset() if keep_outputs or optimizer is None else variant.unwanted(variant.captured.symbols),
+        model_digest(model),
+    )
+
+
+def measure_subject(
+    subject: Subject, queue: CommandQueue, microbatch_size: int | None, *, refresh: bool, progress: Progress | None
+) -> Profile:
+    sizes = subject.admitted_sizes()
+    if microbatch_size is not None:
+        sizes = [max(min(microbatch_size, subject.rows), 1)]
+        interface, symbols = subject.captured.chain.division.program.interface, subject.captured.symbols
+        if not interface.admits(symbols, sizes[0]):
+            guard = interface.broken_guard(interface.with_rows(symbols, sizes[0]))
+            reason = f"the code at {guard.source} takes another path" if guard else "the model cannot run on so few"
+            raise CaptureError(
+                f"Micro-batches of {sizes[0]} rows would not train as the whole batch does: {reason}. Leave "
+                f"`microbatch_size` out, or choose among {subject.admitted_sizes()}."
+            )
+    return measure(subject, queue, Prover(queue), sizes, refresh=refresh, progress=progress)
+
+
+def choose_plan(subject: Subject, profile: Profile, cluster: Cluster, options: Options) -> Plan:
+    settings = options.model_dump()
+    if subject.captured.accumulates and options.microbatch_size is None:
+        ample = [size for size in subject.admitted_sizes() if size >= min(_ROWS_FOR_STATISTICS, subject.rows)]
+        try:
+            return solve(profile, cluster, microbatch_sizes=ample, **settings)
+        except InfeasibleError:
+            pass
+    return solve(profile, cluster, **settings)
+
+
+def refuse_other_models_plan(plan: Plan, model: nn.Module) -> None:
+    digest = plan.profile.provenance.get("model")
+    names = {name for name, _ in model.named_parameters()}
+    known = all(layer.anchor and layer.anchor.rpartition("#")[0] in names for layer in plan.profile.layers[1:])
+    if not known or digest not in (None, model_digest(model)):
+        raise ConfigError(
+            f"The plan was made for {plan.profile.name!r}, whose parameters differ from this {type(model).__name__}'s "
+            "in name, shape or dtype. Solve again for this model."
+        )

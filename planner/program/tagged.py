@@ -1,0 +1,98 @@
+"""Values as JSON that keeps their types: on the wire, in checkpoints and in programs.
+
+None, booleans, strings, ordinary numbers and lists stand for themselves. Every other value is an object with one key,
+its tag, such as `{"tuple": [1, 2]}` or `{"dtype": "float32"}`. Each use adds tags of its own, as for tensors.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from planner.errors import ConfigError
+
+MAX_DEPTH = 100
+
+Writers = Mapping[type, tuple[str, Callable[[Any], Any]]]
+"""For a type, its tag and a function that gives the content."""
+Readers = Mapping[str, Callable[[Any], Any]]
+"""For a tag, a function that makes the value from the content."""
+
+_PLAIN = frozenset({type(None), bool, str})
+_ATOMS = _PLAIN | {int, float}
+_ENUMS: dict[str, type] = {"dtype": torch.dtype, "layout": torch.layout, "memory_format": torch.memory_format}
+
+
+def torch_name(value: torch.dtype | torch.layout | torch.memory_format) -> str:
+    """`float32` for `torch.float32`."""
+    return str(value).removeprefix("torch.")
+
+
+def torch_value(kind: str, name: object) -> Any:
+    """The dtype, layout or memory format of that name."""
+    value = vars(torch).get(name) if isinstance(name, str) else None
+    if not isinstance(value, _ENUMS[kind]):
+        raise ConfigError(f"torch {torch.__version__} has no {kind} {name!r:.40}. Upgrade torch on this machine.")
+    return value
+
+
+def _dict(pairs: list[Any]) -> dict[Any, Any]:
+    if not all(type(key) in _ATOMS for key, _ in pairs):
+        raise ValueError("a key is neither a string nor a number")
+    return dict(pairs)
+
+
+_WRITERS: Writers = {complex: ("complex", repr), **{cls: (kind, torch_name) for kind, cls in _ENUMS.items()}}
+_READERS: Readers = {
+    "tuple": tuple,
+    "dict": _dict,
+    "float": float,
+    "complex": complex,
+    "int": lambda digits: int(digits, 16),
+    **{kind: lambda name, kind=kind: torch_value(kind, name) for kind in _ENUMS},
+}
+
+
+def encode(value: Any, writers: Writers, depth: int = 0) -> Any:
+    """Turn a value into JSON. Raises TypeError, with words for the part that has no form."""
+    if type(value) in _PLAIN or isinstance(value, str):
+        return value
+    if isinstance(value, int):  # Python refuses to convert very long integers to and from decimal.
+        return int(value) if abs(value) < 2**63 else {"int": hex(value)}
+    if isinstance(value, float):
+        return value if math.isfinite(value) else {"float": repr(float(value))}
+    if depth >= MAX_DEPTH:
+        raise TypeError(f"value that is nested more than {MAX_DEPTH} deep, or holds itself,")
+    if isinstance(value, (list, tuple)):
+        items = [item if type(item) in _PLAIN else encode(item, writers, depth + 1) for item in value]
+        return items if isinstance(value, list) else {"tuple": items}
+    if isinstance(value, dict):
+        if not all(key is None or isinstance(key, (str, int, float)) for key in value):
+            raise TypeError("dict whose keys are not strings or numbers")
+        return {"dict": [[encode(key, {}), encode(item, writers, depth + 1)] for key, item in value.items()]}
+    for table in (writers, _WRITERS):
+        for cls, (tag, write) in table.items():
+            if isinstance(value, cls):
+                return {tag: encode(write(value), writers, depth + 1)}
+    raise TypeError(type(value).__qualname__)
+
+
+def decode(data: Any, readers: Readers, depth: int = 0) -> Any:
+    """Make the value that `encode` was given. Raises ValueError if the data is malformed."""
+    if type(data) in _ATOMS:
+        return data
+    if depth > 3 * MAX_DEPTH:  # A dict takes three levels.
+        raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
+    if isinstance(data, (list, tuple)):
+        return [item if type(item) in _ATOMS else decode(item, readers, depth + 1) for item in data]
+    if isinstance(data, dict) and len(data) == 1:
+        [(tag, content)] = data.items()
+        if read := readers.get(tag) or _READERS.get(tag):
+            try:
+                return read(decode(content, readers, depth + 1))
+            except (TypeError, OverflowError):
+                raise ValueError(f"the content of a {tag} is of another type") from None
+    raise ValueError("it holds a value of no known type")

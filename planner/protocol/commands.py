@@ -1,0 +1,243 @@
+"""What a driver asks of a worker's job. To add a command, define it here and give it a case in `worker/job.py`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from planner.program.graph import Graph
+from planner.program.model import Stage
+from planner.program.optimizers import Changes, Description
+from planner.protocol.messages import Message
+from planner.schedule.actions import Action
+from planner.schedule.reduction import Step
+from planner.spec.compression import Compression
+
+Entry = dict[str, Any]
+"""Any of a weight's parts: `weight`, `grad` (a tensor or None) and `state` (the optimizer's dict for it).
+
+A gradient travels dense. The `sparse_indices` of one that is sparse can be read too."""
+
+PARTS = ("weight", "grad", "state")
+GRADIENT_EDITS: dict[str, Callable[..., torch.Tensor]] = {
+    name: getattr(torch.Tensor, name) for name in ("mul_", "div_", "zero_", "clamp_", "clamp_min_", "clamp_max_")
+}
+
+
+class CommandList(Message):
+    """Carries commands, and is answered with a list of their results.
+
+    One with a serial number changes the training state. It is sent again after an interruption, and runs only once.
+    """
+
+    commands: list[tuple[int | None, Message]]
+
+
+# Profiling
+
+
+class TrialLayer(Message):
+    """A layer that can be tried without its model."""
+
+    stage: Stage
+    prepares: Graph
+    """Computes what an earlier layer of the same stage would have."""
+    given: dict[str, Any]
+    made_up: dict[str, tuple[torch.dtype, list[int]]]
+    trainable: list[str]
+    train: bool
+    autocast: str | None
+    settings: dict[str, Any]
+
+
+class MeasureSpeed(Message):
+    """Asks for the floating-point operations that the device does in a second."""
+
+
+class AddLayer(Message):
+    """Sets a layer up for the next `TimeLayers`. The answer is why it cannot run, or None."""
+
+    layer: TrialLayer
+    key: str
+    microbatch_size: int
+    optimizer: Description | None
+    estimated_bytes: int
+
+
+class TimeLayers(Message):
+    """Asks for the figures of the layers that were added."""
+
+
+class ProveLayer(Message):
+    """Asks for a sketch of a layer's outputs and gradients, to compare with the driver's."""
+
+    layer: TrialLayer
+
+
+# Stages and weights
+
+
+class LoadStage(Message):
+    """Gives a worker its stage of a program."""
+
+    program: int
+    stage: Stage
+    constants: dict[str, torch.Tensor]
+    autocast: str | None
+
+
+class UnloadStage(Message):
+    """Drops a worker's stage of a program."""
+
+    program: int
+
+
+class LoadCachedWeights(Message):
+    """Fills weights from the worker's disk, by their hashes. The answer names those that are not there."""
+
+    digests: dict[str, str]
+
+
+class WriteWeights(Message):
+    """Sets parts of weights, and caches those that have a digest."""
+
+    entries: dict[str, Entry]
+    digests: dict[str, str]
+
+
+class ReadWeights(Message):
+    """Asks for parts of weights, or only for their shapes and dtypes."""
+
+    keys: list[str]
+    parts: tuple[str, ...]
+    outline: bool = False
+
+
+class ForgetWeights(Message):
+    """Drops weights, with their gradients and optimizer state."""
+
+    keys: list[str]
+
+
+# A call
+
+
+class CallSettings(Message):
+    """What all devices must know of a call, under any plan."""
+
+    program: int
+    wanted: list[str]
+    """The results to bring back."""
+    trainable: list[str]
+    seed: int
+    torch_settings: dict[str, Any]
+    repeat: bool
+    """The call has run before, so buffers stay as they are."""
+    buffers: dict[str, torch.Tensor]
+    """For a repeat, the values that some had the first time."""
+
+
+class Neighbour(Message):
+    """The stage on the other side of a cut."""
+
+    owners: tuple[str, ...]
+    """The device of each micro-batch."""
+    compress: Compression | None
+
+
+class Bucket(Message):
+    """One device's share in summing some gradients."""
+
+    index: int
+    pieces: list[tuple[str, int, int]]
+    """Each is a key, and a start and a stop within its flattened gradient."""
+    parts: int
+    steps: tuple[Step, ...]
+
+
+class DeviceProgram(Message):
+    """Begins a call on one device. Its actions follow as `Act`, each with its data, so that the first need not wait."""
+
+    number: int
+    call: CallSettings
+    train: bool
+    microbatches: int
+    """How many of them this device runs."""
+    before: Neighbour | None
+    after: Neighbour | None
+    recompute: bool
+    defers: bool
+    buckets: list[Bucket]
+
+
+class Act(Message):
+    """Runs one action. `values` are a forward's feeds, or the gradients of a backward's results."""
+
+    train: bool
+    action: Action
+    values: dict[str, Any]
+
+
+class TakeResults(Message):
+    """Asks for the results of each forward so far."""
+
+    train: bool
+
+
+class FinishBackward(Message):
+    """Waits for the sums. The answer names the weights that have a pending gradient, and gives those of the feeds."""
+
+
+class RestoreBuffers(Message):
+    """Takes back what an unfinished call did to buffers."""
+
+    train: bool
+
+
+# Gradients and steps
+
+
+class CommitGradients(Message):
+    """Adds the pending gradients, times `scale`, to those that the user sees."""
+
+    scale: float
+    keys: list[str]
+
+
+class EditGradients(Message):
+    """Applies one of `GRADIENT_EDITS` to gradients. None drops them."""
+
+    operator: str | None
+    arguments: tuple[Any, ...]
+    keys: list[str]
+
+
+class MeasureNorms(Message):
+    """Asks for the norm of each of these gradients."""
+
+    order: float
+    keys: list[str]
+
+
+class StepOptimizer(Message):
+    """Takes an optimizer step. `changes` are those of the driver's part, with which the workers' must agree."""
+
+    optimizer: Description
+    changes: Changes
+
+
+class TakeReport(Message):
+    """Asks for a `WorkerReport` of all since the last."""
+
+
+class WorkerReport(Message):
+    """What a worker did, with times on its own clock."""
+
+    events: list[tuple[str, int | None, float, float]]
+    """Each is a kind, a micro-batch, a start and an end."""
+    transfers: list[tuple[str, int, float, float]]
+    """What came across cuts: a sender, a micro-batch, and when it was sent, on the sender's clock, and arrived."""
+    memory_bytes: int
+    changes: Changes
