@@ -132,5 +132,5 @@ def to_json(value: Any, name_of: Callable[[torch.Tensor], str] | None = None) ->
 
 def from_json(data: Any, named: Callable[[str], Any] | None = None) -> Any:
     """The value that `to_json` was given. `named` gives the tensor of a name."""
-    in_full = {"values": lambda content: torch.tensor(content[1], dtype=torch_value("dtype", content[0]))}
-    return tagged.decode(data, {"tensor": named} if named else in_full)
+    in_full = list, lambda content: torch.tensor(content[1], dtype=torch_value("dtype", content[0]))
+    return tagged.decode(data, {"tensor": (str, named)} if named else {"values": in_full})

@@ -89,6 +89,6 @@ def encode_constant(value: Any) -> Any:
 def decode_argument(argument: Any, device: Any, read: Callable[[str], Any]) -> Any:
     """The value of an operator's argument. Every device that the capture saw becomes `device`."""
     try:
-        return tagged.decode(argument, {"device": lambda _: device, "ref": lambda name: read("" + name)})
+        return tagged.decode(argument, {"device": (type(None), lambda _: device), "ref": (str, read)})
     except ValueError:
         raise ConfigError(f"{argument!r:.80} is not an operator's argument. Emit the program again.") from None

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,8 +19,8 @@ MAX_DEPTH = 100
 
 Writers = Mapping[type, tuple[str, Callable[[Any], Any]]]
 """For a type, its tag and a function that gives the content."""
-Readers = Mapping[str, Callable[[Any], Any]]
-"""For a tag, a function that makes the value from the content."""
+Readers = Mapping[str, tuple[type, Callable[[Any], Any]]]
+"""For a tag, the type of its content and a function that makes the value from that."""
 
 _PLAIN = frozenset({type(None), bool, str})
 _ATOMS = _PLAIN | {int, float}
@@ -40,19 +41,19 @@ def torch_value(kind: str, name: object) -> Any:
 
 
 def _dict(pairs: list[Any]) -> dict[Any, Any]:
-    if not all(type(key) in _ATOMS for key, _ in pairs):
+    if not all(type(pair) is list and len(pair) == 2 and type(pair[0]) in _ATOMS for pair in pairs):
         raise ValueError("a key is neither a string nor a number")
     return dict(pairs)
 
 
 _WRITERS: Writers = {complex: ("complex", repr), **{cls: (kind, torch_name) for kind, cls in _ENUMS.items()}}
 _READERS: Readers = {
-    "tuple": tuple,
-    "dict": _dict,
-    "float": float,
-    "complex": complex,
-    "int": lambda digits: int(digits, 16),
-    **{kind: lambda name, kind=kind: torch_value(kind, name) for kind in _ENUMS},
+    "tuple": (list, tuple),
+    "dict": (list, _dict),
+    "float": (str, float),
+    "complex": (str, complex),
+    "int": (str, partial(int, base=16)),
+    **{kind: (str, partial(torch_value, kind)) for kind in _ENUMS},
 }
 
 
@@ -90,9 +91,7 @@ def decode(data: Any, readers: Readers, depth: int = 0) -> Any:
         return [item if type(item) in _ATOMS else decode(item, readers, depth + 1) for item in data]
     if isinstance(data, dict) and len(data) == 1:
         [(tag, content)] = data.items()
-        if read := readers.get(tag) or _READERS.get(tag):
-            try:
-                return read(decode(content, readers, depth + 1))
-            except (TypeError, OverflowError):
-                raise ValueError(f"the content of a {tag} is of another type") from None
+        reader = readers.get(tag) or _READERS.get(tag)
+        if reader and type(content := decode(content, readers, depth + 1)) is reader[0]:
+            return reader[1](content)
     raise ValueError("it holds a value of no known type")

@@ -37,7 +37,7 @@ class Message:
     def from_list(items: Sequence[Any]) -> Message:
         """Make the message that gave `items`. Raises ValueError if there is none."""
         name, *values = items
-        if name not in Message._classes:
+        if type(name) is not str or name not in Message._classes:
             raise ValueError(f"{name!r:.40} is not a message")
         names, adapter = _fields(name)
         try:

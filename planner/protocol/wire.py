@@ -11,7 +11,6 @@ import ctypes
 import io
 import json
 import math
-import operator
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any
@@ -176,12 +175,17 @@ class _Decoder:
         self.data_bytes = data_bytes
 
     def value(self, tree: Any) -> Any:
-        # A record arrives as a dict, and is checked and made by the message that holds it.
-        readers = {"tensor": self._tensor, "message": Message.from_list, "record": dict, "dtype": self._dtype}
-        return tagged.decode(tree, readers | {"bytes": self._bytes})  # type: ignore[arg-type]
+        readers: tagged.Readers = {
+            "tensor": (list, self._tensor),
+            "message": (list, Message.from_list),
+            "record": (dict, dict),  # The message that holds it checks it, and makes it.
+            "dtype": (str, self._dtype),
+            "bytes": (int, self._bytes),
+        }
+        return tagged.decode(tree, readers)
 
     def _bytes(self, size: int) -> bytes:
-        self._spend(operator.index(size))
+        self._spend(size)
         return bytes(_read(self._fill, size))
 
     def _dtype(self, name: str) -> torch.dtype:
@@ -190,8 +194,10 @@ class _Decoder:
         return DTYPES[name]
 
     def _tensor(self, layout: list[Any]) -> torch.Tensor:
+        if [*map(type, layout)] != [str, list, list]:
+            raise _malformed("a tensor is not described by a dtype, a shape and strides")
         dtype, shape, strides = layout
-        tensor = allocate(self._dtype(dtype), list(shape), list(strides), torch.device("cpu"), self._spend)
+        tensor = allocate(self._dtype(dtype), shape, strides, torch.device("cpu"), self._spend)
         if tensor.numel():
             self._fill(_memory(tensor))
         return tensor

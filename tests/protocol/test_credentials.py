@@ -7,7 +7,7 @@ import pytest
 from planner.errors import ConfigError
 from planner.protocol.credentials import Credentials
 
-FIXTURE = Path(__file__).parents[2] / "fixtures/v1/cluster.key"
+FIXTURE = Path(__file__).parents[1] / "fixtures/v1/cluster.key"
 
 
 def test_a_key_of_the_first_format_still_loads():

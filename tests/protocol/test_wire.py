@@ -153,7 +153,7 @@ def test_a_file_holds_value_after_value_and_tells_its_end_from_damage(tmp_path):
         (message({"tensor": ["uint8", [2], [2**40]]}, b"xx"), "gaps"),
         (message({"tensor": ["uint8", [2, 2], [1, 1]]}, b"xxxx"), "overlaps"),
         (message({"tensor": ["uint8", [-1], [1]]}), "natural"),
-        (message(["T", "uint8", [1] * 65, [1] * 65], b"x"), "dimensions"),
+        (message({"tensor": ["uint8", [1] * 65, [1] * 65]}, b"x"), "dimensions"),
         (message({"dtype": "load"}), "no dtype"),
         (message({"dict": [[[], 1]]}), "key"),
         (message(b"[" * 100_000), "parsed"),

@@ -3,6 +3,7 @@ import torch
 import planner
 from planner.driver.command_queue import CommandQueue
 from planner.program.files import digest
+from planner.protocol.commands import WriteWeights
 from planner.worker.weight_cache import WeightCache
 from tests.support.parity import assert_same
 
@@ -29,7 +30,7 @@ def test_a_restart_does_not_send_the_weights_again(cluster, monkeypatch):
     sent, ask = [], CommandQueue.ask_one
 
     def spy(self, questions):
-        writes = [question[1] for question in questions.values() if question[0] == "write"]
+        writes = [question.entries for question in questions.values() if isinstance(question, WriteWeights)]
         sent.extend(key for entries in writes for key, entry in entries.items() if "weight" in entry)
         return ask(self, questions)
 
