@@ -32,8 +32,11 @@ def write_checkpoint(
     names: Mapping[str, Sequence[str]],
     facts: dict[str, Any],
 ) -> None:
-    """`outlines` are the `entries` without data (see `nested.outline`). `names` gives each key's names in the
-    `state_dict`: several for a tied weight, none for a tensor that it leaves out."""
+    """Write a checkpoint from a stream of entries.
+
+    `outlines` are the `entries` without data (see `nested.outline`). `names` gives each key's names in the
+    `state_dict`: several for a tied weight, none for a tensor that it leaves out.
+    """
     state_file = f"state-{uuid.uuid4().hex[:12]}.safetensors"
     layouts: dict[bool, dict[str, Layout]] = {True: {}, False: {}}
     stored: dict[str, Any] = {}
@@ -102,6 +105,7 @@ def _remove_leftovers(folder: Path) -> None:
 
 
 def copy_checkpoint(source: Path, target: Path) -> None:
+    """Copy a checkpoint over another, which stays whole until the copy is."""
     for name in (_pointer(source)[0], MODEL_FILE):
         with replacing(target / name) as scratch:
             shutil.copyfile(source / name, scratch)
@@ -109,6 +113,8 @@ def copy_checkpoint(source: Path, target: Path) -> None:
 
 
 class Checkpoint:
+    """A checkpoint on disk, whose tensors are mapped as they are asked for."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         state_file, self.version = _pointer(folder)
@@ -126,4 +132,5 @@ class Checkpoint:
         return from_json(self._entries[key], tensor)
 
     def entry(self, key: str) -> Entry:
+        """All that is stored under a key."""
         return self._entry(key, self._files.__getitem__)

@@ -14,8 +14,11 @@ Command = tuple[int | None, Message]
 
 
 class CommandQueue:
-    """A change of the training state rides along with the next question. It reaches every worker exactly once, even
-    if Ctrl-C or an error interrupts that question, so the workers never disagree about which steps were taken."""
+    """Gathers the commands for each worker, and sends them with the next question.
+
+    A change of the training state reaches every worker exactly once, even if Ctrl-C or an error interrupts that
+    question, so the workers never disagree about which steps were taken.
+    """
 
     def __init__(self, session: Session) -> None:
         self.session = session

@@ -13,6 +13,7 @@ Gather = Callable[[Mapping[str, Message]], dict[str, Any]]
 
 
 def backend_for(one: WorkerInfo, other: WorkerInfo) -> str | None:
+    """The best backend of `torch.distributed` that two workers can use together."""
     common = set(one.backends) & set(other.backends)
     # NCCL refuses two processes on one GPU.
     if one.device_type == other.device_type == "cuda" and one.memory_pool != other.memory_pool and "nccl" in common:
@@ -23,7 +24,7 @@ def backend_for(one: WorkerInfo, other: WorkerInfo) -> str | None:
 def introduce(
     pairs: list[Pair], workers: Mapping[str, WorkerInfo], endpoints: Mapping[str, tuple[str, int]], gather: Gather
 ) -> tuple[dict[Pair, str], dict[Pair, str]]:
-    """The backend of each pair that now has one, and for each of the others the reason."""
+    """Have each pair form a group. Returns the backend of each that did, and for each of the others the reason."""
     backends = {pair: backend for pair in pairs if (backend := backend_for(*(workers[name] for name in pair)))}
     failures = {pair: "one of them has a torch without it" for pair in pairs if pair not in backends}
 

@@ -17,7 +17,7 @@ _NOTABLE = 1.3
 
 
 class Drift:
-    """Each part is named once for each plan."""
+    """Compares measured steps with the plan now and then. Each slow part is named once for each plan."""
 
     def __init__(self) -> None:
         self._plan: Plan | None = None

@@ -10,6 +10,7 @@ from planner.protocol.errors import LostError, RemoteError
 
 
 def lost_worker(name: str, address: str | None, reason: str) -> LostError:
+    """The error for a worker that is gone."""
     if address is None:
         where, remedy = (
             "on this machine",
@@ -22,6 +23,7 @@ def lost_worker(name: str, address: str | None, reason: str) -> LostError:
 
 
 def lost_link(one: str, other: str, reason: str) -> LostError:
+    """The error for a link that is down between two living workers."""
     return LostError(
         f"Lost the link between {one} and {other}: {reason}. Both still answer the driver. "
         "Check the network between them with `planner doctor`.",
@@ -30,6 +32,7 @@ def lost_link(one: str, other: str, reason: str) -> LostError:
 
 
 def raised(name: str, error_type: str, out_of_memory: bool, trace: str) -> RemoteError:
+    """The error for an exception on a worker."""
     causes = re.findall(rf"^(?:\w+\.)*{re.escape(error_type)}(: .*)$", trace, re.MULTILINE)
     what = "ran out of memory." if out_of_memory else f"raised {error_type}{causes[-1] if causes else '.'}"
     remedy = " Lower its `memory` in the cluster, so that the plan leaves it more room." if out_of_memory else ""
@@ -42,7 +45,7 @@ def raised(name: str, error_type: str, out_of_memory: bool, trace: str) -> Remot
 
 
 def standstill(statuses: Mapping[str, Mapping[str, Any]], awaited: str, seconds: float) -> LostError:
-    """Follow who waits for whom, from a worker that owes a reply, to one that waits for nobody or closes a circle."""
+    """The error for a job in which nothing moves. It follows who waits for whom, to the first that waits for nobody."""
     name, chain = awaited, []
     while name not in chain and statuses[name].get("waiting"):
         chain.append(name)

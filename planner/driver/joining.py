@@ -24,6 +24,7 @@ RETIRED_JOBS: deque[str] = deque(maxlen=64)
 
 
 def credentials_for(cluster: Cluster) -> Credentials:
+    """The cluster's key, or a new one if all its workers are local."""
     remote = [device.name for device in cluster.devices if device.address is not None]
     if not remote:
         return Credentials.generate()
@@ -36,7 +37,7 @@ def credentials_for(cluster: Cluster) -> Credentials:
 
 
 def start_local_workers(cluster: Cluster, credentials: Credentials) -> dict[str, WorkerProcess]:
-    """They listen on loopback alone. To remote workers they are the ones who call."""
+    """Start a worker for each device without an address. They listen on loopback alone, and call the remote ones."""
     local = [device for device in cluster.devices if device.address is None]
     on_cpu = [device for device in local if (device.device or "cpu") == "cpu"]
     spare = machine.usable_cores() - sum(device.threads or 0 for device in on_cpu)
@@ -66,7 +67,7 @@ def greeting(device: DeviceSpec, **fields: Any) -> Hello:
 
 
 def endpoint_of(device: DeviceSpec, process: WorkerProcess | None) -> tuple[str, int]:
-    """For a local worker, this waits until it has started."""
+    """The host and port of a device's worker. For a local one, this waits until it has started."""
     if process is None:
         assert device.endpoint is not None
         return device.endpoint

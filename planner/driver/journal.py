@@ -40,6 +40,8 @@ def _remove_orphans(root: Path, host: str) -> None:
 
 
 class Journal:
+    """The last snapshot of a job and the entries since, in a folder that goes when the job ends."""
+
     def __init__(self, host: str, *, replays: bool) -> None:
         """`host` tells this machine's folders from those of others that share the disk."""
         root = cache_folder("recovery")
@@ -81,15 +83,16 @@ class Journal:
         return self.replays or not self._changes
 
     def confirm(self) -> None:
+        """Count the entry that was written last."""
         self._changes += 1
         self._log_bytes = self._written_bytes
 
     def distrust(self) -> None:
-        """The workers did something that no replay would, so the next snapshot is due at once."""
+        """Make a snapshot due at once, since the workers did something that no replay would."""
         self._distrusted = True
 
     def excuse(self, seconds: float) -> None:
-        """Time spent on a fault is no cost of the snapshot that it interrupted."""
+        """Leave time that was spent on a fault out of the cost of the snapshot that it interrupted."""
         self._excused_s += seconds
 
     def entries(self) -> Iterator[JournalEntry]:
@@ -99,13 +102,14 @@ class Journal:
                 yield wire.load(file)
 
     def due(self, transfer_s: float) -> bool:
-        """`transfer_s` is the least that the links allow for a snapshot."""
+        """Whether it is time for a snapshot. `transfer_s` is the least that the links allow for one."""
         now_s = time.monotonic()
         affordable = self.spent_s + max(self._next_cost_s, transfer_s) <= _SHARE_OF_TIME * (now_s - self._began_s)
         paced = self._changes > 0 and affordable and now_s - self._snapshot_at_s >= _LEAST_INTERVAL_S
         return paced or self._distrusted or self._log_bytes > _LOG_LIMIT_BYTES
 
     def take_snapshot(self, write: Callable[[Path], None]) -> None:
+        """Have `write` fill the snapshot's folder, and begin the log anew."""
         spent_s, first = self.spent_s, self.snapshot is None
         with self._timed():
             write(self._folder / "snapshot")

@@ -17,7 +17,7 @@ Reports = Mapping[str, WorkerReport]
 
 
 class Recorder:
-    """A step lasts from the end of the one before, so that the loop's own time is part of it."""
+    """Times the steps. Each lasts from the end of the one before, so that the loop's own time is part of it."""
 
     def __init__(self, running: Callable[[], tuple[Plan, Session]]) -> None:
         self._running, self._drift = running, Drift()

@@ -72,6 +72,7 @@ class Source(Protocol):
 
 
 def is_fault(error: BaseException) -> bool:
+    """Whether an error is the cluster's, so that a recovery may help, and not the model's."""
     return isinstance(error, LostError) or (isinstance(error, RemoteError) and error.out_of_memory)
 
 
@@ -116,9 +117,11 @@ class RecoveringDriver:
         return self._driver.plan if self._driver else None
 
     def start(self, queue: CommandQueue, plan: Plan) -> None:
+        """Begin under the first plan."""
         self._driver = Driver(queue, plan)
 
     def disconnect(self) -> None:
+        """Let the workers go. Whatever needs them next recovers first."""
         queue, self._queue = self._queue, None
         if queue is not None:
             queue.session.close()
@@ -248,9 +251,11 @@ class RecoveringDriver:
         return answer
 
     def read(self, keys: Collection[str], parts: Sequence[str]) -> dict[str, Entry]:
+        """Fetch parts of weights."""
         return self._ask(lambda driver: driver.placement.read(keys, parts)) if keys else {}
 
     def stream(self, keys: Collection[str]) -> Iterator[tuple[str, Entry]]:
+        """Fetch all parts of weights, a message at a time."""
         for group in self._ask(lambda driver: list(driver.layout.groups(keys))) if keys else ():
             yield from self.read(group, PARTS).items()
 
@@ -350,6 +355,7 @@ class RecoveringDriver:
         return self.failure
 
     def close(self) -> None:
+        """Let the workers go, and remove the journal."""
         self.disconnect()
         self.journal.close()
 

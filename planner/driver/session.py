@@ -47,6 +47,8 @@ class PendingReply:
 
 
 class Session:
+    """The links to a job's workers: it sends requests, waits for replies, and names what fails."""
+
     def __init__(self, cluster: Cluster, timeout_s: float) -> None:
         self.cluster = cluster
         self.workers: dict[str, WorkerInfo] = {}
@@ -101,6 +103,7 @@ class Session:
         self.close()
 
     def connected(self, one: str, other: str) -> bool:
+        """Whether two workers have a link."""
         return (one, other) in self.dialled or (other, one) in self.dialled
 
     def clock_offset_s(self, device: str) -> float:
@@ -113,7 +116,7 @@ class Session:
         return self._send(device, number, self._encode(device, number, body))
 
     def post(self, device: str, body: Message) -> None:
-        """A request with no reply. If it raises, the next `wait` does."""
+        """Queue a request that has no reply. If it raises, the next `wait` does."""
         self._links[device].send(self._encode(device, None, body))
 
     def gather(self, requests: Mapping[str, Message]) -> dict[str, Any]:
@@ -123,7 +126,7 @@ class Session:
         return self.wait({device: self._send(device, numbers[device], encoded[device]) for device in requests})
 
     def wait(self, replies: Mapping[K, PendingReply]) -> dict[K, Any]:
-        """Raises as soon as any worker or link fails, or when no worker makes progress any more."""
+        """The values of these replies. Raises as soon as a worker or a link fails, or none makes progress."""
         self._wait(list(replies.values()))
         return {key: reply.value for key, reply in replies.items()}
 
@@ -146,6 +149,7 @@ class Session:
             self._aborting = False
 
     def close(self) -> None:
+        """End the job on every worker, and stop the local ones."""
         with self._changed:
             # A forked child, such as a DataLoader's, shares the sockets but does not own the job.
             if self._closed or os.getpid() != self._pid:

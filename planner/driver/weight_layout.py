@@ -17,7 +17,7 @@ MESSAGE_BYTES = 64 * 2**20
 
 
 class WeightLayout:
-    """All holders of a weight have the same gradient and optimizer state, so any of them can be read."""
+    """The holders of each weight. All have the same gradient and optimizer state, so any of them can be read."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan

@@ -85,6 +85,7 @@ def profile(
 
 
 def profile_cluster(cluster: ClusterLike, progress: Progress | None = None) -> Profile:
+    """Measure a cluster's devices and links, without a model."""
     with Session.open(default_cluster() if cluster is None else cluster) as session:
         return measure_cluster(CommandQueue(session), progress)
 

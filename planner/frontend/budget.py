@@ -16,6 +16,8 @@ _MEASURED = ("saved_bytes_per_sample", "deferred_bytes_per_sample")
 
 
 class Fit(NamedTuple):
+    """The way in which one call runs."""
+
     parts: list[int]
     """The rows of each micro-batch."""
     mode: Mode

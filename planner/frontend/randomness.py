@@ -12,6 +12,7 @@ import torch
 
 
 def random_state() -> dict[str, Any]:
+    """The state of the generators of torch, Python and NumPy."""
     numpy: Any = np.random.get_state()
     state = {
         "torch": torch.get_rng_state(),
@@ -22,6 +23,7 @@ def random_state() -> dict[str, Any]:
 
 
 def set_random_state(state: dict[str, Any]) -> None:
+    """Put back what `random_state` gave."""
     torch.set_rng_state(state["torch"])
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
@@ -31,6 +33,7 @@ def set_random_state(state: dict[str, Any]) -> None:
 
 @contextmanager
 def drawing_from(state: dict[str, Any]) -> Iterator[None]:
+    """Draw from `state` within the block, and leave the generators as they were."""
     before = random_state()
     set_random_state(state)
     try:

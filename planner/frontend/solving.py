@@ -39,6 +39,7 @@ def subject_of(
     name: str | None = None,
     keep_outputs: bool = False,
 ) -> Subject:
+    """What the profiler needs of a capture. Without an optimizer, it is for inference."""
     return Subject(
         name or type(model).__name__,
         variant.captured,
@@ -53,6 +54,7 @@ def subject_of(
 def measure_subject(
     subject: Subject, queue: CommandQueue, microbatch_size: int | None, *, refresh: bool, progress: Progress | None
 ) -> Profile:
+    """Profile a call at the given micro-batch size, or at all that it admits."""
     sizes = subject.admitted_sizes()
     if microbatch_size is not None:
         sizes = [max(min(microbatch_size, subject.rows), 1)]
@@ -68,6 +70,7 @@ def measure_subject(
 
 
 def choose_plan(subject: Subject, profile: Profile, cluster: Cluster, options: Options) -> Plan:
+    """Solve, with enough rows in a micro-batch for BatchNorm if that fits."""
     settings = options.model_dump()
     if subject.captured.accumulates and options.microbatch_size is None:
         ample = [size for size in subject.admitted_sizes() if size >= min(_ROWS_FOR_STATISTICS, subject.rows)]
@@ -79,6 +82,7 @@ def choose_plan(subject: Subject, profile: Profile, cluster: Cluster, options: O
 
 
 def refuse_other_models_plan(plan: Plan, model: nn.Module) -> None:
+    """Raise unless the plan was made for a model with these parameters."""
     digest = plan.profile.provenance.get("model")
     names = {name for name, _ in model.named_parameters()}
     known = all(layer.anchor and layer.anchor.rpartition("#")[0] in names for layer in plan.profile.layers[1:])

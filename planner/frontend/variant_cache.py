@@ -24,6 +24,7 @@ class VariantCache:
         self._misses = 0
 
     def find(self, call: Call, read: Callable[[str], torch.Tensor]) -> tuple[Variant, dict[str, int], Values] | None:
+        """The capture that holds for a call, with the call's symbols and values."""
         for index, variant in enumerate(self._variants):
             if found := variant.match(call, read):
                 self._variants.insert(0, self._variants.pop(index))
@@ -40,14 +41,17 @@ class VariantCache:
         return None
 
     def add(self, variant: Variant) -> None:
+        """Take a new capture in."""
         self._variants.insert(0, variant)
         self.keep(_MAX_VARIANTS)
 
     def keep(self, count: int) -> None:
+        """Drop all but the `count` that were used last."""
         while len(self._variants) > count:
             self._retire(self._variants.pop().number)
 
     def numbered(self, number: int) -> Variant:
+        """The capture of that number, for a backward that runs its call again."""
         for variant in self._variants:
             if variant.number == number:
                 return variant

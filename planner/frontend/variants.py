@@ -28,11 +28,14 @@ _TINY_OUTPUT_BYTES = 2**12
 
 
 def signature(call: Call) -> tuple[Any, ...]:
+    """All that must be equal in two calls of one capture, apart from sizes and Python state."""
     tensors = tuple((t.dtype, t.dim(), t.device, t.requires_grad and torch.is_grad_enabled()) for t in call.tensors)
     return torch.is_grad_enabled(), call.autocast, torch.get_default_dtype(), tensors, call.shape
 
 
 class Variant:
+    """One capture of a model, with what tells whether it holds for a call."""
+
     def __init__(self, number: int, call: Call, captured: Captured, read: Callable[[str], torch.Tensor]) -> None:
         self.number, self.captured, self.chain = number, captured, captured.chain
         self.trace, self.constants = captured.chain.trace, captured.chain.trace.constants
@@ -93,6 +96,7 @@ class Variant:
         return self._layers[1]
 
     def cut(self, plan: Plan) -> Program:
+        """This capture as the stages of a plan."""
         positions = self._positions(plan.profile)
         return self.chain.program([positions[stage.layers[0] - 1] for stage in plan.stages[1:]])
 

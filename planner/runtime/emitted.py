@@ -29,12 +29,16 @@ PLAN, WEIGHTS, CONSTANTS, EXAMPLE = "plan.json", "weights.safetensors", "constan
 
 
 class StageFile(Document):
+    """One stage of an emitted folder."""
+
     format: Literal["planner-stage"] = "planner-stage"
     version: Literal[1] = 1
     stage: Stage
 
 
 class Manifest(Document):
+    """All else that an emitted folder knows of its program."""
+
     format: Literal["planner-manifest"] = "planner-manifest"
     version: Literal[1] = 1
     program: Program
@@ -50,10 +54,12 @@ class Manifest(Document):
 
 
 def stage_file(index: int) -> str:
+    """The name of a stage's file."""
     return f"stage_{index}.json"
 
 
 def read_batch(path: str | os.PathLike[str]) -> dict[str, torch.Tensor]:
+    """The tensors of a safetensors file."""
     files = TensorFiles([Path(path)])
     return {name: files[name] for name in files.shapes}
 
@@ -107,6 +113,7 @@ class EmittedJob:
         return self._optimizer["groups"]
 
     def loss(self, batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        """Run a batch like the example, and return its loss."""
         program, example = self._ends.program, self.example
         kinds = {name: (tensor.dtype, tensor.dim()) for name, tensor in batch.items()}
         tensors = [batch.get(name, example[name]) for name in self._manifest.inputs]
@@ -158,6 +165,7 @@ class EmittedJob:
         save_tensors(Path(path), state)
 
     def close(self) -> None:
+        """Let the workers go."""
         self._session.close()
 
     def __enter__(self) -> EmittedJob:

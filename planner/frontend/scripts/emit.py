@@ -63,7 +63,7 @@ def emit(
     loss_fn: Callable[..., Any] | None = None,
     target: Any = None,
 ) -> None:
-    """The loss becomes part of the last stage, since the folder has none of the user's code."""
+    """Write a plan's stages to a folder. The loss joins the last stage, since the user's code stays behind."""
     folder, tensors = Path(directory), weights_of(model)
     _refuse_foreign_folder(folder)
     refuse_other_models_plan(plan, model)

@@ -20,7 +20,7 @@ from planner.frontend.scripts.script import Script
 
 @dataclass
 class Loop:
-    """Its counts always match the weights, buffers and random state, wherever a Ctrl-C falls."""
+    """Trains a script's model. Its counts match the weights, buffers and random state, wherever a Ctrl-C falls."""
 
     script: Script
     model: torch.nn.Module
@@ -63,7 +63,7 @@ class Loop:
 
 @contextmanager
 def terminating_like_ctrl_c() -> Iterator[None]:
-    """Slurm, systemd and Docker stop a job with SIGTERM."""
+    """Treat SIGTERM as Ctrl-C within the block, since Slurm, systemd and Docker stop a job with it."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

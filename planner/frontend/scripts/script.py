@@ -42,10 +42,12 @@ class Script:
         return getattr(self.module, "loss_fn", None)
 
     def build_model(self) -> torch.nn.Module:
+        """The user's model, from the same random state each time."""
         set_random_state(self.random_state)
         return self._call("build_model", torch.nn.Module, "a torch.nn.Module")
 
     def build_optimizer(self, model: torch.nn.Module) -> torch.optim.Optimizer:
+        """The user's optimizer, or else AdamW."""
         if hasattr(self.module, "build_optimizer"):
             return self._call("build_optimizer", torch.optim.Optimizer, "a torch.optim.Optimizer", model)
         trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -54,6 +56,7 @@ class Script:
         return torch.optim.AdamW(trainable)
 
     def example_batch(self) -> Any:
+        """The batch that is profiled."""
         with drawing_from(self.random_state):
             wanted = "a tensor, a tuple of arguments or a dict of keyword arguments"
             return self._call("example_batch", torch.Tensor | tuple | list | Mapping, wanted)

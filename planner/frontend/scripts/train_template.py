@@ -12,6 +12,7 @@ from planner.runtime.emitted import EmittedJob, read_batch
 
 
 def main() -> None:
+    """Train for as many steps as the command line says."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--cluster", help="cluster.json; needed for workers on other machines, since it names the key")

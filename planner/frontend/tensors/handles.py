@@ -313,6 +313,7 @@ class NotKept(torch.Tensor):
 
     @staticmethod
     def of(name: str, shape: Sequence[int], dtype: torch.dtype | None, device: torch.device) -> torch.Tensor:
+        """Make one for the output of that name."""
         tensor = torch.zeros((), dtype=dtype, device=device).expand(*shape).as_subclass(NotKept)
         vars(tensor)["output"] = name
         return tensor
