@@ -16,7 +16,7 @@ from planner.capture.trace import DATA_DEPENDENT, Trace, Value
 from planner.errors import CaptureError
 from planner.program.graph import Graph, Node, free_names, ref, references
 from planner.program.model import Guard, Program, Result
-from planner.program.operators import base_name, named_arguments
+from planner.program.operators import base_name, named_arguments, resolve
 from planner.program.sizes import Expression, evaluate, symbols_in
 
 _DRIVER_BUFFER_BYTES = 4 * 2**20
@@ -135,6 +135,11 @@ def differentiable_values(trace: Trace) -> frozenset[str]:
     return frozenset(found.union(name for name in attached if trace.values[name].storages & filled))
 
 
+def _hands_values_to_rows(node: Node, value: Value) -> bool:
+    pointwise = torch.Tag.pointwise in getattr(resolve(node), "tags", ())
+    return (pointwise and value.floating) or base_name(node) in ("index", "index_select", "gather", "take")
+
+
 class _Divider:
     def __init__(self, trace: Trace, symbols: dict[str, int]) -> None:
         self.trace, self.symbols = trace, symbols
@@ -213,6 +218,8 @@ class _Divider:
                 counts.add(name)
             elif self.dims[name] is None and any(read in counts for read in later):
                 (routers if value.shape == () and name in self.differentiable else counts).add(name)
+            elif counts.intersection(node.reads) and _hands_values_to_rows(node, value):
+                raise RowsMove(trace.place(name))  # Routing takes counts as sizes and offsets, never as values.
         others = trace.by_name.keys() - discrete - self.early - self.mixing
         per_sample = [name for name in others if isinstance(self.dims[name], int)]
         return (trace.ancestors(per_sample) & chosen) | trace.ancestors(routers), routers

@@ -92,7 +92,7 @@ class _Place:
             if current is not value and not _same(current, value) and key not in self.ignored:
                 return f"{self.label}.{key}".strip(".")
         if len(now) != len(saved):
-            return f"{self.label}.{next(key for key in now if key not in saved)}".strip(".")
+            return f"{self.label}.{next(iter(now.keys() ^ saved.keys()))}".strip(".")
         return None
 
     def restore(self) -> None:

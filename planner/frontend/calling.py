@@ -25,7 +25,7 @@ from planner.frontend.tensors.handles import Handle, NotKept
 from planner.frontend.tensors.weights import refuse_foreign_tensors
 from planner.frontend.variants import Variant
 from planner.program.batch import Batch, Values
-from planner.program.torch_internals import unhandled
+from planner.program.torch_internals import derived_attributes, unhandled
 from planner.protocol.commands import CommitGradients
 from planner.schedule.actions import Mode
 
@@ -131,6 +131,11 @@ class Caller:
             job.weights.adopt({key: tensors[key] for key in new})
             job.variants.add(variant)
         job.driver.recorder.restart()
+        if derived := [f"{path}.{own}" for path, each in job.model.named_modules() for own in derived_attributes(each)]:
+            job.tell(
+                f"A hook computes {derived[0].lstrip('.')}, and now runs on the workers, so that attribute keeps its "
+                "old value here. Before you read it, as a second pruning does, `pipe.close()` and call the model once."
+            )
         values = variant.ends.start(call.tensors, variant.captured.symbols, job.weights.buffer)
         assert values is not None, "a capture holds for its own call"
         return variant, variant.captured.symbols, values

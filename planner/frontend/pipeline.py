@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
 from planner.capture.check import weights_of
 from planner.capture.state import Unwatched
@@ -79,10 +78,13 @@ class _OwnState(Unwatched):
 class Pipeline:
     """A model that runs on a cluster. As a context manager, it closes at the end."""
 
-    def __init__(self, job: JobState, optimizers: list[Optimizer] | None) -> None:
-        adopted = Adopted(job, optimizers or [], lambda new: self._saver.resume(new), lambda: self._saver.snapshot())
+    def __init__(self, job: JobState, optimizer: Any) -> None:
+        optimizers = [] if optimizer is None else find_optimizers(optimizer)
+        given = optimizer if isinstance(optimizer, (list, tuple)) else [optimizer] * (optimizer is not None)
+        self._wrappers = [type(each).__name__ for each in given if each not in optimizers]
+        adopted = Adopted(job, optimizers, lambda: self._saver.snapshot())
         self._job, self._saver = job, Saver(job, adopted)
-        self._planner = Planner(job, adopted, self._saver.snapshot, trains=optimizers is not None)
+        self._planner = Planner(job, adopted, self._saver.snapshot, trains=optimizer is not None)
         self._forward = _Forward(job.model, Caller(job, self._planner, self._saver))
         job.driver.recorder.has_optimizer = bool(optimizers)
         self._own_state = _OwnState(self._forward, vars(job.model).get("forward"))
@@ -111,6 +113,8 @@ class Pipeline:
         `load`. A checkpoint that is already there stays whole until the new one is."""
         self._check_open()
         self._saver.save(Path(directory), extra or {})
+        for name in self._wrappers:
+            self._job.tell(f"A checkpoint has the optimizers inside {name}. If that has state of its own, use `extra`.")
 
     def load(self, directory: PathLike) -> dict[str, Any]:
         """Restore what `save` wrote, under any plan, and return its `extra`."""
@@ -178,9 +182,8 @@ def parallelize(
         raise ConfigError(f"`parallelize` takes a torch.nn.Module first, not a {type(model).__name__}.")
     if step_on not in (None, "workers", "driver"):
         raise ConfigError(f"The option step_on cannot be {step_on!r}. Give 'workers' or 'driver', or leave it out.")
-    optimizers = None if optimizer is None else find_optimizers(optimizer)
-    if optimizers:
-        planned_for(optimizers, step_on)  # Refuses now what would fail later.
+    if optimizer is not None:
+        planned_for(find_optimizers(optimizer), step_on)  # Refuses now what would fail later.
     if isinstance(timeout, bool) or not isinstance(timeout, (int, float)) or not 0 < timeout < math.inf:
         raise ConfigError(f"The option timeout cannot be {timeout!r}. Give a number of seconds above 0.")
     if any(isinstance(module.forward, _Forward) and module.forward.caller for module in model.modules()):
@@ -201,7 +204,7 @@ def parallelize(
             update=kept | checked.model_dump(include={"microbatch_size"}, exclude_none=True)
         )
     driver = RecoveringDriver(machines, asked, recover=recover is not False, timeout_s=timeout)
-    return Pipeline(JobState(model, driver, JobOptions(given, keep_outputs, refresh, progress, step_on)), optimizers)
+    return Pipeline(JobState(model, driver, JobOptions(given, keep_outputs, refresh, progress, step_on)), optimizer)
 
 
 def _refuse_unusable_plan(plan: Plan, model: nn.Module, cluster: Cluster, options: Options) -> None:

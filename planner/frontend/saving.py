@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from planner.capture.check import weights_of
 from planner.driver.checkpoint import Checkpoint, write_checkpoint
 from planner.driver.interrupts import uninterrupted
-from planner.errors import ConfigError, WorkerError, warn
+from planner.errors import ConfigError, WorkerError
 from planner.frontend.job import JobState
 from planner.frontend.optimizers.adoption import Adopted
 from planner.frontend.optimizers.saved import SavedOptimizer, saved_optimizers
@@ -61,8 +61,6 @@ class Saver:
     def __init__(self, job: JobState, adopted: Adopted) -> None:
         self._job, self._adopted = job, adopted
         self._model, self._weights, self._driver = job.model, job.weights, job.driver
-        self._unclaimed: list[SavedOptimizer] = []
-        """What was loaded for optimizers that have not stepped yet, and so are not known."""
 
     def _keys(self) -> dict[int, str]:
         return {id(tensor): key for key, tensor in weights_of(self._model).items()}
@@ -88,7 +86,6 @@ class Saver:
         for optimizer, stepper in self._adopted:
             stepper.state.follow(optimizer)
             saved.append(SavedOptimizer.of(optimizer, keys, stepper.state.only_remote(), _entry_of, strict=strict))
-        saved += self._unclaimed
         local |= {key: entry for number, each in enumerate(saved) for key, entry in each.entries(number).items()}
         facts = {"step": self._driver.recorder.steps, "random": random_state(), "extra": extra}
         facts["optimizers"] = [each.facts for each in saved]
@@ -123,29 +120,15 @@ class Saver:
                 f"The checkpoint {checkpoint.folder} was saved with {unclaimed[0].name} and its own parameter "
                 f"groups. Use the same, or load {checkpoint.folder / 'model.safetensors'} alone."
             )
+        for optimizer in self._adopted.others() if unclaimed else ():
+            if saved := _claim(unclaimed, optimizer, keys):
+                claims.append((optimizer, self._adopted.adopt(optimizer), saved))
         for optimizer, stepper, saved in claims:
             stepper.state.forget(self._weights.tensors)
             dict.clear(optimizer.state)
             if saved is not None:
                 saved.restore(optimizer, _fill)
-        self._unclaimed = unclaimed
-
-    def resume(self, optimizer: Optimizer) -> None:
-        """Give an optimizer at its first step what a loaded checkpoint has of it, unless it has state already."""
-        if not self._unclaimed:
-            return
-        name, remaining = type(optimizer).__name__, list(self._unclaimed)
-        saved = _claim(remaining, optimizer, self._keys())
-        if saved is None:
-            warn(f"The loaded checkpoint has no state for this {name} and its parameter groups, so it starts afresh.")
-        elif saved.outside:
-            raise ConfigError(
-                f"{name} also trains parameters outside the model, which `pipe.load` could not restore without it. "
-                "Pass it to `parallelize`."
-            )
-        elif saved.is_blank(optimizer):
-            saved.restore(optimizer, _fill)
-        self._unclaimed = remaining
+        self._adopted.missed_checkpoint = bool(unclaimed)
 
     def release_replaced(self) -> None:
         """Bring home what the model no longer has under that name."""

@@ -197,6 +197,8 @@ def _fused(cls: type[Optimizer], group: dict[str, Any], state: Mapping[Any, Any]
     if chosen or group.get("capturable") or group.get("differentiable") or not numbers:
         return group
     stepped = [weight for weight in group["params"] if weight.grad is not None]
+    if len(set(stepped)) < len(stepped):  # The loop counts a step for each time that a weight is listed.
+        return group
     for weight in stepped:
         moments = [value for name, value in state.get(weight, {}).items() if name != "step"]
         # The kernel walks memory, whatever the strides. In half precision it would round otherwise than the loop.

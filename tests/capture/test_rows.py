@@ -57,6 +57,17 @@ def routed(m, h, shuffle=None):
     return torch.zeros_like(tokens).index_copy(0, order, m.b(tokens[order])).view_as(h)
 
 
+@pytest.mark.parametrize("use", [lambda h, n, i: h / n.clamp(min=1), lambda h, n, i: h * n[i][:, None]])
+def test_counts_of_a_top_k_are_no_routing_if_rows_get_their_values(use):
+    def step(m, h):
+        chosen = h.topk(1).indices[:, 0]
+        return use(h, torch.zeros(4, dtype=torch.long).scatter_add(0, chosen, torch.ones_like(chosen)), chosen)
+
+    found = captured(around(step), OTHER, options={"microbatch_size": 2})
+    assert not found.chain.division.program.interface.batch_symbols
+    assert "between the rows" in found.notes[0]
+
+
 BY_PARTNER = {
     "index": lambda m, h, p: h[p],
     "index_put": lambda m, h, p: h.index_put((p,), h, accumulate=True),

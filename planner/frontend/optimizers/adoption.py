@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -30,8 +31,12 @@ def find_optimizers(given: Any) -> list[Optimizer]:
         for value in getattr(item, "__dict__", {}).values():
             inner = value if isinstance(value, (list, tuple)) else [value]
             items += [each for each in inner if _steps(each) and not any(each is known for known in items)]
-    # torch marks the step of a class whose constructor has run. A wrapper that only inherits passes steps on.
-    return [item for item in items if isinstance(item, Optimizer) and hasattr(type(item).step, "hooked")]
+    return [item for item in items if isinstance(item, Optimizer) and _is_hooked(item)]
+
+
+def _is_hooked(optimizer: Optimizer) -> bool:
+    """Whether torch's constructor has run, and so its hooks do. A wrapper that only inherits passes steps on."""
+    return hasattr(type(optimizer).step, "hooked") and "param_groups" in vars(optimizer)
 
 
 def _steps(value: Any) -> bool:
@@ -58,15 +63,10 @@ def planned_for(known: Sequence[Optimizer], step_on: StepOn) -> Description:
 class Adopted:
     """The optimizers of one job, each with its stepper. Any other that steps on the model joins them at that moment."""
 
-    def __init__(
-        self,
-        job: JobState,
-        given: Sequence[Optimizer],
-        resume: Callable[[Optimizer], None],
-        snapshot: Callable[[], None],
-    ) -> None:
-        """`resume` is called for each optimizer that was not `given`, before its first step."""
-        self._job, self.given, self._resume, self._snapshot = job, given, resume, snapshot
+    def __init__(self, job: JobState, given: Sequence[Optimizer], snapshot: Callable[[], None]) -> None:
+        self._job, self.given, self._snapshot = job, given, snapshot
+        self.missed_checkpoint = False
+        """A checkpoint was loaded that had the state of an optimizer which did not exist yet."""
         self._steppers = weakref.WeakKeyDictionary(
             {optimizer: Stepper(optimizer, job, self._prepare, planned=True) for optimizer in reversed(given)}
         )
@@ -78,16 +78,32 @@ class Adopted:
         """The one that stepped last comes first."""
         return reversed(list(self._steppers.items()))
 
-    def _notice(self, optimizer: Optimizer) -> None:
-        stepper = self._steppers.pop(optimizer, None)
-        if stepper is None:
-            own = set(map(id, parameters_of(optimizer)))
-            if optimizers.is_rebuilt(optimizer) or own.isdisjoint(map(id, self._job.model.parameters())):
-                return
-            self._resume(optimizer)
-            stepper = Stepper(optimizer, self._job, self._prepare, planned=False)
+    def _trains_the_model(self, optimizer: Optimizer) -> bool:
+        own = set(map(id, parameters_of(optimizer)))
+        return not optimizers.is_rebuilt(optimizer) and not own.isdisjoint(map(id, self._job.model.parameters()))
+
+    def others(self) -> list[Optimizer]:
+        """The optimizers of the model that exist, and have been neither given nor seen to step."""
+        gc.collect()
+        found = [item for item in gc.get_objects() if issubclass(type(item), Optimizer) and _is_hooked(item)]
+        return [each for each in found if each not in self._steppers and self._trains_the_model(each)]
+
+    def adopt(self, optimizer: Optimizer) -> Stepper:
+        """Take an optimizer in, if need be, and put it first."""
+        stepper = self._steppers.pop(optimizer, None) or Stepper(optimizer, self._job, self._prepare, planned=False)
         self._steppers[optimizer] = stepper
-        stepper.put_hooks_innermost(optimizer)
+        return stepper
+
+    def _notice(self, optimizer: Optimizer) -> None:
+        if optimizer not in self._steppers:
+            if not self._trains_the_model(optimizer):
+                return
+            if self.missed_checkpoint:
+                self._job.tell(
+                    f"This {type(optimizer).__name__} starts without the state in the loaded checkpoint. To resume it, "
+                    "make it before `pipe.load`, with the class and the parameter groups that were saved."
+                )
+        self.adopt(optimizer).put_hooks_innermost(optimizer)
 
     def _prepare(self, optimizer: Optimizer, keys: list[str]) -> None:
         for other, stepper in self:

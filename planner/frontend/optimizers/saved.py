@@ -88,11 +88,6 @@ class SavedOptimizer:
             parameters[place].shape == entry["weight"].shape for place, entry in self.outside.items()
         )
 
-    @staticmethod
-    def is_blank(optimizer: Optimizer) -> bool:
-        """Whether an optimizer has no state, or only what its constructor made, as Adagrad's does."""
-        return all(not state or ("step" in state and state["step"] == 0) for state in optimizer.state.values())
-
     def restore(self, optimizer: Optimizer, fill: Callable[[torch.Tensor, Entry], None]) -> None:
         """Put all of it into an optimizer that it fits."""
         assert self.state_dict is not None

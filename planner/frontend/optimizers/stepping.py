@@ -85,7 +85,9 @@ class Stepper:
         self._release()
         self.state.follow(optimizer)
         self._description = None
-        if (reason := self._reason) is None:
+        hooks = step_hooks(optimizer)[0].values()
+        shared = sum(isinstance(getattr(hook, "__self__", None), Stepper) for hook in hooks) > 1
+        if (reason := "it trains the models of several pipelines" if shared else self._reason) is None:
             if (closure := kwargs.get("closure", args[1] if len(args) > 1 else None)) is not None:
                 with torch.enable_grad():
                     loss = closure()
@@ -127,7 +129,7 @@ class Stepper:
         weights, keys = self._job.weights, self._keys(optimizer)
         self.state.recall(keys)
         wanted = [key for key in keys if weights.tensors[key].requires_grad or key in weights.with_grad]
-        if wanted and reason and self._step_on is None:
+        if wanted and reason and self._step_on != "driver":
             size = format_bytes(sum(weights.tensors[key].numel() * weights.tensors[key].element_size() for key in keys))
             self._job.tell(
                 f"{type(optimizer).__name__} steps on the driver, since {reason}. That is exact, but its state stays "

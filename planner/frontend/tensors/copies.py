@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import torch
 
+from planner.driver.interrupts import uninterrupted
 from planner.errors import CaptureError, PlannerError
 from planner.frontend.tensors.aliases import overlaps
 from planner.program.files import checksum
@@ -88,7 +89,7 @@ class Copies:
         return copy.value.data
 
     def lend(self, slot: Slot) -> torch.Tensor:
-        """Share the whole value. If the script still holds it later, it becomes a handle, which costs nothing."""
+        """Share the whole value. If the script goes on holding much that was lent, that becomes handles."""
         tensor = self.share(slot, self.fetch([slot])[slot])
         self._copies[slot].lent.append(weakref.ref(tensor))
         return tensor
@@ -123,11 +124,13 @@ class Copies:
     def settle(self) -> None:
         """Send what was written, and drop the copies that nothing needs."""
         self.write_back()
-        for slot, copy in self._copies.items():
-            lent, copy.lent = copy.lent, []
-            for tensor in (reference() for reference in lent):
-                if tensor is not None and _is_untouched(tensor, copy.value):
-                    self._make_handle(tensor, slot)
+        for copy in self._copies.values():
+            copy.lent = [reference for reference in copy.lent if reference() is not None]
+        if sum(copy.value.nbytes for copy in self._copies.values() if copy.lent) >= _NOTABLE_BYTES:
+            for slot, copy in self._copies.items():
+                while copy.lent:
+                    if (tensor := copy.lent.pop()()) is not None and _is_untouched(tensor, copy.value):
+                        self._make_handle(tensor, slot)
         self._forget(self._unheld(self._copies))
         self._added_bytes = 0
 
@@ -153,7 +156,9 @@ class Copies:
             with contextlib.suppress(PlannerError):
                 self._refresh(held)
             raise
-        self._refresh(held)
+        if held:
+            with uninterrupted():
+                self._refresh(held)
 
     def _refresh(self, slots: Collection[Slot]) -> None:
         for slot, value in self._read(slots).items():

@@ -127,7 +127,8 @@ class Handle(torch.Tensor):
 
     @property
     def data(self) -> torch.Tensor:
-        return self.detach()
+        target = vars(self)[TARGET]
+        return self.detach() if target.slot.part == "grad" else target.owner.copies.lend(target.slot)
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
@@ -161,7 +162,7 @@ class Handle(torch.Tensor):
                 return func(*args, **kwargs)
         _refuse_unservable(func, name)
         if first and name == "detach":
-            if first.slot.part == "grad":
+            if first.slot.part == "grad" or first.detached:  # `nn.Parameter` insists that the class is kept.
                 return first.owner.alias(first._replace(detached=True))
             return first.owner.copies.lend(first.slot)
         if first and name in _CONVERSIONS and not any(map(torch.is_tensor, args[1:])):
@@ -191,6 +192,8 @@ class ParameterHandle(Handle, nn.Parameter):
     @grad.deleter
     def grad(self) -> None:
         self.grad = None
+
+    _grad = grad
 
 
 def _refuse_unservable(func: Any, name: str) -> None:

@@ -154,6 +154,7 @@ def test_a_checkpoint_resumes_several_optimizers(given, cluster, chain_plan, tmp
                 pipe.load(tmp_path)
             for seed in range(begin, end):
                 model.zero_grad()
+                both[0].param_groups[0]["lr"] = 0.01 * (seed + 1)
                 model(**words(seed))["loss"].backward()
                 for optimizer in both:
                     optimizer.step()
@@ -163,6 +164,12 @@ def test_a_checkpoint_resumes_several_optimizers(given, cluster, chain_plan, tmp
     expected = run(0, 4)
     run(0, 2)
     assert_same(run(2, 4), expected, 0)
+
+    model = tiny.language()
+    with planner.parallelize(model, cluster=cluster(), plan=chain_plan) as pipe:
+        pipe.load(tmp_path)
+        with pytest.warns(PlannerWarning, match="make it before `pipe.load`"):
+            train(model, torch.optim.NAdam(model.blocks.parameters()))
 
 
 def test_state_that_cannot_be_stored_stops_a_save_and_no_training(cluster, chain_plan, tmp_path):

@@ -250,3 +250,37 @@ def test_a_failed_call_leaves_buffers_as_pytorch_does(cluster):
     x, y = tiny.numbers(6, 4), torch.tensor([0, 1, 2, 3, 0, 1])
     compare(model, loop, cluster(), optimizer=sgd, plan=hand_plan(model, (x, y), cluster(), CHAIN))
     assert [model.before, model.beside, model.after] == [2, 1, 1]
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_parameter_that_is_listed_twice_steps_twice(same):
+    same(train, optimizer=lambda parameters: adamw([*(every := list(parameters)), every[1]]))
+
+
+def test_one_optimizer_over_two_pipelines_steps_once(cluster):
+    def run(wrap):
+        first, second = (tiny.Custom(lambda m, x: m.chain(x)) for _ in range(2))
+        optimizer = adamw([*first.parameters(), *second.parameters()])
+        with wrap(first, optimizer, 0), wrap(second, None, 1):
+            for _ in range(3):
+                optimizer.zero_grad()
+                second(first(x)).square().mean().backward()
+                optimizer.step()
+        return first.state_dict(), second.state_dict(), optimizer.state_dict()
+
+    def on_a_worker(model, optimizer, index):
+        own = cluster() | {"devices": cluster()["devices"][index : index + 1]}
+        return planner.parallelize(model, optimizer, own, plan=hand_plan(model, (x,), own, [[f"w{index}"]]))
+
+    x = tiny.numbers(4, 4)
+    with pytest.warns(planner.PlannerWarning, match="several pipelines"):
+        assert_same(run(on_a_worker), run(lambda *_: contextlib.nullcontext()))
+
+
+def test_a_step_on_other_parameters_may_come_before_a_backward(same):
+    def loop(model, optimizer):
+        loss, model.unused.grad = model(**words(0))["loss"], torch.ones_like(model.unused)
+        sgd([model.unused]).step()
+        loss.backward()
+
+    same(loop)

@@ -6,6 +6,7 @@ import io
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import planner
 from planner import CaptureError, ConfigError
@@ -30,6 +31,7 @@ def edits_in_a_row(model, optimizer):
     parameters[0].grad.data[0] += 1
     parameters[0].grad.mul_(3)
     torch._foreach_mul_([parameters[1].grad] * 2, 3)
+    parameters[2]._grad = parameters[2].grad.sign()
     optimizer.step()
 
 
@@ -91,8 +93,9 @@ def other_tensors_take_a_weights_data(model, optimizer):
     train(model, optimizer)
     bias, target = model.blocks[0].bias, nn.Parameter(torch.zeros(8, dtype=torch.float64))
     target.data = bias.data
-    made = torch.asarray(bias.detach(), copy=True)
+    live = model.state_dict()
     train(model, optimizer)
+    made = torch.asarray(live["blocks.0.bias"], copy=True)
     return target.detach(), made
 
 
@@ -107,6 +110,33 @@ def other_tensors_take_a_weights_data(model, optimizer):
 )
 def test_loop(loop, step_on, same):
     same(loop, step_on=step_on)
+
+
+def test_a_large_state_dict_that_is_held_follows_without_being_fetched(same, monkeypatch):
+    def loop(model, optimizer):
+        train(model, optimizer, [0])
+        live, other = model.state_dict(), tiny.language()
+        train(model, optimizer)
+        live["blocks.0.bias"].zero_()
+        other.load_state_dict(live, assign=True)
+        return train(model, optimizer), copy.deepcopy(live), other.blocks[0].bias.clone()
+
+    monkeypatch.setattr("planner.frontend.tensors.copies._NOTABLE_BYTES", 1000)
+    _, told = same(loop)
+    assert not told
+
+
+def test_pruning_may_end_while_training(cluster):
+    def loop(model, optimizer):
+        prune.l1_unstructured(model.blocks[0], "weight", 0.5)
+        train(model, optimizer)
+        prune.remove(model.blocks[0], "weight")
+        return train(model, optimizer)
+
+    model, plain = tiny.language(), tiny.language()
+    with planner.parallelize(model, cluster=cluster(1)), pytest.warns(planner.PlannerWarning, match="second pruning"):
+        losses = loop(model, sgd(model.parameters()))
+    assert_same((losses, model.state_dict()), (loop(plain, sgd(plain.parameters())), plain.state_dict()))
 
 
 def test_a_large_reference_is_named_and_a_graph_or_a_buffers_base_is_none(cluster):
