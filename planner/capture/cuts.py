@@ -53,9 +53,6 @@ class Chain:
         writes = [self._last_write.get(storage, 0) for storage in self.trace.values[name].storages]
         return max([self._made.get(name, max(len(self.nodes) - 1, 0)), *writes])
 
-    def crossing(self, position: int) -> list[str]:
-        return self._crossing[position]
-
     def _unsafe(self) -> set[int]:
         values = self.trace.values
         unsafe = set()

@@ -67,11 +67,6 @@ def unsaved_buffers(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
 
 
-def state_dict_hooks(module: nn.Module) -> OrderedDict[int, Any]:
-    """The live table of the hooks that run after a module's `state_dict`."""
-    return module._state_dict_hooks  # type: ignore[return-value]
-
-
 def step_hooks(optimizer: torch.optim.Optimizer) -> tuple[OrderedDict[int, Any], OrderedDict[int, Any]]:
     """The live tables of the hooks that run before and after an optimizer's step."""
     return optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks  # type: ignore[return-value]
@@ -200,7 +195,6 @@ NEEDED: dict[str, Callable[[], object]] = {
     **_each(_holds_hook, "Module", *MODULE_HOOKS),
     **_each(lambda name: name in vars(nn.Module()), "Module", *MODULE_MEMBERS),
     "Module._non_persistent_buffers_set": lambda: unsaved_buffers(nn.Module()) == set(),
-    "Module._state_dict_hooks": lambda: state_dict_hooks(nn.Module()) == {},
     **_each(
         lambda name: isinstance(getattr(nn.modules.module, name), dict),
         "torch.nn.modules.module",

@@ -8,7 +8,6 @@ The tree is tagged JSON. The data is the memory of each tensor and byte string, 
 from __future__ import annotations
 
 import ctypes
-import io
 import json
 import math
 import struct
@@ -262,15 +261,3 @@ def load(file: IO[bytes]) -> Any:
             started, buffer = True, buffer[count:]
 
     return decode(fill)
-
-
-def dumps(value: Any) -> bytes:
-    encoded = Encoded(value)
-    return b"".join(encoded.pieces())
-
-
-def loads(data: bytes) -> Any:
-    try:
-        return load(io.BytesIO(data))
-    except EOFError:
-        raise _malformed("it is empty") from None

@@ -11,11 +11,11 @@ from planner.capture.capture import capture
 from planner.capture.export import call_of
 from planner.program.graph import MAX_NODES, Node
 from planner.program.operators import resolve
-from planner.protocol import wire
 from planner.protocol.commands import LoadStage
 from planner.protocol.errors import WireError
 from planner.worker.stage import LoadedStage
 from tests.support import tiny
+from tests.support.wire_bytes import dumps, loads
 
 JUNK = [
     None,
@@ -54,7 +54,7 @@ def places(value):
 
 
 def load(data):
-    arrived = wire.loads(wire.dumps(LoadStage(0, data, {}, None)))
+    arrived = loads(dumps(LoadStage(0, data, {}, None)))
     return LoadedStage(arrived.stage, {}, None, torch.device("cpu"), lambda module: False)
 
 

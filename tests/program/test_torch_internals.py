@@ -49,7 +49,7 @@ REMOVALS = {
     "_use_count": lambda patch: patch.setattr(torch.Tensor, "_use_count", lambda self: 1),
     "_global_backward_hooks": lambda patch: patch.delattr(nn.modules.module, "_global_backward_hooks"),
     "_optimizer_step_pre_hooks": without_attribute(torch.optim.Optimizer, "_optimizer_step_pre_hooks"),
-    **{name: without_attribute(nn.Module, name) for name in (*torch_internals.MODULE_HOOKS, "_state_dict_hooks")},
+    **{name: without_attribute(nn.Module, name) for name in torch_internals.MODULE_HOOKS},
 }
 
 
@@ -77,8 +77,7 @@ def test_tables_are_the_live_ones():
     module = nn.Linear(1, 1)
     optimizer = torch.optim.SGD(module.parameters())
     tables = [*torch_internals.own_tensors(module), torch_internals.unsaved_buffers(module)]
-    tables += [torch_internals.state_dict_hooks(module), *torch_internals.step_hooks(optimizer)]
+    tables += torch_internals.step_hooks(optimizer)
     module.register_buffer("cache", torch.ones(1), persistent=False)
-    module.register_state_dict_post_hook(lambda *_: None)
     optimizer.register_step_post_hook(lambda *_: None)
-    assert [len(table) for table in tables] == [2, 1, 1, 1, 0, 1]
+    assert [len(table) for table in tables] == [2, 1, 1, 0, 1]

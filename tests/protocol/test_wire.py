@@ -14,6 +14,7 @@ from planner.protocol.errors import WireError
 from planner.protocol.messages import Request
 from planner.schedule.actions import Action, Kind
 from planner.worker.measuring.trial import idle_layer
+from tests.support.wire_bytes import dumps, loads
 
 TREE = {
     "plain": [None, True, 0, -(2**63), 10**5000, 1.5, -0.0, math.inf, 1 - 2j, "é\ud800", b"", b"\x00\xff"],
@@ -23,7 +24,7 @@ TREE = {
 
 
 def again(value):
-    return wire.loads(wire.dumps(value))
+    return loads(dumps(value))
 
 
 def message(tree, data=b"", *, data_bytes=None):
@@ -85,7 +86,7 @@ def test_a_parameter_arrives_as_a_plain_tensor_and_both_stay_resizable():
     for tensor in (parameter, copy.add_(1)):
         tensor.untyped_storage().resize_(0)
     with pytest.raises((WireError, RuntimeError)):
-        wire.dumps(parameter)
+        dumps(parameter)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -140,7 +141,7 @@ def test_a_file_holds_value_after_value_and_tells_its_end_from_damage(tmp_path):
         with pytest.raises(EOFError):
             wire.load(file)
     with pytest.raises(WireError, match="cut short"):
-        wire.load(io.BytesIO(wire.dumps(BASE)[:-1]))
+        wire.load(io.BytesIO(dumps(BASE)[:-1]))
 
 
 @pytest.mark.parametrize(
@@ -167,19 +168,19 @@ def test_a_file_holds_value_after_value_and_tells_its_end_from_damage(tmp_path):
 def test_limits_are_checked_before_allocating(data, words, monkeypatch):
     monkeypatch.delattr(torch, "empty_strided")
     with pytest.raises(WireError, match=words):
-        wire.loads(data)
+        loads(data)
 
 
 def test_damaged_bytes_raise_nothing_but_wire_errors():
     rng = random.Random(0)
-    whole = wire.dumps([{**TREE, "plain": TREE["plain"][5:]}, BASE[0, 0].mT, torch.ones(0, 2), torch.tensor(True)])
+    whole = dumps([{**TREE, "plain": TREE["plain"][5:]}, BASE[0, 0].mT, torch.ones(0, 2), torch.tensor(True)])
     for _ in range(5000):
         data = bytearray(whole)
         for _ in range(rng.randint(1, 4)):
             at = rng.randrange(len(data))
             data[at : at + rng.choice([0, 1, 1, 1, 5])] = rng.choice([b"", rng.randbytes(1), b"9", b"-", b"[", b","])
         try:
-            wire.loads(bytes(data))
+            loads(bytes(data))
         except WireError:
             continue
 
@@ -201,6 +202,6 @@ def test_well_formed_nonsense_raises_nothing_but_wire_errors():
 
     for _ in range(10_000):
         try:
-            wire.loads(message(node(3), bytes(rng.choice([0, 1, 2, 8]))))
+            loads(message(node(3), bytes(rng.choice([0, 1, 2, 8]))))
         except WireError:
             continue

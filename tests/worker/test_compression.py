@@ -1,15 +1,15 @@
 import pytest
 import torch
 
-from planner.protocol import wire
 from planner.spec.compression import packed_bytes
 from planner.worker.compression import pack, unpack
 from tests.support.tiny import numbers
+from tests.support.wire_bytes import dumps, loads
 
 
 def carried(values, how, gradients=False):
-    data = wire.dumps(pack(values, how, gradients=gradients))
-    return unpack(wire.loads(data), torch.device("cpu")), len(data)
+    data = dumps(pack(values, how, gradients=gradients))
+    return unpack(loads(data), torch.device("cpu")), len(data)
 
 
 @pytest.mark.parametrize(("how", "error"), [("bf16", 2**-8), ("int8", 1 / 254)])

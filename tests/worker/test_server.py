@@ -10,7 +10,7 @@ from cryptography import x509
 
 from planner.driver.joining import reachable
 from planner.errors import ConfigError, WorkerError
-from planner.protocol import transport, wire
+from planner.protocol import transport
 from planner.protocol.credentials import SERVER_NAME, Credentials
 from planner.protocol.dial import dial
 from planner.protocol.errors import LinkDown, LostError
@@ -18,9 +18,10 @@ from planner.protocol.link import BEAT, DATA
 from planner.protocol.messages import Fatal, Hello, Refused, Request, Welcome
 from planner.protocol.transport import grpc
 from tests.support.toy_job import Toy
+from tests.support.wire_bytes import dumps, loads
 from tests.support.workers import Relay, until
 
-VISIT = DATA + wire.dumps(Hello(role="visitor"))
+VISIT = DATA + dumps(Hello(role="visitor"))
 
 
 def answers(channel, frames):
@@ -34,7 +35,7 @@ def answers(channel, frames):
     with channel:
         try:
             call = channel.stream_stream(f"/{transport.SERVICE}/{transport.METHOD}")(outgoing(), timeout=30)
-            return [wire.loads(frame[1:]) for frame in call if frame[:1] == DATA]
+            return [loads(frame[1:]) for frame in call if frame[:1] == DATA]
         finally:
             done.set()
 
@@ -76,13 +77,13 @@ def test_malformed_messages_get_an_error_and_the_worker_lives_on(workers, key, c
     rng, worker, credentials = random.Random(0), workers[0], Credentials.load(key)
     pid = worker.child.pid
     greetings = [b"", b"?", BEAT + b"[1]", BEAT + b"[1e999,0,null,null]", DATA + rng.randbytes(64)]
-    greetings += [DATA + wire.dumps(value) for value in (None, Hello("king"), Hello("driver", timeout_s=-1))]
+    greetings += [DATA + dumps(value) for value in (None, Hello("king"), Hello("driver", timeout_s=-1))]
     for frame in greetings:
         [answer] = answers(channel_to(worker, credentials), [frame])
         assert isinstance(answer, Refused) and "malformed" in answer.reason
 
-    hello = DATA + wire.dumps(Hello(role="driver", job="j"))
-    for frame in (DATA + rng.randbytes(64), DATA + wire.dumps(Request("one", None)), DATA + wire.dumps(7)):
+    hello = DATA + dumps(Hello(role="driver", job="j"))
+    for frame in (DATA + rng.randbytes(64), DATA + dumps(Request("one", None)), DATA + dumps(7)):
         assert [*map(type, answers(channel_to(worker, credentials), [hello, frame]))] == [Welcome, Fatal]
     with pytest.raises(grpc.RpcError):
         answers(channel_to(worker, credentials), [DATA + bytes(transport.MAX_FRAME_BYTES)])
