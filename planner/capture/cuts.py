@@ -9,10 +9,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from planner.capture.divide import Division
-from planner.capture.trace import DATA_DEPENDENT
 from planner.program.graph import Graph, Node, free_names
 from planner.program.model import Program, Stage
-from planner.program.sizes import symbols_in
 
 _FEW = 16
 """Up to so many cuts, all are offered, cheap or not."""
@@ -61,7 +59,7 @@ class Chain:
             shared = Counter(storage for name in names for storage in values[name].storages)
             parted = any(count > 1 and self._last_write.get(s, -1) >= position for s, count in shared.items())
             # A layer cannot be profiled alone if only the data tells the size of what it receives.
-            unknown = any(DATA_DEPENDENT in symbols_in(size) for name in names for size in values[name].shape or ())
+            unknown = any(values[name].ragged for name in names)
             if parted or unknown or any(values[name].parts for name in names):
                 unsafe.add(position)
         for name in self.trace.weights:

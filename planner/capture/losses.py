@@ -8,10 +8,9 @@ from typing import Any, Literal
 
 import torch
 
-from planner.capture.trace import DATA_DEPENDENT, Trace, Value
+from planner.capture.trace import Trace, Value
 from planner.program.graph import Node, ref
 from planner.program.operators import base_name, named_arguments, with_argument
-from planner.program.sizes import symbols_in
 
 _MEAN, _SUM = 1, 2
 _BY_LABEL = frozenset({"cross_entropy_loss", "nll_loss", "nll_loss_nd", "nll_loss2d"})
@@ -26,13 +25,9 @@ def reduction_of(node: Node, trace: Trace) -> Literal["sum", "mean"] | None:
     reduction = named_arguments(node).get("reduction")
     if base_name(node) in ("sum", "nansum", "count_nonzero") or reduction == _SUM:
         return "sum"
-    if (base_name(node) == "mean" or reduction == _MEAN) and not _of_unknown_size(node, trace):
+    if (base_name(node) == "mean" or reduction == _MEAN) and not any(trace.values[name].ragged for name in node.reads):
         return "mean"
     return None
-
-
-def _of_unknown_size(node: Node, trace: Trace) -> bool:
-    return any(DATA_DEPENDENT in symbols_in(size) for name in node.reads for size in trace.values[name].shape or ())
 
 
 def additive_losses(trace: Trace) -> Trace:
@@ -66,9 +61,10 @@ def additive_losses(trace: Trace) -> Trace:
         name = base_name(node)
         named = named_arguments(node) if name in _BY_LABEL | _ELEMENTWISE else {}
         mean = named.get("reduction") == _MEAN
+        ragged = any(values[read].ragged for read in node.reads)
         if mean and name in _BY_LABEL and not values[named["target"]["ref"]].floating:
             total, count = with_argument(node, "reduction", _SUM), count_labels(node, named)
-        elif (node.op == "aten.mean.default" or (mean and name in _ELEMENTWISE)) and _of_unknown_size(node, trace):
+        elif (node.op == "aten.mean.default" or (mean and name in _ELEMENTWISE)) and ragged:
             total = with_argument(node, "reduction", _SUM) if mean else node.replace(op="aten.sum.default")
             count = add(node, "count", "sym_numel.default", [node.args[0]], Value())
         else:

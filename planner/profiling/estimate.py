@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import time
+import timeit
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -110,20 +110,11 @@ def _cpu_rates(threads: int, dtype: torch.dtype) -> Rates:
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
-        flops_per_s = 2 * len(matrix) ** 3 / _best_s(lambda: matrix @ matrix)
-        bytes_per_s = 2 * vector.nbytes / _best_s(lambda: vector.add_(1))
+        flops_per_s = 2 * len(matrix) ** 3 / min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=8))
+        bytes_per_s = 2 * vector.nbytes / min(timeit.repeat(lambda: vector.add_(1), number=1, repeat=8))
     finally:
         torch.set_num_threads(before)
     return Rates(flops_per_s, bytes_per_s)
-
-
-def _best_s(operation: Callable[[], object]) -> float:
-    times = []
-    for _ in range(8):
-        start = time.perf_counter()
-        operation()
-        times.append(time.perf_counter() - start)
-    return min(times)
 
 
 def _with_links(cluster: Cluster) -> Cluster:

@@ -16,6 +16,7 @@ from planner.capture.cuts import Chain
 from planner.program.batch import Batch, Values
 from planner.program.graph import Graph, Node, free_names, ref
 from planner.program.model import Stage
+from planner.program.nested import map_tensors
 from planner.program.operators import base_name, named_arguments
 from planner.program.settings import current_settings
 from planner.program.sizes import evaluate
@@ -118,7 +119,7 @@ class Layers:
             return str(value.dtype), value.size(symbols), name in trace.roots or name in stage.differentiable
 
         def request() -> TrialLayer:
-            given: Values = {name: _detached(batch.feed(name, 0)) for name in stage.feeds}
+            given: Values = map_tensors(torch.Tensor.detach, {name: batch.feed(name, 0) for name in stage.feeds})
             given |= {name: trace.constants[name] for name in stage.constants}
             given |= {name: 1 for name in stage.receives if trace.values[name].shape is None}
             for name, key in stage.weights.items():
@@ -134,10 +135,6 @@ class Layers:
             return TrialLayer(timed, prepares, given, made_up, trainable, train, trace.autocast, current_settings())
 
         return _key(timed, [layout(name) for name in free], train, trace.autocast), request
-
-
-def _detached(value: Any) -> Any:
-    return value.detach() if torch.is_tensor(value) else value
 
 
 def _key(stage: Stage, *context: Any) -> str:

@@ -54,6 +54,11 @@ class Subject:
     def rows(self) -> int:
         return self.captured.chain.division.program.interface.rows(self.captured.symbols)
 
+    def batch(self, layers: Layers, size: int) -> Batch:
+        """The call's values, cut into one micro-batch of `size` rows and the rest."""
+        parts = [size, self.rows - size] if size < self.rows else [size]
+        return Batch(layers.program, self.values, self.captured.symbols, parts)
+
     def admitted_sizes(self) -> list[int]:
         """Micro-batch sizes worth a measurement. The smallest is among them, for when memory is short."""
         interface, symbols = self.captured.chain.division.program.interface, self.captured.symbols
@@ -149,10 +154,7 @@ def _measure_layers(
     flavour = (
         "" if optimizer is None else repr([optimizer["module"], optimizer["name"], _switches(optimizer["groups"][0])])
     )
-    batches = {
-        size: Batch(layers.program, subject.values, symbols, [size, subject.rows - size][: 1 + (size < subject.rows)])
-        for size in sizes
-    }
+    batches = {size: subject.batch(layers, size) for size in sizes}
     keys: dict[int, list[str]] = {size: [] for size in sizes}
     items: dict[str, Item] = {}
     for index, size in itertools.product(range(len(layers.program.stages)), sizes):

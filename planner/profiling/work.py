@@ -9,7 +9,6 @@ from torch.utils.flop_counter import flop_registry
 
 from planner.profiling.layers import Layers
 from planner.profiling.profiler import Subject
-from planner.program.batch import Batch
 from planner.program.nested import map_tensors
 from planner.program.operators import anything
 from planner.program.torch_internals import TorchDispatchMode
@@ -37,9 +36,8 @@ class _Counter(TorchDispatchMode):
 
 def count_work(subject: Subject, layers: Layers, microbatch_size: int) -> list[tuple[float, float, float, float]]:
     """For each layer: FLOPs and bytes of the forward, then of the backward."""
-    symbols, size = subject.captured.symbols, min(microbatch_size, subject.rows)
-    batch = Batch(layers.program, subject.values, symbols, [size, subject.rows - size][: 1 + (size < subject.rows)])
-    own = layers.program.interface.with_rows(symbols, size)
+    size = min(microbatch_size, subject.rows)
+    batch, own = subject.batch(layers, size), layers.program.interface.with_rows(subject.captured.symbols, size)
     counted: dict[str, tuple[float, float, float, float]] = {}
     work = []
     for index in range(len(layers.program.stages)):

@@ -73,7 +73,7 @@ def _memory(value: object, info: ValidationInfo) -> int:
     return size
 
 
-def _no_flag(value: object) -> object:
+def no_flag(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError(f"{str(value).lower()} cannot be used. Write a whole number")
     return value
@@ -81,7 +81,7 @@ def _no_flag(value: object) -> object:
 
 Transport = Literal["tls", "torch.distributed"]
 Name = Annotated[str, AfterValidator(_name)]
-Count = Annotated[int, Field(ge=1, le=MAX_DEVICES), BeforeValidator(_no_flag)]
+Count = Annotated[int, Field(ge=1, le=MAX_DEVICES), BeforeValidator(no_flag)]
 Bytes = Annotated[
     int,
     BeforeValidator(_memory),

@@ -7,15 +7,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, PositiveFloat, ValidationError
 
 from planner.errors import ConfigError
+from planner.spec.cluster import no_flag
 from planner.spec.compression import Compression
 from planner.spec.files import Record
 from planner.spec.mistakes import suggest
-
-
-def _not_a_flag(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("a number is needed")
-    return value
 
 
 def _text_keys(value: object) -> object:
@@ -27,7 +22,7 @@ def _several(value: object) -> object:
     return (value,) if isinstance(value, str) else value
 
 
-Count = Annotated[int, Field(gt=0), BeforeValidator(_not_a_flag)]
+Count = Annotated[int, Field(gt=0), BeforeValidator(no_flag)]
 Objective = Literal["step", "bottleneck"]
 Backend = Literal["ortools", "cbc", "gurobi", "cplex", "pulp"]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from planner.program.batch import Values
 from planner.program.interpret import Draws, failed_node
 from planner.program.weight_gradients import WeightGradients
 from planner.protocol.commands import DeviceProgram, Neighbour
@@ -13,7 +14,7 @@ from planner.worker import compression
 from planner.worker.context import JobContext
 from planner.worker.measuring.meter import Meter
 from planner.worker.reducer import Reducer
-from planner.worker.stage import Activation, LoadedStage, Values
+from planner.worker.stage import Activation, LoadedStage
 from planner.worker.store import Store
 
 

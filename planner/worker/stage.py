@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
+from planner.program.batch import Values
 from planner.program.graph import references
 from planner.program.interpret import Draws, Interpreter, autocast
 from planner.program.model import Stage
 from planner.program.nested import map_tensors
 from planner.program.operators import MayImport, anything
 from planner.program.weight_gradients import Separable, WeightGradients, separable_operators
-
-Values = dict[str, Any]
 
 _EMBEDDING = "aten.embedding.default"
 

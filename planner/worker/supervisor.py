@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ipaddress
 import logging
 import socket
 import time
@@ -55,7 +54,7 @@ def _outlive(worker: WorkerProcess) -> None:
 
 def host_to_bind(host: str) -> str:
     """Debian maps a machine's own name to 127.0.1.1. Whoever listens on that name means to be reached by it."""
-    if host == "localhost" or host.endswith(".localhost") or _is_address(host):
+    if host in ("localhost", "127.0.1.1") or host.endswith(".localhost"):
         return host
     try:
         addresses = {str(entry[4][0]) for entry in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)}
@@ -65,11 +64,3 @@ def host_to_bind(host: str) -> str:
         return host
     logger.warning("Here %s means 127.0.1.1, which no other machine can reach. Listening on all interfaces.", host)
     return "0.0.0.0"
-
-
-def _is_address(host: str) -> bool:
-    try:
-        ipaddress.ip_address(host)
-    except ValueError:
-        return False
-    return True

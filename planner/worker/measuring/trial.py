@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from planner.program.batch import Values
 from planner.program.compare import PERIOD, NoRandomness, pattern
 from planner.program.graph import Graph, Node, ref
 from planner.program.interpret import Draws, Interpreter, autocast
@@ -15,7 +16,7 @@ from planner.program.operators import MayImport, anything
 from planner.program.settings import apply_settings, current_settings
 from planner.program.weight_gradients import WeightGradients
 from planner.protocol.commands import TrialLayer
-from planner.worker.stage import Activation, LoadedStage, Values
+from planner.worker.stage import Activation, LoadedStage
 
 _SKETCH_ELEMENTS = 4096
 
