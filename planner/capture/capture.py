@@ -11,7 +11,7 @@ from math import prod
 import psutil
 import torch
 
-from planner.capture.check import Checker, normalises_over_batch, refuse_lasting_state, take_rows, untouched, weights_of
+from planner.capture.check import Checker, normalises_over_batch, refuse_lasting_state, untouched, weights_of
 from planner.capture.convert import convert
 from planner.capture.cuts import Chain
 from planner.capture.divide import (
@@ -241,11 +241,11 @@ def _check_structure(call: Call, trace: Trace) -> None:
 
 def _compare(call: Call, chain: Chain, symbols: dict[str, int]) -> int:
     """Returns the fewest rows that a micro-batch may have."""
-    program = chain.division.program
-    interface, rows = program.interface, program.interface.rows(symbols)
+    interface = chain.division.program.interface
+    rows = interface.rows(symbols)
     for count in (*(count for count in _SAMPLE_ROWS if count < rows and interface.admits(symbols, count)), rows):
         try:
-            checker = Checker(call, chain, take_rows(call, program, symbols, count), _device(call))
+            checker = Checker(call, chain, symbols, count, _device(call))
             if checker.values is None:
                 continue
             plain = checker.plain()
@@ -266,7 +266,7 @@ def _compare(call: Call, chain: Chain, symbols: dict[str, int]) -> int:
         guard = interface.broken_guard(interface.with_rows(symbols, max(rows // 2, 1)))
         raise SamplesDepend(f"the code at {guard.source if guard else 'some place'} depends on the batch size")
     for count in (2 * least, rows):
-        checker = Checker(call, chain, take_rows(call, program, symbols, count), _device(call))
+        checker = Checker(call, chain, symbols, count, _device(call))
         if interface.admits(symbols, count) and checker.values is not None:
             break
     checker.compare_split([least, count - least])

@@ -5,7 +5,6 @@ from __future__ import annotations
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -76,36 +75,24 @@ def refuse_lasting_state(call: Call, run: Callable[[], object]) -> None:
         )
 
 
-@dataclass(frozen=True)
-class Sample:
-    tensors: list[torch.Tensor]
-    symbols: dict[str, int]
-
-
-def take_rows(call: Call, program: Program, symbols: dict[str, int], rows: int) -> Sample:
-    interface = program.interface
-    tensors = []
-    for tensor, shape in zip(call.tensors, interface.shapes, strict=True):
-        index = tuple(slice(rows if size in interface.batch_symbols else None) for size in shape)
-        tensors.append(tensor.detach()[index].clone().requires_grad_(tensor.requires_grad))
-    return Sample(tensors, interface.with_rows(symbols, rows))
-
-
 class Checker:
     """All runs see the same sample, and leave the model as they found it."""
 
-    def __init__(self, call: Call, chain: Chain, sample: Sample, device: torch.device) -> None:
-        self.call, self.chain, self.sample, self.device = call, chain, sample, device
-        self.trace = chain.trace
+    def __init__(self, call: Call, chain: Chain, symbols: dict[str, int], rows: int, device: torch.device) -> None:
+        self.call, self.chain, self.trace, self.rows, self.device = call, chain, chain.trace, rows, device
         self.program = chain.program([cut.position for cut in chain.cuts])
+        interface = self.program.interface
+        self.symbols = interface.with_rows(symbols, rows)
+        self.tensors = []
+        for tensor, shape in zip(call.tensors, interface.shapes, strict=True):
+            index = tuple(slice(rows if size in interface.batch_symbols else None) for size in shape)
+            self.tensors.append(tensor.detach()[index].clone().requires_grad_(tensor.requires_grad))
         self.weights = weights_of(call.model)
         self.precision = lowest_precision(self.trace)
-        self.rows = self.program.interface.rows(sample.symbols)
-        self.values = Ends(self.program, self.trace.constants, device).start(
-            sample.tensors, sample.symbols, self.weights.__getitem__
-        )
+        ends = Ends(self.program, self.trace.constants, device)
+        self.values = ends.start(self.tensors, self.symbols, self.weights.__getitem__)
         """None if these rows take other branches than the batch."""
-        self._inputs = {f"input {index}": tensor for index, tensor in enumerate(sample.tensors)}
+        self._inputs = {f"input {index}": tensor for index, tensor in enumerate(self.tensors)}
         self._whole: dict[str, Any] | None = None
 
     def _observe(self, forward: Callable[[], Sequence[Any]], backward: _Backward | None = None) -> dict[str, Any]:
@@ -122,7 +109,7 @@ class Checker:
         return {name: value.detach() if torch.is_tensor(value) else value for name, value in seen.items()}
 
     def _eager(self) -> list[Any]:
-        return tree.flatten(self.call.run(self.sample.tensors), numbers=True)[0]
+        return tree.flatten(self.call.run(self.tensors), numbers=True)[0]
 
     def _run(self, program: Program, parts: Sequence[int], *, calls: int = 1) -> dict[str, Any]:
         """Run a program as the workers do, with their own backwards for products and convolutions."""
@@ -136,7 +123,7 @@ class Checker:
         deferred = WeightGradients([op for stage in program.stages for op in separable_operators(stage)], defers=True)
 
         def forward() -> list[Any]:
-            return run_in_process(ends, weights, values, self.sample.symbols, parts, deferred.operators())
+            return run_in_process(ends, weights, values, self.symbols, parts, deferred.operators())
 
         def backward(outputs: Sequence[Any]) -> dict[str, torch.Tensor | None]:
             deferred.begin_backward()
@@ -224,7 +211,7 @@ class Checker:
 
     def _every_value(self, program: Program, parts: Sequence[int]) -> dict[str, Any]:
         assert self.values is not None
-        batch = Batch(program, self.values, self.sample.symbols, parts)
+        batch = Batch(program, self.values, self.symbols, parts)
         known = {**self.trace.constants, **{name: self.weights[key] for name, key in self.trace.weights.items()}}
         known |= {name: batch.feed(name, 0) for stage in program.stages for name in stage.feeds}
         made: dict[str, Any] = {}

@@ -277,13 +277,8 @@ class _Divider:
         buffers = frozenset().union(*(trace.values[name].storages for name in trace.weights))
         for name, cause in tail.items():
             node = trace.by_name[name]
-            large = (
-                any(
-                    read in trace.parameters and (trace.values[read].shape or ()) not in ((), (1,))
-                    for read in node.reads
-                )
-                and self.dims[name] is not None
-            )
+            shapes = [trace.values[read].shape or () for read in node.reads if read in trace.parameters]
+            large = self.dims[name] is not None and any(shape not in ((), (1,)) for shape in shapes)
             large = large or any(
                 read in trace.weights and trace.values[read].nbytes({}) > _TAIL_WEIGHT_BYTES for read in node.reads
             )

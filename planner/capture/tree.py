@@ -9,7 +9,7 @@ import inspect
 import math
 import types
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -66,17 +66,14 @@ def _flatten(value: Any, leaves: list[Any], depth: int, numbers: bool) -> Shape:
     return Shape(type(value), None, each(items), each(attributes and attributes.items()) or ())
 
 
-def unflatten(shape: Shape, leaves: Sequence[Any]) -> Any:
-    return _unflatten(shape, iter(leaves))
-
-
-def _unflatten(shape: Shape, leaves: Iterator[Any]) -> Any:
+def unflatten(shape: Shape, leaves: Iterable[Any]) -> Any:
+    leaves = iter(leaves)  # The calls below share one iterator.
     cls: Any = shape.cls
     if cls is None:
         return next(leaves)
     if shape.attributes is None:
         return shape.value
-    items = [(key, _unflatten(item, leaves)) for key, item in shape.items or ()]
+    items = [(key, unflatten(item, leaves)) for key, item in shape.items or ()]
     if issubclass(cls, tuple):
         value = (cls._make if hasattr(cls, "_make") else cls)([item for _, item in items])
     else:
@@ -87,7 +84,7 @@ def _unflatten(shape: Shape, leaves: Iterator[Any]) -> Any:
             else:
                 (OrderedDict if isinstance(value, OrderedDict) else dict).__setitem__(value, key, item)
     for name, attribute in shape.attributes:
-        object.__setattr__(value, name, _unflatten(attribute, leaves))
+        object.__setattr__(value, name, unflatten(attribute, leaves))
     return value
 
 

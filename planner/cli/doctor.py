@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from planner.cli.output import AsJson, print_json, progress_bars, results
+from planner.cli.output import AsJson, ProgressBars, print_json, results
 from planner.errors import PlannerError, WorkerError
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def doctor(
 
     loaded = Cluster.load(cluster)
     with results() as console:
-        with progress_bars() as progress:
+        with ProgressBars() as progress:
             findings = examine(loaded, timeout, train, progress)
         healthy = all(finding.status != "problem" for finding in findings)
         if as_json:

@@ -7,7 +7,7 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -61,7 +61,7 @@ def deliver(console: Console, document: Document, view: RenderableType, output: 
         say(f"Wrote {output}")
 
 
-class ProgressBars:
+class ProgressBars(AbstractContextManager["ProgressBars"]):
     """A callback that shows a bar for each label. It shows a plain line once finished, or with no terminal."""
 
     def __init__(self) -> None:
@@ -85,17 +85,11 @@ class ProgressBars:
                 say(f"{label}...")
         self._bars.update(self._tasks[label], completed=done, total=total or None)
 
+    def __exit__(self, *_: object) -> None:
+        self.finish()
+
     def finish(self) -> None:
         if self._bars.live.is_started:
             self._bars.stop()
         self._live = False
         self._tasks.clear()
-
-
-@contextmanager
-def progress_bars() -> Iterator[ProgressBars]:
-    bars = ProgressBars()
-    try:
-        yield bars
-    finally:
-        bars.finish()

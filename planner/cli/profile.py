@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from planner.cli.options import CLUSTER, MODEL, Refresh, check_output
-from planner.cli.output import AsJson, deliver, progress_bars, results
+from planner.cli.output import AsJson, ProgressBars, deliver, results
 from planner.errors import ConfigError
 
 
@@ -37,7 +37,7 @@ def profile(
         if model is None:
             from planner.frontend.api import profile_cluster
 
-            with progress_bars() as progress:
+            with ProgressBars() as progress:
                 result = profile_cluster(machines, progress=progress)
         else:
             result = measured(model, machines, refresh, microbatch_size)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from planner.cli.output import progress_bars
+from planner.cli.output import ProgressBars
 from planner.errors import ConfigError
 from planner.spec.cluster import Cluster
 from planner.spec.profile import Profile
@@ -36,7 +36,7 @@ def measured(path: Path, cluster: Cluster, refresh: bool, microbatch_size: int |
     model = script.build_model()
     optimizer = script.build_optimizer(model)
     args, kwargs, _ = script.split(script.example_batch())
-    with progress_bars() as progress, user_errors(script.path, always=False):
+    with ProgressBars() as progress, user_errors(script.path, always=False):
         return profile(
             model,
             args,

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from planner.cli.options import PLAN, TIMELINE, check_output
-from planner.cli.output import AsJson, print_json, progress_bars, results, say
+from planner.cli.output import AsJson, ProgressBars, print_json, results, say
 
 
 def report(
@@ -37,7 +37,7 @@ def report(
         # The file may have been edited since its figures were written.
         chosen = rescore(Plan.load(plan))
         diagnosis = diagnose(chosen, Timeline.load(timeline) if timeline else None)
-        with progress_bars() as progress:
+        with ProgressBars() as progress:
             suggestions = suggest(diagnosis, time_limit, progress) if time_limit else None
         write_text(output, report_page(diagnosis, suggestions))
         if as_json:

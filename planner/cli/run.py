@@ -15,7 +15,7 @@ import typer
 from rich.console import Console
 
 from planner.cli.options import CLUSTER, MODEL, PLAN, TIMELINE, ClusterPath, ModelPath, Refresh, with_solver_flags
-from planner.cli.output import AsJson, print_json, progress_bars, results, say
+from planner.cli.output import AsJson, ProgressBars, print_json, results, say
 from planner.errors import ConfigError, PlannerError, WorkerError
 
 if TYPE_CHECKING:
@@ -64,12 +64,13 @@ def run(
         if folder:  # Find out now, not after the training, whether it can be written.
             write_text(folder / ".probe", "")
             (folder / ".probe").unlink()
-    with results() as console, progress_bars() as progress:
+    with results() as console, ProgressBars() as progress:
         import planner
         from planner.driver.checkpoint import MODEL_FILE
         from planner.driver.interrupts import InterruptedTwice
         from planner.frontend.scripts.loop import Loop, terminating_like_ctrl_c
         from planner.frontend.scripts.script import load_script
+        from planner.report.terminal import plan_view
 
         script = load_script(model)
         module = script.build_model()
@@ -91,7 +92,8 @@ def run(
                 for loss in loop.train(batches, steps):
                     if len(loop.losses) == 1:
                         progress.finish()
-                        _show_plan(None if as_json else console, pipe.plan)
+                        if not as_json:
+                            console.print(plan_view(pipe.plan))
                     elif record:
                         recent.append(pipe.timeline())
                     line = f"step {loop.step:>5}  loss {loss:.6g}  {loop.steps_s[-1]:.3f} s"
@@ -120,13 +122,6 @@ def run(
         _summarise(console, loop, ran, timeline, as_json)
     if interrupted:
         raise typer.Exit(_INTERRUPTED)
-
-
-def _show_plan(console: Console | None, plan: Plan) -> None:
-    from planner.report.terminal import plan_view
-
-    if console:
-        console.print(plan_view(plan))
 
 
 def _save(pipe: Pipeline, loop: Loop, checkpoint: Path | None) -> None:

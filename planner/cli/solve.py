@@ -18,7 +18,7 @@ from planner.cli.options import (
     check_output,
     with_solver_flags,
 )
-from planner.cli.output import AsJson, deliver, progress_bars, results
+from planner.cli.output import AsJson, ProgressBars, deliver, results
 
 
 @with_solver_flags
@@ -46,7 +46,7 @@ def solve(
         if is_script(model) and not estimate:  # An excluded machine may well be switched off.
             machines, options["exclude"] = machines.without_excluded(options["exclude"]), None
         profile, machines = obtain(model, machines, estimate=estimate, refresh=refresh, microbatch_size=size)
-        with progress_bars() as progress:
+        with ProgressBars() as progress:
             progress("Solving", 0, 0)
             plan = search.solve(profile, machines, **options)
         deliver(console, plan, plan_view(plan), output, as_json)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from planner.cli.options import CLUSTER, MODEL, ClusterPath, Estimate, SourcePath, check_output, with_solver_flags
-from planner.cli.output import AsJson, print_json, progress_bars, results, say
+from planner.cli.output import AsJson, ProgressBars, print_json, results, say
 from planner.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def sweep(
         found = obtain(model, machines, estimate=estimate, microbatch_size=options.get("microbatch_size"))
         scenario = Scenario.of(*found)
         cases = at_counts(scenario, counts, like) if counts else at_speeds(scenario, speeds)
-        with progress_bars() as progress:
+        with ProgressBars() as progress:
             varied = "number of devices" if counts else "link speed"
             result = solve_each(varied, cases, {"time_limit": 5, **options}, progress)
         if output:

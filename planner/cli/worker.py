@@ -49,7 +49,8 @@ def worker(
         if not all(part.isidentifier() for part in package.split(".")):
             raise ConfigError(f"--allow-import {package} names no package. Write one name as `import` takes it.")
     cache_bytes = _parse_cache_limit(cache_limit)
-    _log_to_stderr()
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("planner").setLevel(logging.INFO)
     credentials = Credentials.load(key)
     settings = WorkerSettings(
         host=host_to_bind(host),
@@ -77,7 +78,7 @@ def _parse_cache_limit(text: str) -> int:
     from planner.spec.units import parse_bytes
 
     try:
-        return 0 if text == "0" else parse_bytes(text)
+        return parse_bytes(text)
     except ValueError:
         raise ConfigError(f"--cache-limit {text} is not a size. Write, for example, 10GiB, or 0 for none.") from None
 
@@ -92,11 +93,6 @@ def _make_cache_dir(folder: Path | None) -> Path:
             f"Cannot make {folder}: {error.strerror}. Choose another with --cache-dir, or pass --cache-limit 0."
         ) from None
     return folder.resolve()
-
-
-def _log_to_stderr() -> None:
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("planner").setLevel(logging.INFO)
 
 
 def _announce(host: str, port: int, device: str, fingerprint: str) -> None:

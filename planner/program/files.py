@@ -61,9 +61,8 @@ class TensorWriter:
         header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
         self._offsets: dict[str, int] = {}
         offset = 0
-        for name, (dtype, shape) in sorted(
-            layouts.items(), key=lambda item: -item[1][0].itemsize
-        ):  # Keeps all aligned.
+        # The widest dtypes come first, which keeps all aligned.
+        for name, (dtype, shape) in sorted(layouts.items(), key=lambda item: -item[1][0].itemsize):
             if torch_name(dtype) not in _CODES:
                 raise ConfigError(f"{name} is {dtype}, which safetensors cannot store. Use another dtype.")
             end = offset + prod(shape) * dtype.itemsize

@@ -20,12 +20,6 @@ _QUIET_S = 0.04
 _MOST_RUNS = 7
 
 
-def load(size: int) -> torch.Tensor:
-    """Noise, since a tunnel may compress."""
-    block = torch.empty(min(size, 2**16), dtype=torch.uint8).random_(generator=torch.Generator().manual_seed(0))
-    return block.repeat(max(1, size // 2**16))
-
-
 def measure(exchange: Exchange) -> dict[str, float]:
     """The figures of a `MeasuredLink`."""
     other_cpu_s = exchange(0)
@@ -95,7 +89,9 @@ class Loads:
     """Slices of one buffer, so that making a load is not timed as sending it."""
 
     def __init__(self) -> None:
-        self._buffer = load(_MOST_BYTES)
+        # Noise, since a tunnel may compress.
+        block = torch.empty(2**16, dtype=torch.uint8).random_(generator=torch.Generator().manual_seed(0))
+        self._buffer = block.repeat(_MOST_BYTES // len(block))
 
     def __call__(self, size: int) -> torch.Tensor:
         return self._buffer[:size]

@@ -13,6 +13,8 @@ import threading
 import time
 import traceback
 from collections import deque
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -76,7 +78,7 @@ class Connection:
         self.link.patience_s = math.inf if self._settings.local else DRIVER_PATIENCE * self.hello.timeout_s
         self.link.status = self._status
         self.link.listen(self._hear, self.end)
-        start_thread("job-watch", self._watch, _ThreadClock(), threading.get_ident())
+        start_thread("job-watch", self._watch, _thread_clock(), threading.get_ident())
         while self._serve_next():
             pass
         self._close_job()
@@ -235,15 +237,15 @@ class Connection:
             "waiting": waiting and [waiting[0], repr(waiting[1])],
         }
 
-    def _watch(self, clock: _ThreadClock, compute_thread: int) -> None:
+    def _watch(self, clock: Callable[[], float], compute_thread: int) -> None:
         """Count progress, and end the job if a request neither makes any nor waits for a peer."""
         timeouts, stall, counters = self.link.timeouts, Stall(), None
         while self.ended_at is None:
-            wall_s, thread_s, process_s = time.monotonic(), clock.seconds(), time.process_time()
+            wall_s, thread_s, process_s = time.monotonic(), clock(), time.process_time()
             time.sleep(timeouts.beat_s)
             wall_s = time.monotonic() - wall_s
             # Beats use a little processor time, so other threads count only when they use much.
-            computing = clock.seconds() - thread_s > 0.005 * wall_s or time.process_time() - process_s > 0.15 * wall_s
+            computing = clock() - thread_s > 0.005 * wall_s or time.process_time() - process_s > 0.15 * wall_s
             before = counters
             counters = (self._ticks, self.peers.bytes_moved, self.link.bytes_sent, self.link.bytes_received)
             running = self._running
@@ -263,11 +265,8 @@ class Connection:
                 self.end(reason)
 
 
-class _ThreadClock:
-    """The processor time of the thread that made it, readable from any other."""
-
-    def __init__(self) -> None:
-        self._id = time.pthread_getcpuclockid(threading.get_ident()) if sys.platform == "linux" else None
-
-    def seconds(self) -> float:
-        return 0.0 if self._id is None else time.clock_gettime(self._id)
+def _thread_clock() -> Callable[[], float]:
+    """A reader of the calling thread's processor time, which any other thread may use."""
+    if sys.platform != "linux":
+        return lambda: 0.0
+    return partial(time.clock_gettime, time.pthread_getcpuclockid(threading.get_ident()))

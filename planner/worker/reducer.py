@@ -26,13 +26,8 @@ class Reducer:
         weight_gradients: WeightGradients,
         peers: Peers,
     ) -> None:
-        self._buckets = program.buckets
-        self._weights, self._weight_gradients, self._peers, self._call = (
-            weights,
-            weight_gradients,
-            peers,
-            program.number,
-        )
+        self._buckets, self._call = program.buckets, program.number
+        self._weights, self._weight_gradients, self._peers = weights, weight_gradients, peers
         self._keys = {id(weights[key]): key for bucket in self._buckets for key, _, _ in bucket.pieces}
         self._changed = threading.Condition()
         self._ready: set[str] = set()
@@ -113,9 +108,8 @@ class Reducer:
             if kind == "send":
                 self._peers.send(peer, tag, parts[part])
             else:
-                (parts[part].add_ if kind == "add" else parts[part].copy_)(
-                    self._peers.receive(peer, tag).to(flat.device)
-                )
+                take = parts[part].add_ if kind == "add" else parts[part].copy_
+                take(self._peers.receive(peer, tag).to(flat.device))
         for (key, start, stop), segment, count in zip(pieces, segments, counts.tolist(), strict=True):
             if count and not self._cancelled:
                 self._flat_gradient(key)[start:stop].copy_(segment)

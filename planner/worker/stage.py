@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -65,14 +65,10 @@ class LoadedStage:
     def _run(self, activation: Activation) -> Values:
         inputs = activation.inputs
         copies = {name: inputs[name].clone() for name in self.stage.overwrites if name in inputs}
-        values, weight_gradients = (
-            {**self._constants, **activation.weights, **inputs, **copies},
-            activation.weight_gradients,
-        )
+        values = {**self._constants, **activation.weights, **inputs, **copies}
+        operators = activation.weight_gradients.operators() if activation.weight_gradients else None
         with autocast(self.device, self._precision):
-            return self._interpreter.run(
-                values, activation.draws, weight_gradients.operators() if weight_gradients else None
-            )
+            return self._interpreter.run(values, activation.draws, operators)
 
     def forward(
         self,
@@ -89,9 +85,7 @@ class LoadedStage:
             for name in self.stage.differentiable:
                 inputs[name].requires_grad_()
         activation = Activation(inputs, weights, draws, weight_gradients)
-        later = (
-            Activation(inputs, self.with_buffers_copied(weights), draws, weight_gradients) if recompute else activation
-        )
+        later = replace(activation, weights=self.with_buffers_copied(weights)) if recompute else activation
         with torch.set_grad_enabled(train and not recompute):
             activation.outputs = outputs = self._run(activation)
         return map_tensors(torch.Tensor.detach, outputs), later
