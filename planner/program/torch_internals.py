@@ -1,11 +1,12 @@
 """All that planner uses of torch's private interfaces, and a check that it is still there.
 
-Nothing here falls back on a default: a check that cannot look must not pass. Workers import this module on older
+No check here falls back on a default: one that cannot look must not pass. Workers import this module on older
 releases of torch, so each name is looked up when it is used.
 """
 
 from __future__ import annotations
 
+import datetime
 import importlib
 from collections import OrderedDict
 from collections.abc import Callable
@@ -135,6 +136,20 @@ def custom_operator_module(name: str) -> str | None:
         return None
     definition = torch._library.custom_ops.OPDEFS.get(name)
     return definition._init_fn.__module__ if definition else None
+
+
+def gloo_options(address: str, timeout: datetime.timedelta) -> Any:
+    """Options for a Gloo group with one thread, that uses the interface of `address` alone."""
+    gloo: Any = torch.distributed.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname=address)]
+    options._timeout, options._threads = timeout, 1
+    return options
+
+
+def abort_group(group: Any) -> None:
+    """Stop the transfers of an NCCL group, in the releases of torch that can."""
+    getattr(group, "abort", getattr(group, "_abort", lambda: None))()
 
 
 def _counts_users() -> bool:

@@ -1,4 +1,4 @@
-"""Process groups of two workers, made without torch's global state. The only user of `torch.distributed`.
+"""Process groups of two workers, made with `torch.distributed` but without its global state.
 
 A wait of Gloo's cannot be interrupted, so each has a deadline and runs on a thread that nothing else waits for.
 """
@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+
+from planner.program.torch_internals import abort_group, gloo_options
 
 _POLL_S = 1e-4
 
@@ -63,10 +65,7 @@ class Lane:
             self._group = dist.ProcessGroupNCCL(store, rank, 2, dist.ProcessGroupNCCL.Options())
         else:
             gloo: Any = dist.ProcessGroupGloo
-            options = gloo._Options()
-            options._devices = [gloo.create_device(hostname=address)]
-            options._timeout, options._threads = timeout, 1
-            self._group = gloo(store, rank, 2, options)
+            self._group = gloo(store, rank, 2, gloo_options(address, timeout))
 
     def move(self, tensor: torch.Tensor) -> None:
         """Send the tensor, or fill it. Raises RuntimeError if that fails or takes too long."""
@@ -75,7 +74,7 @@ class Lane:
         deadline = time.monotonic() + self._patience_s
         while tensor.is_cuda and not work.is_completed():
             if time.monotonic() > deadline:
-                getattr(self._group, "abort", getattr(self._group, "_abort", lambda: None))()
+                abort_group(self._group)
                 raise RuntimeError(f"NCCL moved nothing for {self._patience_s:.3g} s")
             time.sleep(_POLL_S)
         work.wait()

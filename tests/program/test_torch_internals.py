@@ -1,5 +1,9 @@
 """What planner reads of torch's private state is right, and a capture stops when any of it is gone."""
 
+import ast
+import re
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
@@ -81,3 +85,59 @@ def test_tables_are_the_live_ones():
     module.register_buffer("cache", torch.ones(1), persistent=False)
     optimizer.register_step_post_hook(lambda *_: None)
     assert [len(table) for table in tables] == [2, 1, 1, 0, 1]
+
+
+INTERNALS = Path(torch_internals.__file__)
+PRIVATE = re.compile(r"_(?!_\w+__$)\w+")
+KNOWN_PRIVATE = {
+    *torch_internals.MODULE_HOOKS,
+    *torch_internals.MODULE_MEMBERS,
+    *filter(PRIVATE.fullmatch, (getattr(node, "attr", "") for node in ast.walk(ast.parse(INTERNALS.read_text())))),
+}
+"""These give torch away even on an object whose type the source does not tell."""
+
+
+def private_uses(source):
+    nodes = list(ast.walk(ast.parse(source)))
+    roots, paths = set(), []
+    for node in nodes:
+        for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+            path = f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name
+            if path.split(".")[0] == "torch":
+                roots.add(alias.asname or alias.name.split(".")[0])
+                paths.append(path)
+    for node in nodes:
+        if isinstance(node, ast.Attribute):
+            owner, name = ast.unparse(node.value), node.attr
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "setattr", "hasattr"):
+            owner, name = ast.unparse(node.args[0]), str(getattr(node.args[1], "value", ""))
+        else:
+            if isinstance(node, ast.Constant) and re.fullmatch(r"torch(\.\w+)+", str(node.value)):
+                paths.append(node.value)
+            continue
+        if owner.split(".")[0] in roots or (name in KNOWN_PRIVATE and owner != "self"):
+            paths.append(f"{owner}.{name}")
+    return [path for path in paths if any(map(PRIVATE.fullmatch, path.split(".")))]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import torch._dynamo",
+        "from torch.utils._pytree import tree_map",
+        "from torch import _C",
+        "import torch; torch._C.Graph",
+        "import torch.distributed as dist; dist.ProcessGroupGloo._Other()",
+        "from torch import nn; getattr(nn.Module, '_other')",
+        "importlib.import_module('torch._subclasses')",
+        "tensor._version",
+    ],
+)
+def test_the_scan_sees_a_private_use(source):
+    assert private_uses(source)
+
+
+def test_no_other_file_uses_what_is_private_to_torch():
+    files = set(INTERNALS.parents[1].rglob("*.py")) - {INTERNALS}
+    assert files
+    assert {str(file): uses for file in files if (uses := private_uses(file.read_text(encoding="utf-8")))} == {}
