@@ -39,6 +39,8 @@ _COPIES_IN_A_CHECK = 4
 
 @dataclass(frozen=True)
 class Captured:
+    """A model's call as a chain that can be cut, with what the capture found out."""
+
     chain: Chain
     symbols: dict[str, int]
     """Of the batch that was captured."""
@@ -54,13 +56,14 @@ class Captured:
 
 
 def reason_not_to_compare(weights: Iterable[torch.Tensor]) -> str | None:
+    """Why a model with these weights cannot be compared with its capture, or None if it can."""
     weight_bytes = sum(tensor.numel() * tensor.element_size() for tensor in weights)
     fits = _COPIES_IN_A_CHECK * weight_bytes <= 0.7 * psutil.virtual_memory().available
     return None if fits else "it is too large for this machine"
 
 
 def capture(call: Call, *, microbatch_size: int | None = None, skip: str | None = None) -> Captured:
-    """Capture under the current grad mode and autocast. `skip` is a reason not to compare with the plain model."""
+    """Trace and check a call, under the current grad mode and autocast. `skip` is a reason not to compare it."""
     refuse_unknown_torch()
     refuse_hooks(call.model)
     with untouched(call):
@@ -160,7 +163,7 @@ def _trace_branches(call: Call, *, symbolic_len: bool) -> Trace:
 
 
 def _never(trace: Trace, condition: str) -> bool:
-    """`torch.rand([]) < 0`: LayerDrop that is switched off."""
+    """Whether a condition is `torch.rand([]) < 0`: LayerDrop that is switched off."""
     test = trace.by_name.get(trace.by_name[condition].reads[0])
     if test is None or base_name(test) != "lt" or test.args[1] != 0:
         return False
@@ -168,7 +171,7 @@ def _never(trace: Trace, condition: str) -> bool:
 
 
 def _outcomes(call: Call, trace: Trace, lines: list[str]) -> Iterator[bool]:
-    """Lazily, since what follows a wrong guess may not even run."""
+    """Yield the true outcome of each branch. Lazily, since what follows a wrong guess may not even run."""
     symbols = trace.interface.bind([tensor.shape for tensor in call.tensors]) or {}
     weights, early = weights_of(call.model), early_values(trace, frozenset())
     known = {**trace.constants, **dict(zip(trace.interface.inputs, call.tensors, strict=True))}
@@ -240,7 +243,7 @@ def _check_structure(call: Call, trace: Trace) -> None:
 
 
 def _compare(call: Call, chain: Chain, symbols: dict[str, int]) -> int:
-    """Returns the fewest rows that a micro-batch may have."""
+    """Check the chain against the model, and return the fewest rows that a micro-batch may have."""
     interface = chain.division.program.interface
     rows = interface.rows(symbols)
     for count in (*(count for count in _SAMPLE_ROWS if count < rows and interface.admits(symbols, count)), rows):

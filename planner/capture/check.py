@@ -28,10 +28,12 @@ _STATE_REMEDY = "Compute it in the training loop and pass it to the model as a t
 
 
 def normalises_over_batch(node: Node) -> bool:
+    """Whether a node is a BatchNorm in training mode."""
     return "batch_norm" in base_name(node) and bool(named_arguments(node).get("training"))
 
 
 def weights_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """A model's parameters and buffers, by name."""
     return dict([*model.named_parameters(), *model.named_buffers()])
 
 
@@ -42,7 +44,7 @@ def _python_random_state() -> tuple[Any, ...]:
 
 @contextmanager
 def untouched(call: Call) -> Iterator[None]:
-    """Put back attributes, buffers and every random state."""
+    """A context that puts back attributes, buffers and every random state."""
     model = call.model
     watch, python, numpy = call.watch(), random.getstate(), np.random.get_state()
     buffers = [(buffer, buffer.detach().clone()) for buffer in model.buffers()]
@@ -76,7 +78,7 @@ def refuse_lasting_state(call: Call, run: Callable[[], object]) -> None:
 
 
 class Checker:
-    """All runs see the same sample, and leave the model as they found it."""
+    """Runs the model and its program on the first `rows` of a call. Each run leaves the model as it found it."""
 
     def __init__(self, call: Call, chain: Chain, symbols: dict[str, int], rows: int, device: torch.device) -> None:
         self.call, self.chain, self.trace, self.rows, self.device = call, chain, chain.trace, rows, device
@@ -141,7 +143,7 @@ class Checker:
         return seen
 
     def plain(self) -> dict[str, Any]:
-        """Two calls of the model itself, since frozen Python state shows only in the second."""
+        """What two calls of the model itself give. Frozen Python state shows only in the second."""
         with untouched(self.call):
             seen = self._observe(self._eager, lambda outputs: probe_gradients(outputs, self.weights | self._inputs))
             refuse_lasting_state(
@@ -151,7 +153,7 @@ class Checker:
         return seen
 
     def compare_with(self, plain: dict[str, Any]) -> None:
-        """The program, cut everywhere, against the model."""
+        """Raise `CaptureError` unless the program, cut everywhere, gives what the model did."""
         seen = self._run(self.program, [self.rows], calls=2)
         if (difference := first_difference(plain, seen, self.precision)) is not None:
             raise CaptureError(
@@ -161,7 +163,7 @@ class Checker:
             )
 
     def compare_split(self, parts: Sequence[int]) -> None:
-        """Micro-batches against the whole sample."""
+        """Raise `SamplesDepend` unless these micro-batches give what the whole sample does."""
         program = self._without_exceptions()
         if self._whole is None:
             self._whole = self._run(program, [self.rows])
@@ -176,7 +178,7 @@ class Checker:
             raise SamplesDepend(f"{culprit} depends on the rest of the batch: on micro-batches, the {difference}")
 
     def _without_exceptions(self) -> Program:
-        """BatchNorm and router losses are known to differ, and must not hide anything else that does."""
+        """The program less BatchNorm and router losses, which are known to differ and could hide what else does."""
 
         def plain(node: Node) -> Node:
             if node.name in self.chain.division.routers:

@@ -30,6 +30,7 @@ _RATES = ("p", "dropout", "dropout_p")
 
 
 def convert(exported: Exported, call: Call) -> Trace:
+    """Make a trace of an exported call. Raise `CaptureError` for what a worker could not run."""
     return _Converter(exported, call).trace()
 
 
@@ -71,7 +72,7 @@ def _source(node: fx.Node) -> str:
 
 
 def _guard_source(frame: Any) -> str:
-    """Without folders, since guards are stored in emitted programs."""
+    """The file and line of a guard. Without folders, since guards are stored in emitted programs."""
     return f"{Path(frame.filename).name}:{frame.lineno}" if isinstance(frame, traceback.FrameSummary) else ""
 
 
@@ -167,7 +168,7 @@ class _Converter:
         return arguments
 
     def _interface(self) -> Interface:
-        """Each dimension keeps the symbol that it was born with; what tracing found equal becomes a guard."""
+        """Describe the inputs. Each dimension keeps its first symbol; what tracing found equal becomes a guard."""
         shapes: list[tuple[Expression, ...]] = []
         guards: dict[str, Guard] = {}
         environment = None

@@ -20,6 +20,8 @@ _DEAR = 1.5
 
 @dataclass(frozen=True)
 class Cut:
+    """A place where a chain may be cut."""
+
     position: int
     """The number of the chain's nodes before it."""
     anchor: str
@@ -125,6 +127,7 @@ class Chain:
         return positions[:0:-1]
 
     def stage(self, start: int, end: int, *, last: bool) -> Stage:
+        """Make a stage of the nodes from `start` up to `end`."""
         trace = self.trace
         own = self.nodes[start:end]
         needs = [name for node in own for name in trace.needs[node.name] if name in self._rebuilt]
@@ -163,7 +166,7 @@ class Chain:
         return Program(**fields | {"stages": stages})
 
     def layer_names(self) -> list[str]:
-        """The deepest module that holds all of a layer's parameters, or else the first and the last of them."""
+        """Name each layer by the deepest module that holds all its parameters, or else by the first and the last."""
         bounds = [0, *(cut.position for cut in self.cuts), len(self.nodes)]
         owners = [self._owners(self.nodes[start:end]) for start, end in pairwise(bounds)]
         users = Counter(path for own in owners for path in {tuple(o[:i]) for o in own for i in range(len(o) + 1)})
@@ -180,7 +183,7 @@ class Chain:
         return names
 
     def _owners(self, nodes: Sequence[Node]) -> list[list[str]]:
-        """A tied weight goes by the module that uses it."""
+        """The path of the module of each parameter in use. A tied weight goes by the module that uses it."""
         return [
             (node.module or self.trace.weights[name]).split(".")
             for node in nodes

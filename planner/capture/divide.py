@@ -45,6 +45,8 @@ class RowsMove(SamplesDepend):
 
 @dataclass(frozen=True)
 class Division:
+    """A trace, divided into the driver's head and tail and the body that the stages share."""
+
     trace: Trace
     program: Program
     """With no stages yet."""
@@ -93,7 +95,7 @@ def batch_candidates(trace: Trace, symbols: dict[str, int]) -> Iterator[tuple[in
 
 
 def divide(trace: Trace, batch_symbols: tuple[str, ...], symbols: dict[str, int]) -> Division:
-    """`symbols` are those of the batch that was traced. Without `batch_symbols`, the stages do everything."""
+    """Divide a trace along `batch_symbols`; without any, the stages do everything. `symbols` are the traced batch's."""
     equal = [Guard(condition=["Equality", batch_symbols[0], other]) for other in batch_symbols[1:]]
     interface = trace.interface.model_copy(
         update={"batch_symbols": batch_symbols, "guards": (*trace.interface.guards, *equal)}
@@ -124,6 +126,7 @@ def early_values(trace: Trace, differentiable: frozenset[str]) -> set[str]:
 
 
 def differentiable_values(trace: Trace) -> frozenset[str]:
+    """The values that a gradient can reach."""
     found = set(trace.roots)
     for node in trace.nodes:
         passes = node.grad and trace.values[node.name].floating and base_name(node) not in _NO_GRADIENT
@@ -307,7 +310,7 @@ class _Divider:
         return loss if scalars and reached & results.keys() & self.differentiable else None
 
     def _stateful(self) -> bool:
-        """Normalisation updates its statistics without using them."""
+        """Whether an output depends on a buffer that changes. Normalisation updates its statistics, but uses none."""
         trace = self.trace
         changed = trace.written & frozenset().union(*(trace.values[name].storages for name in trace.weights))
         return any(
@@ -384,5 +387,6 @@ class _Divider:
 
 
 def lowest_precision(trace: Trace) -> torch.dtype:
+    """The coarsest floating-point dtype in a trace."""
     dtypes = {value.dtype for value in trace.values.values() if value.dtype is not None and value.floating}
     return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)

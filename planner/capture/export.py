@@ -45,10 +45,12 @@ class Call:
     autocast: str | None = None
 
     def watch(self, outside: Sequence[torch.Tensor] = ()) -> Watch:
+        """Note the Python state of the model, of the arguments and of the `outside` tensors."""
         others = {"an argument": tuple(tree.opaque(self.shape)), "a tensor outside the model": tuple(outside)}
         return Watch(self.model, others)
 
     def run(self, tensors: Sequence[torch.Tensor]) -> Any:
+        """Call the forward with these tensors in place of the call's own."""
         arguments = tree.unflatten(self.shape, tensors)
         output = self.forward(*arguments[0], **arguments[1])
         after, shape = tree.flatten(arguments)
@@ -67,7 +69,7 @@ def call_of(
     kwargs: dict[str, Any],
     plain: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor,
 ) -> Call:
-    """Under the autocast that is now on. `plain` may put another tensor in the place of each."""
+    """Describe a call under the autocast that is now on. `plain` may put another tensor in the place of each."""
     tensors, shape = tree.flatten((args, kwargs))
     kinds = [kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
     if kinds:
@@ -79,6 +81,8 @@ def call_of(
 
 @dataclass
 class Exported:
+    """What `torch.export` made of a call, and what was seen as it ran."""
+
     program: Any = None
     output_shape: tree.Shape = field(default_factory=lambda: tree.Shape(None))
     branches: list[tuple[bool, str]] = field(default_factory=list)
@@ -165,7 +169,7 @@ def _stand_ins(*, symbolic_len: bool) -> Iterator[None]:
 
 
 class _TensorsOnly(nn.Module):
-    """Export cannot return caches and other objects, so it sees tensors alone."""
+    """Shows export a call as one of tensors alone, since it cannot return caches and other objects."""
 
     def __init__(self, call: Call, answers: Sequence[bool], exported: Exported, symbolic_len: bool) -> None:
         super().__init__()
@@ -221,7 +225,7 @@ def refuse_unknown_torch() -> None:
 
 
 def refuse_hooks(model: nn.Module) -> None:
-    """Export drops all that hooks into the backward pass."""
+    """Raise if anything hooks into the backward pass, since export would drop it, or if a parameter is lazy."""
     if torch_internals.has_global_backward_hooks():
         raise CaptureError("A backward hook is registered for all modules, and cannot run on a worker. Remove it.")
     for name, module in model.named_modules():
@@ -239,7 +243,7 @@ def refuse_hooks(model: nn.Module) -> None:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """Export reports on its own internals, and prints the partial graph when it fails."""
+    """Silence export, which reports on its own internals, and prints the partial graph when it fails."""
     disabled = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
@@ -251,6 +255,8 @@ def _quiet() -> Iterator[None]:
 
 
 class ExportFailed(CaptureError):
+    """`torch.export` raised, after the answers in `branches`."""
+
     def __init__(self, error: Exception, branches: list[tuple[bool, str]]) -> None:
         line = user_line(traceback.extract_tb(error.__traceback__))
         reason = (str(error).strip().splitlines() or [""])[0][:300]
@@ -266,7 +272,7 @@ class ExportFailed(CaptureError):
 
 
 def export(call: Call, answers: Sequence[bool], *, symbolic_len: bool = False) -> Exported:
-    """Every size is left free, as far as the model allows. Branches beyond `answers` are answered with False."""
+    """Export a call with every size as free as the model allows. Branches beyond `answers` are answered with False."""
     # Export takes one tensor passed twice for one input, and relates the sizes of a view to those of its base.
     examples = tuple(tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in call.tensors)
     free = tuple({dim: torch.export.Dim.AUTO for dim, size in enumerate(t.shape) if size > 1} for t in examples)

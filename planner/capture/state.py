@@ -221,6 +221,7 @@ class Watch:
         return next((label for label, array, data in self._arrays if array.tobytes() != data), None)
 
     def restore(self) -> None:
+        """Put back the attributes and the tensors that have changed."""
         for place in self._places:
             place.restore()
         for _, tensor, _, copy in self._tensors:

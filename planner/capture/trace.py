@@ -23,6 +23,8 @@ STATISTICS = ("running_mean", "running_var")
 
 @dataclass(frozen=True)
 class Value:
+    """What is known of one value of a trace."""
+
     shape: tuple[Expression, ...] | None = None
     """None for what is not a tensor."""
     dtype: torch.dtype | None = None
@@ -45,17 +47,20 @@ class Value:
         return own or any(part.ragged for part in self.parts)
 
     def size(self, symbols: Mapping[str, int]) -> list[int]:
-        """A size that depends on the data is taken to be the largest that the inputs have."""
+        """The shape under these symbols. A size that depends on the data is taken to be the inputs' largest."""
         guessed = {DATA_DEPENDENT: max(symbols.values(), default=1), **symbols}
         return [int(evaluate(dimension, guessed)) for dimension in self.shape or ()]
 
     def nbytes(self, symbols: Mapping[str, int]) -> int:
+        """The bytes of its tensors under these symbols."""
         own = prod(self.size(symbols)) * self.dtype.itemsize if self.dtype else 0
         return own + sum(part.nbytes(symbols) for part in self.parts)
 
 
 @dataclass(frozen=True)
 class Trace:
+    """A forward's nodes in order, with their values and what they change in place."""
+
     interface: Interface
     nodes: tuple[Node, ...]
     values: dict[str, Value]
@@ -107,6 +112,7 @@ class Trace:
         )
 
     def writers(self, name: str) -> list[str]:
+        """The nodes that change a value, or a view of it, in place."""
         storages = self.values[name].storages
         return [writer for writer, written in self.writes.items() if written & storages]
 
@@ -123,6 +129,7 @@ class Trace:
         return found
 
     def ordered(self, names: Any) -> tuple[Node, ...]:
+        """The nodes of these names, in the order of the trace."""
         return tuple(node for node in self.nodes if node.name in names)
 
     def place(self, name: str) -> str:

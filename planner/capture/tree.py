@@ -33,7 +33,7 @@ class Shape(NamedTuple):
 
 
 def flatten(value: Any, *, numbers: bool = False) -> tuple[list[Any], Shape]:
-    """`numbers` takes those out as well: among outputs, they may follow from the sizes of the inputs."""
+    """Split a value into its tensors and the rest. `numbers` takes those too: outputs may follow from input sizes."""
     leaves: list[Any] = []
     return leaves, _flatten(value, leaves, 0, numbers)
 
@@ -67,6 +67,7 @@ def _flatten(value: Any, leaves: list[Any], depth: int, numbers: bool) -> Shape:
 
 
 def unflatten(shape: Shape, leaves: Iterable[Any]) -> Any:
+    """Build a value of this shape around the leaves."""
     leaves = iter(leaves)  # The calls below share one iterator.
     cls: Any = shape.cls
     if cls is None:

@@ -28,6 +28,8 @@ _STYLES = {"ok": "green", "warning": "yellow", "problem": "bold red"}
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
+    """The result of one check."""
+
     check: Literal["device", "link", "training"]
     subject: str
     status: Literal["ok", "warning", "problem"]
@@ -59,7 +61,7 @@ def doctor(
 def examine(
     cluster: "Cluster", timeout_s: float, train: bool, progress: Callable[[str, int, int], None]
 ) -> list[Finding]:
-    """A device that fails is left out of the later checks, so that one run finds everything."""
+    """Check devices, links and training. A device that fails is left out after that, so one run finds everything."""
     from planner.profiling.links import measure_links
 
     progress("Calling workers", 0, 1)

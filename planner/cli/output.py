@@ -22,6 +22,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON."
 
 
 def say(message: str) -> None:
+    """Print a line to stderr."""
     sys.stderr.write(message + "\n")
     sys.stderr.flush()
 
@@ -45,6 +46,7 @@ def results() -> Iterator[Console]:
 
 
 def print_json(console: Console, data: Any) -> None:
+    """Print a result as JSON, on lines that are never wrapped."""
     console.file.write(json.dumps(data, indent=1, allow_nan=False) + "\n")
     console.file.flush()
 
@@ -89,6 +91,7 @@ class ProgressBars(AbstractContextManager["ProgressBars"]):
         self.finish()
 
     def finish(self) -> None:
+        """Take the bars away. Later labels are shown as plain lines."""
         if self._bars.live.is_started:
             self._bars.stop()
         self._live = False

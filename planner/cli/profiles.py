@@ -11,13 +11,14 @@ from planner.spec.profile import Profile
 
 
 def is_script(path: Path) -> bool:
+    """Whether a path names a `model.py` rather than a profile."""
     return path.suffix.lower() == ".py"
 
 
 def obtain(
     source: Path, cluster: Cluster, *, estimate: bool = False, refresh: bool = False, microbatch_size: int | None = None
 ) -> tuple[Profile, Cluster]:
-    """The cluster comes back too, because an estimate fills in its links. Only a `model.py` imports torch."""
+    """Get a profile, and the cluster with any links that an estimate filled in. Only a `model.py` imports torch."""
     if not is_script(source):
         if estimate or refresh:
             flag = "--estimate" if estimate else "--refresh"
@@ -29,6 +30,7 @@ def obtain(
 
 
 def measured(path: Path, cluster: Cluster, refresh: bool, microbatch_size: int | None) -> Profile:
+    """Profile a `model.py` on the cluster."""
     from planner.frontend.api import profile
     from planner.frontend.scripts.script import load_script, user_errors
 

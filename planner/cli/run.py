@@ -131,7 +131,7 @@ def _save(pipe: Pipeline, loop: Loop, checkpoint: Path | None) -> None:
 
 
 def _keep_snapshot(snapshot: Path, checkpoint: Path | None, saved_step: int) -> None:
-    """So that the same command resumes."""
+    """Copy a newer snapshot to the checkpoint, so that the same command resumes."""
     from planner.driver.checkpoint import Checkpoint, copy_checkpoint
 
     if checkpoint and (step := Checkpoint(snapshot).facts["step"]) > saved_step:

@@ -19,11 +19,12 @@ _ALIKE = 1.2
 
 
 def alike(speed: float, other: float) -> bool:
+    """Whether two speeds are close enough to share measurements."""
     return max(speed, other) <= _ALIKE * min(speed, other)
 
 
 class LayerCache:
-    """For one kind of device. An entry counts only while the device is about as fast as when it was made."""
+    """The measurements of one kind of device. Each counts only while the device is about as fast as it was then."""
 
     def __init__(self, hardware: str, speed: float, *, refresh: bool) -> None:
         self._hardware, self._speed, self._refresh = hardware, speed, refresh
@@ -41,11 +42,13 @@ class LayerCache:
         return path, entries
 
     def get(self, key: str) -> dict[str, Any] | None:
+        """A layer's figures, or None if it has to be measured."""
         if self._refresh:
             return None
         return next((entry["figures"] for entry in self._entries(key)[1] if alike(entry["speed"], self._speed)), None)
 
     def put(self, key: str, figures: dict[str, Any]) -> None:
+        """Keep a layer's figures. A fault of the disk is only logged."""
         path, entries = self._entries(key)
         others = [entry for entry in entries if not alike(entry["speed"], self._speed)]
         try:

@@ -17,6 +17,8 @@ from planner.spec.profile import MeasuredDevice
 
 @dataclass
 class DeviceKind:
+    """Devices that share one set of measurements."""
+
     name: str
     hardware: str
     speed: float
@@ -25,6 +27,7 @@ class DeviceKind:
 
 
 def hardware_of(info: WorkerInfo) -> str:
+    """Describe a worker's processor, threads and torch."""
     threads = f", {info.threads} thread{'s' * (info.threads > 1)}" if info.device_type == "cpu" else ""
     return f"{info.description}{threads}, torch {info.torch_version}"
 
@@ -39,7 +42,7 @@ def rounds(session: Session, devices: Sequence[str]) -> Iterator[list[str]]:
 
 
 def find_kinds(queue: CommandQueue) -> list[DeviceKind]:
-    """Each kind lists the device with the most free memory first."""
+    """Sort the workers by hardware and speed. Each kind lists the device with the most free memory first."""
     session = queue.session
     speeds: dict[str, float] = {}
     for group in rounds(session, list(session.workers)):
@@ -65,7 +68,7 @@ def find_kinds(queue: CommandQueue) -> list[DeviceKind]:
 
 
 def measured_devices(session: Session, kinds: Sequence[DeviceKind]) -> tuple[MeasuredDevice, ...]:
-    """Machines and pools are numbered, so that a profile can be shared without the names of anyone's hosts."""
+    """Describe the workers. Machines and pools are numbered, so that a shared profile names no one's hosts."""
     kind_of = {device: kind.name for kind in kinds for device in kind.devices}
     hosts = list(dict.fromkeys(info.machine_id for info in session.workers.values()))
     pools = list(dict.fromkeys(info.memory_pool for info in session.workers.values()))

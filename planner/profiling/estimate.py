@@ -35,6 +35,7 @@ class Rates:
     bytes_per_s: float
 
     def seconds(self, flops: float, moved_bytes: float) -> float:
+        """The time of a layer that does this much work."""
         # A layer mixes operators bound by arithmetic with operators bound by memory, and runs them in turn.
         return flops / self.flops_per_s + moved_bytes / self.bytes_per_s + _LAUNCH_S
 

@@ -39,7 +39,7 @@ class Layers:
         return sum(self.trace.values[name].nbytes(symbols) for name in names if name in self.trace.values)
 
     def _computed(self, index: int) -> list[str]:
-        """Without views, which take no room."""
+        """The values that a layer makes, without views, which take no room."""
         values = self.trace.values
         return [
             node.name
@@ -70,6 +70,7 @@ class Layers:
         return described
 
     def shared_weights(self) -> tuple[SharedWeight, ...]:
+        """The weights that several layers read, grouped by those layers."""
         users: dict[str, list[int]] = {}
         for index, stage in enumerate(self.program.stages):
             for name in stage.weights:

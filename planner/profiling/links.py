@@ -14,7 +14,7 @@ from planner.spec.profile import MeasuredLink
 def measure_links(
     session: Session, progress: Callable[[str, int, int], None] | None = None
 ) -> tuple[MeasuredLink, ...]:
-    """Each direction between two workers, and between the driver and each worker.
+    """Measure each direction between any two of the workers and the driver.
 
     They are measured one at a time, since any two may share a cable or a processor.
     """

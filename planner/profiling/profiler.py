@@ -69,7 +69,7 @@ class Subject:
 
 
 def model_digest(model: torch.nn.Module) -> str:
-    """Tells a plan for this model from a plan for another."""
+    """Hash the layout of the parameters, to tell a plan for this model from a plan for another."""
     layout = [(name, list(parameter.shape), str(parameter.dtype)) for name, parameter in model.named_parameters()]
     return hashlib.sha256(json.dumps(layout).encode()).hexdigest()[:16]
 
@@ -79,6 +79,7 @@ def _provenance() -> dict[str, str]:
 
 
 def unmeasured(subject: Subject) -> tuple[Layers, Profile]:
+    """A model's layers, and their profile as far as shapes tell it, with no timings."""
     layers, described = offered_layers(subject.captured, subject.unwanted, trains=subject.optimizer is not None)
     return layers, Profile(
         name=subject.name,
@@ -93,6 +94,7 @@ def unmeasured(subject: Subject) -> tuple[Layers, Profile]:
 
 
 def measure_cluster(queue: CommandQueue, progress: Progress | None = None) -> Profile:
+    """Profile the devices and links, with no model."""
     session = queue.session
     return Profile(
         name="cluster",
@@ -114,6 +116,7 @@ def measure(
     refresh: bool,
     progress: Progress | None,
 ) -> Profile:
+    """Profile the devices, the links, and the layers at these micro-batch sizes."""
     layers, profile = unmeasured(subject)
     kinds = find_kinds(queue)
     figures = _measure_layers(subject, layers, queue, kinds, sizes, refresh, progress)
@@ -176,12 +179,12 @@ def _measure_layers(
 
 
 def _switches(settings: dict[str, Any]) -> list[Any]:
-    """What decides an optimizer's work is which settings are on, not their values."""
+    """Which of an optimizer's settings are on. That decides its work, and their values do not."""
     return [(name, bool(value)) for name, value in settings.items() if name not in ("params", "lr", "initial_lr")]
 
 
 def _with_bytes(index: int, layer: Layer, figures: dict[tuple[str, int], list[Figures]]) -> Layer:
-    """A value that one layer saves as its output and the next as its input is there once."""
+    """Add the measured bytes. A value that one layer saves as its output and the next as its input is there once."""
     measured = []
     for (_, size), row in figures.items():
         own, following = row[index], (*row, {})[index + 1]

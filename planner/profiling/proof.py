@@ -17,11 +17,12 @@ from planner.worker.measuring import trial
 
 
 def is_foreign(info: WorkerInfo, device: torch.device) -> bool:
+    """Whether a worker has another torch or another type of device than the driver."""
     return info.torch_version != torch.__version__ or info.device_type != device.type
 
 
 class Prover:
-    """Identical layers are tried once on each worker."""
+    """Compares workers' layers with the driver's. Identical layers are tried once on each worker."""
 
     def __init__(self, queue: CommandQueue) -> None:
         self._queue = queue

@@ -35,7 +35,7 @@ def measure_items(
     refresh: bool,
     progress: Progress | None,
 ) -> dict[str, dict[str, Figures]]:
-    """For the name of each kind, the figures of each key."""
+    """Measure what is not cached. Returns, for the name of each kind, the figures of each key."""
     session = queue.session
     caches = {kind.devices[0]: LayerCache(kind.hardware, kind.speed, refresh=refresh) for kind in kinds}
     found = {device: {key: got for key in items if (got := cache.get(key))} for device, cache in caches.items()}

@@ -98,6 +98,7 @@ class Batch:
         return batch
 
     def feed(self, name: str, microbatch: int) -> Any:
+        """One micro-batch's part of an input, a supplied value or a size."""
         if name in self.program.sizes:
             return self._sizes[self.parts[microbatch]][name]
         return self._piece(name, self.values[name], microbatch)
@@ -110,6 +111,7 @@ class Batch:
         return value.narrow(dim, self._starts[microbatch] * each, self.parts[microbatch] * each)
 
     def merge(self, name: str, pieces: Sequence[Any]) -> Any:
+        """Make the whole batch's result from those of its micro-batches."""
         result = self.program.results[name]
         if result.merge == "concat":
             self._lengths[name] = [piece.shape[result.dim] for piece in pieces]

@@ -38,12 +38,14 @@ _CODES = {
 
 
 def tensor_bytes(tensor: torch.Tensor) -> memoryview:
+    """A tensor's bytes in row-major order, copied only where need be."""
     flat = tensor.detach().cpu().resolve_conj().contiguous().reshape(-1)
     flat = flat if flat.stride(0) == 1 else flat.new_empty(len(flat)).copy_(flat)
     return flat.view(torch.uint8).numpy().data
 
 
 def checksum(tensor: torch.Tensor) -> int:
+    """A quick hash of a tensor's bytes, to notice a change."""
     return zlib.crc32(tensor_bytes(tensor))
 
 
@@ -75,6 +77,7 @@ class TensorWriter:
         self._file.write(struct.pack("<Q", len(text)) + text)
 
     def write(self, name: str, tensor: torch.Tensor) -> None:
+        """Write one of the tensors that the header names."""
         self._file.seek(self._start + self._offsets.pop(name))
         self._file.write(tensor_bytes(tensor))
 
@@ -87,6 +90,7 @@ class TensorWriter:
 
 
 def save_tensors(path: Path, tensors: Mapping[str, torch.Tensor]) -> None:
+    """Write a safetensors file, whole or not at all."""
     layouts = {name: (tensor.dtype, list(tensor.shape)) for name, tensor in tensors.items()}
     with replacing(path) as scratch, TensorWriter(scratch, layouts, {}) as writer:
         for name, tensor in tensors.items():

@@ -20,6 +20,8 @@ Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$", max
 
 
 class Node(Record):
+    """One call of an operator. Its value goes by its name."""
+
     name: Name
     op: Annotated[str, StringConstraints(pattern=r"^\w+\.\w+(\.\w+)?$", max_length=200)]
     """`aten.linear.default`, or `python.getitem`."""
@@ -43,11 +45,13 @@ class Node(Record):
         return tuple(dict.fromkeys(references([*self.args, *self.kwargs.values()])))
 
     def replace(self, **changes: Any) -> Node:
-        """Unlike `model_copy`, this does not carry `reads` over."""
+        """Copy the node with other fields. Unlike `model_copy`, this does not carry `reads` over."""
         return Node(**{field: getattr(self, field) for field in Node.model_fields} | changes)
 
 
 class Graph(Record):
+    """Nodes in the order in which they run, and the values to return."""
+
     nodes: Annotated[tuple[Node, ...], Field(max_length=MAX_NODES)] = ()
     outputs: tuple[Name, ...] = ()
 
@@ -68,10 +72,12 @@ def free_names(nodes: Iterable[Node], outputs: Iterable[str] = ()) -> tuple[str,
 
 
 def ref(name: str) -> dict[str, str]:
+    """The argument that stands for a value of this name."""
     return {"ref": name}
 
 
 def references(argument: Any, depth: int = 0) -> Iterator[str]:
+    """The names of the values in an argument."""
     if depth > MAX_NESTING:
         raise ConfigError(f"An operator's argument nests deeper than {MAX_NESTING}. Emit the program again.")
     if isinstance(argument, (list, tuple)):

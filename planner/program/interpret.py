@@ -38,7 +38,7 @@ class _Step(NamedTuple):
 
 
 def autocast(device: torch.device, dtype: str | None) -> AbstractContextManager[Any]:
-    """`dtype` is a name, `off`, or None for no change."""
+    """A context that autocasts to `dtype`, which is a name, `off`, or None for no change."""
     if dtype is None or device.type == "meta":
         return nullcontext()
     if dtype == "off":
@@ -93,7 +93,7 @@ class Interpreter:
         draws: Draws | None = None,
         operators: Mapping[str, Callable[..., Any]] | None = None,
     ) -> dict[str, Any]:
-        """Without `draws`, random operators use the generator as it stands. `operators` replace those of some nodes."""
+        """Compute the outputs. `operators` replace some nodes'; without `draws`, the generator is used as it stands."""
         values = {name: inputs[name] for name in self.graph.inputs}
         for node, function, template, direct, nested, kwargs, plain, last_reads in self._steps:
             args = template.copy()

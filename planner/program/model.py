@@ -52,12 +52,15 @@ class Interface(Record):
         return symbols if self.broken_guard(symbols) is None else None
 
     def broken_guard(self, symbols: dict[str, int]) -> Guard | None:
+        """The first guard that these sizes break, if any."""
         return next((guard for guard in self.guards if not holds(guard.condition, symbols)), None)
 
     def rows(self, symbols: dict[str, int]) -> int:
+        """The batch size, or 1 where the batch is never split."""
         return symbols[self.batch_symbols[0]] if self.batch_symbols else 1
 
     def with_rows(self, symbols: dict[str, int], rows: int) -> dict[str, int]:
+        """The symbols of a micro-batch of so many rows."""
         return symbols | dict.fromkeys(self.batch_symbols, rows)
 
     def split(self, symbols: dict[str, int], microbatch_size: int) -> list[int]:
@@ -71,6 +74,7 @@ class Interface(Record):
         return parts
 
     def admits(self, symbols: dict[str, int], rows: int) -> bool:
+        """Whether a micro-batch of so many rows can run."""
         if rows == self.rows(symbols):
             return True
         return rows >= self.least_rows and self.broken_guard(self.with_rows(symbols, rows)) is None
@@ -86,6 +90,8 @@ class Result(Record):
 
 
 class Stage(Record):
+    """The graph of one stage, with where its values come from and go to."""
+
     graph: Graph
     weights: dict[Name, str] = Field(default_factory=dict)
     """From the names of values to the names of the user's parameters and buffers."""
@@ -106,6 +112,8 @@ class Stage(Record):
 
 
 class Program(Document):
+    """A captured forward, as a head, stages and a tail."""
+
     format: Literal["planner-program"] = "planner-program"
     version: Literal[1] = 1
     interface: Interface

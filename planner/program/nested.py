@@ -9,6 +9,7 @@ import torch
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    """Copy a nested value with `function` applied to each tensor."""
     if isinstance(value, torch.Tensor):
         return function(value)
     if isinstance(value, dict):

@@ -35,10 +35,12 @@ _DENIED = frozenset({"from_file", "save", "load", "_print", "set", "set_", "set_
 
 
 def anything(module: str) -> bool:
+    """The `MayImport` that allows every module."""
     return True
 
 
 def import_allowed(module: str, may_import: MayImport, purpose: str) -> Any:
+    """Import a module if that is allowed, or raise `ConfigError` about `purpose`."""
     package = module.partition(".")[0]
     if not may_import(module):
         raise ConfigError(f"{purpose} comes from {module}. Start the worker with `--allow-import {package}`.")
@@ -90,6 +92,7 @@ def named_arguments(node: Node) -> dict[str, Any]:
 
 
 def with_argument(node: Node, name: str, value: Any) -> Node:
+    """Copy a node with another value for the argument of this name."""
     position = [item.name for item in torch_internals.schema(resolve(node)).arguments].index(name)
     if position < len(node.args):
         return node.replace(args=(*node.args[:position], value, *node.args[position + 1 :]))
@@ -97,5 +100,5 @@ def with_argument(node: Node, name: str, value: Any) -> Node:
 
 
 def base_name(node: Node) -> str:
-    """`linear` for `aten.linear.default`."""
+    """An operator's name without namespace and overload: `linear` for `aten.linear.default`."""
     return node.op.split(".")[1]

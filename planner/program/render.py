@@ -51,12 +51,12 @@ def _statement(node: Node) -> list[str]:
 
 
 def _comment(text: str) -> str:
-    """Escaped, so that a name with a line break in it stays a comment."""
+    """Write a comment. It is escaped, so that a name with a line break in it stays a comment."""
     return f"# {ascii(text)[1:-1]}"
 
 
 def render_function(name: str, graph: Graph, origins: dict[str, str]) -> str:
-    """`origins` say where each input comes from."""
+    """Write a graph as a Python function. `origins` say where each input comes from."""
     lines = [f"def {name}(", "    *,", "    device,"]
     lines += [f"    {_variable(item)},  {_comment(origins.get(item, ''))}".rstrip("# ") for item in graph.inputs]
     lines.append("):")
@@ -71,6 +71,7 @@ def render_function(name: str, graph: Graph, origins: dict[str, str]) -> str:
 
 
 def render_module(title: str, graphs: dict[str, Graph], origins: dict[str, str]) -> str:
+    """Write a Python module with one function for each graph."""
     packages = sorted({node.package for graph in graphs.values() for node in graph.nodes if node.package})
     imports = "".join(f"__import__({package!a})\n" for package in packages)
     heading = f"{_comment(title)}\n# A rendering for people. What runs is the JSON file of the same name.\n\n"

@@ -52,7 +52,7 @@ _SWITCHES: dict[str, _Switch] = {
 
 
 def current_settings() -> dict[str, Any]:
-    """Those that this torch has. It refuses to tell an old switch once a finer one contradicts it."""
+    """Read the switches that this torch has. It refuses to tell an old one once a finer one contradicts it."""
     settings = {}
     for name, (read, _) in _SWITCHES.items():
         with contextlib.suppress(*_UNKNOWN, RuntimeError):
@@ -61,6 +61,7 @@ def current_settings() -> dict[str, Any]:
 
 
 def apply_settings(settings: Mapping[str, Any]) -> None:
+    """Set the switches that differ, as far as this torch has them."""
     if settings == current_settings():
         return
     with warnings.catch_warnings():

@@ -49,6 +49,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def evaluate(expression: Expression, symbols: Mapping[str, int]) -> Any:
+    """The value of an expression under these symbols."""
     if isinstance(expression, str):
         return symbols[expression]
     if isinstance(expression, (list, tuple)):
@@ -57,6 +58,7 @@ def evaluate(expression: Expression, symbols: Mapping[str, int]) -> Any:
 
 
 def holds(condition: Expression, symbols: Mapping[str, int]) -> bool:
+    """Whether a condition is true. One that cannot be computed is not."""
     try:
         return bool(evaluate(condition, symbols))
     except (ArithmeticError, ValueError):
@@ -64,6 +66,7 @@ def holds(condition: Expression, symbols: Mapping[str, int]) -> bool:
 
 
 def symbols_in(expression: Expression) -> set[str]:
+    """The symbols that an expression mentions."""
     if isinstance(expression, str):
         return {expression}
     if isinstance(expression, (list, tuple)):

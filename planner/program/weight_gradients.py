@@ -46,6 +46,7 @@ class Separable(NamedTuple):
 
 
 def separable_operators(stage: Stage) -> list[Separable]:
+    """The operators of a stage whose weight gradient can be computed apart."""
     weights = {node.name: _weight_of(node, stage) for node in stage.graph.nodes}
     mixed = {name for node in stage.graph.nodes for name in node.reads if name != weights[node.name]}
     return [
@@ -59,7 +60,7 @@ class WeightGradients:
     """The pieces that backwards have left, oldest first. Each weight gets its own in the order of the micro-batches."""
 
     def __init__(self, separable: Sequence[Separable], *, defers: bool) -> None:
-        """Unless it `defers`, each piece is added at once."""
+        """Take over these operators' weight gradients. Unless it `defers`, each piece is added at once."""
         self._separable, self._defers = separable, defers
         self._pieces: deque[list[Piece]] = deque()
         self._owed: Counter[int] = Counter()
@@ -72,13 +73,16 @@ class WeightGradients:
         }
 
     def begin_backward(self) -> None:
+        """Start to collect the pieces of another backward."""
         if self._defers:
             self._pieces.append([])
 
     def owes(self, weight: Tensor) -> bool:
+        """Whether a piece of this weight's gradient still waits."""
         return self._owed[id(weight)] > 0
 
     def held(self) -> list[Tensor]:
+        """The tensors that the waiting pieces keep alive."""
         return [tensor for pieces in self._pieces for piece in pieces for tensor in (piece.x, piece.gradient)]
 
     def settle_oldest(self) -> Iterator[Tensor]:

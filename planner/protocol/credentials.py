@@ -40,7 +40,7 @@ class Credentials(Record):
 
     @classmethod
     def generate(cls) -> Credentials:
-        """The authority's own key signs once and is forgotten, so no other certificate can ever be valid."""
+        """Make a new key. The authority's own signs once and is forgotten, so no other certificate can be valid."""
         authority_key, member_key = ec.generate_private_key(ec.SECP256R1()), ec.generate_private_key(ec.SECP256R1())
         issuer = _name(f"planner cluster {os.urandom(8).hex()}")
         authority = _certificate(issuer, issuer, authority_key, authority=True)
@@ -63,6 +63,7 @@ class Credentials(Record):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Credentials:
+        """Read and verify a key file, or raise `ConfigError`."""
         try:
             with open(path, "rb") as file:
                 text, mode = file.read(_MAX_FILE_BYTES), os.fstat(file.fileno()).st_mode
@@ -85,6 +86,7 @@ class Credentials(Record):
         return credentials
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the key to a file that only its owner can read."""
         with replacing(Path(path)) as scratch:
             descriptor = os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
             with open(descriptor, "w", encoding="ascii") as file:
@@ -92,7 +94,7 @@ class Credentials(Record):
 
     @property
     def fingerprint(self) -> str:
-        """Not secret. Equal on machines that hold the same key."""
+        """A short hash that is equal on machines that hold the same key. It is not secret."""
         return x509.load_pem_x509_certificate(self.authority.encode()).fingerprint(hashes.SHA256())[:6].hex()
 
     def _verify(self) -> None:

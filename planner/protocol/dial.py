@@ -32,7 +32,7 @@ class BusyError(WorkerError):
 def dial(
     endpoint: tuple[str, int], credentials: Credentials, hello: Hello, wait_s: float
 ) -> tuple[Link, WorkerInfo | None]:
-    """One attempt. Returns the link, which the caller must start to read, and what a driver is told."""
+    """Call a worker once. Returns the link, which the caller must start to read, and what a driver is told."""
     link = Link(Timeouts(hello.timeout_s))
     link.patience_s, link.deadline = wait_s, time.monotonic() + wait_s + WELCOME_S
     link.send(hello)
@@ -58,7 +58,7 @@ def dial(
 def dial_patiently(
     endpoint: tuple[str, int], credentials: Credentials, hello: Hello, wait_s: float, *, explain: bool = True
 ) -> tuple[Link, WorkerInfo | None]:
-    """Wait for a worker that is restarting or dropping its last job. To `explain` a failure takes seconds more."""
+    """Call a worker, and wait if it is restarting or dropping its last job. To `explain` a failure takes seconds."""
     started = time.monotonic()
     deadline, give_up_at = started + wait_s, started + _RESTART_S
     identified = False

@@ -31,6 +31,8 @@ _QUICK_BEATS = 8
 
 
 class Link:
+    """One end of a stream of values, with its heartbeat."""
+
     def __init__(self, timeouts: Timeouts) -> None:
         self.timeouts = timeouts
         self.patience_s = timeouts.silence_s
@@ -61,11 +63,12 @@ class Link:
         self._hang_up: Callable[[], object] = lambda: None
 
     def attach(self, incoming: Iterator[bytes], hang_up: Callable[[], object]) -> None:
-        """`incoming` raises LinkDown when it breaks. `hang_up` must interrupt it, and must not block."""
+        """Join a transport. `incoming` raises LinkDown when it breaks; `hang_up` must interrupt it, and not block."""
         self._incoming, self._hang_up = incoming, hang_up
         start_thread("link-watch", self._watch)
 
     def set_timeouts(self, timeouts: Timeouts) -> None:
+        """Beat at the rate of these timeouts from now on."""
         self.timeouts = timeouts
         self._beat_now()
 
@@ -83,6 +86,7 @@ class Link:
             self._queue.clear()
 
     def receive(self) -> Any:
+        """Wait for the next value. Raises LinkDown if the link ends first."""
         return wire.decode(self._fill)
 
     def listen(self, on_message: Callable[[Any], None], on_down: Callable[[str], None]) -> None:
@@ -99,6 +103,7 @@ class Link:
             self._changed.notify()
 
     def close(self, reason: str = "the connection was closed") -> None:
+        """End the link at once, and drop what is queued."""
         with self._changed:
             if self.closed.is_set():
                 return
@@ -115,7 +120,7 @@ class Link:
         return min(self._clock_samples.copy(), default=(0.0, 0.0))[1]
 
     def frames(self) -> Iterator[bytes]:
-        """What the transport writes."""
+        """Yield the frames for the transport to write, until the link ends."""
         while (frame := self._next_frame()) is not None:
             yield frame
 

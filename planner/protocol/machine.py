@@ -86,7 +86,7 @@ def keep_freed_memory() -> None:
 
 
 def _cpu_quotas() -> Iterator[float]:
-    """In cores."""
+    """The quota of each cgroup, in cores."""
     for group in _cgroups("cpu"):
         words = _text(group / "cpu.max").split() or [_text(group / f"cpu.cfs_{n}_us") for n in ("quota", "period")]
         if all(word.isdigit() for word in words):

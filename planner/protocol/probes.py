@@ -21,7 +21,7 @@ _MOST_RUNS = 7
 
 
 def measure(exchange: Exchange) -> dict[str, float]:
-    """The figures of a `MeasuredLink`."""
+    """Time one direction of a link, and return the figures of a `MeasuredLink`."""
     other_cpu_s = exchange(0)
 
     def timed(size: int) -> tuple[float, float]:

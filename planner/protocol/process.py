@@ -82,6 +82,7 @@ class WorkerProcess:
         start_thread("worker-process", self._keep, settings)
 
     def wait_until_ready(self) -> None:
+        """Wait until the worker listens, or raise `ConfigError` with why it does not."""
         if not self._settled.wait(START_S):
             raise ConfigError(f"The worker did not start within {START_S:.0f} s. Check that `import torch` works.")
         if not self.device:
@@ -96,6 +97,7 @@ class WorkerProcess:
         return f"exited with status {code}"
 
     def kill(self) -> None:
+        """Kill the process, and wait for its end."""
         self._spawned.wait(10)
         if self._process is not None:
             self._process.kill()

@@ -1,4 +1,4 @@
-"""Telling slow from stopped."""
+"""The timeouts that tell slow from stopped, and helpers that start the daemon threads which watch them."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class Timeouts:
 class Stall:
     """For how long something has not changed, leaving out the time in which this process did not run.
 
-    Otherwise a process that was suspended would wake up and blame all the others.
+    Otherwise a process that was suspended would wake up and take all the others for stopped.
     """
 
     def __init__(self) -> None:
@@ -57,7 +57,7 @@ class Stall:
         self._checked_at = time.monotonic()
 
     def update(self, value: object, period_s: float) -> float:
-        """Call it about every `period_s`."""
+        """Return the seconds for which `value` has stayed the same. Call it about every `period_s`."""
         now = time.monotonic()
         self.seconds = self.seconds + min(now - self._checked_at, 3 * period_s) if value == self._value else 0.0
         self._value, self._checked_at = value, now
@@ -65,7 +65,7 @@ class Stall:
 
 
 def in_thread(name: str, function: Callable[..., T], *arguments: Any) -> Future[T]:
-    """Unlike an executor's, this thread does not hold up the exit of the process."""
+    """Run a function in a thread. Unlike an executor's, it does not hold up the exit of the process."""
     future: Future[T] = Future()
 
     def run() -> None:
@@ -79,4 +79,5 @@ def in_thread(name: str, function: Callable[..., T], *arguments: Any) -> Future[
 
 
 def start_thread(name: str, function: Callable[..., object], *arguments: Any) -> None:
+    """Start a daemon thread whose name begins with `planner-`."""
     threading.Thread(target=function, args=arguments, name=f"planner-{name}", daemon=True).start()

@@ -50,6 +50,7 @@ HangUp = Callable[[], object]
 
 
 def join_address(host: str, port: int) -> str:
+    """Write `HOST:PORT`, with an IPv6 address in brackets."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
@@ -70,7 +71,7 @@ def connect(host: str, port: int, credentials: Credentials, outgoing: Frames) ->
 
 
 class Listener:
-    """Holds the port from the start: callers wait, and are not refused, until `start`."""
+    """A gRPC server. It holds the port from the start: callers wait, and are not refused, until `start`."""
 
     def __init__(self, host: str, port: int, credentials: Credentials) -> None:
         self._server = grpc.server(
@@ -86,6 +87,8 @@ class Listener:
         self.port: int = self._server.add_secure_port(join_address(host, port), tls)
 
     def start(self, accept: Callable[[Frames, HangUp], Frames]) -> None:
+        """Serve. `accept` takes each caller's frames, and returns those to send back."""
+
         def handle(incoming: Frames, context: Any) -> Frames:
             return accept(_translated(incoming), context.cancel)
 

@@ -10,6 +10,8 @@ Mode = Literal["loss", "outputs", "inference"]
 
 
 class Kind(str, Enum):
+    """What an action computes."""
+
     FORWARD = "forward"
     BACKWARD = "backward"
     WEIGHT = "weight"
@@ -29,7 +31,7 @@ class Action(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
-    """A device runs its actions strictly in order. Sends never block, so they need no action of their own."""
+    """The actions of each device, which it runs strictly in order. Sends never block, so they need no action."""
 
     actions: dict[str, tuple[Action, ...]]
     owners: tuple[tuple[str, ...], ...]

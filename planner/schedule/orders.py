@@ -30,10 +30,12 @@ from planner.spec.plan import Plan, PlannedStage
 
 
 def build_schedule(plan: Plan, microbatches: int, mode: Mode) -> Schedule:
+    """The schedule of a plan for one call."""
     return order_stages(plan.stages, plan.schedule, microbatches, mode)
 
 
 def order_stages(stages: Sequence[PlannedStage], schedule: str, microbatches: int, mode: Mode) -> Schedule:
+    """Deal the micro-batches to each stage's devices, and order their actions by `1f1b` or `gpipe`."""
     if microbatches < 1:
         raise ConfigError(f"A schedule cannot have {microbatches} micro-batches. Pass a batch with at least one row.")
     actions: dict[str, list[Action]] = {name: [] for stage in stages for name in stage.devices}
@@ -77,6 +79,7 @@ def windows(stages: Sequence[PlannedStage], schedule: str, microbatches: int, mo
 
 
 def shares_of(stage: PlannedStage) -> tuple[float, ...]:
+    """The replicas' relative shares of the micro-batches."""
     return stage.shares or (1.0,) * len(stage.devices)
 
 

@@ -29,7 +29,7 @@ LinkLookup = Callable[[str, str], tuple[float, float] | None]
 
 
 class Step(NamedTuple):
-    """`send` does not block. `add` and `copy` wait for the peer's next message of that part."""
+    """A device's move with one part. `send` does not block; `add` and `copy` wait for the peer's next message of it."""
 
     kind: Literal["send", "add", "copy"]
     peer: str
@@ -38,7 +38,7 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Reduction:
-    """A part is never written while a send of it may still be on its way, so sends need no copy."""
+    """Each device's steps in a sum. No part is written while a send of it may be on its way, so sends need no copy."""
 
     parts: int
     steps: dict[str, tuple[Step, ...]]
@@ -54,7 +54,7 @@ class _Pattern(NamedTuple):
 
 
 def plan_reduction(devices: Sequence[str], nbytes: int, link: LinkLookup) -> Reduction:
-    """The same arguments give the same steps on every machine."""
+    """Choose the quickest way to sum a buffer. The same arguments give the same steps on every machine."""
     latency_s, byte_s = np.zeros((2, len(devices), len(devices)))
     for row, source in enumerate(devices):
         for column, target in enumerate(devices):

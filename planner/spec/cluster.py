@@ -74,6 +74,7 @@ def _memory(value: object, info: ValidationInfo) -> int:
 
 
 def no_flag(value: object) -> object:
+    """Refuse true and false, which pydantic would read as numbers."""
     if isinstance(value, bool):
         raise ValueError(f"{str(value).lower()} cannot be used. Write a whole number")
     return value

@@ -17,6 +17,7 @@ _MASK_SIZE = 1e4
 
 
 def pack(values: dict[str, Any], how: Compression | None, *, gradients: bool) -> Packed:
+    """Compress the large floating-point tensors that bear rounding, and leave the other values as they are."""
     if how is None:
         return values, {}
     limit = torch.finfo(torch.bfloat16).max if gradients else _MASK_SIZE
@@ -26,6 +27,7 @@ def pack(values: dict[str, Any], how: Compression | None, *, gradients: bool) ->
 
 
 def unpack(message: Packed, device: torch.device) -> dict[str, Any]:
+    """The values that `pack` was given, up to rounding."""
     exact, packed = message
     return exact | {name: _unpack(parts, device) for name, parts in packed.items()}
 

@@ -84,6 +84,7 @@ class Connection:
         self._close_job()
 
     def end(self, reason: str) -> None:
+        """End the job and its links. Any thread may call it, more than once."""
         with self._changed:
             if self.ended_at is not None:
                 return
@@ -210,6 +211,7 @@ class Connection:
         return True
 
     def add_peer(self, name: str, link: Link) -> None:
+        """Keep a link to another worker of the job."""
         # It is not read until the whole mesh stands, so its silence means nothing yet.
         link.patience_s = math.inf
         self.peers.add(name, link)

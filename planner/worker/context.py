@@ -11,11 +11,14 @@ from planner.worker.peers import Peers
 
 
 def is_allowed(module_name: str, packages: Sequence[str] | None) -> bool:
+    """Whether a module lies in one of the packages. None allows all."""
     return packages is None or any(f"{module_name}.".startswith(f"{package}.") for package in packages)
 
 
 @dataclass(frozen=True)
 class JobContext:
+    """A job's device and peers, and the limits that the worker sets it."""
+
     name: str
     device: Device
     peers: Peers
@@ -26,4 +29,5 @@ class JobContext:
     cache_limit_bytes: int = 0
 
     def may_import(self, module_name: str) -> bool:
+        """Whether the worker lets jobs import this module."""
         return is_allowed(module_name, self.allowed_imports)

@@ -29,6 +29,8 @@ _CHUNK_BYTES = 2**22
 
 
 class Direct:
+    """The two lanes to one peer, each with a thread that moves its tensors."""
+
     def __init__(self, outward: groups.Lane, inward: groups.Lane) -> None:
         self.bytes_moved = 0
         self._lanes: tuple[groups.Lane, groups.Lane] | None = outward, inward
@@ -38,13 +40,14 @@ class Direct:
         self._incoming: queue.SimpleQueue[DirectMail | None] = queue.SimpleQueue()
 
     def start(self, deliver: Callable[[Any], None], lose: Callable[[str], None]) -> None:
-        """From here on the threads own the lanes, which close when they end."""
+        """Start the threads. From here on they own the lanes, which close when they end."""
         assert self._lanes is not None
         (outward, inward), self._lanes = self._lanes, None
         start_thread("direct-send", _guarded, lose, self._send_all, outward)
         start_thread("direct-receive", _guarded, lose, self._receive_all, inward, deliver)
 
     def send(self, link: Link, mail: Mail) -> None:
+        """Send mail over the link, and its large tensors over the outward lane."""
         large: dict[int, torch.Tensor] = {}
         places = itertools.count()
 
@@ -63,9 +66,11 @@ class Direct:
                 self._outgoing.put(list(large.values()))
 
     def expect(self, announced: DirectMail) -> None:
+        """Receive the tensors that a message on the link announced, and then deliver it."""
         self._incoming.put(announced)
 
     def close(self) -> None:
+        """Let the threads end once they have moved what is queued."""
         self._outgoing.put(None)
         self._incoming.put(None)
 
@@ -103,11 +108,12 @@ def _guarded(lose: Callable[[str], None], serve: Callable[..., None], *arguments
 
 
 def first_line(error: BaseException) -> str:
+    """An error in one short line. One without text is taken for a timeout."""
     return str(error).strip().partition("\n")[0][:300] or "no answer came in time"
 
 
 def connect(backend: str, meeting: groups.Meeting, store: Any, device: torch.device, patience_s: float) -> Direct:
-    """`store` is the host's, and None for its guest. Both ways are tried, since NCCL connects only at its first use."""
+    """Open and try both lanes, since NCCL connects only at first use. `store` is the host's, and None for its guest."""
     rank = int(store is None)
     store, address = (groups.attend(meeting, patience_s), meeting.guest) if rank else (store, meeting.host)
     lanes = []
@@ -126,6 +132,8 @@ class Introductions:
         self._made: dict[str, Direct] = {}
 
     def host(self, endpoints: dict[str, tuple[str, int]]) -> dict[str, Any]:
+        """Open a meeting for each peer, and answer with its place."""
+
         def listen(name: str) -> tuple[Any, ...]:
             meeting, self._stores[name] = groups.host_meeting(endpoints[name], self._patience_s)
             return tuple(meeting)
@@ -133,6 +141,8 @@ class Introductions:
         return self._for_each(endpoints, listen)
 
     def meet(self, meetings: dict[str, tuple[str, Any]]) -> dict[str, Any]:
+        """Connect to each peer, over the backend and at the meeting given for it."""
+
         def meet(name: str) -> None:
             backend, meeting = meetings[name]
             store = self._stores.pop(name, None)
@@ -141,6 +151,7 @@ class Introductions:
         return self._for_each(meetings, meet)
 
     def take(self, names: list[str]) -> dict[str, Direct]:
+        """Hand over the ways to these peers, and drop all others."""
         made, self._made, self._stores = self._made, {}, {}
         return {name: made[name] for name in names}
 

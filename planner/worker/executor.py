@@ -102,6 +102,7 @@ class Execution:
             self._context.peers.send(target.owners[tag.microbatch], tag, packed)
 
     def take_results(self) -> dict[int, Values]:
+        """The results of each micro-batch that ran since the last time."""
         results, self._results = self._results, {}
         return results
 
@@ -120,5 +121,6 @@ class Execution:
                 self._weights[name].copy_(value)
 
     def cancel(self) -> None:
+        """Stop the sum of gradients, if one runs."""
         if self._reducer:
             self._reducer.finish(cancel=True)

@@ -28,13 +28,14 @@ class Meeting(NamedTuple):
 
 
 def backends() -> tuple[str, ...]:
+    """The backends of `torch.distributed` that this torch was built with."""
     if not dist.is_available():
         return ()
     return ("gloo",) * dist.is_gloo_available() + ("nccl",) * dist.is_nccl_available()
 
 
 def host_meeting(endpoint: tuple[str, int], patience_s: float) -> tuple[Meeting, Any]:
-    """Listen only on the interface that leads to `endpoint`, whatever this machine's name resolves to."""
+    """Open a store only on the interface that leads to `endpoint`, whatever this machine's name resolves to."""
     family, _, _, _, address = socket.getaddrinfo(*endpoint, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect(address)  # This sends nothing.
@@ -48,6 +49,7 @@ def host_meeting(endpoint: tuple[str, int], patience_s: float) -> tuple[Meeting,
 
 
 def attend(meeting: Meeting, patience_s: float) -> Any:
+    """Connect to the store of a meeting that the other worker hosts."""
     return dist.TCPStore(meeting.host, meeting.port, timeout=datetime.timedelta(seconds=patience_s))
 
 

@@ -22,6 +22,8 @@ Tag = Hashable
 
 
 class Transfer(NamedTuple):
+    """When one message from a peer left and arrived."""
+
     sender: str
     tag: Tag
     sent_at: float
@@ -161,9 +163,11 @@ class Peers:
             self._changed.notify_all()
 
     def resume(self) -> None:
+        """Let mail flow again after an abort."""
         self._aborted = False
 
     def close(self) -> None:
+        """Interrupt every receive, and close all links for good."""
         with self._changed:
             self._fault = self._fault or "The job is over."
             self.abort(-1)

@@ -17,7 +17,7 @@ from planner.worker.peers import Peers
 
 
 class Reducer:
-    """Every worker takes its buckets in one order, so none waits for another in a circle."""
+    """Sums one call's buckets on a thread. Every worker takes them in one order, so none waits in a circle."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class Reducer:
         self._thread = threading.Thread(target=self._run, name="reducer", daemon=True)
 
     def start(self) -> None:
-        """Call this before the worker's last backward, or in its place."""
+        """Sum each bucket once its gradients are whole. Call it before the last backward, or in its place."""
         for key in self._keys.values():
             weight = self._weights[key]
             # Unlike a hook on the tensor, one on its accumulator also runs where the gradient was deferred.
@@ -48,14 +48,14 @@ class Reducer:
         self._thread.start()
 
     def offer(self, weight: torch.Tensor, *_: object) -> None:
-        """Autograd has added all that it will to this weight's gradient."""
+        """Note that autograd has added all that it will to this weight's gradient."""
         if id(weight) in self._keys and not self._weight_gradients.owes(weight):
             with self._changed:
                 self._ready.add(self._keys[id(weight)])
                 self._changed.notify()
 
     def finish(self, *, cancel: bool = False) -> None:
-        """The thread waits for nothing but peers, and those waits end with any fault or abort."""
+        """Sum the rest and wait, or `cancel`. The thread waits only for peers, and any fault or abort ends that."""
         while self._hooks:
             self._hooks.pop()[1].remove()
         with self._changed:

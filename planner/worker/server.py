@@ -45,6 +45,7 @@ class Server:
         self._admitted: queue.SimpleQueue[Connection] = queue.SimpleQueue()
 
     def accept(self, incoming: Frames, hang_up: HangUp) -> Frames:
+        """Start to greet a caller, and return the frames to send to it."""
         link = Link(Timeouts(GREETING_S))
         link.deadline = time.monotonic() + GREETING_S
         link.attach(incoming, hang_up)
@@ -52,7 +53,7 @@ class Server:
         return link.frames()
 
     def serve(self) -> NoReturn:
-        """Be the compute thread."""
+        """Run the admitted jobs one after another, with the calling thread as the compute thread."""
         start_thread("server-watch", self._watch)
         while True:
             self._run(self._admitted.get()).release_memory()

@@ -44,6 +44,8 @@ def _may_share(stage: Stage, separable: list[Separable]) -> set[str]:
 
 
 class LoadedStage:
+    """A stage that is ready to run on a device."""
+
     def __init__(
         self,
         stage: Stage,
@@ -59,7 +61,7 @@ class LoadedStage:
         self._may_share = _may_share(stage, self.separable)
 
     def with_buffers_copied(self, weights: Values) -> Values:
-        """For a run that must not move BatchNorm's statistics, or any other buffer."""
+        """Copy the buffers that the stage changes, for a run that must not move BatchNorm's statistics or the like."""
         return weights | {name: weights[name].clone() for name in self.stage.overwrites if name in weights}
 
     def _run(self, activation: Activation) -> Values:
@@ -80,6 +82,7 @@ class LoadedStage:
         recompute: bool = False,
         weight_gradients: WeightGradients | None = None,
     ) -> tuple[Values, Activation]:
+        """Run one micro-batch. Returns its detached outputs, and what its backward needs."""
         inputs = map_tensors(lambda tensor: tensor.to(self.device).detach(), inputs)
         if train:
             for name in self.stage.differentiable:

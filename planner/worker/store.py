@@ -23,6 +23,8 @@ def _sparse_indices(grad: torch.Tensor | None) -> torch.Tensor | None:
 
 
 class Store:
+    """This worker's weights, committed gradients and optimizer state, by key."""
+
     def __init__(self, device: Device) -> None:
         self._put = device.put
         self.weights: dict[str, torch.Tensor] = {}
@@ -30,6 +32,7 @@ class Store:
         self.states: dict[str, dict[str, Any]] = {}
 
     def write(self, entries: Mapping[str, Entry]) -> None:
+        """Set the parts that each entry gives. A gradient of None is removed."""
         for key, entry in entries.items():
             if "weight" in entry and key in self.weights:
                 self.weights[key].detach().copy_(entry["weight"])
@@ -44,6 +47,7 @@ class Store:
                 self.states[key] = {name: v if name == "step" else self._put(v) for name, v in entry["state"].items()}
 
     def read(self, keys: Iterable[str], parts: Sequence[str]) -> dict[str, Entry]:
+        """The named parts of each weight's entry."""
         entries = {}
         for key in keys:
             grad = self.grads.get(key) if "grad" in parts else None
@@ -57,15 +61,18 @@ class Store:
         return entries
 
     def forget(self, keys: Iterable[str]) -> None:
+        """Drop these weights, with their gradients and state."""
         for key in keys:
             for table in (self.weights, self.grads, self.states):
                 table.pop(key, None)
 
     def drop_pending(self) -> None:
+        """Drop every pending gradient."""
         for weight in self.weights.values():
             weight.grad = None
 
     def commit(self, scale: float, keys: Iterable[str]) -> None:
+        """Add the pending gradients, times `scale`, to those that the user sees."""
         for key in self.weights.keys() & set(keys):
             pending, self.weights[key].grad = self.weights[key].grad, None
             if pending is None:
@@ -78,6 +85,7 @@ class Store:
                 self.grads[key].add_(pending, alpha=scale)
 
     def edit_grads(self, operator: str | None, arguments: Sequence[Any], keys: Iterable[str]) -> None:
+        """Apply one of `GRADIENT_EDITS` to each gradient, or with None remove it."""
         for key in self.grads.keys() & set(keys):
             if operator is None:
                 del self.grads[key]
@@ -85,10 +93,12 @@ class Store:
                 GRADIENT_EDITS[operator](self.grads[key], *arguments)
 
     def norms(self, order: float, keys: Iterable[str]) -> dict[str, float]:
+        """The norm of each gradient."""
         norms = {key: torch.linalg.vector_norm(self.grads[key].to_dense(), order) for key in keys}
         return {key: norm.item() for key, norm in norms.items()}
 
     def step(self, description: optimizers.Description, may_import: MayImport) -> optimizers.Changes:
+        """Step the described optimizer on the committed gradients, and drop the pending ones."""
         for key, weight in self.weights.items():
             weight.grad = self.grads.get(key)
         if any(group.get("fused") or group.get("capturable") for group in description["groups"]):

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 class WeightCache:
-    """The least recently used go first. A fault of the disk costs a transfer, never the job."""
+    """Weights on disk. The least recently used go first, and a fault of the disk costs a transfer, never the job."""
 
     def __init__(self, folder: Path | None, limit_bytes: int) -> None:
         self._folder, self._limit_bytes = folder, limit_bytes
@@ -27,6 +27,7 @@ class WeightCache:
         return self._folder / f"{name}.weight" if self._folder and re.fullmatch("[0-9a-f]{64}", name) else None
 
     def get(self, name: str) -> torch.Tensor | None:
+        """The weight with this hash, or None if it is missing or damaged."""
         if (path := self._path(name)) is None:
             return None
         with contextlib.suppress(OSError, EOFError, PlannerError):
@@ -38,6 +39,7 @@ class WeightCache:
         return None
 
     def put(self, name: str, tensor: torch.Tensor) -> None:
+        """Keep a weight under its hash, if room can be made."""
         room_bytes = self._limit_bytes - tensor.numel() * tensor.element_size() - 4096
         if (path := self._path(name)) is None or room_bytes < 0:
             return

@@ -16,6 +16,7 @@ from planner.worker.measuring.trial import Trial
 
 
 def storages(value: Any) -> dict[int, int]:
+    """The bytes of each storage under a value's tensors, by address."""
     found: dict[int, int] = {}
 
     def note(tensor: torch.Tensor) -> None:
@@ -60,7 +61,7 @@ def _total(storages: Mapping[int, int], among: Iterable[int]) -> int:
 
 
 def layer_bytes(trial: Trial, device: Device) -> dict[str, int]:
-    """Runs the layer once, as it runs from a step's second micro-batch on."""
+    """Measure what a layer saves and needs, in one run as it runs from a step's second micro-batch on."""
     saved: dict[int, int] = {}
 
     def keep(tensor: torch.Tensor) -> torch.Tensor:

@@ -40,6 +40,8 @@ class _Entry:
 
 
 class LayerTimer:
+    """Collects layers, and then times them together."""
+
     def __init__(self, context: JobContext) -> None:
         self._context = context
         self._entries: dict[int, dict[str, _Entry]] = defaultdict(dict)
@@ -47,7 +49,7 @@ class LayerTimer:
         self._weights: dict[Any, torch.Tensor] = {}
 
     def add(self, request: AddLayer) -> str | None:
-        """Returns the reason why this device cannot run the layer, if it cannot."""
+        """Set a layer up and measure its memory. Returns the reason why this device cannot run it, if it cannot."""
         context = self._context
         # A CPU that runs out kills the process rather than raise, so the estimate has to be believed.
         if request.estimated_bytes > context.device.free_bytes():
@@ -64,7 +66,7 @@ class LayerTimer:
         return _why_unfit(prepare)
 
     def time(self) -> dict[str, Figures]:
-        """The figures of every layer that was added, and drop them."""
+        """Time and drop every layer that was added, and return their figures."""
         groups, self._entries, self._weights = list(self._entries.values()), defaultdict(dict), {}
         found: dict[str, Figures] = {}
         idle = Trial(idle_layer(), self._context.device.torch, self._context.may_import)
@@ -106,7 +108,7 @@ class LayerTimer:
 
 
 def _seconds(entry: _Entry, call: _Entry, stretch: float) -> Figures:
-    """A stage is called once for all its layers, so that time is given apart."""
+    """A layer's times. A stage is called once for all its layers, so that time is given apart."""
     own, idle = ({phase: typical(laps) * stretch for phase, laps in each.laps.items()} for each in (entry, call))
     forward_s, backward_s = (max(own[phase] - idle[phase], own[phase] / 10) for phase in ("forward", "backward"))
     return {

@@ -14,7 +14,7 @@ _MAX_EVENTS = 20_000
 
 
 class Meter:
-    """Where the allocator counts no peaks, memory is sampled between actions, and so misses their temporaries."""
+    """Records events and the peak of memory. Where that has to be sampled between actions, it misses temporaries."""
 
     def __init__(self, device: Device) -> None:
         self._device, self._samples = device, device.take_peak_bytes() is None

@@ -17,8 +17,8 @@ _ENOUGH_S = 0.5
 
 
 class Stopwatch:
-    """On a CPU, a lap counts only the time in which this thread ran. The pauses of a quota, or those for other
-    processes, fall on few laps and by chance, so they are given for all laps together."""
+    """Times laps. On a CPU, one counts only the time in which this thread ran. The pauses of a quota, or those for
+    other processes, fall on few laps and by chance, so they are given for all laps together."""
 
     def __init__(self, device: Device) -> None:
         self._device = device

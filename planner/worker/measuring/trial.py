@@ -22,7 +22,7 @@ _SKETCH_ELEMENTS = 4096
 
 
 def made_up(shape: list[int], dtype: torch.dtype, device: torch.device, scale: float = 1.0) -> torch.Tensor:
-    """Whole numbers are zero, which is a valid index everywhere."""
+    """A tensor of fixed values without structure. Whole numbers are zero, which is a valid index everywhere."""
     tensor = torch.zeros(shape, dtype=dtype, device=device)
     if (dtype.is_floating_point or dtype.is_complex) and not tensor.is_meta:
         flat, period = tensor.view(-1), pattern([PERIOD], tensor) * scale
@@ -37,7 +37,7 @@ class Trial:
     def __init__(
         self, layer: TrialLayer, device: torch.device, may_import: MayImport, known: dict[Any, Any] | None = None
     ) -> None:
-        """Trials with one `known` share their made-up weights."""
+        """Load the layer. Trials with one `known` share their made-up weights."""
         known = {} if known is None else known
         stage = layer.stage
         self.train: bool = layer.train
@@ -56,11 +56,13 @@ class Trial:
         self._seeds: list[tuple[str, torch.Tensor]] | None = None
 
     def forward(self, weight_gradients: WeightGradients | None = None) -> tuple[Values, Activation]:
+        """Run the layer's forward on its made-up inputs."""
         return self.loaded.forward(
             self.inputs, self.weights, Draws(0, 0), train=self.train, weight_gradients=weight_gradients
         )
 
     def seeds(self, activation: Activation) -> list[tuple[str, torch.Tensor]]:
+        """Made-up gradients for the outputs that need one."""
         if self._seeds is None:
             outputs = (activation.outputs or {}).items()
             roots = [(name, value) for name, value in outputs if torch.is_tensor(value) and value.requires_grad]
