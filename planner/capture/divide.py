@@ -296,9 +296,8 @@ class _Divider:
             return Result(merge=self.merges[name], differentiable=differentiable)
         if isinstance(dim, int):
             return Result(merge="concat", dim=dim, differentiable=differentiable)
-        return Result(
-            merge="first" if self.trace.values[name].shape is not None else "sum", differentiable=differentiable
-        )
+        is_tensor = self.trace.values[name].shape is not None
+        return Result(merge="first" if is_tensor else "sum", differentiable=differentiable)
 
     def _loss(self, tail: dict[str, str], results: dict[str, Result]) -> str | None:
         trace = self.trace

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
 
 from planner.driver.session import Session
+from planner.profiling.timing import Progress
 from planner.protocol import probes
 from planner.protocol.messages import AnswerProbe, Echo, ProbePeer
 from planner.spec.profile import MeasuredLink
 
 
-def measure_links(
-    session: Session, progress: Callable[[str, int, int], None] | None = None
-) -> tuple[MeasuredLink, ...]:
+def measure_links(session: Session, progress: Progress | None = None) -> tuple[MeasuredLink, ...]:
     """Measure each direction between any two of the workers and the driver.
 
     They are measured one at a time, since any two may share a cable or a processor.

@@ -229,7 +229,4 @@ def _warn_of_unfit(kind: DeviceKind, layers: Sequence[Layer], row: list[Figures]
     unfit = [(layer.name, own["unfit"]) for layer, own in zip(layers, row, strict=True) if "unfit" in own]
     if unfit:
         more = f" and {len(unfit) - 1} more" if len(unfit) > 1 else ""
-        message = (
-            f"{', '.join(kind.devices)} cannot run layer {unfit[0][0]}{more}, so the plan avoids that: {unfit[0][1]}"
-        )
-        warn(message)
+        warn(f"{', '.join(kind.devices)} cannot run layer {unfit[0][0]}{more}, so the plan avoids that: {unfit[0][1]}")
