@@ -109,7 +109,7 @@ class Adopted:
         for other, stepper in self:
             if other is not optimizer:
                 stepper.state.follow(other)
-                stepper.state.recall(keys)
+                stepper.state.bring_back(keys)
         if not self._job.driver.journal.replays and not optimizers.is_separable(type(optimizer)):
             self._snapshot()  # The step may raise on some workers, and there is no log to go back by.
 

@@ -71,7 +71,7 @@ class RemoteState:
     def follow(self, optimizer: Optimizer) -> None:
         """Notice that the script has replaced the optimizer's table, as `load_state_dict` does."""
         if optimizer.state is not self._table():
-            self.recall(self._keys)
+            self.bring_back(self._keys)
 
     def only_remote(self) -> set[str]:
         """The parameters whose state is on the workers alone."""
@@ -95,7 +95,7 @@ class RemoteState:
         if key in self._keys and key not in self._fetched and (table := self._table()) is not None:
             self._fetched[key] = _signature(put_state(table, self._weights.tensors[key], state))
 
-    def recall(self, keys: Iterable[str]) -> None:
+    def bring_back(self, keys: Iterable[str]) -> None:
         """Keep the state of these parameters on the driver from now on."""
         keys = self._keys.intersection(keys)
         self._fetch_keys(keys)

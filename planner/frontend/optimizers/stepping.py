@@ -127,7 +127,7 @@ class Stepper:
     def _bring_to_driver(self, optimizer: Optimizer, reason: str) -> None:
         """Frozen parameters stay where they are, and are fetched only if the optimizer looks at them."""
         weights, keys = self._job.weights, self._keys(optimizer)
-        self.state.recall(keys)
+        self.state.bring_back(keys)
         wanted = [key for key in keys if weights.tensors[key].requires_grad or key in weights.with_grad]
         if wanted and reason and self._step_on != "driver":
             size = format_bytes(sum(weights.tensors[key].numel() * weights.tensors[key].element_size() for key in keys))
