@@ -9,9 +9,9 @@ import tempfile
 from pathlib import Path
 
 import torch
-from tests.train.test_models import SHAPES, training
 
 from planner.protocol.credentials import Credentials
+from tests.frontend.test_models import SHAPES, training
 from tests.support import zoo
 from tests.support.parity import adamw, compare, sgd
 from tests.support.workers import Worker, cluster_of

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from rich.console import Console
 
     from planner.driver.session import Session
-    from planner.protocol.messages import WorkerInfo
+    from planner.protocol.link_messages import WorkerInfo
     from planner.spec.cluster import Cluster, DeviceSpec
     from planner.spec.profile import MeasuredLink
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
 
 from planner.cost.devices import Machine, resolve_devices
 from planner.cost.links import Network
 from planner.cost.ranges import Ranges, Tables, wire_bytes
 from planner.spec.cluster import Cluster
 from planner.spec.compression import Compression
+from planner.spec.options import ScheduleName
 from planner.spec.plan import Plan, PlannedStage
 from planner.spec.profile import Profile
 
@@ -21,7 +21,7 @@ class Layout:
 
     stages: tuple[PlannedStage, ...]
     microbatch_size: int
-    schedule: Literal["1f1b", "gpipe"] = "1f1b"
+    schedule: ScheduleName = "1f1b"
 
     @classmethod
     def of(cls, plan: Plan) -> Layout:

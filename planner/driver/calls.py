@@ -21,7 +21,7 @@ from planner.errors import CaptureError
 from planner.program.batch import Batch, Ends
 from planner.program.model import Program
 from planner.program.settings import current_settings
-from planner.protocol.commands import CallSettings, CommitGradients
+from planner.protocol.job_messages import CallSettings, CommitGradients
 from planner.schedule.actions import Mode
 
 

@@ -16,9 +16,9 @@ from typing import Any
 import torch
 
 from planner.errors import ConfigError
-from planner.program.files import Layout, TensorFiles, TensorWriter, from_json, to_json
+from planner.program.files import TensorFiles, TensorType, TensorWriter, from_json, to_json
 from planner.program.nested import map_tensors
-from planner.protocol.commands import Entry
+from planner.protocol.job_messages import WeightParts
 from planner.spec.files import replacing
 
 MODEL_FILE = "model.safetensors"
@@ -27,8 +27,8 @@ _FORMAT, _VERSION = "planner-checkpoint", 2
 
 def write_checkpoint(
     folder: Path,
-    outlines: Mapping[str, Entry],
-    entries: Iterable[tuple[str, Entry]],
+    outlines: Mapping[str, WeightParts],
+    entries: Iterable[tuple[str, WeightParts]],
     names: Mapping[str, Sequence[str]],
     facts: dict[str, Any],
 ) -> None:
@@ -38,7 +38,7 @@ def write_checkpoint(
     `state_dict`: several for a tied weight, none for a tensor that it leaves out.
     """
     state_file = f"state-{uuid.uuid4().hex[:12]}.safetensors"
-    layouts: dict[bool, dict[str, Layout]] = {True: {}, False: {}}
+    layouts: dict[bool, dict[str, TensorType]] = {True: {}, False: {}}
     stored: dict[str, Any] = {}
     for key, outline in outlines.items():
         places = list(_places(key, outline, names.get(key, ())))
@@ -63,7 +63,7 @@ def write_checkpoint(
         _remove_leftovers(folder)
 
 
-def _places(key: str, entry: Entry, names: Sequence[str]) -> Iterator[tuple[bool, Sequence[str], torch.Tensor]]:
+def _places(key: str, entry: WeightParts, names: Sequence[str]) -> Iterator[tuple[bool, Sequence[str], torch.Tensor]]:
     """For each tensor of an entry: whether it goes in the model's file, and under which names."""
     for part, value in entry.items():
         for label, item in value.items() if part == "state" else [("", value)]:
@@ -128,9 +128,9 @@ class Checkpoint:
         except (KeyError, ValueError, TypeError, AttributeError) as error:
             raise ConfigError(f"The checkpoint in {folder} is damaged ({error!r}). Use an earlier one.") from None
 
-    def _entry(self, key: str, tensor: Callable[[str], Any]) -> Entry:
+    def _entry(self, key: str, tensor: Callable[[str], Any]) -> WeightParts:
         return from_json(self._entries[key], tensor)
 
-    def entry(self, key: str) -> Entry:
+    def entry(self, key: str) -> WeightParts:
         """All that is stored under a key."""
         return self._entry(key, self._files.__getitem__)

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from planner.driver.session import Session
-from planner.protocol.commands import CommandList
 from planner.protocol.errors import RemoteError
-from planner.protocol.messages import Message
+from planner.protocol.job_messages import CommandList
+from planner.protocol.link_messages import Message
 
 Command = tuple[int | None, Message]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from planner.protocol.messages import HostMeetings, JoinMeetings, Message, UseDirect, WorkerInfo
+from planner.protocol.link_messages import HostMeetings, JoinMeetings, Message, UseDirect, WorkerInfo
 
 Pair = tuple[str, str]
 """The worker that called, and the one that was called."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
+from typing_extensions import assert_never
 
 from planner.cost.memory import thrifty
 from planner.driver.command_queue import CommandQueue
@@ -16,15 +17,15 @@ from planner.driver.weight_layout import WeightLayout
 from planner.errors import ConfigError
 from planner.program.model import Program
 from planner.program.optimizers import Changes, agreed
-from planner.protocol import commands
-from planner.protocol.commands import DeviceProgram, Entry, Neighbour, WorkerReport
+from planner.protocol import job_messages as messages
 from planner.protocol.errors import RemoteError
+from planner.protocol.job_messages import DeviceProgram, Neighbour, WeightParts, WorkerReport
 from planner.schedule.actions import Kind, Mode, Schedule
 from planner.schedule.orders import build_schedule
 from planner.schedule.validate import validate
 from planner.spec.plan import Plan
 
-_MESSAGE_BYTES = 2**18
+_FEED_BYTES = 2**18
 """Feeds go out in messages of about this size, so that the first micro-batch does not wait for the last one's."""
 
 
@@ -50,7 +51,7 @@ class Driver:
         self._held: Schedule | None = None
 
     def load(
-        self, number: int, program: Program, constants: Mapping[str, torch.Tensor], source: Callable[[str], Entry]
+        self, number: int, program: Program, constants: Mapping[str, torch.Tensor], source: Callable[[str], WeightParts]
     ) -> None:
         """Send a program's stages, and the weights that are not yet where it needs them."""
         for key, index in program.updates.items():
@@ -59,7 +60,7 @@ class Driver:
                     f"The model updates the buffer {key}, which the plan has on replicas. Pass `max_replicas=1`."
                 )
         loads = [
-            commands.LoadStage(number, stage, {name: constants[name] for name in stage.constants}, program.autocast)
+            messages.LoadStage(number, stage, {name: constants[name] for name in stage.constants}, program.autocast)
             for stage in program.stages
         ]
         self.queue.ask_one({device: loads[index] for device, index in self._stage_of.items()})
@@ -69,7 +70,7 @@ class Driver:
     def unload(self, number: int) -> None:
         """Drop a program's stages."""
         if self.programs.pop(number, None):
-            self.queue.change(self._stage_of, commands.UnloadStage(number))
+            self.queue.change(self._stage_of, messages.UnloadStage(number))
 
     def apply(self, entry: JournalEntry) -> Any:
         """Carry out an entry. A call gives an `Outcome`, and a step the reports and what it wrote to its settings."""
@@ -79,25 +80,27 @@ class Driver:
             case RunBackward(program, gradients):
                 assert self._held is not None
                 self._dispatch(self.programs[program], self._held, _backwards(gradients), True, {})
-                return _outcome({}, self._ask_all(commands.FinishBackward()).values())
-            case commands.CommitGradients() | commands.EditGradients():
+                return _outcome({}, self._ask_all(messages.FinishBackward()).values())
+            case messages.CommitGradients() | messages.EditGradients():
                 self.queue.change(self._stage_of, entry)
-            case commands.WriteWeights(entries):
+            case messages.WriteWeights(entries):
                 self.placement.write(entries)
-            case commands.ForgetWeights(keys):
+            case messages.ForgetWeights(keys):
                 self.placement.forget(keys)
-            case commands.StepOptimizer():
+            case messages.StepOptimizer():
                 return self._step(entry)
+            case _:
+                assert_never(entry)
         return None
 
     def report(self) -> dict[str, WorkerReport]:
         """What each worker did since it was last asked."""
-        return self._ask_all(commands.TakeReport())
+        return self._ask_all(messages.TakeReport())
 
     def _ask_all(self, question: Any) -> dict[str, Any]:
         return self.queue.ask_one(dict.fromkeys(self._stage_of, question))
 
-    def _step(self, step: commands.StepOptimizer) -> tuple[dict[str, WorkerReport], Changes]:
+    def _step(self, step: messages.StepOptimizer) -> tuple[dict[str, WorkerReport], Changes]:
         self.queue.change(self._stage_of, step)
         reports = self.report()
         return reports, agreed(step.optimizer, [step.changes, *(report.changes for report in reports.values())])
@@ -132,13 +135,13 @@ class Driver:
         self._held = schedule if run.mode == "outputs" else self._held
         kinds = {Kind.FORWARD: run.feeds} | (_backwards(run.gradients) if run.mode == "loss" else {})
         self._dispatch(program, schedule, kinds, train, self._device_programs(run, schedule))
-        questions = [commands.TakeResults(train), *[commands.FinishBackward()] * (run.mode == "loss")]
+        questions = [messages.TakeResults(train), *[messages.FinishBackward()] * (run.mode == "loss")]
         try:
             answers = self.queue.ask(dict.fromkeys(self._stage_of, questions))
         except RemoteError as error:
             if program.updates and not error.out_of_memory:
                 later = [d for d, index in self._stage_of.items() if index > self._stage_of[str(error.device)]]
-                self.queue.ask_one(dict.fromkeys(later, commands.RestoreBuffers(train)))
+                self.queue.ask_one(dict.fromkeys(later, messages.RestoreBuffers(train)))
                 self._spread_buffers(program)
             raise
         results: Pieces = {name: [None] * run.microbatches for name in run.call.wanted}
@@ -171,9 +174,9 @@ class Driver:
                     names = stage.feeds if action.kind is Kind.FORWARD else stage.results
                     pieces = {name: given[name][action.microbatch] for name in names if name in given}
                     values = {name: piece for name, piece in pieces.items() if piece is not None}
-                    self.queue.add(device, commands.Act(train, action, values))
+                    self.queue.add(device, messages.Act(train, action, values))
                     queued_bytes += sum(value.nbytes for value in values.values() if torch.is_tensor(value))
-                    if queued_bytes >= _MESSAGE_BYTES:
+                    if queued_bytes >= _FEED_BYTES:
                         self.queue.send(device)
                         queued_bytes = 0
         except BaseException:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from planner.protocol.commands import (
+from planner.protocol.job_messages import (
     CallSettings,
     CommitGradients,
     EditGradients,
@@ -12,7 +12,7 @@ from planner.protocol.commands import (
     StepOptimizer,
     WriteWeights,
 )
-from planner.protocol.messages import Message
+from planner.protocol.link_messages import Message
 from planner.schedule.actions import Mode
 
 Pieces = dict[str, list[Any]]

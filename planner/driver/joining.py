@@ -12,7 +12,7 @@ from planner.errors import ConfigError, WorkerError
 from planner.protocol import machine
 from planner.protocol.credentials import Credentials
 from planner.protocol.dial import dial_patiently
-from planner.protocol.messages import Hello
+from planner.protocol.link_messages import Hello
 from planner.protocol.process import WorkerProcess, WorkerSettings
 from planner.protocol.timeouts import in_thread
 from planner.spec.cluster import Cluster, DeviceSpec

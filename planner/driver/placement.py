@@ -8,8 +8,15 @@ from typing import Any
 from planner.driver.command_queue import CommandQueue
 from planner.driver.weight_layout import MESSAGE_BYTES, WeightLayout
 from planner.program.files import digest
-from planner.protocol.commands import PARTS, Entry, ForgetWeights, LoadCachedWeights, ReadWeights, WriteWeights
-from planner.protocol.messages import Message
+from planner.protocol.job_messages import (
+    PARTS,
+    ForgetWeights,
+    LoadCachedWeights,
+    ReadWeights,
+    WeightParts,
+    WriteWeights,
+)
+from planner.protocol.link_messages import Message
 
 _CACHED_FROM_BYTES = 2**18
 
@@ -20,9 +27,9 @@ class Placement:
     def __init__(self, queue: CommandQueue, layout: WeightLayout) -> None:
         self._queue, self._layout = queue, layout
 
-    def place(self, wanted: Mapping[str, Sequence[str]], source: Callable[[str], Entry]) -> None:
+    def place(self, wanted: Mapping[str, Sequence[str]], source: Callable[[str], WeightParts]) -> None:
         """Bring each weight to the devices that lack it: from a holder, or else from `source`."""
-        parcels: dict[str, dict[str, Entry]] = {}
+        parcels: dict[str, dict[str, WeightParts]] = {}
         parcel_bytes = 0
         for key, devices in wanted.items():
             holders = self._layout.holders.get(key, ())
@@ -36,7 +43,7 @@ class Placement:
                 parcels, parcel_bytes = {}, 0
         self._ship(parcels)
 
-    def _ship(self, parcels: dict[str, dict[str, Entry]]) -> None:
+    def _ship(self, parcels: dict[str, dict[str, WeightParts]]) -> None:
         remote = [device for device in parcels if not self._queue.session.workers[device].local]
         # A weight with optimizer state has been trained, and will never be seen again.
         fresh = {key: entry["weight"] for d in remote for key, entry in parcels[d].items() if not entry.get("state")}
@@ -64,14 +71,14 @@ class Placement:
         answers = self._queue.ask_one({device: question(own) for device, own in by_device.items()})
         return {key: value for answer in answers.values() for key, value in answer.items()}
 
-    def read(self, keys: Iterable[str], parts: Sequence[str]) -> dict[str, Entry]:
+    def read(self, keys: Iterable[str], parts: Sequence[str]) -> dict[str, WeightParts]:
         """Fetch parts of weights."""
-        entries: dict[str, Entry] = {}
+        entries: dict[str, WeightParts] = {}
         for group in self._layout.groups(keys):
             entries |= self.ask(group, lambda own: ReadWeights(own, tuple(parts)))
         return entries
 
-    def write(self, entries: Mapping[str, Entry]) -> None:
+    def write(self, entries: Mapping[str, WeightParts]) -> None:
         """Set parts of weights on all their holders."""
         devices = {device for key in entries for device in self._layout.holders[key]}
         for device in devices:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from planner.driver.drift import Drift
 from planner.driver.session import Session
 from planner.errors import ConfigError, warn
-from planner.protocol.commands import WorkerReport
+from planner.protocol.job_messages import WorkerReport
 from planner.spec.plan import Plan
 from planner.spec.timeline import Event, Timeline
 

@@ -29,17 +29,17 @@ from planner.driver.weight_layout import MESSAGE_BYTES
 from planner.errors import ConfigError, InfeasibleError, PlannerError, WorkerError, warn
 from planner.program.model import Program
 from planner.program.nested import map_tensors
-from planner.protocol.commands import (
+from planner.protocol.errors import LostError, RemoteError
+from planner.protocol.job_messages import (
     PARTS,
     EditGradients,
-    Entry,
     MeasureNorms,
     ReadWeights,
     StepOptimizer,
+    WeightParts,
     WorkerReport,
     WriteWeights,
 )
-from planner.protocol.errors import LostError, RemoteError
 from planner.protocol.machine import machine_id
 from planner.spec.cluster import Cluster
 from planner.spec.options import Options
@@ -217,9 +217,9 @@ class RecoveringDriver:
         if news is not None:
             warn(news)
 
-    def write(self, entries: Mapping[str, Entry]) -> None:
+    def write(self, entries: Mapping[str, WeightParts]) -> None:
         """Set parts of weights, in messages of bounded size."""
-        group: dict[str, Entry] = {}
+        group: dict[str, WeightParts] = {}
         sizes: list[int] = []
         for count, (key, entry) in enumerate(entries.items(), 1):
             group[key] = entry
@@ -250,16 +250,16 @@ class RecoveringDriver:
         self._tell_news()
         return answer
 
-    def read(self, keys: Collection[str], parts: Sequence[str]) -> dict[str, Entry]:
+    def read(self, keys: Collection[str], parts: Sequence[str]) -> dict[str, WeightParts]:
         """Fetch parts of weights."""
         return self._ask(lambda driver: driver.placement.read(keys, parts)) if keys else {}
 
-    def stream(self, keys: Collection[str]) -> Iterator[tuple[str, Entry]]:
+    def stream(self, keys: Collection[str]) -> Iterator[tuple[str, WeightParts]]:
         """Fetch all parts of weights, a message at a time."""
         for group in self._ask(lambda driver: list(driver.layout.groups(keys))) if keys else ():
             yield from self.read(group, PARTS).items()
 
-    def outlines(self, keys: Collection[str]) -> dict[str, Entry]:
+    def outlines(self, keys: Collection[str]) -> dict[str, WeightParts]:
         """All parts of these weights, without their data."""
         question = partial(ReadWeights, parts=PARTS, outline=True)
         return self._ask(lambda driver: driver.placement.ask(keys, question)) if keys else {}

@@ -19,12 +19,13 @@ from typing import Any, TypeVar
 from planner.driver import failures, joining
 from planner.driver.direct_links import introduce
 from planner.errors import ConfigError, WorkerError, warn
-from planner.protocol import messages, wire
+from planner.protocol import link_messages as messages
+from planner.protocol import wire
 from planner.protocol.credentials import Credentials
 from planner.protocol.dial import dial_patiently
 from planner.protocol.errors import LostError, RemoteError, WireError
 from planner.protocol.link import Link
-from planner.protocol.messages import JOB_MODULE, Message, WorkerInfo
+from planner.protocol.link_messages import JOB_MODULE, Message, WorkerInfo
 from planner.protocol.process import WorkerProcess
 from planner.protocol.timeouts import Stall, Timeouts, in_thread
 from planner.spec.cluster import Cluster, DeviceSpec
@@ -186,7 +187,7 @@ class Session:
             device, role="driver", job=self._job, timeout_s=self._timeouts.timeout_s, job_module=job_module
         )
         link, info = dial_patiently(endpoint, credentials, hello, max(hello.timeout_s, 2.0))
-        assert info is not None
+        assert info is not None, "a driver's welcome describes the worker"
         with self._changed:
             if self._closed:
                 link.close()

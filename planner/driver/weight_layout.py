@@ -8,7 +8,7 @@ import torch
 
 from planner.cost.links import link_lookup
 from planner.program.model import Program
-from planner.protocol.commands import Bucket
+from planner.protocol.job_messages import Bucket
 from planner.schedule.reduction import BUCKET_BYTES, plan_reduction
 from planner.spec.plan import Plan
 

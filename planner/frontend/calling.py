@@ -26,7 +26,7 @@ from planner.frontend.tensors.weights import refuse_foreign_tensors
 from planner.frontend.variants import Variant
 from planner.program.batch import Batch, Values
 from planner.program.torch_internals import derived_attributes, unhandled
-from planner.protocol.commands import CommitGradients
+from planner.protocol.job_messages import CommitGradients
 from planner.schedule.actions import Mode
 
 _REPEATABLE_ELEMENTS = 2**18

@@ -115,7 +115,7 @@ class Planner:
         assert plan is not None
         if self._fits_plan is not plan or len(self._fits) > _MAX_FITS:
             self._fits, self._fits_plan = {}, plan
-        known = variant.number, tuple(symbols.values()), mode, accumulating, size
+        known = variant.number, tuple(symbols.values()), mode, unwanted, accumulating, size
         if known not in self._fits:
             way = fit(plan, variant, symbols, mode, unwanted, accumulating=accumulating, only_size=size)
             self._fits[known] = way

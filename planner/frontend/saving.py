@@ -22,7 +22,7 @@ from planner.frontend.optimizers.saved import SavedOptimizer, saved_optimizers
 from planner.frontend.randomness import random_state, set_random_state
 from planner.program.nested import outline
 from planner.program.torch_internals import own_tensors, unsaved_buffers
-from planner.protocol.commands import Entry, ForgetWeights
+from planner.protocol.job_messages import ForgetWeights, WeightParts
 
 _COPIES_AT_HOME = 4
 """Weights, gradients and the optimizer's two moments."""
@@ -44,11 +44,11 @@ def names_in_state_dict(model: nn.Module) -> dict[str, tuple[str, ...]]:
     return {key: tuple(every.get(id(tensor), ())) for key, tensor in weights_of(model).items()}
 
 
-def _entry_of(tensor: torch.Tensor) -> Entry:
+def _entry_of(tensor: torch.Tensor) -> WeightParts:
     return {"weight": tensor.detach(), "grad": None if tensor.grad is None else tensor.grad.to_dense(), "state": {}}
 
 
-def _fill(tensor: torch.Tensor, entry: Entry) -> None:
+def _fill(tensor: torch.Tensor, entry: WeightParts) -> None:
     with torch.no_grad():
         tensor.copy_(entry["weight"])
     if isinstance(tensor, nn.Parameter):
@@ -75,6 +75,8 @@ class Saver:
         """Write a checkpoint for the user."""
         self.release_replaced()
         self._write(folder, extra, strict=True)
+        if self._adopted.missed_checkpoint and not any(self._adopted):
+            self._job.tell("No optimizer has taken the loaded checkpoint's state, so this one has the weights alone.")
 
     def _write(self, folder: Path, extra: dict[str, Any], *, strict: bool) -> None:
         """Unless it is `strict`, an optimizer that cannot be stored is only named."""
@@ -143,7 +145,7 @@ class Saver:
             self.snapshot()
             self._driver.keys.difference_update(replaced)
 
-    def _release(self, entries: dict[str, Entry]) -> None:
+    def _release(self, entries: dict[str, WeightParts]) -> None:
         with uninterrupted():
             for _, stepper in self._adopted:
                 for key, entry in entries.items():

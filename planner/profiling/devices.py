@@ -10,8 +10,8 @@ from itertools import zip_longest
 from planner.driver.command_queue import CommandQueue
 from planner.driver.session import Session
 from planner.profiling.cache import alike
-from planner.protocol.commands import MeasureSpeed
-from planner.protocol.messages import WorkerInfo
+from planner.protocol.job_messages import MeasureSpeed
+from planner.protocol.link_messages import WorkerInfo
 from planner.spec.profile import MeasuredDevice
 
 

@@ -20,7 +20,7 @@ from planner.program.nested import map_tensors
 from planner.program.operators import base_name, named_arguments
 from planner.program.settings import current_settings
 from planner.program.sizes import evaluate
-from planner.protocol.commands import TrialLayer
+from planner.protocol.job_messages import TrialLayer
 from planner.spec.profile import Layer, SharedWeight
 
 _GIVEN_BUFFER_BYTES = 4 * 2**20

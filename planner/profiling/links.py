@@ -7,7 +7,7 @@ import itertools
 from planner.driver.session import Session
 from planner.profiling.timing import Progress
 from planner.protocol import probes
-from planner.protocol.messages import AnswerProbe, Echo, ProbePeer
+from planner.protocol.link_messages import AnswerProbe, Echo, ProbePeer
 from planner.spec.profile import MeasuredLink
 
 

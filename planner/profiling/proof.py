@@ -11,8 +11,8 @@ from planner.driver.command_queue import CommandQueue
 from planner.profiling.layers import Layers
 from planner.program.batch import Batch, Values
 from planner.program.compare import first_difference
-from planner.protocol.commands import ProveLayer, TrialLayer
-from planner.protocol.messages import WorkerInfo
+from planner.protocol.job_messages import ProveLayer, TrialLayer
+from planner.protocol.link_messages import WorkerInfo
 from planner.worker.measuring import trial
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from planner.driver.command_queue import CommandQueue
 from planner.profiling.cache import LayerCache
 from planner.profiling.devices import DeviceKind, rounds
-from planner.protocol.commands import AddLayer, TimeLayers, TrialLayer
+from planner.protocol.job_messages import AddLayer, TimeLayers, TrialLayer
 
 Progress = Callable[[str, int, int], None]
 Figures = dict[str, Any]

@@ -18,7 +18,7 @@ from planner.program import tagged
 from planner.program.tagged import torch_name, torch_value
 from planner.spec.files import replacing
 
-Layout = tuple[torch.dtype, list[int]]
+TensorType = tuple[torch.dtype, list[int]]
 
 _CODES = {
     "float64": "F64",
@@ -59,7 +59,7 @@ def digest(tensor: torch.Tensor) -> str:
 class TensorWriter:
     """Writes a safetensors file whose tensors come one at a time, in any order. The library wants them all at once."""
 
-    def __init__(self, path: Path, layouts: Mapping[str, Layout], metadata: Mapping[str, str]) -> None:
+    def __init__(self, path: Path, layouts: Mapping[str, TensorType], metadata: Mapping[str, str]) -> None:
         header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
         self._offsets: dict[str, int] = {}
         offset = 0

@@ -124,10 +124,10 @@ class Interpreter:
         stack.enter_context(autocast(self.device, node.autocast))
         if node.draw is not None and draws is not None:
             seed = _mix(draws.seed, 0 if node.shared_draw else draws.microbatch, node.draw)
-            if self.device.type == "cuda":
-                torch.cuda.default_generators[self.device.index or 0].manual_seed(seed)
-            else:
+            if self.device.type in ("cpu", "meta"):
                 torch.default_generator.manual_seed(seed)
+            else:  # A kind of device that has no such generators raises, and does not go unseeded.
+                getattr(torch, self.device.type).default_generators[self.device.index or 0].manual_seed(seed)
         return stack
 
 

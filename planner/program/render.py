@@ -26,6 +26,8 @@ def _argument(argument: Any) -> str:
     [(kind, value)] = argument.items()
     if kind == "ref":
         return _variable(value)
+    if kind == "int":
+        return str(int(value, 16))
     if kind in ("float", "complex"):
         return f"{kind}({value!a})"
     return "device" if kind == "device" else f"torch.{value}"

@@ -62,7 +62,7 @@ def encode(value: Any, writers: Writers, depth: int = 0) -> Any:
     if type(value) in _PLAIN or isinstance(value, str):
         return value
     if isinstance(value, int):  # Python refuses to convert very long integers to and from decimal.
-        return int(value) if abs(value) < 2**63 else {"int": hex(value)}
+        return int(value) if -(2**63) <= value < 2**63 else {"int": hex(value)}
     if isinstance(value, float):
         return value if math.isfinite(value) else {"float": repr(float(value))}
     if depth >= MAX_DEPTH:
@@ -85,13 +85,14 @@ def decode(data: Any, readers: Readers, depth: int = 0) -> Any:
     """Make the value that `encode` was given. Raises ValueError if the data is malformed."""
     if type(data) in _ATOMS:
         return data
-    if depth > 3 * MAX_DEPTH:  # A dict takes three levels.
+    if depth > MAX_DEPTH:
         raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
     if isinstance(data, (list, tuple)):
         return [item if type(item) in _ATOMS else decode(item, readers, depth + 1) for item in data]
     if isinstance(data, dict) and len(data) == 1:
         [(tag, content)] = data.items()
         reader = readers.get(tag) or _READERS.get(tag)
-        if reader and type(content := decode(content, readers, depth + 1)) is reader[0]:
+        # The content is on its value's own level, and a dict's pairs are on none.
+        if reader and type(content := decode(content, readers, depth - (tag == "dict"))) is reader[0]:
             return reader[1](content)
     raise ValueError("it holds a value of no known type")

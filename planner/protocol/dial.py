@@ -12,7 +12,7 @@ from planner.protocol import transport
 from planner.protocol.credentials import SERVER_NAME, Credentials
 from planner.protocol.errors import LinkDown, LostError, WireError
 from planner.protocol.link import Link
-from planner.protocol.messages import Busy, Hello, Refused, Welcome, WorkerInfo
+from planner.protocol.link_messages import Busy, Hello, Refused, Welcome, WorkerInfo
 from planner.protocol.timeouts import Timeouts
 
 WELCOME_S = 120.0

@@ -18,7 +18,7 @@ from typing import Any
 
 from planner.protocol import wire
 from planner.protocol.errors import LinkDown, WireError
-from planner.protocol.messages import Fatal
+from planner.protocol.link_messages import Fatal
 from planner.protocol.timeouts import Stall, Timeouts, start_thread
 
 logger = logging.getLogger(__name__)

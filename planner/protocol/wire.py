@@ -1,6 +1,6 @@
 """Values as bytes, with nothing in them that can run.
 
-    message = prefix (magic, size of the tree, size of the data) | tree | data
+    message = prefix (magic with the version, size of the tree, size of the data) | tree | data
 
 The tree is tagged JSON. The data is the memory of each tensor and byte string, in the order of the tree.
 """
@@ -19,7 +19,7 @@ import torch
 from planner.errors import ConfigError
 from planner.program import tagged
 from planner.protocol.errors import WireError
-from planner.protocol.messages import Message
+from planner.protocol.link_messages import PROTOCOL_VERSION, Message
 from planner.spec.files import Record
 from planner.spec.units import format_bytes
 
@@ -28,7 +28,7 @@ MAX_TENSOR_BYTES = 32 * 2**30
 MAX_MESSAGE_BYTES = 128 * 2**30
 MAX_DIMENSIONS = 64
 
-_MAGIC = b"PLW2"
+_MAGIC = b"PLW" + bytes([ord("0") + PROTOCOL_VERSION])
 _PREFIX = struct.Struct("<4sIQ")
 _MAX_INT = 2**63
 _DTYPE_NAMES = (
@@ -221,6 +221,8 @@ def _read(fill: Callable[[memoryview], None], size: int) -> bytearray:
 def decode(fill: Callable[[memoryview], None]) -> Any:
     """Read one message. `fill` writes the next bytes into all of a buffer, or raises."""
     magic, tree_bytes, data_bytes = _PREFIX.unpack(_read(fill, _PREFIX.size))
+    if magic != _MAGIC and magic[:3] == _MAGIC[:3]:
+        raise WireError("The other end speaks another protocol. Install the same version of planner on both machines.")
     if magic != _MAGIC:
         raise _malformed("it does not start as one should")
     _check_size("The structure of a message", tree_bytes, MAX_TREE_BYTES)

@@ -19,7 +19,7 @@ from planner.program import optimizers
 from planner.program.batch import Batch, Ends
 from planner.program.files import TensorFiles, from_json, save_tensors
 from planner.program.model import Program, Stage
-from planner.protocol.commands import EditGradients, StepOptimizer
+from planner.protocol.job_messages import EditGradients, StepOptimizer
 from planner.spec.cluster import Cluster
 from planner.spec.files import Document
 from planner.spec.plan import Plan

@@ -24,6 +24,7 @@ def _several(value: object) -> object:
 
 Count = Annotated[int, Field(gt=0), BeforeValidator(no_flag)]
 Objective = Literal["step", "bottleneck"]
+ScheduleName = Literal["1f1b", "gpipe"]
 Backend = Literal["ortools", "cbc", "gurobi", "cplex", "pulp"]
 
 _WANTED = {
@@ -49,7 +50,7 @@ class Options(Record):
     stages: Count | None = None
     """Exactly this many."""
     microbatch_size: Count | None = None
-    schedule: Literal["1f1b", "gpipe"] | None = None
+    schedule: ScheduleName | None = None
     max_replicas: Count | None = None
     use_all_devices: bool = False
     objective: Objective = "step"

@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from planner.spec.cluster import Cluster
 from planner.spec.compression import Compression
 from planner.spec.files import Document, Record
-from planner.spec.options import Objective, Options
+from planner.spec.options import Objective, Options, ScheduleName
 from planner.spec.profile import Profile
 
 BaselineName = Literal["single device", "data parallel", "even split", "split by memory"]
@@ -124,7 +124,7 @@ class Plan(Document):
     format: Literal["planner-plan"] = "planner-plan"
     version: Literal[1] = 1
     microbatch_size: PositiveInt
-    schedule: Literal["1f1b", "gpipe"]
+    schedule: ScheduleName
     stages: tuple[PlannedStage, ...]
     predicted: Predicted
     solver: SolverResult

@@ -20,12 +20,13 @@ from typing import Any
 
 import torch
 
-from planner.errors import WorkerError
-from planner.protocol import machine, messages, probes, wire
+from planner.errors import PlannerError, WorkerError
+from planner.protocol import link_messages as messages
+from planner.protocol import machine, probes, wire
 from planner.protocol.dial import dial
 from planner.protocol.errors import Aborted, LinkDown, WireError
 from planner.protocol.link import Link
-from planner.protocol.messages import Hello, Message, WorkerInfo
+from planner.protocol.link_messages import Hello, Message, WorkerInfo
 from planner.protocol.process import WorkerSettings
 from planner.protocol.timeouts import Stall, in_thread, start_thread
 from planner.worker import groups
@@ -71,6 +72,8 @@ class Connection:
             self._introductions = Introductions(self.device.torch, self.link.timeouts.silence_s)
             self.link.send(messages.Welcome(self._info()))
         except Exception as error:
+            if not isinstance(error, PlannerError):
+                logger.exception("The job could not be set up.")
             self.link.finish(messages.Refused(str(error)))
             self.end(f"it was refused ({error})")
             return

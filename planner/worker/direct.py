@@ -19,7 +19,7 @@ import torch
 from planner.program.nested import map_tensors
 from planner.protocol import wire
 from planner.protocol.link import Link
-from planner.protocol.messages import DirectMail, Mail
+from planner.protocol.link_messages import DirectMail, Mail
 from planner.protocol.timeouts import in_thread, start_thread
 from planner.worker import groups
 

@@ -7,8 +7,8 @@ import torch
 from planner.program.batch import Values
 from planner.program.interpret import Draws, failed_node
 from planner.program.weight_gradients import WeightGradients
-from planner.protocol.commands import DeviceProgram, Neighbour
-from planner.protocol.messages import CutTag
+from planner.protocol.job_messages import DeviceProgram, Neighbour
+from planner.protocol.link_messages import CutTag
 from planner.schedule.actions import Action, Kind
 from planner.worker import compression
 from planner.worker.context import JobContext

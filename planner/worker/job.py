@@ -1,4 +1,4 @@
-"""A worker's side of one job: it carries out the commands of `protocol/commands.py`."""
+"""A worker's side of one job: it carries out the commands of `protocol/job_messages.py`."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from planner.errors import ConfigError
 from planner.program.nested import outline
 from planner.program.optimizers import Changes
 from planner.program.settings import apply_settings, current_settings
-from planner.protocol import commands
-from planner.protocol.messages import CutTag, Message
+from planner.protocol import job_messages as messages
+from planner.protocol.link_messages import CutTag, Message
 from planner.worker.context import JobContext
 from planner.worker.executor import Execution
 from planner.worker.measuring import stopwatch, trial
@@ -42,7 +42,7 @@ class Job:
         torch.optim.SGD([torch.zeros(1)], lr=1).step()  # The first step imports torch's compiler.
         return Meter(self._context.device)
 
-    def handle(self, request: commands.CommandList) -> list[Any]:
+    def handle(self, request: messages.CommandList) -> list[Any]:
         """Carry out the commands that have not run before, and return their results."""
         answers: list[Any] = []
         for serial, command in request.commands:
@@ -55,49 +55,49 @@ class Job:
     def _carry_out(self, command: Message) -> Any:
         store, device, may_import = self._store, self._context.device, self._context.may_import
         match command:
-            case commands.Act(train, action, values):
+            case messages.Act(train, action, values):
                 self._executions[train].act(action, values)
-            case commands.DeviceProgram():
+            case messages.DeviceProgram():
                 self._begin(command)
-            case commands.TakeResults(train):
+            case messages.TakeResults(train):
                 return self._executions[train].take_results()
-            case commands.FinishBackward():
+            case messages.FinishBackward():
                 return self._executions.pop(True).finish_backward()
-            case commands.RestoreBuffers(train):
+            case messages.RestoreBuffers(train):
                 if train in self._executions:
                     self._executions[train].restore_buffers()
-            case commands.CommitGradients(scale, keys):
+            case messages.CommitGradients(scale, keys):
                 store.commit(scale, keys)
-            case commands.EditGradients(operator, arguments, keys):
+            case messages.EditGradients(operator, arguments, keys):
                 store.edit_grads(operator, arguments, keys)
-            case commands.MeasureNorms(order, keys):
+            case messages.MeasureNorms(order, keys):
                 return store.norms(order, keys)
-            case commands.StepOptimizer(optimizer):
+            case messages.StepOptimizer(optimizer):
                 self._step(optimizer)
-            case commands.TakeReport():
+            case messages.TakeReport():
                 return self._report()
-            case commands.LoadStage(program, stage, constants, autocast):
+            case messages.LoadStage(program, stage, constants, autocast):
                 self._stages[program] = LoadedStage(stage, constants, autocast, device.torch, may_import)
                 self._meter.take()
-            case commands.UnloadStage(program):
+            case messages.UnloadStage(program):
                 self._stages.pop(program, None)
-            case commands.LoadCachedWeights(digests):
+            case messages.LoadCachedWeights(digests):
                 return [key for key, digest in digests.items() if not self._load_cached(key, digest)]
-            case commands.WriteWeights(entries, digests):
+            case messages.WriteWeights(entries, digests):
                 store.write(entries)
                 for key, digest in digests.items():
                     self._cache.put(digest, entries[key]["weight"])
-            case commands.ReadWeights(keys, parts):
+            case messages.ReadWeights(keys, parts):
                 return outline(store.read(keys, parts)) if command.outline else store.read(keys, parts)
-            case commands.ForgetWeights(keys):
+            case messages.ForgetWeights(keys):
                 store.forget(keys)
-            case commands.MeasureSpeed():
+            case messages.MeasureSpeed():
                 return stopwatch.speed(device)
-            case commands.AddLayer():
+            case messages.AddLayer():
                 return self._timer.add(command)
-            case commands.TimeLayers():
+            case messages.TimeLayers():
                 return self._timer.time()
-            case commands.ProveLayer(layer):
+            case messages.ProveLayer(layer):
                 return trial.sketch(layer, device.torch, may_import)
             case _:
                 raise ConfigError(f"A job cannot carry out a {type(command).__name__}. Use one release everywhere.")
@@ -108,7 +108,7 @@ class Job:
             self._store.write({key: {"weight": weight}})
         return weight is not None
 
-    def _begin(self, program: commands.DeviceProgram) -> None:
+    def _begin(self, program: messages.DeviceProgram) -> None:
         apply_settings(program.call.torch_settings)
         if earlier := self._executions.pop(program.train, None):
             earlier.cancel()
@@ -125,10 +125,10 @@ class Job:
         with self._meter.timing("optimizer"):
             self._changes = self._store.step(description, self._context.may_import)
 
-    def _report(self) -> commands.WorkerReport:
+    def _report(self) -> messages.WorkerReport:
         (events, memory_bytes), mail = self._meter.take(), self._context.peers.take_transfers()
         crossed = [(sender, tag.microbatch, sent, came) for sender, tag, sent, came in mail if isinstance(tag, CutTag)]
-        return commands.WorkerReport(events, crossed, memory_bytes, self._changes)
+        return messages.WorkerReport(events, crossed, memory_bytes, self._changes)
 
     def _end_executions(self) -> None:
         while self._executions:

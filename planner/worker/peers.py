@@ -13,7 +13,7 @@ from planner.errors import WorkerError
 from planner.protocol import probes
 from planner.protocol.errors import Aborted, WireError
 from planner.protocol.link import Link
-from planner.protocol.messages import DirectMail, Fatal, Mail, ProbeTag
+from planner.protocol.link_messages import DirectMail, Fatal, Mail, ProbeTag
 from planner.worker.direct import Direct
 
 MAX_TRANSFERS = 100_000

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from planner.program.weight_gradients import WeightGradients
-from planner.protocol.commands import Bucket, DeviceProgram
-from planner.protocol.messages import SumTag
+from planner.protocol.job_messages import Bucket, DeviceProgram
+from planner.protocol.link_messages import SumTag
 from planner.worker.peers import Peers
 
 

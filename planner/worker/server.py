@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from planner.errors import ConfigError
 from planner.protocol.errors import LinkDown, WireError
 from planner.protocol.link import Link
-from planner.protocol.messages import JOB_MODULE, PROTOCOL_VERSION, Busy, Hello, Refused, Welcome
+from planner.protocol.link_messages import JOB_MODULE, Busy, Hello, Refused, Welcome
 from planner.protocol.process import WorkerSettings
 from planner.protocol.timeouts import Stall, Timeouts, start_thread
 from planner.protocol.transport import Frames, HangUp
@@ -89,11 +89,6 @@ class Server:
     def _check(self, hello: Any) -> Hello:
         if not isinstance(hello, Hello):
             raise WireError("The greeting is malformed. Install the same version of planner everywhere.")
-        if hello.protocol != PROTOCOL_VERSION:
-            raise ConfigError(
-                f"it speaks protocol {PROTOCOL_VERSION}, and the caller {hello.protocol}. "
-                "Install the same version of planner on both machines."
-            )
         if hello.job_module != JOB_MODULE and not is_allowed(hello.job_module, self._settings.allowed_imports):
             raise ConfigError(f"it may not import {hello.job_module}. Start it with --allow-import to permit that.")
         return hello

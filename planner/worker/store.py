@@ -14,7 +14,7 @@ import torch
 from planner.errors import ConfigError
 from planner.program import optimizers
 from planner.program.operators import MayImport
-from planner.protocol.commands import GRADIENT_EDITS, Entry
+from planner.protocol.job_messages import GRADIENT_EDITS, WeightParts
 from planner.worker.devices import Device
 
 
@@ -31,7 +31,7 @@ class Store:
         self.grads: dict[str, torch.Tensor] = {}
         self.states: dict[str, dict[str, Any]] = {}
 
-    def write(self, entries: Mapping[str, Entry]) -> None:
+    def write(self, entries: Mapping[str, WeightParts]) -> None:
         """Set the parts that each entry gives. A gradient of None is removed."""
         for key, entry in entries.items():
             if "weight" in entry and key in self.weights:
@@ -46,7 +46,7 @@ class Store:
                 # torch keeps the count of steps on the CPU, so that reading it needs no synchronisation.
                 self.states[key] = {name: v if name == "step" else self._put(v) for name, v in entry["state"].items()}
 
-    def read(self, keys: Iterable[str], parts: Sequence[str]) -> dict[str, Entry]:
+    def read(self, keys: Iterable[str], parts: Sequence[str]) -> dict[str, WeightParts]:
         """The named parts of each weight's entry."""
         entries = {}
         for key in keys:

@@ -14,8 +14,8 @@ from planner import PlannerWarning, WorkerError
 from planner.cost.simulate import rescore
 from planner.driver import journal
 from planner.driver.replanning import hopeless
-from planner.protocol.commands import CommitGradients, StepOptimizer, WriteWeights
 from planner.protocol.errors import LostError
+from planner.protocol.job_messages import CommitGradients, StepOptimizer, WriteWeights
 from tests.support import chaos, extras, tiny
 from tests.support.parity import adamw, assert_same, grads, hand_plan, sgd
 from tests.support.plans import plan_memory

@@ -6,7 +6,7 @@ import planner
 from planner import PlannerWarning, WorkerError
 from planner.driver.command_queue import CommandQueue
 from planner.profiling import cache, devices, proof
-from planner.protocol.commands import AddLayer, MeasureSpeed
+from planner.protocol.job_messages import AddLayer, MeasureSpeed
 from tests.support import extras, tiny
 from tests.support.parity import adamw, assert_same, compare, hand_plan, sgd
 from tests.support.tiny import Custom, numbers

@@ -11,8 +11,8 @@ from planner.capture.capture import capture
 from planner.capture.export import call_of
 from planner.program.graph import MAX_NODES, Node
 from planner.program.operators import resolve
-from planner.protocol.commands import LoadStage
 from planner.protocol.errors import WireError
+from planner.protocol.job_messages import LoadStage
 from planner.worker.stage import LoadedStage
 from tests.support import tiny
 from tests.support.wire_bytes import dumps, loads

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from planner.protocol.messages import Message
+from planner.protocol.link_messages import Message
 
 MODULE = __name__
 

@@ -15,7 +15,7 @@ from planner.protocol.credentials import SERVER_NAME, Credentials
 from planner.protocol.dial import dial
 from planner.protocol.errors import LinkDown, LostError
 from planner.protocol.link import BEAT, DATA
-from planner.protocol.messages import Fatal, Hello, Refused, Request, Welcome
+from planner.protocol.link_messages import Fatal, Hello, Refused, Request, Welcome
 from planner.protocol.transport import grpc
 from tests.support.toy_job import Toy
 from tests.support.wire_bytes import dumps, loads
@@ -93,7 +93,6 @@ def test_malformed_messages_get_an_error_and_the_worker_lives_on(workers, key, c
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"protocol": 1}, "speaks protocol 3, and the caller 1"),
         ({"job_module": "os"}, "may not import os"),
         ({"device": "cuda:99"}, "There is no cuda:99"),
         ({"role": "peer"}, "is not w0 of this job"),
@@ -103,6 +102,11 @@ def test_a_greeting_that_cannot_be_served_is_told_why(workers, key, fields, word
     hello = Hello(**{"role": "driver", "name": "w0", **fields})
     with pytest.raises(WorkerError, match=words):
         dial(("127.0.0.1", workers[0].port), Credentials.load(key), hello, 10)
+
+
+def test_a_caller_of_another_release_is_told_so(workers, key):
+    [answer] = answers(channel_to(workers[0], Credentials.load(key)), [DATA + b"PLW1" + VISIT[5:]])
+    assert isinstance(answer, Refused) and "another protocol. Install the same version" in answer.reason
 
 
 def test_one_worker_under_two_names_is_refused(open_session, cluster, workers):

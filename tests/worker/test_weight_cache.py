@@ -3,7 +3,7 @@ import torch
 import planner
 from planner.driver.command_queue import CommandQueue
 from planner.program.files import digest
-from planner.protocol.commands import WriteWeights
+from planner.protocol.job_messages import WriteWeights
 from planner.worker.weight_cache import WeightCache
 from tests.support.parity import assert_same
 

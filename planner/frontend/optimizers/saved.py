@@ -15,7 +15,7 @@ from planner.frontend.optimizers.state import put_state
 from planner.frontend.optimizers.stepping import parameters_of
 from planner.program import optimizers
 from planner.program.nested import map_tensors
-from planner.protocol.commands import Entry
+from planner.protocol.job_messages import WeightParts
 
 
 def _layout(optimizer: Optimizer, keys: Mapping[int, str]) -> list[list[str | None]]:
@@ -37,7 +37,7 @@ class SavedOptimizer:
     name: str
     groups: list[list[str | None]]
     """The key of each parameter, or None for one outside the model."""
-    outside: dict[int, Entry]
+    outside: dict[int, WeightParts]
     """Those, by their place among all of the optimizer's parameters."""
     state_dict: dict[str, Any] | None
     """None if it could not be stored."""
@@ -52,7 +52,7 @@ class SavedOptimizer:
         optimizer: Optimizer,
         keys: Mapping[int, str],
         remote: Collection[str],
-        entry_of: Callable[[torch.Tensor], Entry],
+        entry_of: Callable[[torch.Tensor], WeightParts],
         *,
         strict: bool,
     ) -> SavedOptimizer:
@@ -76,7 +76,7 @@ class SavedOptimizer:
         """The part that goes into a checkpoint's metadata."""
         return {"name": self.name, "groups": self.groups, "custom": self.custom, "remote": list(self.remote)}
 
-    def entries(self, number: int) -> dict[str, Entry]:
+    def entries(self, number: int) -> dict[str, WeightParts]:
         """The part that goes among a checkpoint's tensors, as its optimizer `number`."""
         outside = {f"outside:{number}:{place}": entry for place, entry in self.outside.items()}
         return {f"optimizer:{number}": {"state_dict": self.state_dict}, **outside}
@@ -88,7 +88,7 @@ class SavedOptimizer:
             parameters[place].shape == entry["weight"].shape for place, entry in self.outside.items()
         )
 
-    def restore(self, optimizer: Optimizer, fill: Callable[[torch.Tensor, Entry], None]) -> None:
+    def restore(self, optimizer: Optimizer, fill: Callable[[torch.Tensor, WeightParts], None]) -> None:
         """Put all of it into an optimizer that it fits."""
         assert self.state_dict is not None
         parameters, separable = parameters_of(optimizer), optimizers.is_separable(type(optimizer))

@@ -25,7 +25,7 @@ from planner.program import optimizers
 from planner.program.nested import map_tensors
 from planner.program.optimizers import Changes, Description, StepOn
 from planner.program.torch_internals import step_hooks
-from planner.protocol.commands import StepOptimizer
+from planner.protocol.job_messages import StepOptimizer
 from planner.spec.units import format_bytes
 
 

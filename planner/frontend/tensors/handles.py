@@ -19,7 +19,7 @@ from planner.frontend.tensors.copies import Copies, Slot
 from planner.program.files import tensor_bytes
 from planner.program.nested import map_tensors
 from planner.program.torch_internals import unhandled
-from planner.protocol.commands import GRADIENT_EDITS
+from planner.protocol.job_messages import GRADIENT_EDITS
 
 TARGET = "_planner_target"
 
@@ -242,7 +242,7 @@ def _on_workers(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     except TypeError:
         return NotImplemented
     # What a worker would raise only later, and halfway through the gradients, is raised here.
-    getattr(torch.empty(0, dtype=tensors[0].dtype), _EDITS[name])(*arguments)
+    GRADIENT_EDITS[_EDITS[name]](torch.empty(0, dtype=tensors[0].dtype), *arguments)
     for target in targets:
         target.owner.edit_grad(_EDITS[name], arguments, target.slot.key)
     return args[0]

@@ -18,7 +18,7 @@ from planner.frontend.tensors.aliases import aliased, overlaps
 from planner.frontend.tensors.copies import Copies, Slot
 from planner.frontend.tensors.handles import Handle, Target, make_handle, make_ordinary, placeholder, target_of
 from planner.program.torch_internals import has_gradient_hooks, in_graph, unhandled
-from planner.protocol.commands import Entry
+from planner.protocol.job_messages import GRADIENT_EDITS, WeightParts
 
 _DATA: Any = torch.Tensor.data
 _GRAD: Any = torch.Tensor.grad
@@ -90,7 +90,7 @@ class Weights:
         make_ordinary(self.tensors[key], weight, self._classes[key])
         self.tensors[key].grad = grad
 
-    def release(self, key: str, entry: Entry) -> None:
+    def release(self, key: str, entry: WeightParts) -> None:
         """Make a tensor ordinary for good. `entry` has its values, unless it is on the driver already."""
         tensor, values = self.tensors[key], []
         for part in ("weight", "grad"):
@@ -211,7 +211,7 @@ class Weights:
         return values
 
     def _write(self, values: Mapping[Slot, torch.Tensor]) -> None:
-        entries: dict[str, Entry] = defaultdict(dict)
+        entries: dict[str, WeightParts] = defaultdict(dict)
         self._norms.clear()
         for (key, part), value in values.items():
             entries[key][part] = value
@@ -296,7 +296,7 @@ class Weights:
         self._collect_driver_grads([key])
         self._norms.clear()
         if (slot := Slot(key, "grad")) in self.copies:
-            self.copies.update(slot, getattr(self.copies.fetch([slot])[slot], edit)(*arguments))
+            self.copies.update(slot, GRADIENT_EDITS[edit](self.copies.fetch([slot])[slot], *arguments))
         else:
             self._driver.edit(edit, arguments, key)
 

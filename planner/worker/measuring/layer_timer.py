@@ -19,7 +19,7 @@ from planner.errors import ConfigError
 from planner.program import optimizers
 from planner.program.settings import apply_settings
 from planner.program.weight_gradients import WeightGradients
-from planner.protocol.commands import AddLayer
+from planner.protocol.job_messages import AddLayer
 from planner.worker.context import JobContext
 from planner.worker.devices import Device
 from planner.worker.measuring.footprint import layer_bytes, storages
@@ -33,7 +33,7 @@ _MOST_TURNS = 30
 
 
 @dataclass
-class _Entry:
+class _Timed:
     trial: Trial
     figures: Figures
     laps: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
@@ -44,7 +44,7 @@ class LayerTimer:
 
     def __init__(self, context: JobContext) -> None:
         self._context = context
-        self._entries: dict[int, dict[str, _Entry]] = defaultdict(dict)
+        self._entries: dict[int, dict[str, _Timed]] = defaultdict(dict)
         """By micro-batch size and key."""
         self._weights: dict[Any, torch.Tensor] = {}
 
@@ -61,20 +61,20 @@ class LayerTimer:
             figures: Figures = layer_bytes(trial, context.device)
             if request.optimizer and any(weight.grad is not None for weight in trial.weights.values()):
                 figures |= _optimizer(trial, request.optimizer, context)
-            self._entries[request.microbatch_size][request.key] = _Entry(trial, figures)
+            self._entries[request.microbatch_size][request.key] = _Timed(trial, figures)
 
-        return _why_unfit(prepare)
+        return _why_unfit(prepare, context.device)
 
     def time(self) -> dict[str, Figures]:
         """Time and drop every layer that was added, and return their figures."""
         groups, self._entries, self._weights = list(self._entries.values()), defaultdict(dict), {}
         found: dict[str, Figures] = {}
         idle = Trial(idle_layer(), self._context.device.torch, self._context.may_import)
-        calls = [_Entry(idle, {}) for _ in groups]
+        calls = [_Timed(idle, {}) for _ in groups]
         spent_s, turns, watch = [0.0] * len(groups), [0] * len(groups), Stopwatch(self._context.device)
         while waiting := [i for i, n in enumerate(turns) if not n or (n < _MOST_TURNS and sum(spent_s) < _MOST_S)]:
             at, began_s = min(waiting, key=spent_s.__getitem__), time.perf_counter()
-            if reason := _why_unfit(lambda: self._turn([*groups[at].values(), calls[at]])):  # noqa: B023
+            if reason := _why_unfit(lambda: self._turn([*groups[at].values(), calls[at]]), self._context.device):  # noqa: B023
                 found |= {key: {"unfit": reason} for key in groups[at]}
                 groups[at] = {}
             spent_s[at] += time.perf_counter() - began_s
@@ -87,7 +87,7 @@ class LayerTimer:
         self._context.device.empty_cache()
         return found
 
-    def _turn(self, entries: list[_Entry]) -> None:
+    def _turn(self, entries: list[_Timed]) -> None:
         watch, running = Stopwatch(self._context.device), []
         for entry in entries:
             weight_gradients = WeightGradients(entry.trial.loaded.separable, defers=True)
@@ -107,7 +107,7 @@ class LayerTimer:
             entry.laps["weight"].append(watch.lap() if list(weight_gradients.settle_oldest()) else 0.0)
 
 
-def _seconds(entry: _Entry, call: _Entry, stretch: float) -> Figures:
+def _seconds(entry: _Timed, call: _Timed, stretch: float) -> Figures:
     """A layer's times. A stage is called once for all its layers, so that time is given apart."""
     own, idle = ({phase: typical(laps) * stretch for phase, laps in each.laps.items()} for each in (entry, call))
     forward_s, backward_s = (max(own[phase] - idle[phase], own[phase] / 10) for phase in ("forward", "backward"))
@@ -119,13 +119,13 @@ def _seconds(entry: _Entry, call: _Entry, stretch: float) -> Figures:
     }
 
 
-def _why_unfit(attempt: Callable[[], None]) -> str | None:
+def _why_unfit(attempt: Callable[[], None], device: Device) -> str | None:
     try:
         attempt()
     except (ConfigError, NotImplementedError) as error:
         return str(error).partition("\n")[0]
     except (RuntimeError, MemoryError) as error:
-        if not Device.is_out_of_memory(error) and "not implemented for" not in str(error):
+        if not device.is_out_of_memory(error) and "not implemented for" not in str(error):
             raise
         return str(error).partition("\n")[0] or "it ran out of memory"
     return None
@@ -139,7 +139,7 @@ def _optimizer(trial: Trial, description: optimizers.Description, context: JobCo
     try:
         optimizers.step(description, weights, states, context.may_import)
     except (RuntimeError, ValueError, KeyError) as error:  # It may suit only some parameters, or need state up front.
-        if Device.is_out_of_memory(error):
+        if context.device.is_out_of_memory(error):
             raise
         return {"optimizer_s": 0.0}
     # A worker sets its optimizer up once for all its layers.

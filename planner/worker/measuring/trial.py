@@ -15,7 +15,7 @@ from planner.program.nested import map_tensors
 from planner.program.operators import MayImport, anything
 from planner.program.settings import apply_settings, current_settings
 from planner.program.weight_gradients import WeightGradients
-from planner.protocol.commands import TrialLayer
+from planner.protocol.job_messages import TrialLayer
 from planner.worker.stage import Activation, LoadedStage
 
 _SKETCH_ELEMENTS = 4096

@@ -26,7 +26,8 @@ def test_optimizer_with_parameter_groups(name, same):
     same(train, optimizer=build)
 
 
-def test_sparse_gradients(cluster):
+@pytest.mark.parametrize("step_on", ["workers", "driver"])
+def test_sparse_gradients(step_on, cluster):
     model = nn.Sequential(nn.Embedding(11, 4, sparse=True), nn.Linear(4, 2)).double()
 
     def loop(model, optimizer):
@@ -35,7 +36,14 @@ def test_sparse_gradients(cluster):
             optimizer.step()
 
     plan = hand_plan(model, (words(0)["ids"],), cluster(), CHAIN[:2])
-    compare(model, loop, cluster(), optimizer=lambda p: torch.optim.SparseAdam([next(p)], lr=0.1), plan=plan)
+    compare(
+        model,
+        loop,
+        cluster(),
+        optimizer=lambda p: torch.optim.SparseAdam([next(p)], lr=0.1),
+        plan=plan,
+        step_on=step_on,
+    )
 
 
 def test_every_scheduler(same):

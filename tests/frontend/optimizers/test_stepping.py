@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import resource
 from functools import partial
 
 import pytest
@@ -13,6 +12,7 @@ import planner
 from planner import ConfigError, WorkerError
 from planner.driver.session import Session
 from tests.support import optimizers, tiny
+from tests.support.loops.operations import no_space
 from tests.support.parity import adamw, assert_same, compare, hand_plan, sgd
 from tests.support.tiny import CHAIN, train, words
 
@@ -108,19 +108,6 @@ def test_muon_beside_a_fused_adamw(cluster, chain_plan):
     assert_same(piped, run(tiny.language(), lambda *_: contextlib.nullcontext()))
 
 
-def test_a_sparse_gradient_reaches_the_driver_sparse(cluster):
-    model = nn.Sequential(nn.Embedding(11, 4, sparse=True), nn.Linear(4, 2)).double()
-
-    def loop(model, optimizer):
-        for seed in range(3):
-            model(words(seed)["ids"]).square().mean().backward()
-            optimizer.step()
-
-    plan = hand_plan(model, (words(0)["ids"],), cluster(), CHAIN[:2])
-    build = lambda parameters: torch.optim.SparseAdam([next(parameters)], lr=0.1)  # noqa: E731
-    compare(model, loop, cluster(), optimizer=build, plan=plan, step_on="driver")
-
-
 @pytest.mark.parametrize("cls", [optimizers.Counting, optimizers.Decaying])
 def test_step_on_workers_brings_back_what_the_step_counts(cls, same):
     def loop(model, optimizer):
@@ -173,23 +160,13 @@ def test_a_step_that_raises_halfway_on_the_driver_leaves_what_pytorch_leaves(sam
     same(loop, optimizer=optimizers.Halfway)
 
 
-@contextlib.contextmanager
-def full_disk():
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (1, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-
-
 @pytest.mark.parametrize("step_on", ["workers", "driver"])
 def test_a_full_disk_loses_nothing(step_on, cluster, chain_plan):
     model, plain = tiny.language(), tiny.language()
     optimizer, reference = adamw(model.parameters()), adamw(plain.parameters())
 
     def twice(action):
-        with full_disk(), pytest.raises(ConfigError, match="Free some space"):
+        with no_space(), pytest.raises(ConfigError, match="Free some space"):
             action()
         return action()
 
@@ -200,7 +177,7 @@ def test_a_full_disk_loses_nothing(step_on, cluster, chain_plan):
     model.embed.weight.grad.mul_(1)
     twice(optimizer.step)
     optimizer.zero_grad()
-    with full_disk():
+    with no_space():
         pipe.close()
     train(plain, reference, [0, 1])
     assert_same((model.state_dict(), optimizer.state_dict()), (plain.state_dict(), reference.state_dict()))

@@ -322,7 +322,7 @@ def refused_step(side, index):
 
 
 @contextlib.contextmanager
-def _no_space():
+def no_space():
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1, limits[1]))
     try:
@@ -350,7 +350,7 @@ def full_disk(side, during, then):
     if side.pipe:
         side.refused = False
         try:
-            with _no_space():
+            with no_space():
                 return attempt()
         except planner.ConfigError:
             side.refused = True

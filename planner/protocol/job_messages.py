@@ -10,12 +10,12 @@ import torch
 from planner.program.graph import Graph
 from planner.program.model import Stage
 from planner.program.optimizers import Changes, Description
-from planner.protocol.messages import Message
+from planner.protocol.link_messages import Message
 from planner.schedule.actions import Action
 from planner.schedule.reduction import Step
 from planner.spec.compression import Compression
 
-Entry = dict[str, Any]
+WeightParts = dict[str, Any]
 """Any of a weight's parts: `weight`, `grad` (a tensor or None) and `state` (the optimizer's dict for it).
 
 A gradient travels dense. The `sparse_indices` of one that is sparse can be read too."""
@@ -103,7 +103,7 @@ class LoadCachedWeights(Message):
 class WriteWeights(Message):
     """Sets parts of weights, and caches those that have a digest."""
 
-    entries: dict[str, Entry]
+    entries: dict[str, WeightParts]
     digests: dict[str, str]
 
 

@@ -1,4 +1,4 @@
-"""What is said on a link: one frozen class for each message. Those that a job acts on are in `commands`."""
+"""What is said on a link: one frozen class for each message. Those that a job acts on are in `job_messages`."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Message:
         try:
             return adapter.validate_python(dict(zip(names, values, strict=True)))
         except ValidationError as error:
-            raise ValueError(f"the `{error.errors()[0]['loc'][0]}` of a {name} is not valid") from None
+            raise ValueError(f"the `{error.errors()[0]['loc'][0]}` in {name} is not valid") from None
 
 
 @functools.cache
@@ -86,7 +86,6 @@ class Hello(Message):
 
     role: Literal["driver", "peer", "visitor"]
     """A visitor only asks whether a job would be accepted."""
-    protocol: int = PROTOCOL_VERSION
     job: str = ""
     name: str = ""
     """Of the device that the caller means to reach."""
