@@ -135,6 +135,7 @@ class Stepper:
                 f"{type(optimizer).__name__} steps on the driver, since {reason}. That is exact, but its state stays "
                 f"here, and each step fetches up to {size} of gradients and sends as much back."
             )
+        self._job.driver.flush_edits()  # If the disk is full, that must show before the step and not after it.
         weights.bring_to_driver(wanted)
         if keys:
             self._job.calls.values_changed()
