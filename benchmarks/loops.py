@@ -3,7 +3,7 @@
 python -m benchmarks.loops [--loops 3000] [--seed 0] [--keep-going] [--planner DIR]
 
 A loop is an action that starts it and three more, each a burst of up to five operations; see `tests.support.loops`.
-Opening a pipeline and capturing cost more than a whole loop, so runs of 1 to 24 loops share a pipeline. Each loop gets
+Opening a pipeline and capturing cost more than a whole loop, so runs of 1 to 70 loops share a pipeline. Each loop gets
 new weights and optimizers, and the output says how many had a new pipeline too. A loop that is drawn again counts once.
 
 The first failure is shrunk, printed, and ends the program. The exit status is 1 if any loop failed.
@@ -11,6 +11,7 @@ The first failure is shrunk, printed, and ends the program. The exit status is 1
 
 import argparse
 import contextlib
+import gc
 import os
 import signal
 import subprocess
@@ -63,6 +64,8 @@ def started(checkout):
         from tests.support.loops.state import Arena
 
         torch.set_num_threads(1)
+        torch.optim.SGD([torch.zeros(1)]).step()  # It imports much, which collections then need not walk.
+        gc.freeze()
         print(f"Testing {Path(planner.__file__).resolve().parent}", flush=True)
         yield Arena(cluster_of(workers), folder)
 
@@ -83,11 +86,12 @@ def explore(arena, options):
             print(line, file=sys.stderr, flush=True)
 
     def note(failure):
+        print(failure, file=sys.stderr, flush=True)
         failures[failure.silent, failure.kind].append(failure)
 
     try:
         on_failure = note if options.keep_going else None
-        search(arena, options.seed, options.loops, tally, on_failure=on_failure, progress=progress)
+        search(arena, options.seed, options.loops, tally, on_failure=on_failure, progress=progress, scale=3)
     except Failure:
         traceback.print_exc()
         return 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import itertools
 from pathlib import Path
 from typing import Any
@@ -74,6 +75,8 @@ class Saver:
     def save(self, folder: Path, extra: dict[str, Any]) -> None:
         """Write a checkpoint for the user."""
         self.release_replaced()
+        if len(list(self._adopted)) > 1:
+            gc.collect()  # An optimizer that the script has dropped must not be saved by chance.
         self._write(folder, extra, strict=True)
         if self._adopted.missed_checkpoint and not any(self._adopted):
             self._job.tell("No optimizer has taken the loaded checkpoint's state, so this one has the weights alone.")

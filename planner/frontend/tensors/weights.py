@@ -46,6 +46,8 @@ class Weights:
         """The handles that keep their memory, since a graph that was built from the ordinary tensor may read it."""
         self._aliases: dict[Slot, weakref.WeakValueDictionary[int, torch.Tensor]]
         self._aliases = defaultdict(weakref.WeakValueDictionary)
+        self._held_grads: weakref.WeakValueDictionary[str, torch.Tensor] = weakref.WeakValueDictionary()
+        """The ordinary tensors that were gradients, or were made so. They stay that while the script holds them."""
         self._buffers: dict[str, torch.Tensor] = {}
         self._norms: dict[float, dict[str, float]] = {}
 
@@ -60,7 +62,8 @@ class Weights:
         for key, tensor in tensors.items():
             if tensor.grad is not None:
                 self.with_grad.add(key)
-                self.copies.share(Slot(key, "grad"), tensor.grad.to_dense())
+                self._held_grads[key] = grad = tensor.grad.to_dense()
+                self.copies.share(Slot(key, "grad"), grad)
             self.tensors[key], self._keys[id(tensor)], self._classes[key] = tensor, key, type(tensor)
             self._placeholders[key] = placeholder(tensor)
             self._make_handle(key)
@@ -85,7 +88,10 @@ class Weights:
     def _make_ordinary(self, key: str, weight: torch.Tensor, grad: torch.Tensor | None) -> None:
         self._detach_aliases(Slot(key, "weight"), weight)
         if grad is not None:
+            held = self._grad_tensor(key)
             self._detach_aliases(Slot(key, "grad"), grad)
+            grad = grad if held is None or grad.is_sparse else held
+        self._held_grads.pop(key, None)
         self._in_graphs.discard(key)
         make_ordinary(self.tensors[key], weight, self._classes[key])
         self.tensors[key].grad = grad
@@ -191,6 +197,12 @@ class Weights:
 
     def _collect_driver_grads(self, keys: Iterable[str]) -> None:
         """Add in the gradients of what was computed on the driver, which autograd has left on the handles."""
+        keys = list(keys)
+        for key in keys if self._held_grads else ():
+            held, slot = self._held_grads.get(key), Slot(key, "grad")
+            if held is not None and not held.is_set_to(self.copies.fetch([slot])[slot]):  # Its `.data` was assigned.
+                self._refuse_conversion(key, held)
+                self.copies.replace(slot, held)
         with unhandled():
             found = {key: grad for key in keys if (grad := _GRAD.__get__(self.tensors[key])) is not None}
         for key, grad in found.items():
@@ -242,7 +254,7 @@ class Weights:
         value = target.share() if target else value
         if self._aliases.get(slot):
             self._detach_aliases(slot, self.fetch([slot])[slot], only_detached=same_tensor)
-        if slot.part == "grad":
+        if slot.part == "grad" and not same_tensor:
             self._replace_grad(slot.key, value)
         else:
             assert value is not None
@@ -251,8 +263,10 @@ class Weights:
     def _replace_grad(self, key: str, value: torch.Tensor | None) -> None:
         with unhandled():
             _GRAD.__set__(self.tensors[key], None)
+        self._held_grads.pop(key, None)
         if value is not None:
-            self.copies.replace(Slot(key, "grad"), value.to_dense())
+            self._held_grads[key] = value = value.to_dense()
+            self.copies.replace(Slot(key, "grad"), value)
             self.with_grad.add(key)
         elif key in self.with_grad:
             self.copies.pop(Slot(key, "grad"))
@@ -289,7 +303,17 @@ class Weights:
     def grad_of(self, key: str) -> torch.Tensor | None:
         """What a parameter's `.grad` gives."""
         self._collect_driver_grads([key])
-        return self.alias(Target(self, Slot(key, "grad"))) if key in self.with_grad else None
+        if key not in self.with_grad:
+            return None
+        held = self._grad_tensor(key)
+        return self.alias(Target(self, Slot(key, "grad"))) if held is None else held
+
+    def _grad_tensor(self, key: str) -> torch.Tensor | None:
+        """The tensor or the handle that is this gradient itself, if the script holds one."""
+        for alias in aliases.values() if (aliases := self._aliases.get(Slot(key, "grad"))) else ():
+            if (target := target_of(alias)) and not target.detached:
+                return alias
+        return self._held_grads.get(key)
 
     def edit_grad(self, edit: str, arguments: tuple[Any, ...], key: str) -> None:
         """Apply an in-place method to a gradient, wherever its true value is."""

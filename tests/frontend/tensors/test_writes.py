@@ -89,6 +89,20 @@ def assigned_tensors_stay_the_same_memory(model, optimizer):
     return total.clone(), train(model, optimizer), vector
 
 
+def a_gradient_stays_one_tensor(model, optimizer):
+    bias = backward(model)[1]
+    held = bias.grad
+    optimizer.step()
+    backward(model, 1)
+    assert bias.grad is held
+    bias.grad.data = bias.grad * 2
+    optimizer.step()
+    backward(model, 2)
+    held.data = held * 3
+    optimizer.step()
+    return held.clone()
+
+
 def other_tensors_take_a_weights_data(model, optimizer):
     train(model, optimizer)
     bias, target = model.blocks[0].bias, nn.Parameter(torch.zeros(8, dtype=torch.float64))
@@ -105,7 +119,7 @@ def other_tensors_take_a_weights_data(model, optimizer):
     [
         *(edits_in_a_row, unseen_by_version_counters, views_taken_with_gradients_on, other_tensors_take_a_weights_data),
         *(references_from_before_the_first_call, a_penalty_from_before_the_first_call),
-        assigned_tensors_stay_the_same_memory,
+        *(assigned_tensors_stay_the_same_memory, a_gradient_stays_one_tensor),
     ],
 )
 def test_loop(loop, step_on, same):

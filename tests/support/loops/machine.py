@@ -138,14 +138,15 @@ STARTS, BURSTS = _starts(), _bursts()
 class Loops(RuleBasedStateMachine):
     """One run. It has one rule, since hypothesis would draw several alike, whatever they cost."""
 
-    def __init__(self, arena, tally, on_failure, enough):
+    def __init__(self, arena, tally, on_failure, enough, scale):
         super().__init__()
+        self.scale = scale
         self.twins, self.tally, self.on_failure, self.enough = Twins(arena, tally), tally, on_failure, enough
         self.loops_left = self.actions_left = 0
 
     @initialize(loops=st.sampled_from(LOOPS_PER_RUN))
     def begin(self, loops):
-        self.loops_left = loops
+        self.loops_left = 1 + (loops - 1) * self.scale
 
     @rule(data=st.data())
     def act(self, data):
@@ -185,14 +186,14 @@ class Loops(RuleBasedStateMachine):
         self.tally.loops.add(text)
 
 
-def search(arena, seed, loops, tally, *, shrink=True, on_failure=None, progress=lambda: None):
+def search(arena, seed, loops, tally, *, shrink=True, on_failure=None, progress=lambda: None, scale=1):
     """Draw loops from `seed` until `tally` has `loops` of them. `progress()` is called between loops.
 
-    A `Failure` is raised, unless `on_failure` is there to take it.
+    A `Failure` is raised, unless `on_failure` is there to take it. `scale` makes the runs longer.
     """
     settings = hypothesis.settings(
         max_examples=RUNS_PER_SEED,
-        stateful_step_count=1 + max(LOOPS_PER_RUN) * ACTIONS_PER_LOOP,
+        stateful_step_count=1 + scale * max(LOOPS_PER_RUN) * ACTIONS_PER_LOOP,
         phases=[hypothesis.Phase.generate, *([hypothesis.Phase.shrink] if shrink else [])],
         database=None,
         deadline=None,
@@ -206,5 +207,5 @@ def search(arena, seed, loops, tally, *, shrink=True, on_failure=None, progress=
         return len(tally.loops) >= loops
 
     for index in itertools.takewhile(lambda _: not enough(), itertools.count()):
-        machine = hypothesis.seed(f"{seed}/{index}")(lambda: Loops(arena, tally, on_failure, enough))
+        machine = hypothesis.seed(f"{seed}/{index}")(lambda: Loops(arena, tally, on_failure, enough, scale))
         run_state_machine_as_test(machine, settings=settings)

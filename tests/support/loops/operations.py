@@ -47,6 +47,7 @@ def parallelize(side, layout, schedule, passed, step_on):
         step_on = None
     given = {"first": side.optimizers[:1], "list": list(side.optimizers), "none": []}[passed]
     side.parallel, side.step_on, side.known = True, step_on, type(side.known)(given)
+    side.given = given
     side.losses.clear()
     side.saved.pop("pipe", None)
     side.model.counts = all(len(group) == 1 for group in LAYOUTS[layout])  # Replicas may not write to a buffer.
@@ -248,6 +249,13 @@ def update_by_hand(side, form):
 # Saving and loading
 
 
+def _in_a_checkpoint(side):
+    """The model's parameters, and the one outside it if an optimizer that the pipeline knows has that."""
+    known = [*side.given, *(own for own in side.optimizers if own in side.known)]
+    trained = {id(p) for optimizer in known for group in optimizer.param_groups for p in group["params"]}
+    return [*side.parameters(), *(p for p in side.outside.parameters() if id(p) in trained)]
+
+
 @operation(8, ["pipe", "state_dict"])
 def save(side, how):
     if how == "pipe" and side.pipe:
@@ -255,8 +263,8 @@ def save(side, how):
         side.pipe.save(side.saved[how])
         return
     states = [own.state_dict() if how != "pipe" or own in side.known else None for own in side.optimizers]
-    grads = [None if p.grad is None else p.grad.clone() for p in side.parameters()] if how == "pipe" else None
-    side.saved[how] = copy.deepcopy((side.model.state_dict(), states, grads))
+    values = [(p.detach(), p.grad) for p in _in_a_checkpoint(side)] if how == "pipe" else []
+    side.saved[how] = copy.deepcopy((side.model.state_dict(), states, values))
 
 
 @operation(10, ["pipe", "state_dict"])
@@ -274,12 +282,13 @@ def load(side, how):
         if side.pipe:
             side.pipe.load(side.saved[how])
             return None
-    weights, states, grads = copy.deepcopy(side.saved[how])
+    weights, states, values = copy.deepcopy(side.saved[how])
     side.model.load_state_dict(weights)
     for optimizer, state in zip(side.optimizers, states, strict=True):
         if state is not None:
             optimizer.load_state_dict(state)
-    for p, grad in zip(side.parameters(), grads or (), strict=False):
+    for p, (weight, grad) in zip(_in_a_checkpoint(side), values, strict=False):
+        p.detach().copy_(weight)
         p.grad = grad
 
 

@@ -85,6 +85,7 @@ class Side:
         self.step_on = None
         self.optimizers, self.schedulers = [], []
         self.known = weakref.WeakSet()
+        self.given = []
         """The optimizers that were passed or have stepped, which a checkpoint covers."""
         self.losses = []
         """Those that wait for their backward."""
