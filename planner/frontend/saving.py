@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import itertools
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,6 @@ from typing import Any
 import psutil
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
 from planner.capture.check import weights_of
 from planner.driver.checkpoint import Checkpoint, write_checkpoint
@@ -19,7 +17,7 @@ from planner.driver.interrupts import uninterrupted
 from planner.errors import ConfigError, WorkerError
 from planner.frontend.job import JobState
 from planner.frontend.optimizers.adoption import Adopted
-from planner.frontend.optimizers.saved import SavedOptimizer, saved_optimizers
+from planner.frontend.optimizers.saved import SavedOptimizer, match, saved_optimizers
 from planner.frontend.randomness import random_state, set_random_state
 from planner.program.nested import outline
 from planner.program.torch_internals import own_tensors, unsaved_buffers
@@ -75,8 +73,7 @@ class Saver:
     def save(self, folder: Path, extra: dict[str, Any]) -> None:
         """Write a checkpoint for the user."""
         self.release_replaced()
-        if len(list(self._adopted)) > 1:
-            gc.collect()  # An optimizer that the script has dropped must not be saved by chance.
+        self._adopted.drop_dead()
         self._write(folder, extra, strict=True)
         if self._adopted.missed_checkpoint and not any(self._adopted):
             self._job.tell("No optimizer has taken the loaded checkpoint's state, so this one has the weights alone.")
@@ -90,7 +87,8 @@ class Saver:
         saved = []
         for optimizer, stepper in self._adopted:
             stepper.state.follow(optimizer)
-            saved.append(SavedOptimizer.of(optimizer, keys, stepper.state.only_remote(), _entry_of, strict=strict))
+            remote_state = stepper.state.only_remote()
+            saved.append(SavedOptimizer.of(optimizer, stepper.label, keys, remote_state, _entry_of, strict=strict))
         local |= {key: entry for number, each in enumerate(saved) for key, entry in each.entries(number).items()}
         facts = {"step": self._driver.recorder.steps, "random": random_state(), "extra": extra}
         facts["optimizers"] = [each.facts for each in saved]
@@ -119,20 +117,22 @@ class Saver:
     def _load_optimizers(self, checkpoint: Checkpoint) -> None:
         """Give each optimizer what the checkpoint has of it, or no state if it had taken no step by then."""
         unclaimed, keys = saved_optimizers(checkpoint), self._keys()
-        claims = [(optimizer, stepper, _claim(unclaimed, optimizer, keys)) for optimizer, stepper in self._adopted]
-        if unclaimed and any(saved is None and optimizer in self._adopted.given for optimizer, _, saved in claims):
+        self._adopted.drop_dead()
+        found = match(unclaimed, {optimizer: stepper.label for optimizer, stepper in self._adopted}, keys)
+        if unclaimed and any(optimizer not in found for optimizer in self._adopted.given):
             raise ConfigError(
                 f"The checkpoint {checkpoint.folder} was saved with {unclaimed[0].name} and its own parameter "
                 f"groups. Use the same, or load {checkpoint.folder / 'model.safetensors'} alone."
             )
-        for optimizer in self._adopted.others() if unclaimed else ():
-            if saved := _claim(unclaimed, optimizer, keys):
-                claims.append((optimizer, self._adopted.adopt(optimizer), saved))
-        for optimizer, stepper, saved in claims:
+        others = dict.fromkeys(self._adopted.others() if unclaimed else (), "")
+        for optimizer, saved in match(unclaimed, others, keys).items():
+            self._adopted.adopt(optimizer)
+            found[optimizer] = saved
+        for optimizer, stepper in self._adopted:
             stepper.state.forget(self._weights.tensors)
             dict.clear(optimizer.state)
-            if saved is not None:
-                saved.restore(optimizer, _fill)
+            if optimizer in found:
+                found[optimizer].restore(optimizer, _fill)
         self._adopted.missed_checkpoint = bool(unclaimed)
 
     def release_replaced(self) -> None:
@@ -190,13 +190,3 @@ class Saver:
             self._release(dict(self._driver.stream(list(self._weights.tensors))))
         else:  # Mapped from a file, the model need not fit.
             self.snapshot()
-
-
-def _claim(unclaimed: list[SavedOptimizer], optimizer: Optimizer, keys: dict[int, str]) -> SavedOptimizer | None:
-    index = next((index for index, saved in enumerate(unclaimed) if saved.fits(optimizer, keys)), None)
-    if index is not None and unclaimed[index].state_dict is None:
-        raise ConfigError(
-            f"The state of {unclaimed[index].name} could not be stored in this checkpoint. Load its model.safetensors "
-            "alone, with `model.load_state_dict`."
-        )
-    return None if index is None else unclaimed.pop(index)

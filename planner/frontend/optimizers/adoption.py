@@ -68,7 +68,7 @@ class Adopted:
         self.missed_checkpoint = False
         """A checkpoint was loaded that had the state of an optimizer which did not exist yet."""
         self._steppers = weakref.WeakKeyDictionary(
-            {optimizer: Stepper(optimizer, job, self._prepare, planned=True) for optimizer in reversed(given)}
+            {optimizer: Stepper(optimizer, job, self._prepare, place) for place, optimizer in enumerate(given)}
         )
         notice = weakref.WeakMethod(self._notice)  # The hook is the whole process's, and must keep no job alive.
         hook = register_optimizer_step_pre_hook(lambda optimizer, *_: (method := notice()) and method(optimizer))
@@ -82,6 +82,13 @@ class Adopted:
         own = set(map(id, parameters_of(optimizer)))
         return not optimizers.is_rebuilt(optimizer) and not own.isdisjoint(map(id, self._job.model.parameters()))
 
+    def drop_dead(self) -> None:
+        """Forget the optimizers that the script has dropped, which must not be saved by chance."""
+        for stepper in list(self._steppers.values()):
+            stepper.tidy_up()
+        if len(self._steppers) > 1:
+            gc.collect()
+
     def others(self) -> list[Optimizer]:
         """The optimizers of the model that exist, and have been neither given nor seen to step."""
         gc.collect()
@@ -90,7 +97,7 @@ class Adopted:
 
     def adopt(self, optimizer: Optimizer) -> Stepper:
         """Take an optimizer in, if need be, and put it first."""
-        stepper = self._steppers.pop(optimizer, None) or Stepper(optimizer, self._job, self._prepare, planned=False)
+        stepper = self._steppers.pop(optimizer, None) or Stepper(optimizer, self._job, self._prepare, None)
         self._steppers[optimizer] = stepper
         return stepper
 

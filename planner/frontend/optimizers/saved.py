@@ -30,7 +30,7 @@ def _state_dict(optimizer: Optimizer) -> dict[str, Any]:
     return {"state": state, "param_groups": [group | {"params": []} for group in optimizer.param_groups]}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class SavedOptimizer:
     """An optimizer's settings and state, and the parameters that it trains outside the model."""
 
@@ -41,6 +41,7 @@ class SavedOptimizer:
     """Those, by their place among all of the optimizer's parameters."""
     state_dict: dict[str, Any] | None
     """None if it could not be stored."""
+    label: str = ""
     custom: bool = False
     """The class has a `state_dict` of its own, which only its `load_state_dict` can read."""
     remote: Collection[str] = ()
@@ -50,6 +51,7 @@ class SavedOptimizer:
     def of(
         cls,
         optimizer: Optimizer,
+        label: str,
         keys: Mapping[int, str],
         remote: Collection[str],
         entry_of: Callable[[torch.Tensor], WeightParts],
@@ -69,12 +71,12 @@ class SavedOptimizer:
                 ) from error
             state_dict = None
         outside = {number: entry_of(p) for number, p in enumerate(parameters_of(optimizer)) if id(p) not in keys}
-        return cls(name, _layout(optimizer, keys), outside, state_dict, custom, () if custom else sorted(remote))
+        return cls(name, _layout(optimizer, keys), outside, state_dict, label, custom, () if custom else sorted(remote))
 
     @property
     def facts(self) -> dict[str, Any]:
         """The part that goes into a checkpoint's metadata."""
-        return {"name": self.name, "groups": self.groups, "custom": self.custom, "remote": list(self.remote)}
+        return {name: vars(self)[name] for name in ("name", "groups", "label", "custom", "remote")}
 
     def entries(self, number: int) -> dict[str, WeightParts]:
         """The part that goes among a checkpoint's tensors, as its optimizer `number`."""
@@ -122,7 +124,9 @@ def saved_optimizers(checkpoint: Checkpoint) -> list[SavedOptimizer]:
         if remote and state_dict is not None:
             state_dict["state"] |= {i: checkpoint.entry(key)["state"] for i, key in enumerate(keys) if key in remote}
         outside = {i: checkpoint.entry(f"outside:{number}:{i}") for i, key in enumerate(keys) if key is None}
-        found.append(SavedOptimizer(facts["name"], facts["groups"], outside, state_dict, facts["custom"]))
+        found.append(
+            SavedOptimizer(facts["name"], facts["groups"], outside, state_dict, facts["label"], facts["custom"])
+        )
     return found
 
 
@@ -136,3 +140,28 @@ def _of_version_1(checkpoint: Checkpoint) -> SavedOptimizer:
         {place: entry for place, (key, entry) in enumerate(entries) if key.startswith("outside:")},
         {"state": {place: entry["state"] for place, (_, entry) in enumerate(entries)}, "param_groups": groups},
     )
+
+
+def match(
+    saved: list[SavedOptimizer], labels: Mapping[Optimizer, str], keys: Mapping[int, str]
+) -> dict[Optimizer, SavedOptimizer]:
+    """Take out of `saved` what belongs to each optimizer: by its label, or else the one that fits and stepped last."""
+    found: dict[Optimizer, SavedOptimizer] = {}
+    for by_label in (True, False):
+        for each in list(saved):
+            fitting = [o for o in labels if o not in found and each.fits(o, keys)]
+            fitting = [optimizer for optimizer in fitting if labels[optimizer] == each.label or not by_label]
+            if len(fitting) > 1:
+                raise ConfigError(
+                    f"Several {each.name} have the same parameters, so it is not known whose state the checkpoint "
+                    "has. Pass them to `parallelize` in a list, both when you save and when you load."
+                )
+            if fitting and each.state_dict is None:
+                raise ConfigError(
+                    f"The state of {each.name} could not be stored in this checkpoint. Load its model.safetensors "
+                    "alone, with `model.load_state_dict`."
+                )
+            if fitting:
+                found[fitting[0]] = each
+                saved.remove(each)
+    return found

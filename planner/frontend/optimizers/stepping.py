@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -60,10 +61,12 @@ class Stepper:
     """Hooks into the step of one optimizer, which it does not keep alive."""
 
     def __init__(
-        self, optimizer: Optimizer, job: JobState, prepare: Callable[[Optimizer, list[str]], None], *, planned: bool
+        self, optimizer: Optimizer, job: JobState, prepare: Callable[[Optimizer, list[str]], None], place: int | None
     ) -> None:
-        """`prepare` is called before each step on the workers. `planned` says that the plan counts on this one."""
-        self._job, self._prepare, self._planned, self._step_on = job, prepare, planned, job.options.step_on
+        """`prepare` is called before each step on the workers. `place` is among the optimizers that were given."""
+        self._job, self._prepare, self._planned, self._step_on = job, prepare, place is not None, job.options.step_on
+        self.label = uuid.uuid4().hex if place is None else f"given {place}"
+        """Tells it from others of its class and parameters in a checkpoint."""
         self.state = RemoteState(job.weights, job.driver)
         self._reason = reason_for_driver(optimizer, self._step_on)
         self._hold: InterruptHold | None = None
@@ -159,6 +162,11 @@ class Stepper:
                     self._job.driver.recorder.end_step(self._job.driver.report())
             finally:
                 self._release()
+
+    def tidy_up(self) -> None:
+        """Let go of a step that raised, whose frame would keep the optimizer alive."""
+        if self._hold is not None and self._hold.lapsed():
+            self._release()
 
     def _release(self) -> None:
         hold, self._hold = self._hold, None

@@ -172,6 +172,21 @@ def test_a_checkpoint_resumes_several_optimizers(given, cluster, chain_plan, tmp
             train(model, torch.optim.NAdam(model.blocks.parameters()))
 
 
+def test_a_checkpoint_tells_optimizers_of_one_class_and_the_same_parameters_apart(cluster, chain_plan, tmp_path):
+    model, other = tiny.language(), tiny.language()
+    both, fresh = ([sgd(each.parameters(), momentum=rate) for rate in (0.5, 0.9)] for each in (model, other))
+    with planner.parallelize(model, cluster=cluster(), plan=chain_plan) as pipe:
+        for optimizer in both:
+            train(model, optimizer)
+        pipe.save(tmp_path)
+        expected = copy.deepcopy([optimizer.state_dict() for optimizer in both])
+        train(model, both[0])
+        pipe.load(tmp_path)
+        assert_same([optimizer.state_dict() for optimizer in both], expected, 0)
+    with planner.parallelize(other, fresh) as pipe, pytest.raises(ConfigError, match="Several SGD"):
+        pipe.load(tmp_path)
+
+
 def test_state_that_cannot_be_stored_stops_a_save_and_no_training(cluster, chain_plan, tmp_path):
     model = tiny.language()
     optimizer = sgd([{"params": model.parameters(), "owner": object()}])
