@@ -1,6 +1,6 @@
 """Fine-tunes pretrained models with Hugging Face's Trainer and its defaults, plainly and on 3 stages, and compares.
 
-python -m benchmarks.trainer
+python -m benchmarks.trainer [MODEL...]
 
 Dropout is off, since a pipeline draws other masks. The exit status is 1 if a weight differs by more than rounding.
 """
@@ -28,8 +28,8 @@ MODELS = {
 CLUSTER = {"devices": [{"name": f"cpu{index}", "threads": 1} for index in range(3)]}
 ROUNDING = 0.02
 """Of the distance that training has moved a tensor."""
-NOISE = 1e-6
-"""A tensor whose gradient is zero in theory, such as the bias of attention's keys, moves by rounding alone."""
+NOISE = 1e-5
+"""A tensor whose gradient is zero in theory, such as the bias of attention's keys, moves by rounding, which Adam scales up."""
 
 
 def rows_for(name, classifies):
@@ -62,7 +62,7 @@ def main():
     print("| Model | Tensors | Largest move of a weight | Largest difference | Tensors beyond rounding |")
     print("|---|---|---|---|---|")
     failed = False
-    for name in MODELS:
+    for name in sys.argv[1:] or MODELS:
         (before, plain), (_, piped) = fine_tune(name, False), fine_tune(name, True)
         moved, gaps = ({key: plain[key] - other[key] for key in plain} for other in (before, piped))
         wrong = [k for k in plain if not (gaps[k].norm() <= ROUNDING * moved[k].norm() or gaps[k].abs().max() < NOISE)]

@@ -145,7 +145,9 @@ class Side:
         for index, optimizer in enumerate(self.optimizers):
             state, kind = optimizer.state_dict(), type(optimizer).__name__
             _flatten(seen, f"state of {kind}", str(index), state["state"])
-            _flatten(seen, f"param_groups of {kind}", str(index), state["param_groups"])
+            # torch's `load_state_dict` adds this default as a side effect, and `pipe.load` does not.
+            groups = [{"differentiable": False} | group for group in state["param_groups"]]
+            _flatten(seen, f"param_groups of {kind}", str(index), groups)
         return seen
 
 
