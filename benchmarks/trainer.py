@@ -29,7 +29,7 @@ CLUSTER = {"devices": [{"name": f"cpu{index}", "threads": 1} for index in range(
 ROUNDING = 0.02
 """Of the distance that training has moved a tensor."""
 NOISE = 1e-5
-"""A tensor whose gradient is zero in theory, such as the bias of attention's keys, moves by rounding, which Adam scales up."""
+"""A gradient that is zero in theory, as for the bias of attention's keys, is rounding that Adam scales up."""
 
 
 def rows_for(name, classifies):

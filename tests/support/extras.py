@@ -56,7 +56,8 @@ tripwire.register_autograd(
 
 class TrippingAdamW(torch.optim.AdamW):
     def step(self, closure=None):
-        trip(self.param_groups[0]["folder"], "optimizer step")
+        if any(parameter.grad is not None for parameter in self.param_groups[0]["params"]):
+            trip(self.param_groups[0]["folder"], "optimizer step")
         return super().step(closure)
 
 

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from planner.driver.interrupts import InterruptHold, uninterrupted
+from planner.driver.interrupts import InterruptHold
 from planner.errors import ConfigError
 from planner.frontend.budget import has_room_for_state
 from planner.frontend.job import JobState
@@ -87,7 +87,7 @@ class Stepper:
             return None
         self._release()
         self.state.follow(optimizer)
-        self._description = None
+        self._description, step_frame = None, sys._getframe(1)
         hooks = step_hooks(optimizer)[0].values()
         shared = sum(isinstance(getattr(hook, "__self__", None), Stepper) for hook in hooks) > 1
         if (reason := "it trains the models of several pipelines" if shared else self._reason) is None:
@@ -97,9 +97,10 @@ class Stepper:
                 args, kwargs = args[:1], kwargs | {"closure": lambda: loss}
             if (reason := self._describe(optimizer)) is None:
                 assert self._description is not None
+                self._hold = InterruptHold(step_frame)
                 return (optimizers.rebuild(type(optimizer), self._description, {}), *args[1:]), kwargs
         self._bring_to_driver(optimizer, reason)
-        self._hold = InterruptHold(inspect.currentframe().f_back)  # type: ignore[union-attr]
+        self._hold = InterruptHold(step_frame)
 
         def wrapped(value: Any) -> Any:
             is_closure = inspect.isroutine(value) or isinstance(value, functools.partial)
@@ -153,15 +154,15 @@ class Stepper:
         return evaluate
 
     def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if self._description is not None:
-            description, self._description = self._description, None
-            self._step_on_workers(optimizer, description)
-        elif self._hold is not None and self._hold.frame is inspect.currentframe().f_back:  # type: ignore[union-attr]
-            try:
-                if self._job.driver.recorder.calls:
-                    self._job.driver.recorder.end_step(self._job.driver.report())
-            finally:
-                self._release()
+        if self._hold is None or self._hold.frame is not sys._getframe(1):
+            return
+        try:
+            if self._description is not None:
+                self._step_on_workers(optimizer, self._description)
+            elif self._job.driver.recorder.calls:
+                self._job.driver.recorder.end_step(self._job.driver.report())
+        finally:
+            self._release()
 
     def tidy_up(self) -> None:
         """Let go of a step that raised, whose frame would keep the optimizer alive."""
@@ -175,15 +176,14 @@ class Stepper:
 
     def _step_on_workers(self, optimizer: Optimizer, description: Description) -> None:
         keys = self._keys(optimizer)
-        with uninterrupted():
-            self._prepare(optimizer, keys)
-            self.state.send(optimizer, keys)
-            with self._job.weights.changing(weights=keys), self._own_part(optimizer) as own:
-                reports, changes = self._job.driver.apply(StepOptimizer(description, own))
-                self._job.calls.values_changed()
-            for index, name, value in changes:
-                (vars(optimizer) if index is None else optimizer.param_groups[index])[name] = value
-            self._job.driver.recorder.end_step(reports)
+        self._prepare(optimizer, keys)
+        self.state.send(optimizer, keys)
+        with self._job.weights.changing(weights=keys), self._own_part(optimizer) as own:
+            reports, changes = self._job.driver.apply(StepOptimizer(description, own))
+            self._job.calls.values_changed()
+        for index, name, value in changes:
+            (vars(optimizer) if index is None else optimizer.param_groups[index])[name] = value
+        self._job.driver.recorder.end_step(reports)
 
     @contextmanager
     def _own_part(self, optimizer: Optimizer) -> Iterator[Changes]:
