@@ -154,11 +154,12 @@ class Stepper:
         return evaluate
 
     def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if self._hold is None or self._hold.frame is not sys._getframe(1):
+        description, self._description = self._description, None
+        if description is None and (self._hold is None or self._hold.frame is not sys._getframe(1)):
             return
         try:
-            if self._description is not None:
-                self._step_on_workers(optimizer, self._description)
+            if description is not None:
+                self._step_on_workers(optimizer, description)
             elif self._job.driver.recorder.calls:
                 self._job.driver.recorder.end_step(self._job.driver.report())
         finally:
