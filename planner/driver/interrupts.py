@@ -26,7 +26,12 @@ class InterruptHold:
         self.frame, self._interrupted = frame, False
         self._previous: Any = None
         # A handler that was not set from Python could not be put back.
-        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGINT) is not None:
+        if (
+            threading.current_thread() is threading.main_thread()
+            and (now := signal.getsignal(signal.SIGINT)) is not None
+        ):
+            if isinstance(earlier := getattr(now, "__self__", None), InterruptHold) and earlier.lapsed():
+                earlier.release()  # Or it would be put back after this one, and outlive its own release.
             self._previous = signal.signal(signal.SIGINT, self._hold)
 
     def lapsed(self) -> bool:
