@@ -73,9 +73,24 @@ class Weights:
         tensor.grad = None
         if in_graph(tensor):
             self._in_graphs.add(key)
+            if tensor.requires_grad:
+                self._watch_accumulation(key)
         else:
             tensor.data = self._placeholders[key]
         make_handle(tensor, Target(self, Slot(key, "weight")))
+
+    def _watch_accumulation(self, key: str) -> None:
+        """Let what an earlier graph adds to a gradient show at once in memory that the script holds."""
+
+        def collect(*_: object) -> None:
+            if Slot(key, "grad") in self.copies:
+                self._collect_driver_grads([key])
+
+        with torch.inference_mode(False), torch.enable_grad():
+            node: Any = torch.autograd.graph.get_gradient_edge(self.tensors[key]).node
+        if node.metadata.get("watcher") is not self:
+            node.metadata["watcher"] = self
+            node.register_hook(collect)
 
     def _empty(self, keys: Iterable[str]) -> None:
         """Take the memory from handles that kept it. A graph that still needs it then raises, as after any write."""

@@ -71,10 +71,14 @@ def references_from_before_the_first_call(model, optimizer):
 
 
 def a_penalty_from_before_the_first_call(model, optimizer):
+    seen = []
     for seed in range(2):
-        penalty = sum(parameter.square().sum() for parameter in model.blocks.parameters())
-        (penalty + model(**words(seed))["loss"]).backward()
+        loss = sum(parameter.square().sum() for parameter in model.blocks.parameters()) + model(**words(seed))["loss"]
+        model.blocks[0].bias.grad = held = torch.ones(8, dtype=torch.float64)
+        loss.backward()
+        seen.append(held.clone())
         optimizer.step()
+    return seen
 
 
 def assigned_tensors_stay_the_same_memory(model, optimizer):
