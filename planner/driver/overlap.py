@@ -33,6 +33,8 @@ T = TypeVar("T")
 
 _MAX_CALLS, _MAX_BYTES = 256, 2**28
 """With more than this unsettled, the loop waits."""
+_BACKLOG = 3
+"""With so many forwards yet to answer, the workers have work for the time that a loop takes to call `backward()`."""
 
 
 class Runner(Protocol):
@@ -136,7 +138,13 @@ class Overlap:
                     self._guess(last)
             self._calls.append(call)
             self._bytes += call.nbytes
-            self._guarded(self._send)
+            if call.has_backward or not self._workers_are_behind():
+                self._guarded(self._send)
+
+    def _workers_are_behind(self) -> bool:
+        """If so, a forward can wait to go in one message with its backward, which halves what messages cost."""
+        earlier = self._calls[-1 - _BACKLOG : -_BACKLOG]
+        return any(call.sent and not all(reply.done for reply in call.sent.replies.values()) for call in earlier)
 
     def backward(self, call: OpenCall, gradients: Pieces) -> bool:
         """Start the backward of the latest call, and return True; or False if the workers no longer wait for it."""

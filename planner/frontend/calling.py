@@ -248,7 +248,7 @@ class Caller:
 
         def may_overlap() -> bool:
             # A gradient whose memory the loop holds is filled at once. If that wait raised, the backward would count.
-            if any(Slot(key, "grad") in job.weights.copies for key in variant.trainable):
+            if job.weights.copies and any(Slot(key, "grad") in job.weights.copies for key in variant.trainable):
                 return False
             with unhandled():  # Some may have been frozen since.
                 return all(job.weights.tensors[key].requires_grad for key in variant.trainable)

@@ -72,6 +72,9 @@ class Copies:
     def __contains__(self, slot: Slot) -> bool:
         return slot in self._copies
 
+    def __len__(self) -> int:
+        return len(self._copies)
+
     def fetch(self, slots: Collection[Slot]) -> dict[Slot, torch.Tensor]:
         """The current values, for reading."""
         if self._added_bytes > _IDLE_BYTES:
