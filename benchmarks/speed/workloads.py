@@ -123,7 +123,7 @@ class Contestant(NamedTuple):
 
 
 def adamw(parameters):
-    return torch.optim.AdamW([each for each in parameters if each.requires_grad], lr=1e-4)
+    return torch.optim.AdamW([{"params": [each for each in parameters if each.requires_grad]}], lr=1e-4)
 
 
 def stepping(optimizer, forward_and_backward):

@@ -14,11 +14,11 @@ import torch
 from torch import nn
 
 from planner.capture import effects, tree
+from planner.capture.memory import device_of
 from planner.capture.quantized import inner_tensors
 from planner.capture.reads import Reads
 from planner.capture.state import Watch
 from planner.program.function_state import function_state
-from planner.program.memory import device_of
 from planner.program.tagged import torch_name
 from planner.program.torch_internals import inside, version
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from math import prod
 
@@ -23,16 +23,15 @@ from planner.capture.divide import (
 )
 from planner.capture.export import export, refuse_hooks, refuse_unknown_torch
 from planner.capture.precision import precision_of_a_capture
+from planner.capture.sample import SAMPLE_ROWS, saving_within_memory, shortened
 from planner.capture.trace import Trace
 from planner.errors import CaptureError
 from planner.program.integrations.bitsandbytes import settled_layers
-from planner.program.memory import device_of, free_bytes, size_bytes
 
 WHOLE = -1
 """As a micro-batch size: the call will never be split."""
-_SAMPLE_ROWS = (3, 4)
-_COPIES_IN_A_CHECK = 4
-"""The weights, and three sets of gradients."""
+NOTHING_RUNS = "this is an estimate"
+"""As a reason not to compare: the capture needs no check at all."""
 
 
 @dataclass(frozen=True)
@@ -51,17 +50,6 @@ class Captured:
     @property
     def accumulates(self) -> bool:
         return bool(self.exceptions)
-
-
-def reason_not_to_compare(weights: Collection[torch.Tensor], device: torch.device | None = None) -> str | None:
-    """Why a model with these weights cannot be compared with its capture, on their device or on another."""
-    device = device or device_of(weights)
-    fits = _COPIES_IN_A_CHECK * size_bytes(weights) <= 0.7 * free_bytes(device)
-    return None if fits else f"it is too large for {_named(device)}"
-
-
-def _named(device: torch.device) -> str:
-    return f"the free memory of {device}" if device.type == "cuda" else "this machine"
 
 
 def capture(call: Call, *, microbatch_size: int | None = None, skip: str | None = None) -> Captured:
@@ -145,12 +133,11 @@ def _checked(call: Call, trace: Trace, division: Division, symbols: dict[str, in
     # Statistics over one value for each channel are meaningless, and torch refuses to compute them.
     least_rows = 1 + any(prod(trace.values[node.reads[0]].size(one_row)[2:]) == 1 for node in norms)
     chain = Chain(division, symbols)
-    activation_bytes = sum(chain.trace.values[node.name].nbytes(one_row) for node in chain.nodes)
-    if skip is None and max(_SAMPLE_ROWS) * activation_bytes > free_bytes(call.device):
-        skip = f"its activations are too large for {_named(call.device)}"
     if skip is None:
-        least_rows = max(least_rows, _compare(call, chain, symbols))
-    else:
+        sample, sizes = shortened(call, chain, symbols)
+        with saving_within_memory(sample, chain, sizes):
+            least_rows = max(least_rows, _compare(sample, chain, sizes))
+    elif skip != NOTHING_RUNS:
         _check_structure(call, trace)
     if least_rows > 1:
         interface = division.program.interface.model_copy(update={"least_rows": least_rows})
@@ -193,7 +180,7 @@ def _compare(call: Call, chain: Chain, symbols: dict[str, int]) -> int:
     """Check the chain against the model, and return the fewest rows that a micro-batch may have."""
     interface = chain.division.program.interface
     rows = interface.rows(symbols)
-    for count in (*(count for count in _SAMPLE_ROWS if count < rows and interface.admits(symbols, count)), rows):
+    for count in (*(count for count in SAMPLE_ROWS if count < rows and interface.admits(symbols, count)), rows):
         try:
             checker = Checker(call, chain, symbols, count, call.device)
             if checker.values is None:

@@ -15,10 +15,11 @@ from planner.capture.call import Call, untouched, weights_of
 from planner.capture.cuts import Chain
 from planner.capture.divide import SamplesDepend, lowest_precision
 from planner.capture.effects import KeepsTensors, renewed_by
+from planner.capture.memory import size_bytes
 from planner.capture.source import assignments
 from planner.errors import CaptureError
 from planner.program.batch import Batch, Ends, run_in_process
-from planner.program.compare import NoRandomness, first_difference, probe_gradients
+from planner.program.compare import NoRandomness, condensed, first_difference, probe_gradients
 from planner.program.graph import Graph, Node
 from planner.program.interpret import Interpreter
 from planner.program.model import Program
@@ -26,6 +27,8 @@ from planner.program.operators import base_name, named_arguments, with_argument
 from planner.program.weight_gradients import WeightGradients, separable_operators
 
 _Backward = Callable[[Sequence[Any]], dict[str, torch.Tensor | None]]
+_WHOLE_GRADIENTS_BYTES = 2**26
+"""Gradients of more than this in all are compared condensed."""
 _STATE_REMEDY = "Compute it in the training loop and pass it to the model as a tensor, or return it as an output."
 
 
@@ -72,6 +75,7 @@ class Checker:
             index = tuple(slice(rows if size in interface.batch_symbols else None) for size in shape)
             self.tensors.append(tensor.detach()[index].clone().requires_grad_(tensor.requires_grad))
         self.weights = weights_of(call.model)
+        self._condenses = size_bytes(w for w in self.weights.values() if w.requires_grad) > _WHOLE_GRADIENTS_BYTES
         self.precision = lowest_precision(self.trace)
         ends = Ends(self.program, self.trace.constants, device)
         self.values = ends.start(self.tensors, self.symbols, self.weights.__getitem__)
@@ -109,18 +113,25 @@ class Checker:
             key: weight.detach().requires_grad_() for key, weight in self.weights.items() if weight.requires_grad
         }
         weights = self.weights | trainable
-        deferred = WeightGradients([op for stage in program.stages for op in separable_operators(stage)], defers=True)
+        sums: dict[int, torch.Tensor] = {}
+
+        def condense(leaf: torch.Tensor) -> None:
+            assert leaf.grad is not None
+            sums[id(leaf)], leaf.grad = condensed(leaf.grad) + sums.get(id(leaf), 0), None
+
+        separable = [op for stage in program.stages for op in separable_operators(stage)]
+        deferred = WeightGradients(separable, defers=True, hand_over=condense if self._condenses else None)
 
         def forward(parts: Sequence[int] = parts) -> list[Any]:
             return run_in_process(ends, weights, values, self.symbols, parts, deferred.operators())
 
         def backward(outputs: Sequence[Any]) -> dict[str, torch.Tensor | None]:
             deferred.begin_backward()
-            found = probe_gradients(outputs, trainable | self._inputs)
+            found = probe_gradients(outputs, trainable | self._inputs, condense=self._condenses)
             deferred.settle()
             for key, leaf in trainable.items():
-                if leaf.grad is not None:
-                    found[key] = leaf.grad if (rest := found[key]) is None else leaf.grad.add_(rest)
+                if (apart := sums.get(id(leaf), leaf.grad)) is not None:
+                    found[key] = apart if (rest := found[key]) is None else apart.add_(rest)
             return found
 
         with untouched(self.call):
@@ -134,7 +145,7 @@ class Checker:
         """What two calls of the model itself give. Frozen Python state shows only in the second."""
 
         def backward(outputs: Sequence[Any]) -> dict[str, torch.Tensor | None]:
-            return probe_gradients(outputs, self.weights | self._inputs)
+            return probe_gradients(outputs, self.weights | self._inputs, condense=self._condenses)
 
         def again() -> None:  # A Function's backward is Python too, and may count or collect.
             second = self._observe(self._eager, backward if any(node.function for node in self.trace.nodes) else None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -31,8 +31,15 @@ class Cut:
 class Chain:
     """The nodes of a body that run on one stage each, in order. `symbols` give the sizes that cuts are priced at."""
 
-    def __init__(self, division: Division, symbols: dict[str, int]) -> None:
-        self.division, self.trace = division, division.trace
+    def __init__(
+        self,
+        division: Division,
+        symbols: dict[str, int],
+        shards: Collection[str] = (),
+        with_logits: Chain | None = None,
+    ) -> None:
+        """A cut is offered before each use of the `shards`. `with_logits` has more nodes, for more results."""
+        self.division, self.trace, self._shards, self.with_logits = division, division.trace, shards, with_logits
         self.nodes = [node for node in division.body if node.name not in division.rebuilt]
         self._rebuilt = {node.name: node for node in division.body if node.name in division.rebuilt}
         self._order = {node.name: index for index, node in enumerate(self.trace.nodes)}
@@ -96,7 +103,8 @@ class Chain:
                 owner = keys[0].rpartition(".")[0]
                 inside = bool(owner) and all(self.nodes[i].module == owner for i in range(previous, index + 1))
                 # The weight and the bias of one module stay together, unless it is called again.
-                safe = [p for p in between if p not in unsafe] if not inside or counts[keys[0]] > 1 else []
+                apart = not inside or counts[keys[0]] > 1 or keys[0] in self._shards
+                safe = [p for p in between if p not in unsafe] if apart else []
                 best = min(safe, key=rank, default=None)
             slots[f"{keys[0]}#{counts[keys[0]]}"] = best
             previous = index
@@ -111,7 +119,8 @@ class Chain:
         return [
             cut
             for i, cut in enumerate(cuts)
-            if costs[i]
+            if cut.anchor.rpartition("#")[0] in self._shards
+            or costs[i]
             <= _DEAR * max(min(costs[max(i - _NEAR, 0) : i] or [costs[i]]), min(costs[i + 1 : i + 1 + _NEAR] or [0]))
         ]
 
@@ -162,8 +171,17 @@ class Chain:
         stages = tuple(
             self.stage(start, end, last=index == len(positions)) for index, (start, end) in enumerate(bounds)
         )
-        fields = {field: getattr(self.division.program, field) for field in Program.model_fields}
+        if self.with_logits:
+            full = self.with_logits.program(self.positions_with_logits(positions)).stages
+            stages = tuple(own.model_copy(update={"with_logits": its}) for own, its in zip(stages, full, strict=True))
+        fields = {field: getattr((self.with_logits or self).division.program, field) for field in Program.model_fields}
         return Program(**fields | {"stages": stages})
+
+    def positions_with_logits(self, positions: Sequence[int]) -> list[int]:
+        """The same cuts in `with_logits`. Its further nodes stay with those before them."""
+        assert self.with_logits is not None
+        made, end = self.with_logits._made, len(self.with_logits.nodes)
+        return [made[self.nodes[position].name] if position < len(self.nodes) else end for position in positions]
 
     def layer_names(self) -> list[str]:
         """Name each layer by the deepest module that holds all its parameters, or else by the first and the last."""

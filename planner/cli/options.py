@@ -35,6 +35,9 @@ _SOLVER_FLAGS: dict[str, tuple[Any, str, str]] = {
     "recompute": (bool, "", "Recompute activations in every stage, or in none."),
     "defer": (bool, "", "Let stages leave their weights' gradients for idle time (default), or not."),
     "compress": (str, "bf16|int8", "Round what crosses slow links. It changes the training."),
+    "chunk_loss": (bool, "", "Run the head and its loss in chunks, or not. The solver's choice by default."),
+    "split": (bool, "", "Split the largest matrices across devices, or not. The solver's choice by default."),
+    "offload": (bool, "", "Keep frozen weights and optimizer state off the devices, or not. The solver's by default."),
     "pin": (list[str], "LAYER=DEVICE", "Run a layer, by name or index, on this device. May be repeated."),
     "exclude": (list[str], "DEVICE", "Leave this device out. May be repeated."),
     "objective": (str, "step|bottleneck", "Minimise the step time (default), or the slowest stage or link."),
@@ -67,7 +70,8 @@ def with_solver_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _flag(name: str, kind: Any, metavar: str, help_text: str) -> inspect.Parameter:
-    flag = f"--{name}/--no-{name}" if name in ("recompute", "defer") else f"--{name.replace('_', '-')}"
+    word = name.replace("_", "-")
+    flag = f"--{word}/--no-{word}" if kind is bool and name != "use_all_devices" else f"--{word}"
     option = typer.Option(flag, metavar=metavar or None, help=help_text, show_default=False, rich_help_panel="Solver")
     annotation = Annotated[kind | None, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

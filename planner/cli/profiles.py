@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 from planner.cli.output import ProgressBars
 from planner.errors import ConfigError
 from planner.spec.catalogue import Figures
 from planner.spec.cluster import Cluster
 from planner.spec.figures import figures_by_kind
+from planner.spec.options import Options
 from planner.spec.profile import Profile
 
 
@@ -24,10 +26,14 @@ def obtain(
     estimate: bool = False,
     figures: Path | None = None,
     refresh: bool = False,
-    microbatch_size: int | None = None,
     compile: bool = False,
+    options: dict[str, Any] | None = None,
 ) -> tuple[Profile, Cluster]:
-    """Get a profile, and the cluster with any links that an estimate filled in. Only a `model.py` imports torch."""
+    """Get a profile, and the cluster with any links that an estimate filled in. Only a `model.py` imports torch.
+
+    `options` are the solver's, some of which say what is to be measured.
+    """
+    asked = Options.of(**options or {})
     if figures and not estimate:
         raise ConfigError("--figures gives the figures for an estimate. Add --estimate, or leave it out.")
     if compile and estimate:
@@ -38,8 +44,9 @@ def obtain(
             raise ConfigError(f"{flag} needs the model itself. Give the model.py in place of {source}.")
         return Profile.load(source), cluster
     if estimate:
-        return _estimated(source, cluster, microbatch_size, figures_by_kind(cluster, figures))
-    return measured(source, cluster, refresh, microbatch_size, compile=compile), cluster
+        return _estimated(source, cluster, asked, figures_by_kind(cluster, figures))
+    levers = asked.model_dump(include={"chunk_loss", "split", "offload"})
+    return measured(source, cluster, refresh, asked.microbatch_size, compile=compile, **levers), cluster
 
 
 def measured(
@@ -50,6 +57,7 @@ def measured(
     *,
     calls_per_step: int | None = None,
     compile: bool = False,
+    **levers: Any,
 ) -> Profile:
     """Profile a `model.py` on the cluster."""
     from planner.frontend.api import profile
@@ -72,27 +80,31 @@ def measured(
             progress=progress,
             calls_per_step=calls_per_step,
             compile=compile,
+            **levers,
         )
 
 
-def _estimated(
-    path: Path, cluster: Cluster, microbatch_size: int | None, figures: dict[str, Figures]
-) -> tuple[Profile, Cluster]:
-    import torch
+def _estimated(path: Path, cluster: Cluster, options: Options, figures: dict[str, Figures]) -> tuple[Profile, Cluster]:
+    with ProgressBars() as progress:
+        progress("Building the model", 0, 0)
+        import torch
 
-    from planner.frontend.api import describe
-    from planner.frontend.scripts.script import load_script, user_errors
-    from planner.profiling.estimate import estimate
+        from planner.frontend.api import subject_to_estimate
+        from planner.frontend.scripts.script import load_script, user_errors
+        from planner.profiling.estimate import estimate_forms
 
-    script = load_script(path)
-    try:
-        # With no weights in memory, a model for machines not yet bought can be planned on a laptop.
-        with torch.device("meta"):
+        script = load_script(path)
+        try:
+            # With no weights in memory, a model for machines not yet bought can be planned on a laptop.
+            with torch.device("meta"):
+                model = script.build_model()
+        except ConfigError:
             model = script.build_model()
-    except ConfigError:
-        model = script.build_model()
-    args, kwargs, _ = script.split(script.example_batch())
-    with user_errors(script.path, always=False):
-        profile, work = describe(model, args, kwargs, script.build_optimizer(model))
-    dtype = max(model.parameters(), key=torch.Tensor.numel).dtype
-    return estimate(profile.model_copy(update={"name": script.name}), work, cluster, dtype, microbatch_size, figures)
+        args, kwargs, _ = script.split(script.example_batch())
+        progress("Capturing the model", 0, 0)
+        with user_errors(script.path, always=False):
+            subject = subject_to_estimate(model, args, kwargs, script.build_optimizer(model))
+        progress("Counting its work", 0, 0)
+        dtype = max(model.parameters(), key=torch.Tensor.numel).dtype
+        profile, cluster = estimate_forms(subject, cluster, dtype, options, figures)
+    return profile.model_copy(update={"name": script.name}), cluster

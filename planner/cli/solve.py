@@ -44,13 +44,12 @@ def solve(
 
     check_output(output, model, cluster, figures)
     with results() as console:
-        size = options.get("microbatch_size")
         machines = Cluster.load(cluster)
         options["exclude"] = machines.named(*options.get("exclude") or ())
         if is_script(model) and not estimate:  # An excluded machine may well be switched off.
             machines, options["exclude"] = machines.without_excluded(options["exclude"]), None
         profile, machines = obtain(
-            model, machines, estimate=estimate, figures=figures, refresh=refresh, microbatch_size=size, compile=compile
+            model, machines, estimate=estimate, figures=figures, refresh=refresh, compile=compile, options=options
         )
         with ProgressBars() as progress:
             progress("Solving", 0, 0)

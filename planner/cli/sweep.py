@@ -62,9 +62,7 @@ def sweep(
     for name in (options.get("pin") or {}).values():
         machines.device(name)
     with results() as console:
-        found = obtain(
-            model, machines, estimate=estimate, figures=figures, microbatch_size=options.get("microbatch_size")
-        )
+        found = obtain(model, machines, estimate=estimate, figures=figures, options=options)
         scenario = Scenario.of(*found)
         cases = at_counts(scenario, counts, like) if counts else at_speeds(scenario, speeds)
         with ProgressBars() as progress:

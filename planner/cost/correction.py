@@ -10,7 +10,7 @@ from planner.cost.busy import COMPUTE, length, spans_by_device
 from planner.cost.devices import resolve_devices
 from planner.cost.simulate import rescore, simulate
 from planner.spec.plan import Baseline, Explanation, Plan
-from planner.spec.profile import Profile
+from planner.spec.profile import Profile, Timing
 from planner.spec.timeline import Timeline
 
 _ALIKE = 1.04
@@ -34,20 +34,33 @@ def corrected(plan: Plan, profile: Profile, factors: Mapping[str, float]) -> Pro
         return profile
     machines, by_kind = resolve_devices(plan.profile, plan.cluster, plan.devices), defaultdict(list)
     for name, factor in factors.items():
-        by_kind[machines[name].kind].append(factor)
+        by_kind[machines[name].hardware].append(factor)
     usual = defaultdict(
         lambda: statistics.median(factors.values()), {k: statistics.mean(f) for k, f in by_kind.items()}
     )
-    timings, devices = [timing.slowed(usual[timing.kind]) for timing in profile.timings], []
+    devices, own_kinds = [], {}
     for device in profile.devices:
         factor = factors.get(device.name, usual[device.kind])
         apart = not 1 / _ALIKE < factor / usual[device.kind] < _ALIKE and len(by_kind[device.kind]) > 1
         if apart and plan.cluster.device(device.name).kind is None:
-            kind, own = f"{device.kind}, as {device.name}", (t for t in profile.timings if t.kind == device.kind)
-            timings += [timing.slowed(factor).model_copy(update={"kind": kind}) for timing in own]
+            own_kinds[kind := f"{device.kind}, as {device.name}"] = device.kind, factor
             device = device.model_copy(update={"kind": kind})
         devices.append(device)
-    return profile.model_copy(update={"timings": tuple(timings), "devices": tuple(devices)})
+
+    def slowed(timings: Sequence[Timing]) -> list[Timing]:
+        return [*(timing.slowed(usual[timing.kind]) for timing in timings), *as_new_kinds(timings, own_kinds)]
+
+    return profile.retimed(slowed).model_copy(update={"devices": tuple(devices)})
+
+
+def as_new_kinds(timings: Sequence[Timing], kinds: Mapping[str, tuple[str, float]]) -> list[Timing]:
+    """The timings of new kinds, each of which takes so many times as long as an old one."""
+    return [
+        timing.slowed(factor).model_copy(update={"kind": new})
+        for new, (old, factor) in kinds.items()
+        for timing in timings
+        if timing.kind == old
+    ]
 
 
 def _retimed(plan: Plan, step_s: Callable[[Baseline], float]) -> Explanation | None:

@@ -22,6 +22,8 @@ class Machine:
     pool: str | None
     pool_bytes: float
     """What all devices of the pool may take together."""
+    hardware: str = ""
+    """The kind that was timed. It differs from `kind` where the device offloads."""
 
 
 def resolve_devices(profile: Profile, cluster: Cluster, names: tuple[str, ...] | None = None) -> dict[str, Machine]:
@@ -42,7 +44,8 @@ def resolve_devices(profile: Profile, cluster: Cluster, names: tuple[str, ...] |
         limits = (device.memory_bytes, found.free_memory_bytes if found else None, pools.get(pool, math.inf))
         machines[device.name] = Machine(
             name=device.name,
-            kind=_kind(device, found, kinds),
+            hardware=(hardware := _kind(device, found, kinds)),
+            kind=profile.kind_on(device.name, hardware),
             host=host_of(device, found),
             memory_bytes=min(limit for limit in limits if limit is not None),
             pool=pool,

@@ -29,7 +29,9 @@ class Footprint(NamedTuple):
 def footprint(ranges: Ranges, kind: str, size: int, turns: int, *, recompute: bool, replicated: bool) -> Footprint:
     """The memory of a device that runs `turns` micro-batches of a step."""
     profile = ranges.profile
-    fixed = ranges.weight_bytes + ranges.trainable_bytes * (1 + profile.optimizer_state_ratio)
+    fixed = (
+        ranges.weight_bytes + ranges.trainable_bytes * (1 + profile.optimizer_state_ratio) - ranges.resting_bytes(kind)
+    )
     fixed = fixed + 2 * np.minimum(ranges.trainable_bytes if replicated else ranges.tied_bytes, BUCKET_BYTES)
     if not turns:
         return Footprint(fixed, np.zeros_like(fixed))
@@ -51,6 +53,9 @@ def stacking_bytes(ranges: Ranges, kind: str, size: int, turns: int, stack: Stac
     buckets = np.minimum(tied, BUCKET_BYTES) - sum(np.minimum(ranges.tied_bytes[at], BUCKET_BYTES) for at in stack)
     temporary = np.array([ranges.work(kind, size).temporary_bytes[at] for at in stack])
     change = 2 * buckets - repeated - trainable * (1 + ranges.profile.optimizer_state_ratio)
+    if offloaded := ranges.profile.hardware_of(kind)[1]:  # What is held once also rests only once.
+        state_ratio = min(offloaded.state_ratio, ranges.profile.optimizer_state_ratio)
+        change = change + offloaded.share * (repeated + trainable * (state_ratio - 1))
     if turns == 1 and ranges.trains:
         # One stage's gradients are made while the others still hold their activations.
         freed = ranges.freed_bytes(size)
@@ -107,6 +112,16 @@ def layout_memory(setting: Setting, layout: Layout) -> dict[str, int]:
         if len(stack) > 1:
             memory[name] += float(stacking_bytes(ranges, setting.machines[name].kind, size, count, stack))
     return {name: math.ceil(nbytes) for name, nbytes in memory.items()}
+
+
+def resting_bytes(plan: Plan) -> dict[str, float]:
+    """What each device of a plan offloads, at most."""
+    setting, layout = Setting(plan.profile, plan.cluster, plan.devices), Layout.of(plan)
+    ranges, count = setting.ranges(layout), len(layout.stages)
+    return {
+        name: float(np.broadcast_to(ranges.resting_bytes(setting.machines[name].kind), count)[stack].sum())
+        for name, stack in layout.stacks.items()
+    }
 
 
 def thrifty(plan: Plan) -> Plan:

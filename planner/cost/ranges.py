@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from planner.cost.offload import with_fetches
 from planner.schedule.topology import Floats, Ints
 from planner.spec.compression import Compression, packed_bytes
 from planner.spec.profile import Layer, Profile, Timing
@@ -84,7 +85,9 @@ class Tables:
     def work(self, kind: str, size: int) -> Floats:
         """A kind's figures: a column for each layer, rows as in `RangeWork`, and a last row with the time of a call."""
         if (kind, size) not in self._work:
-            self._work[kind, size] = _interpolate(self.profile, kind, size)
+            hardware, offloaded = self.profile.hardware_of(kind)
+            table = _interpolate(self.profile, hardware, size)
+            self._work[kind, size] = with_fetches(table, self.profile, offloaded) if offloaded else table
         return self._work[kind, size]
 
 
@@ -128,6 +131,15 @@ class Ranges:
             self._shared.append(_Shared(nbytes, trainable, layers, held))
             if trainable:
                 self.tied_bytes += nbytes * ((held > 0) & (held < len(layers)))
+
+    def resting_bytes(self, kind: str) -> Floats | float:
+        """The weights and optimizer state that a device of this kind offloads."""
+        if (offloaded := self.profile.hardware_of(kind)[1]) is None:
+            return 0.0
+        anchored = self._sum(np.array([layer.anchored_bytes for layer in self.profile.layers], dtype=float))
+        frozen = np.maximum(self.weight_bytes - self.trainable_bytes - anchored, 0)
+        state_ratio = min(offloaded.state_ratio, self.profile.optimizer_state_ratio)
+        return offloaded.share * (frozen + self.trainable_bytes * state_ratio)
 
     def overlap(self, stack: Stack) -> Overlap:
         """What these ranges have in common, which one device holds once."""

@@ -165,6 +165,16 @@ class PendingCall:
         return self._fetched.pop(name)
 
     @property
+    def largest_part(self) -> int:
+        """The rows of its largest micro-batch."""
+        return max(self._batch.parts)
+
+    def _note_gradients(self, gradients: Mapping[str, torch.Tensor]) -> None:
+        """A result that was not wanted may never have been computed, so a gradient of it needs a new forward."""
+        if self._state.held is self._mark and not gradients.keys() <= set(self._settings.wanted):
+            self._state.held = None
+
+    @property
     def _repeatable(self) -> bool:
         return not self._ends.program.stateful or self._buffers is not None
 
@@ -194,7 +204,9 @@ class PendingCall:
         if self._refit is not None:
             self._split_anew(*self._refit())
         gradients = {n: g for n, g in zip(self._names, incoming, strict=True) if g is not None}
-        pieces = {name: self._batch.share_gradient(name, gradient.detach()) for name, gradient in gradients.items()}
+        self._note_gradients(gradients)
+        # Copies, since the journal may hold on to them.
+        pieces = {name: self._batch.share_gradient(name, _copy(gradient)) for name, gradient in gradients.items()}
         current, mode = self._state.held is self._mark, self._entry.mode
         scale = self._multiple_of_guess(gradients) if mode == "loss" else None
         if scale is not None and self._scale_matters:

@@ -2,6 +2,8 @@
 
 `model.safetensors` is the model's `state_dict`. Its metadata names the second file, which has a new name each time
 and holds all the rest. Replacing the first file is therefore the one step at which a new checkpoint takes over.
+
+A snapshot may leave frozen weights out, and name their sources. That alone makes it version 3.
 """
 
 from __future__ import annotations
@@ -15,14 +17,15 @@ from typing import Any
 
 import torch
 
+from planner.driver.sources import WeightSource
 from planner.errors import ConfigError
 from planner.program.files import TensorFiles, TensorType, TensorWriter, from_json, to_json
-from planner.program.nested import map_tensors
+from planner.program.nested import map_tensors, outline
 from planner.protocol.job_messages import WeightParts
 from planner.spec.files import replacing
 
 MODEL_FILE = "model.safetensors"
-_FORMAT, _VERSION = "planner-checkpoint", 2
+_FORMAT, _VERSION = "planner-checkpoint", 3
 
 
 def write_checkpoint(
@@ -33,23 +36,26 @@ def write_checkpoint(
     facts: dict[str, Any],
     *,
     durable: bool = True,
+    sources: Mapping[str, WeightSource] = {},
 ) -> None:
     """Write a checkpoint from a stream of entries.
 
     `outlines` are the `entries` without data (see `nested.outline`). `names` gives each key's names in the
     `state_dict`: several for a tied weight, none for a tensor that it leaves out. `durable` waits for the disk.
+    The entries of the keys that have `sources` lack their weights.
     """
     state_file = f"state-{uuid.uuid4().hex[:12]}.safetensors"
     layouts: dict[bool, dict[str, TensorType]] = {True: {}, False: {}}
     stored: dict[str, Any] = {}
-    for key, outline in outlines.items():
-        places = list(_places(key, outline, names.get(key, ())))
+    for key, shapes in outlines.items():
+        places = list(_places(key, shapes, names.get(key, ())))
         for in_model, own, tensor in places:
             layouts[in_model] |= dict.fromkeys(own, (tensor.dtype, list(tensor.shape[1:])))
         first_names = (own[0] for _, own, _ in places)
-        stored[key] = to_json(outline, lambda _, first_names=first_names: next(first_names))  # type: ignore[misc]
-    contents = json.dumps({"entries": stored, "facts": to_json(facts)})
-    pointer = json.dumps({"format": _FORMAT, "version": _VERSION, "state": state_file})
+        stored[key] = to_json(shapes, lambda _, first_names=first_names: next(first_names))  # type: ignore[misc]
+    named = {"sources": {key: source.model_dump() for key, source in sources.items()}, "names": names}
+    contents = json.dumps({"entries": stored, "facts": to_json(facts), **(named if sources else {})})
+    pointer = json.dumps({"format": _FORMAT, "version": _VERSION if sources else 2, "state": state_file})
     try:
         with (
             replacing(folder / MODEL_FILE, durable=durable) as model_scratch,
@@ -63,6 +69,33 @@ def write_checkpoint(
                         (model if in_model else state).write(name, tensor)
     finally:
         _remove_leftovers(folder)
+
+
+def write_frozen(
+    folder: Path, outlines: Mapping[str, torch.Tensor], weights: Iterable[tuple[str, torch.Tensor]], *, durable: bool
+) -> dict[str, WeightSource]:
+    """Write weights to a file of their own, which later snapshots in this folder can name."""
+    name, sources = f"frozen-{uuid.uuid4().hex[:12]}.safetensors", {}
+    layouts = {key: (tensor.dtype, list(tensor.shape[1:])) for key, tensor in outlines.items()}
+    with replacing(folder / name, durable=durable) as scratch, TensorWriter(scratch, layouts, {}) as writer:
+        for key, weight in weights:
+            sources[key] = WeightSource.of(weight, name, writer.write(key, weight))
+    return sources
+
+
+def remove_frozen(folder: Path, in_use: Iterable[WeightSource]) -> None:
+    """Remove the files of `write_frozen` that none of these sources names."""
+    for path in set(folder.glob("frozen-*.safetensors")) - {folder / source.path for source in in_use}:
+        path.unlink(missing_ok=True)
+
+
+def make_whole(snapshot: Checkpoint) -> None:
+    """Write a snapshot again with the weights that it names, so that it is a checkpoint like any other."""
+    if snapshot.sources:
+        outlines = {key: outline(snapshot.entry(key)) for key in snapshot.shapes}
+        entries = ((key, snapshot.entry(key)) for key in outlines)
+        write_checkpoint(snapshot.folder, outlines, entries, snapshot.names, snapshot.facts)
+        remove_frozen(snapshot.folder, ())
 
 
 def _places(key: str, entry: WeightParts, names: Sequence[str]) -> Iterator[tuple[bool, Sequence[str], torch.Tensor]]:
@@ -108,7 +141,7 @@ def _remove_leftovers(folder: Path) -> None:
 
 def copy_checkpoint(source: Path, target: Path) -> None:
     """Copy a checkpoint over another, which stays whole until the copy is."""
-    for name in (_pointer(source)[0], MODEL_FILE):
+    for name in (*(path.name for path in source.glob("frozen-*.safetensors")), _pointer(source)[0], MODEL_FILE):
         with replacing(target / name) as scratch:
             shutil.copyfile(source / name, scratch)
     _remove_leftovers(target)
@@ -127,6 +160,9 @@ class Checkpoint:
             self.facts: dict[str, Any] = from_json(contents["facts"])
             self.shapes = {key: self._entry(key, self._files.shapes.__getitem__).get("weight") for key in self._entries}
             """Of each key's weight. None for an optimizer's own entry."""
+            self.sources = {key: WeightSource(**each) for key, each in contents.get("sources", {}).items()}
+            self.names: dict[str, list[str]] = contents.get("names", {})
+            self.shapes |= {key: list(source.shape) for key, source in self.sources.items()}
         except (KeyError, ValueError, TypeError, AttributeError) as error:
             raise ConfigError(f"The checkpoint in {folder} is damaged ({error!r}). Use an earlier one.") from None
 
@@ -135,4 +171,5 @@ class Checkpoint:
 
     def entry(self, key: str) -> WeightParts:
         """All that is stored under a key."""
-        return self._entry(key, self._files.__getitem__)
+        named = {"weight": self.sources[key].read(key, self.folder)} if key in self.sources else {}
+        return named | self._entry(key, self._files.__getitem__)

@@ -6,6 +6,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from planner.cost.memory import thrifty
 from planner.driver.command_queue import CommandQueue
 from planner.driver.entries import Pieces, RunCall
 from planner.driver.session import PendingReply
+from planner.driver.shards import Shards
 from planner.program.model import Program
 from planner.protocol.job_messages import Act, DeviceProgram, Neighbour, StageProgram
 from planner.schedule.actions import Action, Kind, Mode, Schedule
@@ -64,6 +66,7 @@ class Dispatcher:
 
     def __init__(self, queue: CommandQueue, plan: Plan) -> None:
         self._queue, self._plan, self.numbers = queue, plan, itertools.count()
+        self._shards = Shards(plan.profile.form)
         self._layouts: dict[tuple[int, Mode, bool, int], tuple[Owners, Counter[tuple[str, int]]]] = {}
 
     def follow(self, plan: Plan) -> None:
@@ -111,8 +114,11 @@ class Dispatcher:
         It comes `after` some calls of its step, which it overlaps if it `joins` them. The results of an `answered`
         one come back by themselves.
         """
-        sent = Sent(next(self.numbers), program, self.owners(run, len(after)), {})
         first, wanted = sum(each.microbatches for each in after), set(run.call.wanted)
+        if with_logits := not program.on_demand.isdisjoint([*wanted, *run.gradients]):
+            program = program.with_logits
+        sent = Sent(next(self.numbers), program, self.owners(run, len(after)), {})
+        call, train = replace(run.call, trainable=self._shards.of(run.call.trainable)), run.mode != "inference"
         with self._all_or_none():
             for device in self._plan.devices:
                 indices = [index for index, stage in enumerate(self._plan.stages) if device in stage.devices]
@@ -122,15 +128,15 @@ class Dispatcher:
                     each.microbatches and wanted & {*program.stages[each.index].results} for each in own
                 ):
                     reply, sent.replies[device] = self._queue.session.expect(device)
-                train = run.mode != "inference"
                 self._queue.add(
-                    device, DeviceProgram(sent.number, run.call, train, own, {**resident}, joins, first, reply)
+                    device, DeviceProgram(sent.number, call, train, own, {**resident}, joins, first, reply, with_logits)
                 )
             self._add(sent, {Kind.FORWARD: run.feeds} | ({Kind.BACKWARD: run.gradients} if both else {}))
         return sent
 
     def backwards(self, sent: Sent, gradients: Pieces) -> None:
         """Queue the backwards of the latest training call."""
+        assert sent.program.on_demand.isdisjoint(gradients), "a gradient of logits needs a forward that made them"
         with self._all_or_none():
             self._add(sent, {Kind.BACKWARD: gradients})
 

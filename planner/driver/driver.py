@@ -22,6 +22,7 @@ from planner.program.optimizers import Changes, agreed
 from planner.protocol import job_messages as messages
 from planner.protocol.errors import RemoteError
 from planner.protocol.job_messages import WeightParts
+from planner.protocol.link_messages import Message
 from planner.spec.plan import Plan
 
 
@@ -51,7 +52,12 @@ class Driver:
         self._held: tuple[RunCall, Sent] | None = None
 
     def load(
-        self, number: int, program: Program, constants: Mapping[str, torch.Tensor], source: Callable[[str], WeightParts]
+        self,
+        number: int,
+        program: Program,
+        constants: Mapping[str, torch.Tensor],
+        source: Callable[[str], WeightParts],
+        trainable: Iterable[str] = (),
     ) -> None:
         """Send a program's stages, and the weights that are not yet where it needs them."""
         for key, index in program.updates.items():
@@ -59,12 +65,16 @@ class Driver:
                 raise ConfigError(
                     f"The model updates the buffer {key}, which the plan has on replicas. Pass `max_replicas=1`."
                 )
-        loads: dict[str, list[messages.LoadStage]] = {device: [] for device in self.plan.devices}
+        loads: dict[str, list[Message]] = {device: [] for device in self.plan.devices}
         compiled = self.plan.profile.compiled
         for index, (stage, placed) in enumerate(zip(program.stages, self.plan.stages, strict=True)):
-            own = {name: constants[name] for name in stage.constants}
+            own = {name: constants[name] for name in (stage.with_logits or stage).constants}
             for device in placed.devices:
                 loads[device].append(messages.LoadStage(number, stage, own, program.autocast, index, compiled))
+        anchored = [stage.weights[name] for stage in program.stages for name in stage.anchored]
+        for device in loads.keys() & self.plan.profile.offloaded.keys():
+            share = self.plan.profile.offloaded[device].share
+            loads[device].append(messages.Offload(share, self.layout.shards.of(trainable), anchored))
         self.queue.ask(loads)
         self.placement.place(self.layout.wanted_by(program), source)
         self.programs[number] = program
@@ -86,7 +96,7 @@ class Driver:
             case RunCalls(calls):
                 self._run_together(calls)
             case messages.CommitGradients() | messages.EditGradients():
-                self.queue.change(self.plan.devices, entry)
+                self.queue.change(self.plan.devices, replace(entry, keys=self.layout.shards.of(entry.keys)))
             case messages.WriteWeights(entries):
                 self.oddities += 1
                 self.placement.write(entries)
@@ -111,7 +121,7 @@ class Driver:
         return self.queue.ask_later(dict.fromkeys(self.plan.devices, messages.TakeReport()))
 
     def _step(self, step: messages.StepOptimizer) -> tuple[Reports, Changes]:
-        self.queue.change(self.plan.devices, step)
+        self.queue.change(self.plan.devices, self.layout.shards.step(step))
         if not step.awaited:
             return self.report(), []
         reports = self.queue.ask_one(dict.fromkeys(self.plan.devices, messages.TakeReport()))
@@ -161,7 +171,7 @@ class Driver:
         input_gradients: dict[str, list[tuple[int, torch.Tensor]]] = {}
         for keys, gradients, sparse in finished:
             self.oddities += sparse
-            pending.update(keys)
+            pending.update(self.layout.shards.wholes(keys))
             for microbatch, values in gradients.items():
                 for name, gradient in values.items():
                     input_gradients.setdefault(name, []).append((microbatch, gradient))

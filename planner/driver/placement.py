@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from planner.driver.command_queue import CommandQueue
@@ -12,6 +13,7 @@ from planner.protocol.job_messages import (
     PARTS,
     ForgetWeights,
     LoadCachedWeights,
+    MeasureNorms,
     ReadWeights,
     WeightParts,
     WriteWeights,
@@ -22,19 +24,26 @@ _CACHED_FROM_BYTES = 2**18
 
 
 class Placement:
-    """Moves weights, and keeps their layout true."""
+    """Moves weights, and keeps their layout true. It is told of whole weights, and tells the workers of shards."""
 
     def __init__(self, queue: CommandQueue, layout: WeightLayout) -> None:
-        self._queue, self._layout = queue, layout
+        self._queue, self._layout, self._shards = queue, layout, layout.shards
+
+    @property
+    def held(self) -> set[str]:
+        """The weights that the workers have."""
+        return set(self._shards.wholes(self._layout.holders))
 
     def place(self, wanted: Mapping[str, Sequence[str]], source: Callable[[str], WeightParts]) -> None:
-        """Bring each weight to the devices that lack it: from a holder, or else from `source`."""
+        """Bring each weight or shard to the devices that lack it: from a holder, or else from `source`."""
         parcels: dict[str, dict[str, WeightParts]] = {}
-        parcel_bytes = 0
-        for key, devices in wanted.items():
+        parcel_bytes, latest = 0, dict[str, WeightParts]()
+        for key, devices in ((shard, own) for name, own in wanted.items() for shard in self._shards.of([name])):
             holders = self._layout.holders.get(key, ())
             if missing := [device for device in devices if device not in holders]:
-                entry = self.read([key], PARTS)[key] if holders else source(key)
+                if not holders and key not in latest:
+                    latest = self._shards.cut({whole: source(whole) for whole in self._shards.wholes([key])})
+                entry = self._read([key], PARTS)[key] if holders else latest[key]
                 for device in missing:
                     parcels.setdefault(device, {})[key] = entry
                 parcel_bytes += entry["weight"].nbytes
@@ -63,7 +72,7 @@ class Placement:
             for key, entry in entries.items():
                 self._layout.add(key, entry["weight"], device)
 
-    def ask(self, keys: Iterable[str], question: Callable[[list[str]], Message]) -> dict[str, Any]:
+    def _ask(self, keys: Iterable[str], question: Callable[[list[str]], Message]) -> dict[str, Any]:
         """Put one question to a holder of each key, and join the answers."""
         by_device: dict[str, list[str]] = {}
         for key in keys:
@@ -71,15 +80,27 @@ class Placement:
         answers = self._queue.ask_one({device: question(own) for device, own in by_device.items()})
         return {key: value for answer in answers.values() for key, value in answer.items()}
 
-    def read(self, keys: Iterable[str], parts: Sequence[str]) -> dict[str, WeightParts]:
-        """Fetch parts of weights."""
+    def _read(self, keys: Iterable[str], parts: Sequence[str]) -> dict[str, WeightParts]:
         entries: dict[str, WeightParts] = {}
         for group in self._layout.groups(keys):
-            entries |= self.ask(group, lambda own: ReadWeights(own, tuple(parts)))
+            entries |= self._ask(group, lambda own: ReadWeights(own, tuple(parts)))
         return entries
+
+    def read(self, keys: Iterable[str], parts: Sequence[str]) -> dict[str, WeightParts]:
+        """Fetch parts of weights."""
+        return self._shards.joined(self._read(self._shards.of(keys), parts))
+
+    def outlines(self, keys: Iterable[str]) -> dict[str, WeightParts]:
+        """All parts of these weights, without their data."""
+        return self._shards.joined(self._ask(self._shards.of(keys), partial(ReadWeights, parts=PARTS, outline=True)), 1)
+
+    def norms(self, order: float, keys: Iterable[str]) -> dict[str, float]:
+        """The norm of each of these gradients."""
+        return self._shards.norms(order, self._ask(self._shards.of(keys), partial(MeasureNorms, order)))
 
     def write(self, entries: Mapping[str, WeightParts]) -> None:
         """Set parts of weights on all their holders."""
+        entries = self._shards.cut(entries)
         devices = {device for key in entries for device in self._layout.holders[key]}
         for device in devices:
             own = {key: entry for key, entry in entries.items() if device in self._layout.holders[key]}
@@ -93,5 +114,5 @@ class Placement:
 
     def forget(self, keys: Iterable[str]) -> None:
         """Drop weights from all their holders."""
-        for key in keys:
+        for key in self._shards.of(keys):
             self._queue.change(self._layout.holders.pop(key, ()), ForgetWeights([key]))

@@ -50,6 +50,8 @@ class Source(Protocol):
 
     @property
     def constants(self) -> dict[str, torch.Tensor]: ...
+    @property
+    def trainable(self) -> list[str]: ...
     def cut(self, plan: Plan) -> Program: ...
     def vet(self, plan: Plan, queue: CommandQueue, read: Callable[[str], torch.Tensor]) -> None: ...
 
@@ -141,7 +143,7 @@ class Reconnecting:
             return snapshot.entry(key)
 
         source.vet(driver.plan, driver.queue, lambda key: snapshot.entry(key)["weight"])
-        driver.load(number, source.cut(driver.plan), source.constants, entry)
+        driver.load(number, source.cut(driver.plan), source.constants, entry, source.trainable)
 
     def _start_over(self, error: PlannerError, reason: str, *, possible: bool) -> None:
         """Have all workers start again from the journal, which does not have the entry that raised."""
@@ -230,7 +232,7 @@ class Reconnecting:
             queue.session.keep_only(driver.plan.devices)
             for number, source in self._sources.items():
                 self._load(driver, number, source)
-            homeless = self.keys - driver.layout.holders.keys()
+            homeless = self.keys - driver.placement.held
             driver.placement.place(dict.fromkeys(homeless, driver.plan.devices[:1]), snapshot.entry)
             for entry in self.journal.entries():
                 driver.apply(entry)

@@ -8,9 +8,10 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
+
+import torch
 
 from planner.driver.driver import Driver, MicrobatchSizeChanged
 from planner.driver.entries import JournalEntry, RunBackward, RunCall
@@ -20,17 +21,20 @@ from planner.driver.reconnecting import Reconnecting, Source
 from planner.driver.recorder import Reports
 from planner.driver.weight_layout import MESSAGE_BYTES
 from planner.errors import ConfigError, PlannerError, WorkerError
+from planner.program import optimizers
+from planner.program.mapped import MappedMemory
 from planner.program.nested import map_tensors
 from planner.protocol.job_messages import (
     PARTS,
     EditGradients,
-    MeasureNorms,
-    ReadWeights,
+    ForgetWeights,
     StepOptimizer,
     WeightParts,
     WriteWeights,
 )
+from planner.protocol.machine import free_memory_bytes
 from planner.spec.cluster import Cluster
+from planner.spec.folders import cache_folder
 from planner.spec.options import Options
 
 T = TypeVar("T")
@@ -38,6 +42,9 @@ T = TypeVar("T")
 _RESPLIT = object()
 _THERE_AND_BACK = 4
 """A move fetches the weights before it sends them, and with their optimizer state."""
+_COPIES_AT_HOME = 4
+"""Weights, gradients and the optimizer's two moments."""
+_WORTH_A_FILE_BYTES = 2**18
 
 
 class RecoveringDriver(Reconnecting):
@@ -50,20 +57,27 @@ class RecoveringDriver(Reconnecting):
         """The programs that change buffers."""
         self._retired: set[int] = set()
         self._edits: deque[tuple[str | None, tuple[Any, ...], dict[str, None]]] = deque()
+        self._files: MappedMemory | None = None
+        """Holds what is read, if the whole model might not fit in this machine's memory."""
 
     def load(self, number: int, source: Source, keys: Collection[str], sending: Callable[[str], None]) -> None:
         """Send a capture's stages. `keys` are the weights that the workers lack, which must be in the snapshot.
         `sending` hears of each as its turn comes."""
         self.overlap.end()
+        self.journal.sources.changing.update(source.trainable)
         # An earlier attempt may have sent values that have changed since.
-        self.ask(lambda driver: driver.placement.forget(driver.layout.holders.keys() - self.keys))
+        self.ask(lambda driver: driver.placement.forget(driver.placement.held - self.keys))
         began_s = time.monotonic()
         self.ask(lambda driver: self._load(driver, number, source, sending))
         self.setup_s += _THERE_AND_BACK * (time.monotonic() - began_s)
         self._sources[number] = source
-        if self._driver and self._driver.programs[number].updates:
+        assert self._driver is not None
+        if updates := self._driver.programs[number].updates:
             self._updating.add(number)
+            self.journal.sources.changing.update(updates)
         self.keys.update(keys)
+        if _COPIES_AT_HOME * self._driver.layout.nbytes(self._driver.layout.holders) > free_memory_bytes():
+            self._files = self._files or MappedMemory(cache_folder("spill"))
 
     def retire(self, number: int) -> None:
         """Drop a program with the next snapshot. Until then the log may name it."""
@@ -84,8 +98,10 @@ class RecoveringDriver(Reconnecting):
         """Whether it is time for a snapshot, given how long the slowest link would take for one."""
         profile = self._running()[0].profile
         rates = [rate for link in profile.links if link.target is None and (rate := link.bandwidth_bytes_per_s)]
-        nbytes = sum(layer.parameter_bytes for layer in profile.layers) * (1 + profile.optimizer_state_ratio)
-        return self.journal.due(nbytes / min(rates) if rates else 0)
+        if self.overlap.unsettled:  # A snapshot would make the calls wait.
+            return self.journal.overfull()
+        trained_bytes = sum(layer.parameter_bytes - layer.frozen_bytes for layer in profile.layers)
+        return self.journal.due(trained_bytes * (1 + profile.optimizer_state_ratio) / min(rates) if rates else 0)
 
     def apply(self, entry: JournalEntry) -> Any:
         """Have the workers carry an entry out, after those of the open calls that it could disturb."""
@@ -109,6 +125,7 @@ class RecoveringDriver(Reconnecting):
         undoable = self.journal.complete
         lasting = not isinstance(entry, RunCall) or entry.mode != "inference" or entry.call.program in self._updating
         if lasting:
+            self.journal.sources.forget(_may_change(entry))
             self.journal.write(entry)
         try:
             return self._carry_out(entry, lasting)
@@ -191,23 +208,49 @@ class RecoveringDriver(Reconnecting):
         return answer
 
     def read(self, keys: Collection[str], parts: Sequence[str]) -> dict[str, WeightParts]:
-        """Fetch parts of weights."""
+        """Fetch parts of weights. Where the model might not fit here, large tensors come mapped from files."""
+        if not keys or (files := self._files) is None:
+            return self._fetch(keys, parts)
+
+        def stored(tensor: torch.Tensor) -> torch.Tensor:
+            return files.store(tensor) if tensor.nbytes >= _WORTH_A_FILE_BYTES else tensor
+
+        folder, valid = self.journal.sources.folder, self.journal.sources.valid() if "weight" in parts else {}
+        others = [part for part in parts if part != "weight"]
+        entries = {key: {"weight": valid[key].read(key, folder)} for key in keys if key in valid}
+        for key, entry in self.stream(list(entries) if others else (), others):
+            entries[key] |= map_tensors(stored, entry)
+        rest = [key for key in keys if key not in valid]
+        return entries | {key: map_tensors(stored, entry) for key, entry in self.stream(rest, parts)}
+
+    def _fetch(self, keys: Collection[str], parts: Sequence[str]) -> dict[str, WeightParts]:
         return self.ask(lambda driver: driver.placement.read(keys, parts)) if keys else {}
 
-    def stream(self, keys: Collection[str]) -> Iterator[tuple[str, WeightParts]]:
-        """Fetch all parts of weights, a message at a time."""
+    def stream(self, keys: Collection[str], parts: Sequence[str] = PARTS) -> Iterator[tuple[str, WeightParts]]:
+        """Fetch parts of weights, a message at a time."""
         for group in self.ask(lambda driver: list(driver.layout.groups(keys))) if keys else ():
-            yield from self.read(group, PARTS).items()
+            yield from self._fetch(group, parts).items()
 
     def outlines(self, keys: Collection[str]) -> dict[str, WeightParts]:
         """All parts of these weights, without their data."""
-        question = partial(ReadWeights, parts=PARTS, outline=True)
-        return self.ask(lambda driver: driver.placement.ask(keys, question)) if keys else {}
+        return self.ask(lambda driver: driver.placement.outlines(keys)) if keys else {}
 
     def norms(self, order: float, keys: Collection[str]) -> dict[str, float]:
         """The norm of each of these gradients."""
-        return self.ask(lambda driver: driver.placement.ask(keys, partial(MeasureNorms, order)))
+        return self.ask(lambda driver: driver.placement.norms(order, keys))
 
     def report(self) -> Reports:
         """What each worker did since it was last asked."""
         return self.ask(Driver.report)
+
+
+def _may_change(entry: JournalEntry) -> list[str]:
+    """The frozen weights that an entry may change, or give a gradient. torch's optimizers pass over those with none."""
+    match entry:
+        case WriteWeights(entries):
+            return [key for key, parts in entries.items() if "weight" in parts or parts.get("grad") is not None]
+        case ForgetWeights(keys):
+            return keys
+        case StepOptimizer(optimizer) if not optimizers.is_separable(optimizers.find_class(optimizer)):
+            return [key for group in optimizer["groups"] for key in group["params"]]
+    return []

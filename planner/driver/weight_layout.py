@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 import torch
 
 from planner.cost.links import link_lookup
+from planner.driver.shards import Shards
 from planner.program.model import Program
 from planner.protocol.job_messages import Bucket
 from planner.schedule.reduction import BUCKET_BYTES, plan_reduction
@@ -17,10 +18,13 @@ MESSAGE_BYTES = 64 * 2**20
 
 
 class WeightLayout:
-    """The holders of each weight. All have the same gradient and optimizer state, so any of them can be read."""
+    """The holders of each weight. All have the same gradient and optimizer state, so any of them can be read.
+
+    Where the plan splits a weight, its shards count as weights.
+    """
 
     def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+        self._plan, self.shards = plan, Shards(plan.profile.form)
         self.holders: dict[str, tuple[str, ...]] = {}
         self._sizes: dict[str, tuple[int, torch.dtype]] = {}
         self._buckets: dict[tuple[str, ...], dict[str, list[Bucket]]] = {}
@@ -39,13 +43,17 @@ class WeightLayout:
         self.holders[key], self._sizes[key] = (*self.holders.get(key, ()), device), (weight.numel(), weight.dtype)
         self._buckets.clear()
 
+    def nbytes(self, keys: Iterable[str]) -> int:
+        """The size of these weights or shards."""
+        return sum(count * dtype.itemsize for count, dtype in map(self._sizes.__getitem__, self.shards.of(keys)))
+
     def groups(self, keys: Iterable[str]) -> Iterator[list[str]]:
-        """Runs of keys that fill one message each."""
+        """Runs of weights or shards that fill one message each."""
         group: list[str] = []
         group_bytes = 0
         for key in keys:
             group.append(key)
-            group_bytes += self._sizes[key][0] * self._sizes[key][1].itemsize
+            group_bytes += self.nbytes([key])
             if group_bytes >= MESSAGE_BYTES:
                 yield group
                 group, group_bytes = [], 0
@@ -55,7 +63,7 @@ class WeightLayout:
     def buckets(self, programs: Iterable[Program], trainable: Iterable[str]) -> dict[str, list[Bucket]]:
         """For each device, its part in summing these programs' gradients, in the order of the backward."""
         used = {key: None for program in programs for stage in program.stages for key in stage.weights.values()}
-        trainable = set(trainable)
+        trainable = set(self.shards.of(trainable))
         keys = tuple(key for key in reversed(used) if key in trainable and len(self.holders[key]) > 1)
         if keys not in self._buckets:
             buckets: dict[str, list[Bucket]] = {}

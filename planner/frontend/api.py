@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from planner.capture.call import call_of, weights_of
-from planner.capture.capture import capture, reason_not_to_compare
+from planner.capture.capture import NOTHING_RUNS, capture
 from planner.driver.command_queue import CommandQueue
 from planner.driver.joining import starting_workers
 from planner.driver.session import Session
@@ -22,7 +22,8 @@ from planner.frontend.optimizers.adoption import find_optimizers, planned_for
 from planner.frontend.solving import check_switch, default_cluster, measure_subject, subject_of
 from planner.frontend.tensors.weights import refuse_foreign_tensors
 from planner.frontend.variants import Variant
-from planner.profiling.profiler import measure_cluster, unmeasured
+from planner.profiling.estimate import Work
+from planner.profiling.profiler import Subject, measure_cluster, unmeasured
 from planner.profiling.timing import Progress
 from planner.profiling.work import count_work
 from planner.program.optimizers import Description
@@ -48,7 +49,7 @@ def capture_example(
     with hollow(model) as without_values, torch.set_grad_enabled(trains):
         tensors = weights_of(model)
         refuse_foreign_tensors(tensors, None)
-        skip = skip or ("it is on the meta device" if without_values else reason_not_to_compare(tensors.values()))
+        skip = skip or ("it is on the meta device" if without_values else None)
         call = call_of(model, forward or model.forward, args, dict(kwargs or {}))
         captured = capture(call, microbatch_size=microbatch_size, skip=skip)
         return Variant(0, call, captured, tensors.__getitem__), tensors.__getitem__
@@ -71,14 +72,19 @@ def profile(
     progress: Progress | None = None,
     calls_per_step: int | None = None,
     compile: bool = False,
+    chunk_loss: bool | None = None,
+    split: bool | None = None,
+    offload: bool | None = None,
 ) -> Profile:
     """Measure `model(*args, **kwargs)` layer by layer on each kind of device, and every link.
 
     With an optimizer the profile is for training, and with none for inference. The model is left as it was.
     `calls_per_step` such calls make one optimizer step. With `compile`, the layers are timed compiled, and so they run
-    under any plan that is made from this profile.
+    under any plan that is made from this profile. `chunk_loss`, `split` and `offload` are measured where they might
+    help; True measures one in any case, and False never.
     """
-    options = Options.of(microbatch_size=microbatch_size, calls_per_step=calls_per_step)
+    levers = {"chunk_loss": chunk_loss, "split": split, "offload": offload}
+    options = Options.of(microbatch_size=microbatch_size, calls_per_step=calls_per_step, **levers)
     microbatch_size = options.microbatch_size
     check_switch("compile", compile)
     machines = default_cluster() if cluster is None else Cluster.load(cluster)
@@ -91,7 +97,7 @@ def profile(
             warn(note)
         subject = subject_of(model, stepping, variant, read, name=name, compiled=compile)
         with off_the_gpu(weights_of(model)), Session.open(machines) as session:
-            found = measure_subject(subject, CommandQueue(session), microbatch_size, refresh=refresh, progress=progress)
+            found = measure_subject(subject, CommandQueue(session), options, refresh=refresh, progress=progress)
     return found.model_copy(update={"calls_per_step": options.calls_per_step or 1})
 
 
@@ -101,11 +107,17 @@ def profile_cluster(cluster: ClusterLike, progress: Progress | None = None) -> P
         return measure_cluster(CommandQueue(session), progress)
 
 
+def subject_to_estimate(
+    model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None, optimizer: torch.optim.Optimizer | None
+) -> Subject:
+    """A capture for which nothing is run."""
+    variant, read = capture_example(model, args, kwargs, trains=optimizer is not None, skip=NOTHING_RUNS)
+    return subject_of(model, _planned_for(optimizer), variant, read)
+
+
 def describe(
     model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None, optimizer: torch.optim.Optimizer | None
-) -> tuple[Profile, Callable[[int], Sequence[tuple[float, float, float, float]]]]:
+) -> tuple[Profile, Work]:
     """A profile without timings, and a counter of each layer's work at a micro-batch size. Nothing is run."""
-    variant, read = capture_example(model, args, kwargs, trains=optimizer is not None, skip="this is an estimate")
-    subject = subject_of(model, _planned_for(optimizer), variant, read)
-    layers, described = unmeasured(subject)
+    layers, described = unmeasured(subject := subject_to_estimate(model, args, kwargs, optimizer))
     return described, partial(count_work, subject, layers)

@@ -33,7 +33,7 @@ def _scaled(
     plan: Plan, variant: Variant, symbols: dict[str, int], unwanted: frozenset[str], *, trains: bool
 ) -> Profile:
     """The plan's profile, for this capture at these sizes."""
-    old, layers = plan.profile, variant.layers(plan.profile)
+    old, layers = plan.profile, variant.layers(plan.profile).without(unwanted)
     described = layers.describe(symbols, unwanted)
     factors = [
         new["computed_bytes_per_sample"] / layer.computed_bytes_per_sample if layer.computed_bytes_per_sample else 1

@@ -151,11 +151,13 @@ class Caller:
         keep = job.options.keep_outputs or variant.number in job.calls.reads_outputs
         keep = keep or mode == "inference" or not planner.trains
         unwanted = frozenset() if keep else variant.unwanted(symbols)
+        if keep and not job.options.keep_outputs:
+            unwanted = self._without_room(variant, symbols, mode)
         self._tape.play()
         self._tuner.call_begins(trains=mode != "inference", size_matters=job.variants.depends_on_size)
         self._count += 1
         lasting = mode != "inference" or variant.whole.updates
-        if lasting and not job.driver.overlap.unsettled and job.driver.snapshot_due():
+        if lasting and job.driver.snapshot_due():
             self._saver.snapshot()
         try:
             if variant.staying and self._fits_whole(match):
@@ -166,6 +168,29 @@ class Caller:
                 raise
             error.args = (f"{variant.out_of_range(values, symbols) or ''} {error}".lstrip(),)
             raise
+
+    def _without_room(self, variant: Variant, symbols: dict[str, int], mode: Mode) -> frozenset[str]:
+        """The logits, if the plan needs none and has no room for them. Most loops never read them."""
+        assert self._job.driver.plan is not None
+        on_demand = variant.on_demand(self._job.driver.plan.profile)
+        if on_demand and not variant.changes:
+            try:
+                self._planner.fit(variant, symbols, mode, frozenset())
+            except InfeasibleError:
+                return on_demand
+        return frozenset()
+
+    def _fetch(self, pending: PendingCall, variant: Variant, symbols: dict[str, int], name: str, label: str) -> Any:
+        assert self._job.driver.plan is not None
+        if variant.on_demand(self._job.driver.plan.profile):
+            try:
+                self._planner.fit(variant, symbols, "inference", frozenset(), pending.largest_part)
+            except InfeasibleError as error:
+                raise InfeasibleError(
+                    f"The loop reads `{label}`, which the plan was made without. {error} To plan for it, pass "
+                    "`keep_outputs=True`."
+                ) from None
+        return pending.fetch(name, label)
 
     def _fits_whole(self, match: Match) -> bool:
         """A cache grows with every token, so this is not worked out again until the inputs are notably larger."""
@@ -227,7 +252,7 @@ class Caller:
                 for name in unwanted:
                     index = variant.whole.outputs.index(name)
                     label = variant.output_names[index]
-                    NotKept.of(outputs[index], label, partial(pending.fetch, name, label))
+                    NotKept.of(outputs[index], label, partial(self._fetch, pending, variant, symbols, name, label))
                 return outputs
 
     def _surroundings(

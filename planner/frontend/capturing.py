@@ -12,8 +12,9 @@ import torch
 
 from planner.capture import tree
 from planner.capture.call import Call, call_of, weights_of
-from planner.capture.capture import WHOLE, capture, reason_not_to_compare
+from planner.capture.capture import WHOLE, capture
 from planner.capture.effects import KeepsTensors, Kept, Overwrites
+from planner.capture.memory import device_of, free_bytes, size_bytes
 from planner.capture.reads import Reads
 from planner.driver.interrupts import uninterrupted
 from planner.errors import CaptureError
@@ -25,11 +26,17 @@ from planner.frontend.tensors.cached import Cached, with_values
 from planner.frontend.tensors.weights import refuse_foreign_tensors
 from planner.frontend.tensors.wrappers import guard_wrappers
 from planner.frontend.variants import Match, Variant
-from planner.program.memory import size_bytes
 from planner.program.torch_internals import derived_attributes
 
 _NEGLIGIBLE = 0.1
 """A plan need not have been made for such a share of the weights."""
+
+
+def reason_not_to_compare(handles: Collection[torch.Tensor]) -> str | None:
+    """Why the weights that the workers hold cannot come back for a comparison. On the host, a file can hold them."""
+    device = device_of(handles)
+    fits = device.type != "cuda" or size_bytes(handles) <= 0.7 * free_bytes(device)
+    return None if fits else f"it is too large for the free memory of {device}"
 
 
 class Capturer:
@@ -74,7 +81,7 @@ class Capturer:
     def _capture(self, call: Call, reads: Reads) -> Variant:
         job, tensors = self._job, weights_of(self._job.model)
         refuse_foreign_tensors(tensors, job.weights)
-        skip = reason_not_to_compare(tensors.values())
+        skip = reason_not_to_compare(job.weights.tensors.values())
         # Only the user can accept that a batch is never split, so the solver's own choice does not count.
         size = WHOLE if any(isinstance(each, Cached) for each in call.tensors) else job.driver.options.microbatch_size
         guesses = replace(call.guesses, weights_at_hand=skip is None)

@@ -13,13 +13,15 @@ import torch
 from torch import nn
 
 from planner.capture.call import weights_of
-from planner.capture.capture import reason_not_to_compare
+from planner.capture.memory import device_of, free_bytes, size_bytes
 from planner.capture.state import Unwatched
 from planner.errors import ConfigError
 from planner.frontend.tensors.handles import Handle
 from planner.frontend.tensors.later import ordinary
-from planner.program.memory import device_of
 from planner.program.torch_internals import MODULE_CONVERSION, convert_module, in_graph, storage_users
+
+_SHARE_OF_A_GPU = 0.175
+"""The rest is for comparing the model with its capture, and for a worker that shares the GPU."""
 
 
 class Conversion(Unwatched):
@@ -42,12 +44,8 @@ class Conversion(Unwatched):
 
         weights = list(weights_of(self._model).values())
         here, there = device_of(weights), device_of(map(converted, weights))
-        if (
-            there != here
-            and there.type == "cuda"
-            and reason_not_to_compare(weights, there)
-            and not self._fits(weights, there)
-        ):
+        to_gpu = there != here and there.type == "cuda"
+        if to_gpu and size_bytes(weights) > _SHARE_OF_A_GPU * free_bytes(there) and not self._fits(weights, there):
             self._tell(
                 f"The model stays on {here}, since {there} has too little room for it. The workers compute all the "
                 f"same, and batches on {there} give outputs there."

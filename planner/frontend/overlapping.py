@@ -111,6 +111,7 @@ class OverlappingCall(PendingCall):
         overlaps, results = self._around.may_overlap(), self._ends.program.results
         if self._open.done or not overlaps or any(results[name].merge == "concat" for name in gradients):
             self._arrive()
+        self._note_gradients(gradients)
         self._unsent, guessed = None, self._open.guessed
         if self._state.held is self._mark and guessed is not None:
             self._outcome = guessed

@@ -165,7 +165,8 @@ def parallelize(
         compile: have the workers fuse what they can with `torch.compile`. By default only if `plan` was made so.
         options: the solver's: `calls_per_step`, `stages_per_device`,
             `stages`, `microbatch_size`, `schedule`, `max_replicas`, `use_all_devices`, `objective`,
-            `time_limit`, `solver`, `pin`, `exclude`, `recompute`, `defer` and `compress`.
+            `time_limit`, `solver`, `pin`, `exclude`, `recompute`, `defer`, `compress`, `chunk_loss`, `split` and
+            `offload`.
     """
     if not isinstance(model, nn.Module):
         raise ConfigError(f"`parallelize` takes a torch.nn.Module first, not a {type(model).__name__}.")

@@ -119,7 +119,7 @@ class Planner:
         def measure() -> Profile:
             with self._job.display.phase("Profiling") as bar:
                 progress = given.progress or bar
-                found = measure_subject(subject, queue, options.microbatch_size, refresh=refresh, progress=progress)
+                found = measure_subject(subject, queue, options, refresh=refresh, progress=progress)
             return found.model_copy(update=self._loop() if trains and given.overlap and variant.may_overlap else {})
 
         def solve(profile: Profile) -> Plan:

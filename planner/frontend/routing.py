@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from planner.capture.memory import size_bytes
 from planner.capture.state import Unwatched
 from planner.errors import CaptureError, ConfigError, InfeasibleError
 from planner.frontend.calling import Caller, Uncapturable
 from planner.frontend.job import JobState
 from planner.frontend.stand_ins import Forward, StandIns
-from planner.program.memory import size_bytes
 from planner.program.torch_internals import derived_attributes, unhandled
 from planner.spec.units import format_bytes
 

@@ -12,24 +12,23 @@ import torch
 from torch import nn
 
 from planner.capture.call import weights_of
+from planner.capture.memory import device_of, free_bytes, size_bytes
 from planner.capture.quantized import wrappers
-from planner.driver.checkpoint import Checkpoint, write_checkpoint
+from planner.driver.checkpoint import Checkpoint, remove_frozen, write_checkpoint
 from planner.driver.interrupts import uninterrupted
 from planner.errors import ConfigError, WorkerError
+from planner.frontend.frozen import frozen_sources
 from planner.frontend.job import JobState
 from planner.frontend.optimizers.adoption import Adopted
 from planner.frontend.optimizers.saved import SavedOptimizer, match, saved_optimizers
 from planner.frontend.randomness import random_state, set_random_state
 from planner.frontend.tensors.wrappers import guard_wrappers
 from planner.program.integrations import bitsandbytes
-from planner.program.memory import device_of, free_bytes, size_bytes
 from planner.program.nested import map_tensors, outline
 from planner.program.torch_internals import inside, own_tensors, unsaved_buffers
 from planner.protocol.errors import RemoteError
-from planner.protocol.job_messages import ForgetWeights, WeightParts
+from planner.protocol.job_messages import PARTS, ForgetWeights, WeightParts
 
-_COPIES_AT_HOME = 4
-"""Weights, gradients and the optimizer's two moments."""
 _SHARE_OF_A_GPU = 0.9
 _RELEASE_S = 3.0
 """A worker gives its memory back a moment after its job has ended."""
@@ -107,7 +106,7 @@ class Saver:
             self._job.tell("No optimizer has taken the loaded checkpoint's state, so this one has the weights alone.")
 
     def _write(self, folder: Path, extra: dict[str, Any], *, strict: bool) -> None:
-        """Unless it is `strict`, an optimizer that cannot be stored is only named."""
+        """Unless it is `strict`, frozen weights and an optimizer that cannot be stored are only named."""
         self._weights.flush()
         tensors, keys = weights_of(self._model), self._keys()
         remote = [key for key, tensor in tensors.items() if self._weights.key_of(tensor)]
@@ -123,10 +122,20 @@ class Saver:
             local[f"settings:{name}"], names[f"settings:{name}"] = _entry_of(tensor), (name,)
         facts = {"step": self._driver.recorder.steps, "random": random_state(), "extra": extra}
         facts["optimizers"] = [each.facts for each in saved]
-        entries = itertools.chain(local.items(), self._driver.stream(remote))
         outlines = outline(local) | self._driver.outlines(remote)
         durable = strict or self._driver.journal.snapshot is not None  # The first snapshot holds no work yet.
-        write_checkpoint(folder, outlines, entries, names, facts, durable=durable)
+        sources = {} if strict else frozen_sources(self._job, tensors, outlines, durable=durable)
+        for key in sources:
+            del outlines[key]["weight"]
+            local.get(key, {}).pop("weight", None)
+        entries = itertools.chain(
+            local.items(),
+            self._driver.stream([key for key in remote if key not in sources]),
+            self._driver.stream([key for key in remote if key in sources and outlines[key]["state"]], ["state"]),
+        )
+        write_checkpoint(folder, outlines, entries, names, facts, durable=durable, sources=sources)
+        if not strict:
+            remove_frozen(folder, sources.values())
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Restore a checkpoint. Nothing is changed unless all of it fits."""
@@ -179,7 +188,7 @@ class Saver:
     def _withdraw(self, keys: list[str]) -> None:
         if keys:
             self._weights.flush()
-            entries = dict(self._driver.stream(keys))
+            entries = self._driver.read(keys, PARTS)
             with uninterrupted():
                 self._driver.apply(ForgetWeights(keys))
                 self._release(entries)
@@ -244,10 +253,6 @@ class Saver:
             self._weights.flush(all_of_them=False)
 
     def _bring_home(self) -> None:
-        entries = {}
-        if _COPIES_AT_HOME * size_bytes(self._weights.tensors.values()) < free_bytes(torch.device("cpu")):
-            entries = dict(self._driver.stream(list(self._weights.tensors)))
-        else:  # Mapped from a file, the model need not fit.
-            self.snapshot()
+        entries = self._driver.read(list(self._weights.tensors), PARTS)
         self._driver.disconnect()  # A worker may have the GPU that the weights go back to.
         self._release(entries)

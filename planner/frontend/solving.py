@@ -62,10 +62,10 @@ def subject_of(
 
 
 def measure_subject(
-    subject: Subject, queue: CommandQueue, microbatch_size: int | None, *, refresh: bool, progress: Progress | None
+    subject: Subject, queue: CommandQueue, options: Options, *, refresh: bool, progress: Progress | None
 ) -> Profile:
-    """Profile a call at the given micro-batch size, or at all that it admits."""
-    sizes = subject.admitted_sizes()
+    """Profile a call at the options' micro-batch size, or at all that it admits."""
+    sizes, microbatch_size = subject.admitted_sizes(), options.microbatch_size
     if microbatch_size is not None:
         sizes = [max(min(microbatch_size, subject.rows), 1)]
         interface, symbols = subject.captured.chain.division.program.interface, subject.captured.symbols
@@ -76,7 +76,7 @@ def measure_subject(
                 f"Micro-batches of {sizes[0]} rows would not train as the whole batch does: {reason}. Leave "
                 f"`microbatch_size` out, or choose among {subject.admitted_sizes()}."
             )
-    return measure(subject, queue, Prover(queue), sizes, refresh=refresh, progress=progress)
+    return measure(subject, queue, Prover(queue), sizes, options, refresh=refresh, progress=progress)
 
 
 def ample_sizes(subject: Subject) -> list[int] | None:
@@ -97,7 +97,7 @@ def choose_plan(ample: list[int] | None, profile: Profile, cluster: Cluster, opt
 def refuse_other_models_plan(plan: Plan, model: nn.Module) -> None:
     """Raise unless the plan was made for a model with these parameters."""
     digest = plan.profile.provenance.get("model")
-    names = weights_of(model).keys()
+    names = {name for key in weights_of(model) for name in (key, *plan.profile.form.shards(key))}
     known = all(layer.anchor and layer.anchor.rpartition("#")[0] in names for layer in plan.profile.layers[1:])
     if not known or digest not in (None, model_digest(model)):
         raise ConfigError(

@@ -43,6 +43,12 @@ class _Step:
     began_s: float = 0.0
 
 
+def _placement(plan: Plan) -> object:
+    """What decides where each weight is."""
+    shares = {name: each.share for name, each in plan.profile.offloaded.items()}
+    return plan.profile.form, shares, [(stage.devices, stage.layers) for stage in plan.stages]
+
+
 class Tuner:
     """Watches the steps under each plan that the solver made."""
 
@@ -127,7 +133,7 @@ class Tuner:
                 logger.info("no plan for the corrected profile: %s", error)
         if (better := self._better) is None or (gain_s := now_s - better.predicted.step_s) <= 0:
             return
-        if [(s.devices, s.layers) for s in better.stages] == [(s.devices, s.layers) for s in plan.stages]:
+        if _placement(better) == _placement(plan):
             self._better = None
             self._take(better)
         elif gain_s > _LEAST_GAIN * now_s and gain_s * to_come > driver.setup_s:

@@ -15,8 +15,10 @@ from planner.capture import tree
 from planner.capture.branches import draw
 from planner.capture.call import Call, Guesses
 from planner.capture.capture import Captured
+from planner.capture.cuts import Chain
 from planner.capture.divide import lowest_precision
 from planner.capture.effects import Effects, Place, objects_among
+from planner.capture.forms import in_form
 from planner.capture.indices import out_of_range
 from planner.capture.reads import Reads
 from planner.capture.trace import DATA_DEPENDENT
@@ -29,7 +31,7 @@ from planner.program.batch import Ends, Values
 from planner.program.model import Program
 from planner.program.sizes import evaluate, symbols_in
 from planner.spec.plan import Plan
-from planner.spec.profile import Profile
+from planner.spec.profile import Form, Profile
 
 _SMALL_OUTPUTS_BYTES = 2**20
 _TINY_OUTPUT_BYTES = 2**12
@@ -86,6 +88,7 @@ class Variant:
         self.example: Values = self.ends.start(copies, captured.symbols, read) or {}
         """The call that was captured, for profiling and for proofs."""
         self._layers: tuple[Profile, Layers] | None = None
+        self._formed = Form(), self.chain
 
     def match(self, call: Call, read: Callable[[str], torch.Tensor]) -> Match | None:
         """Bind a call of the same signature, if this capture holds for it as far as the driver can tell."""
@@ -188,19 +191,28 @@ class Variant:
     def output_names(self) -> Sequence[str]:
         return [path.removeprefix("output." * bool(self.changes)) for path in tree.paths(self.trace.output_shape)]
 
+    def _chain(self, form: Form) -> Chain:
+        if self._formed[0] != form:
+            self._formed = form, in_form(self.chain.division, self.captured.symbols, form)
+        return self._formed[1]
+
     def _positions(self, profile: Profile) -> list[int]:
-        return self.chain.positions([layer.anchor for layer in profile.layers[1:]])
+        return self._chain(profile.form).positions([layer.anchor for layer in profile.layers[1:]])
+
+    def on_demand(self, profile: Profile) -> frozenset[str]:
+        """The results that a plan with this profile computes only for a call that wants them."""
+        return frozenset(self.whole.results.keys() - self._chain(profile.form).division.program.results.keys())
 
     def layers(self, profile: Profile) -> Layers:
         """This capture, cut into the layers of a profile that may come from another."""
         if self._layers is None or self._layers[0] is not profile:
-            self._layers = profile, Layers(self.chain, self._positions(profile))
+            self._layers = profile, Layers(self._chain(profile.form), self._positions(profile))
         return self._layers[1]
 
     def cut(self, plan: Plan) -> Program:
         """This capture as the stages of a plan."""
         positions = self._positions(plan.profile)
-        return self.chain.program([positions[stage.layers[0] - 1] for stage in plan.stages[1:]])
+        return self._chain(plan.profile.form).program([positions[stage.layers[0] - 1] for stage in plan.stages[1:]])
 
     def vet(self, plan: Plan, queue: CommandQueue, read: Callable[[str], torch.Tensor]) -> None:
         """Raise unless each worker that is unlike the driver computes its stage as the driver does."""

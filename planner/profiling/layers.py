@@ -5,7 +5,8 @@ from __future__ import annotations
 import hashlib
 import json
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -13,15 +14,17 @@ import torch
 
 from planner.capture.capture import Captured
 from planner.capture.cuts import Chain
+from planner.capture.forms import in_form
 from planner.program.batch import Batch, Values
 from planner.program.graph import Graph, Node, free_names, renamed
+from planner.program.head import CHUNKS, HEAD_TERMS
 from planner.program.model import Stage
 from planner.program.nested import map_tensors
 from planner.program.operators import base_name, named_arguments
 from planner.program.settings import current_settings
 from planner.program.sizes import evaluate
 from planner.protocol.job_messages import TrialLayer
-from planner.spec.profile import Layer, SharedWeight
+from planner.spec.profile import Form, Layer, SharedWeight
 
 _GIVEN_BUFFER_BYTES = 4 * 2**20
 """Up to this size a buffer is sent as it is, since it may hold indices or variances that cannot be made up."""
@@ -33,19 +36,37 @@ class Layers:
     def __init__(self, chain: Chain, positions: Sequence[int]) -> None:
         self.chain, self.trace = chain, chain.trace
         self.program = chain.program(positions)
-        self._bounds = list(pairwise([0, *positions, len(chain.nodes)]))
+        self._positions, self._bounds = positions, list(pairwise([0, *positions, len(chain.nodes)]))
+
+    def without(self, unwanted: Collection[str]) -> Layers:
+        """The layers that run in a call which needs none of these results, and all others."""
+        return self if self.program.on_demand.issubset(unwanted) else self._with_logits
+
+    @cached_property
+    def _with_logits(self) -> Layers:
+        assert self.chain.with_logits is not None
+        return Layers(self.chain.with_logits, self.chain.positions_with_logits(self._positions))
 
     def _nbytes(self, names: Iterable[str], symbols: dict[str, int]) -> int:
         return sum(self.trace.values[name].nbytes(symbols) for name in names if name in self.trace.values)
 
-    def _computed(self, index: int) -> list[str]:
-        """The values that a layer makes, without views, which take no room."""
-        values = self.trace.values
-        return [
+    def _computed_bytes(self, index: int, symbols: dict[str, int]) -> int:
+        """Of the values that a layer makes, without views, which take no room."""
+        values, nodes = self.trace.values, self.chain.nodes[slice(*self._bounds[index])]
+        made = [
             node.name
-            for node in self.chain.nodes[slice(*self._bounds[index])]
+            for node in nodes
             if not any(values[node.name].storages & values[read].storages for read in node.reads if read in values)
         ]
+        return self._nbytes(made, symbols) + sum(self._hidden_bytes(node, symbols) for node in nodes)
+
+    def _hidden_bytes(self, node: Node, symbols: dict[str, int]) -> int:
+        """What the terms of a head are made from: a copy of their input, and a few chunks of logits at a time."""
+        if node.op not in (HEAD_TERMS, "python.logit_terms"):
+            return 0
+        source, weight, terms = (self.trace.values[name] for name in (*node.reads[:2], node.name))
+        words = 3 * weight.size({})[0] // CHUNKS if node.op == HEAD_TERMS else 0
+        return terms.nbytes(symbols) // 2 * (source.size(symbols)[-1] + words)
 
     def describe(self, symbols: dict[str, int], unwanted: Iterable[str] = ()) -> list[dict[str, Any]]:
         """The fields of each Layer that follow from shapes."""
@@ -63,7 +84,8 @@ class Layers:
                     "output_exact_bytes_per_sample": self._nbytes(set(stage.sends) - set(floats), one_row),
                     "input_bytes_per_sample": self._nbytes(set(stage.feeds) - fed, one_row),
                     "result_bytes_per_sample": self._nbytes(set(stage.results) - unwanted, one_row),
-                    "computed_bytes_per_sample": self._nbytes(self._computed(index), one_row),
+                    "computed_bytes_per_sample": self._computed_bytes(index, one_row),
+                    "anchored_bytes": self._nbytes(stage.anchored, {}),
                 }
             )
             fed.update(stage.feeds)
@@ -95,7 +117,7 @@ class Layers:
         """Enough to measure a layer: all its values with their gradients, and an optimizer step."""
         stage = self.program.stages[index]
         trainable = self._nbytes(stage.weights.keys() & self.trace.roots, {})
-        values = self._nbytes([*stage.receives, *self._computed(index)], symbols)
+        values = self._nbytes(stage.receives, symbols) + self._computed_bytes(index, symbols)
         return int(self.weight_bytes(index) + trainable * (1 + optimizer_state_ratio) + 2 * values)
 
     def trial(
@@ -114,6 +136,7 @@ class Layers:
                 "graph": Graph(nodes=tuple(own), outputs=stage.graph.outputs),
                 "weights": {name: name for name in free if name in stage.weights},
                 "constants": (),
+                "with_logits": None,
                 "feeds": tuple(name for name in free if name not in stage.weights and name not in stage.receives),
             }
         )
@@ -159,10 +182,12 @@ def _needs_one_device(node: Node) -> bool:
     return "batch_norm" in base_name(node) or bool(named_arguments(node).get("sparse"))
 
 
-def offered_layers(captured: Captured, unwanted: Iterable[str], *, trains: bool) -> tuple[Layers, list[Layer]]:
+def offered_layers(
+    captured: Captured, unwanted: Collection[str], form: Form, *, trains: bool
+) -> tuple[Layers, list[Layer]]:
     """The layers that the solver may arrange. Until it is measured, a layer is taken to save all that it computes."""
-    chain = captured.chain
-    layers = Layers(chain, [cut.position for cut in chain.cuts])
+    chain = captured.chain if form == Form() else in_form(captured.chain.division, captured.symbols, form)
+    layers = Layers(chain, [cut.position for cut in chain.cuts]).without(unwanted)
     anchors = [None, *(cut.anchor for cut in chain.cuts)]
     described = layers.describe(captured.symbols, unwanted)
     return layers, [

@@ -10,22 +10,27 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from planner.capture.capture import Captured
+from planner.cost.devices import resolve_devices
 from planner.driver.command_queue import CommandQueue
 from planner.errors import warn
-from planner.profiling.devices import DeviceKind, find_kinds, measured_devices
+from planner.profiling.devices import DeviceKind, find_kinds, measured_devices, rounds
+from planner.profiling.forms import is_tight, other_forms
 from planner.profiling.layers import Layers, offered_layers
 from planner.profiling.links import measure_links
 from planner.profiling.proof import Prover
 from planner.profiling.timing import Figures, Item, Progress, measure_items
 from planner.program.batch import Batch, Values
-from planner.program.optimizers import Description
+from planner.program.optimizers import Description, is_elementwise
+from planner.protocol.job_messages import MeasureBacking
 from planner.schedule.actions import Mode
-from planner.spec.profile import Layer, Profile, Timing
+from planner.spec.cluster import Cluster
+from planner.spec.options import Options
+from planner.spec.profile import Backing, Form, Layer, Profile, Timing
 
 _SPLITS = (1, 2, 4, 8, 16, 32)
 _USUAL_STATE_RATIO = 2.0
@@ -60,6 +65,12 @@ class Subject:
         parts = [size, self.rows - size] if size < self.rows else [size]
         return Batch(layers.program, self.values, self.captured.symbols, parts)
 
+    def other_forms(self, layers: Layers, profile: Profile, cluster: Cluster, options: Options) -> list[Form]:
+        """The forms that are worth trying beside the plain one, whose layers and profile are given."""
+        elementwise = self.optimizer is None or is_elementwise(self.optimizer)
+        machines = resolve_devices(profile, cluster, tuple(device.name for device in profile.devices))
+        return other_forms(self.captured, layers, profile, machines, options, elementwise=elementwise)
+
     def admitted_sizes(self) -> list[int]:
         """Micro-batch sizes worth a measurement. The smallest is among them, for when memory is short."""
         interface, symbols = self.captured.chain.division.program.interface, self.captured.symbols
@@ -79,10 +90,12 @@ def _provenance() -> dict[str, str]:
     return {"date": datetime.date.today().isoformat(), "driver": f"torch {torch.__version__}"}
 
 
-def unmeasured(subject: Subject) -> tuple[Layers, Profile]:
+def unmeasured(subject: Subject, form: Form | None = None) -> tuple[Layers, Profile]:
     """A model's layers, and their profile as far as shapes tell it, with no timings."""
-    layers, described = offered_layers(subject.captured, subject.unwanted, trains=subject.optimizer is not None)
+    form = form or Form()
+    layers, described = offered_layers(subject.captured, subject.unwanted, form, trains=subject.optimizer is not None)
     return layers, Profile(
+        form=form,
         name=subject.name,
         batch_size=subject.rows,
         optimizer_state_ratio=_USUAL_STATE_RATIO if subject.optimizer else 0,
@@ -114,41 +127,73 @@ def measure(
     queue: CommandQueue,
     prover: Prover,
     sizes: Sequence[int],
+    options: Options,
     *,
     refresh: bool,
     progress: Progress | None,
 ) -> Profile:
-    """Profile the devices, the links, and the layers at these micro-batch sizes."""
-    layers, profile = unmeasured(subject)
-    kinds = find_kinds(queue)
-    figures = _measure_layers(subject, layers, queue, kinds, sizes, refresh, progress)
-    captured = subject.captured
+    """Profile the devices, the links, and the layers at these micro-batch sizes, in each form that is worth it."""
+    kinds, session = find_kinds(queue), queue.session
     for kind in kinds:
-        every = range(len(profile.layers))
-        faults: dict[int, str] = {}
-        for device in kind.devices:
-            faults |= prover.faults(
-                device, layers, every, subject.values, captured.symbols, subject.read, captured.device
-            )
-        for size in sizes:
-            figures[kind.name, size] = [
-                {"unfit": faults[i]} if i in faults else f for i, f in enumerate(figures[kind.name, size])
-            ]
-        if queue.session.workers[kind.devices[0]].lacks_bf16 and _uses_bf16(captured):
+        if session.workers[kind.devices[0]].lacks_bf16 and _uses_bf16(subject.captured):
             warn(
                 f"{', '.join(kind.devices)} ({kind.name}) has no bf16 arithmetic, so it is planned at the speed at "
                 "which it emulates that. Use fp16 with a `GradScaler`, or fp32, to get more out of it."
             )
-        _warn_of_unfit(kind, profile.layers, figures[kind.name, min(sizes)])
-    return profile.model_copy(
-        update={
-            "layers": tuple(_with_bytes(index, layer, figures) for index, layer in enumerate(profile.layers)),
+
+    def in_form(form: Form) -> _Measured:
+        layers, bare = unmeasured(subject, form)
+        figures = _measure_layers(subject, layers, queue, kinds, sizes, refresh, progress)
+        _strike_out_unproved(figures, subject, layers, prover, kinds)
+        found = {
+            "layers": tuple(_with_bytes(index, layer, figures) for index, layer in enumerate(bare.layers)),
             "timings": tuple(_timing(kind, size, row) for (kind, size), row in figures.items()),
-            "optimizer_state_ratio": _state_ratio(profile, figures),
-            "devices": measured_devices(queue.session, kinds),
-            "links": measure_links(queue.session, progress),
+            "optimizer_state_ratio": _state_ratio(bare, figures),
+            "devices": measured_devices(session, kinds),
         }
-    )
+        return _Measured(layers, bare.model_copy(update=found), figures)
+
+    plain = in_form(Form())
+    others = list(map(in_form, subject.other_forms(plain.layers, plain.profile, session.cluster, options)))
+    thriftiest, devices = [plain, *others][-1], plain.profile.devices
+    for kind in kinds:
+        _warn_of_unfit(kind, thriftiest.profile.layers, thriftiest.figures[kind.name, min(sizes)])
+    machines = resolve_devices(plain.profile, session.cluster, tuple(session.workers))
+    if is_tight(plain.profile, machines) if options.offload is None else options.offload:
+        groups = rounds(session, list(session.workers))
+        backings = {n: b for group in groups for n, b in queue.ask_one(dict.fromkeys(group, MeasureBacking())).items()}
+        measured = {name: backing and Backing.model_validate(backing) for name, backing in backings.items()}
+        devices = tuple(device.model_copy(update={"backing": measured[device.name]}) for device in devices)
+    rest = {"devices": devices, "links": measure_links(session, progress)}
+    ratio = {"optimizer_state_ratio": thriftiest.profile.optimizer_state_ratio}
+    return plain.profile.with_forms_of([other.profile for other in others]).model_copy(update=rest | ratio)
+
+
+class _Measured(NamedTuple):
+    layers: Layers
+    profile: Profile
+    figures: dict[tuple[str, int], list[Figures]]
+
+
+def _strike_out_unproved(
+    figures: dict[tuple[str, int], list[Figures]],
+    subject: Subject,
+    layers: Layers,
+    prover: Prover,
+    kinds: Sequence[DeviceKind],
+) -> None:
+    """Mark the layers that a device of a kind computes otherwise than the driver. One that fits at no size is not
+    tried, since that could take its worker down."""
+    captured = subject.captured
+    for kind in kinds:
+        rows = [row for (name, _), row in figures.items() if name == kind.name]
+        fitting = [at for at, layer in enumerate(zip(*rows, strict=True)) if not all("unfit" in f for f in layer)]
+        for device in kind.devices:
+            faults = prover.faults(
+                device, layers, fitting, subject.values, captured.symbols, subject.read, captured.device
+            )
+            for row, (index, reason) in itertools.product(rows, faults.items()):
+                row[index] = {"unfit": reason}
 
 
 def _uses_bf16(captured: Captured) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ _PIECE_ELEMENTS = 2**17
 _TOLERANCES = {torch.float64: 1e-7, torch.float32: 2e-3, torch.float16: 5e-2}
 _COARSEST_TOLERANCE = 0.15
 _PRODUCTS = frozenset({"mm", "addmm", "addmm_", "bmm", "baddbmm", "convolution", "convolution_backward"})
+_MOST_WIDENED_BYTES = 2**27
 _NOISE_FLOOR = 1e-2
 """A gradient that is zero in theory is rounding noise in practice, so each is allowed this share of the largest."""
 
@@ -31,7 +33,8 @@ def pattern(shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
 def _product(func: Any, args: Sequence[Any]) -> Any:
     """Most CPUs take ten times as long in half precision, where they too sum in float32 and round once."""
     kinds = {(value.dtype, value.device.type) for value in args if torch.is_tensor(value)}
-    if kinds not in ({(torch.float16, "cpu")}, {(torch.bfloat16, "cpu")}):
+    large = any(value.nbytes > _MOST_WIDENED_BYTES for value in args if torch.is_tensor(value))
+    if large or kinds not in ({(torch.float16, "cpu")}, {(torch.bfloat16, "cpu")}):
         return func(*args)
     [(dtype, _)] = kinds
     wide = func(*map_tensors(torch.Tensor.float, args))
@@ -69,15 +72,45 @@ class NoRandomness(TorchDispatchMode):
         return drawn.fill_(1 if name == "bernoulli" else 0.75 if drawn.is_floating_point() else 0)
 
 
-def probe_gradients(outputs: Sequence[Any], leaves: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor | None]:
-    """The gradients of a fixed mixture of all outputs. No `.grad` is touched."""
+def condensed(tensor: torch.Tensor) -> torch.Tensor:
+    """At most `PERIOD` sums, to each of which every so many-th element adds. It is linear, and misses no element."""
+    flat = tensor.detach().to_dense().reshape(-1)
+    whole, dtype = len(flat) - len(flat) % PERIOD, torch.promote_types(flat.dtype, torch.float32)
+    sums = flat.new_zeros(min(len(flat), PERIOD), dtype=dtype)
+    sums[: len(flat) - whole] = flat[whole:]
+    for part in flat[:whole].view(-1, PERIOD).split(64) if whole else ():
+        sums += part.sum(0, dtype=dtype)
+    return sums
+
+
+def probe_gradients(
+    outputs: Sequence[Any], leaves: Mapping[str, torch.Tensor], *, condense: bool = False
+) -> dict[str, torch.Tensor | None]:
+    """The gradients of a fixed mixture of all outputs. No `.grad` is touched.
+
+    With `condense`, each is `condensed` as soon as it is whole, so that they never all exist at once.
+    """
     roots = [output for output in outputs if torch.is_tensor(output) and output.requires_grad]
     leaves = {name: leaf for name, leaf in leaves.items() if leaf.requires_grad}
     if not roots or not leaves or not torch.is_grad_enabled():
         return {}
     # Scaled so that a loss is not drowned by the logits beside it.
     seeds = [pattern(root.shape, root) / max(root.numel(), 1) ** 0.5 for root in roots]
-    gradients = torch.autograd.grad(roots, list(leaves.values()), seeds, allow_unused=True)
+    sums: dict[str, torch.Tensor] = {}
+
+    def take(name: str, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        if gradient is not None:
+            sums[name] = condensed(gradient)
+        return None if gradient is None or gradient.is_sparse else gradient.new_zeros(()).expand(gradient.shape)
+
+    hooks = [leaf.register_hook(partial(take, name)) for name, leaf in leaves.items() if condense]
+    try:
+        gradients = torch.autograd.grad(roots, list(leaves.values()), seeds, allow_unused=True)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    if condense:
+        return {name: sums.get(name) for name in leaves}
     return {name: None if grad is None else grad.to_dense() for name, grad in zip(leaves, gradients, strict=True)}
 
 

@@ -76,10 +76,11 @@ class TensorWriter:
         self._file = path.open("wb")
         self._file.write(struct.pack("<Q", len(text)) + text)
 
-    def write(self, name: str, tensor: torch.Tensor) -> None:
-        """Write one of the tensors that the header names."""
-        self._file.seek(self._start + self._offsets.pop(name))
+    def write(self, name: str, tensor: torch.Tensor) -> int:
+        """Write one of the tensors that the header names, and return where it begins in the file."""
+        offset = self._file.seek(self._start + self._offsets.pop(name))
         self._file.write(tensor_bytes(tensor))
+        return offset
 
     def __enter__(self) -> TensorWriter:
         return self

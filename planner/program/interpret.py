@@ -89,6 +89,10 @@ class Interpreter:
             last_reads=last_reads,
         )
 
+    def functions(self) -> list[tuple[Node, Callable[..., Any]]]:
+        """Each node, with what it calls."""
+        return [(step.node, step.function) for step in self._steps]
+
     def run(
         self,
         inputs: Mapping[str, Any],

@@ -109,6 +109,14 @@ class Stage(Record):
     statistics are not among them, and move with every micro-batch."""
     differentiable: tuple[Name, ...] = ()
     """The feeds and received values that need gradients."""
+    with_logits: Stage | None = None
+    """Where the loss needs no whole logits, the stage for a call that does."""
+
+    @cached_property
+    def anchored(self) -> frozenset[str]:
+        """The weights that cannot rest off the device: those that change, and those that a Function may keep."""
+        kept = (name for node in self.graph.nodes if node.function for name in node.reads)
+        return frozenset({*kept, *self.overwrites}.intersection(self.weights))
 
 
 class Program(Document):
@@ -136,6 +144,17 @@ class Program(Document):
     autocast: str | None = None
     stateful: bool = False
     """The outputs depend on a buffer that the call changes, so a repeat needs its old value."""
+
+    @cached_property
+    def on_demand(self) -> frozenset[str]:
+        """The results that only `with_logits` gives."""
+        return frozenset(self.results.keys() - {name for stage in self.stages for name in stage.results})
+
+    @cached_property
+    def with_logits(self) -> Program:
+        """The program that gives all results."""
+        fields = {field: getattr(self, field) for field in Program.model_fields}
+        return Program(**fields | {"stages": tuple(stage.with_logits or stage for stage in self.stages)})
 
     @cached_property
     def random(self) -> bool:

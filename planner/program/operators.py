@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from planner.errors import ConfigError
-from planner.program import torch_internals
+from planner.program import head, torch_internals
 from planner.program.graph import Node
 
 MayImport = Callable[[str], bool]
@@ -28,8 +28,9 @@ PYTHON: dict[str, Callable[..., Any]] = {
     "sym_not": operator.not_,
     "sym_float": float,
     "sym_int": int,
+    **head.OPERATORS,
 }
-"""Arithmetic on sizes that depend on the data, and the unpacking of an operator's several results."""
+"""Arithmetic on sizes that depend on the data, the unpacking of an operator's several results, and a loss in parts."""
 
 _DENIED = frozenset({"from_file", "save", "load", "_print", "set", "set_", "set_data", "_reshape_alias"})
 

@@ -25,6 +25,7 @@ _SEPARABLE = (
     *("ASGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Muon", "NAdam", "RAdam", "RMSprop"),
     *("Rprop", "SGD", "SparseAdam"),
 )
+_NOT_ELEMENTWISE = ("Adafactor", "Muon", "SparseAdam")
 _PART_BYTES = 2**25
 _REBUILT = "_planner_rebuilt"
 _BOOKKEEPING = ("state", "param_groups", "defaults", "step", "_opt_called", "_zero_grad_profile_name", _REBUILT)
@@ -37,6 +38,12 @@ def is_separable(cls: type) -> bool:
     """
     torchs = cls.__name__ in _SEPARABLE and cls is vars(torch.optim).get(cls.__name__)
     return torchs or bitsandbytes.is_separable(cls)
+
+
+def is_elementwise(description: Description) -> bool:
+    """Whether an optimizer is known to step a part of a parameter as it would within the whole."""
+    name = description["name"]
+    return _is_torchs(description["module"]) and name in _SEPARABLE and name not in _NOT_ELEMENTWISE
 
 
 def refuse_unimportable(cls: type) -> None:

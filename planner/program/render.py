@@ -5,6 +5,7 @@ from __future__ import annotations
 import keyword
 from typing import Any
 
+from planner.program import head
 from planner.program.graph import Graph, Node
 
 _HEADER = "import math\nimport operator\n\nimport torch\n\naten = torch.ops.aten\n"
@@ -20,6 +21,7 @@ def custom(device, description):
 _BUILT_IN = {"sym_max": "max", "sym_min": "min", "sym_not": "operator.not_", "sym_float": "float", "sym_int": "int"}
 _RESERVED = frozenset(
     {"math", "operator", "torch", "aten", "device", "max", "min", "float", "int", "complex", "getattr", "custom"}
+    | {"planner"}
 )
 
 
@@ -46,6 +48,8 @@ def _function(node: Node) -> str:
     if node.function:
         return f"custom(device, {node.function.model_dump_json(exclude_defaults=True)!a})"
     namespace, name, *overload = node.op.split(".")
+    if namespace == "python" and name in head.OPERATORS:
+        return f"planner.program.head.{name}"
     if namespace == "python":
         return _BUILT_IN.get(name) or f"{'math' if name in ('ceil', 'floor', 'trunc') else 'operator'}.{name}"
     packet = f"aten.{name}" if namespace == "aten" else f"torch.ops.{namespace}.{name}"
@@ -87,6 +91,8 @@ def render_module(title: str, graphs: dict[str, Graph], origins: dict[str, str])
     """Write a Python module with one function for each graph."""
     packages = sorted({node.package for graph in graphs.values() for node in graph.nodes if node.package})
     imports = "".join(f"__import__({package!a})\n" for package in packages)
+    if any(_function(node).startswith("planner.") for graph in graphs.values() for node in graph.nodes):
+        imports += "import planner.program.head\n"
     imports += _CUSTOM if any(node.function for graph in graphs.values() for node in graph.nodes) else ""
     heading = f"{_comment(title)}\n# A rendering for people. What runs is the JSON file of the same name.\n\n"
     return "\n\n".join([heading + _HEADER + imports, *(render_function(n, g, origins) for n, g in graphs.items())])

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from planner.errors import CaptureError
 from planner.program.graph import Node, references
+from planner.program.head import HEAD_TERMS
 from planner.program.model import Stage
 from planner.program.operators import resolve
 from planner.program.torch_internals import version
@@ -23,7 +24,13 @@ from planner.program.torch_internals import version
 _WORTH_FUSING_BYTES = 2**18
 """Below this, a call into Python costs more than the temporary that it saves."""
 _LOOKUP = "aten.embedding.default"
-_WEIGHT_POSITION = {"aten.linear.default": 1, "aten.addmm.default": 2, "aten.conv2d.default": 1, _LOOKUP: 0}
+_WEIGHT_POSITION = {
+    "aten.linear.default": 1,
+    "aten.addmm.default": 2,
+    "aten.conv2d.default": 1,
+    _LOOKUP: 0,
+    HEAD_TERMS: 1,
+}
 
 
 class Piece(NamedTuple):
@@ -50,6 +57,7 @@ def separable_operators(stage: Stage) -> list[Separable]:
     """The operators of a stage whose weight gradient can be computed apart."""
     weights = {node.name: _weight_of(node, stage) for node in stage.graph.nodes}
     mixed = {name for node in stage.graph.nodes for name in node.reads if name != weights[node.name]}
+    mixed |= {weights[node.name] or "" for node in stage.graph.nodes if node.op == HEAD_TERMS}  # It never waits.
     return [
         Separable(node, resolve(node), weight, weight not in mixed)
         for node in stage.graph.nodes
@@ -61,14 +69,21 @@ class WeightGradients:
     """The pieces that backwards have left, oldest first. Each weight gets its own in the order of the micro-batches."""
 
     def __init__(
-        self, separable: Sequence[Separable], *, defers: bool, least_flops: int = 0, lookups_last: Collection[str] = ()
+        self,
+        separable: Sequence[Separable],
+        *,
+        defers: bool,
+        least_flops: int = 0,
+        lookups_last: Collection[str] = (),
+        hand_over: Callable[[Tensor], None] | None = None,
     ) -> None:
         """Take over these operators' weight gradients, where an operator does at least `least_flops`. Unless it
         `defers`, each piece is added at once.
 
         Lookups in the weights `lookups_last` wait for `settle`. That fixes the order in which two stages of a device
-        add to a tied embedding, and so how it rounds.
+        add to a tied embedding, and so how it rounds. With `hand_over` no piece waits, and that hears of its weight.
         """
+        self._hand_over = hand_over
         self._separable, self._defers, self._least_flops = separable, defers, least_flops
         self._pieces: deque[deque[Piece]] = deque()
         self._lookups_last, self._last = lookups_last, deque[Piece]()
@@ -76,12 +91,14 @@ class WeightGradients:
 
     def operators(self) -> dict[str, Callable[..., Tensor]]:
         """What to call in place of some nodes' own operators."""
-        return {
-            node.name: partial(self._look_up, plain, self._defers and may_wait, weight in self._lookups_last)
-            if node.op == _LOOKUP
-            else partial(self._call, node.op, plain, self._defers and may_wait)
-            for node, plain, weight, may_wait in self._separable
-        }
+        return {each.node.name: self._operator(*each) for each in self._separable}
+
+    def _operator(self, node: Node, plain: Callable[..., Tensor], weight: str, may_wait: bool) -> Callable[..., Tensor]:
+        if node.op == _LOOKUP:
+            return partial(self._look_up, plain, self._defers and may_wait, weight in self._lookups_last)
+        if node.op == HEAD_TERMS:
+            return partial(plain, in_place=True)
+        return partial(self._call, node.op, plain, self._defers and may_wait)
 
     def begin_backward(self) -> None:
         """Start to collect the pieces of another backward."""
@@ -119,7 +136,10 @@ class WeightGradients:
         self, later: bool, add: Callable[..., None], weight: Tensor, x: Tensor, gradient: Tensor, *, last: bool = False
     ) -> None:
         piece = Piece(add, weight, x.detach(), gradient, version(x) + version(gradient))
-        if later or last:
+        if self._hand_over:
+            _add(piece)
+            self._hand_over(weight)
+        elif later or last:
             (self._last if last else self._pieces[-1]).append(piece)
             self._owed[id(weight)] += 1
         else:

@@ -56,6 +56,10 @@ class MeasureSpeed(Message):
     """Asks for the floating-point operations that the device does in a second."""
 
 
+class MeasureBacking(Message):
+    """Asks where the device can keep what it offloads. The answer has the fields of a `Backing`, or is None."""
+
+
 class AddLayer(Message):
     """Sets a layer up for the next `TimeLayers`. The answer is why it cannot run, or None."""
 
@@ -92,6 +96,15 @@ class LoadStage(Message):
     autocast: str | None
     index: int = 0
     compiled: bool = False
+
+
+class Offload(Message):
+    """Has a share of the weights to come rest outside the device: those that are frozen, and the others' state."""
+
+    share: float
+    trainable: list[str]
+    anchored: list[str]
+    """These must be on the device."""
 
 
 class UnloadStage(Message):
@@ -192,6 +205,8 @@ class DeviceProgram(Message):
     """How many micro-batches those calls have."""
     reply: int | None = None
     """The number under which the results go to the driver, unasked, as soon as they are there."""
+    with_logits: bool = False
+    """It needs results that only its stages' `with_logits` give."""
 
 
 class Act(Message):

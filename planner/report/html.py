@@ -134,7 +134,7 @@ def _figures(diagnosis: Diagnosis) -> Element:
 
 
 def _pipeline(diagnosis: Diagnosis) -> Element:
-    reasons = [tag("li", "", line) for line in wording.left_out(diagnosis.plan)]
+    reasons = [tag("li", "", line) for line in (*wording.rewrites(diagnosis.plan), *wording.left_out(diagnosis.plan))]
     return _section(
         "Pipeline",
         "Activations follow the arrows and gradients come back. A device or link in red is the bottleneck.",

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
+from planner.cost.correction import as_new_kinds
 from planner.cost.devices import Machine, resolve_devices
 from planner.cost.links import Network
 from planner.spec.cluster import Cluster, DeviceSpec, LinkSpec, LinkSpeed
@@ -27,7 +28,9 @@ class Scenario:
         """Make a scenario that names each device's kind, which could not be inferred once there are more kinds."""
         cluster = cluster.without(*exclude)
         machines = resolve_devices(profile, cluster)
-        devices = tuple(device.model_copy(update={"kind": machines[device.name].kind}) for device in cluster.devices)
+        devices = tuple(
+            device.model_copy(update={"kind": machines[device.name].hardware}) for device in cluster.devices
+        )
         return cls(profile, cluster.model_copy(update={"devices": devices}))
 
     @cached_property
@@ -44,21 +47,23 @@ class Scenario:
 
     def speed_s(self, name: str) -> float:
         """What the whole model takes for one sample on a device, at its best micro-batch size."""
-        timings = (timing for timing in self.profile.timings if timing.kind == self.machines[name].kind)
+        timings = (timing for timing in self.profile.timings if timing.kind == self.machines[name].hardware)
         return min((sum(timing.forward_s) + sum(timing.backward_s)) / timing.microbatch_size for timing in timings)
 
     def with_slowdowns(self, factors: dict[str, float]) -> Scenario:
         """Make each named device take its factor times as long."""
-        timings, devices = list(self.profile.timings), []
+        kinds: dict[str, tuple[str, float]] = {}
+        devices = []
         for device in self.cluster.devices:
             if device.name in factors:
-                kind = f"kind {len(timings)}"
-                for timing in self.profile.timings:
-                    if timing.kind == device.kind:
-                        timings.append(timing.slowed(factors[device.name]).model_copy(update={"kind": kind}))
-                device = device.model_copy(update={"kind": kind})
+                kind = f"kind {len(self.profile.timings) + len(kinds)}"
+                kinds[kind], device = (
+                    (device.kind or "", factors[device.name]),
+                    device.model_copy(update={"kind": kind}),
+                )
             devices.append(device)
-        return self._with({"timings": tuple(timings)}, {"devices": tuple(devices)})
+        profile = self.profile.retimed(lambda timings: [*timings, *as_new_kinds(timings, kinds)])
+        return Scenario(profile, self.cluster.model_copy(update={"devices": tuple(devices)}))
 
     def with_link_slowdowns(self, factors: dict[frozenset[str], float]) -> Scenario:
         """Divide the bandwidth of each pair by its factor."""

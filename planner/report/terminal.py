@@ -72,6 +72,7 @@ def plan_view(plan: Plan, *, with_limit: bool = True) -> Group:
     if wording.is_estimated(plan.profile):
         parts.append(Text(wording.ESTIMATED, style="yellow"))
     parts.append(_table(wording.STAGE_COLUMNS, wording.stage_rows(plan), 3))
+    parts += map(Text, wording.rewrites(plan))
     rate = plan.profile.rows_per_step / (plan.predicted.step_s or 1)
     step = f"{wording.time_word(plan)} step time: {format_seconds(plan.predicted.step_s)}"
     parts += [Text.assemble((step, "bold green"), f" ({rate:,.1f} samples/s)"), Text(wording.proof(plan))]
@@ -90,6 +91,7 @@ def short_plan_view(plan: Plan) -> Group:
     return Group(
         _title(plan.profile.name, wording.overview(plan)),
         _table((*wording.STAGE_COLUMNS[:3], wording.STAGE_COLUMNS[-1]), rows, 3),
+        *map(Text, wording.rewrites(plan)),
         Text(f"{wording.time_word(plan)} step time: {format_seconds(plan.predicted.step_s)}", style="bold green"),
     )
 

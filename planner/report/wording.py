@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from planner.cost.memory import resting_bytes
 from planner.spec.plan import Limit, Plan, PlannedStage
 from planner.spec.profile import Profile
 from planner.spec.units import format_bytes, format_seconds
@@ -171,6 +172,18 @@ def rivals(plan: Plan) -> list[Rival]:
             verdict += "" if baseline.allowed else "; ruled out by the options"
         rows.append(Rival(name, baseline.step_s, verdict))
     return rows
+
+
+def rewrites(plan: Plan) -> list[str]:
+    """Say what the plan chunks, splits and offloads."""
+    form, resting = plan.profile.form, resting_bytes(plan) if plan.profile.offloaded else {}
+    shards = [f"{key} into {counted(len(bounds) - 1, 'shard')}" for key, bounds in form.split.items()]
+    amounts = [f"{format_bytes(nbytes)} from {name}" for name, nbytes in resting.items() if nbytes]
+    return [
+        *["The head and its loss run in chunks."] * form.chunk_loss,
+        *([f"Split: {listed(shards)}."] if shards else []),
+        *([f"Offloaded: {listed(amounts)}."] if amounts else []),
+    ]
 
 
 def left_out(plan: Plan, most: int = 8) -> list[str]:

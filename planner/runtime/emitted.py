@@ -92,7 +92,9 @@ class EmittedJob:
         try:
             self._warn_of_other_torch()
             self._driver = Driver(CommandQueue(self._session), self.plan)
-            self._driver.load(0, program, constants, lambda key: {"weight": self._weights[key]})
+            self._driver.load(
+                0, program, constants, lambda key: {"weight": self._weights[key]}, self._manifest.trainable
+            )
         except BaseException:
             self.close()
             raise
@@ -135,7 +137,8 @@ class EmittedJob:
     def step(self) -> None:
         """An optimizer step, after which there are no gradients."""
         self._calls.values_changed()
-        if optimizers.is_separable(optimizers.find_class(self._optimizer)):
+        whole = optimizers.is_elementwise(self._optimizer) or not self.plan.profile.form.split
+        if whole and optimizers.is_separable(optimizers.find_class(self._optimizer)):
             self._driver.apply(StepOptimizer(self._optimizer, []))
         else:
             self._step_here()
@@ -143,7 +146,7 @@ class EmittedJob:
         self._session.tell_notices()
 
     def _step_here(self) -> None:
-        held = self._driver.layout.holders
+        held = self._driver.placement.held
         keys = [key for group in self._optimizer["groups"] for key in group["params"]]
         entries = self._driver.placement.read([key for key in keys if key in held], ["weight", "grad"])
         self._unused = {key: self._unused.get(key, self._weights[key]) for key in keys if key not in held}
@@ -156,7 +159,7 @@ class EmittedJob:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model's `state_dict` as safetensors."""
-        entries = self._driver.placement.read(self._driver.layout.holders, ["weight"])
+        entries = self._driver.placement.read(self._driver.placement.held, ["weight"])
         trained = {key: entry["weight"] for key, entry in entries.items()} | self._unused
         state = {
             name: trained[key] if key in trained else self._weights[key]

@@ -69,7 +69,8 @@ class FoldBounds:
             trainable[list(set(weight.layers))] -= weight.bytes
         # A step's only backward makes its gradients in the room of its activations.
         copies = profile.optimizer_state_ratio + (self.costs.formula.count > 1)
-        return np.maximum(weights, 0) + np.maximum(trainable, 0) * copies
+        kept = 1 - max((each.share for each in profile.offloaded.values()), default=0)
+        return (np.maximum(weights, 0) + np.maximum(trainable, 0) * copies) * kept
 
     def _at_cuts(self, values: Floats) -> Floats:
         running = np.cumsum(values, axis=-1)

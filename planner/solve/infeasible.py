@@ -5,8 +5,10 @@ from __future__ import annotations
 import copy
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +20,7 @@ from planner.solve.branch import Search
 from planner.solve.candidates import interleaved
 from planner.solve.fold_search import FoldSearch
 from planner.solve.problem import Problem
+from planner.solve.remedies import smaller_problems
 from planner.spec.options import Options
 from planner.spec.units import format_bytes
 
@@ -25,10 +28,19 @@ PRECISION = 0.01
 """Of the least extra memory."""
 SECONDS_PER_TRY = 1.0
 FEW_DEVICES = MOST_NAMED = 4
+_UNFIT = "No device could run layer"
 
 
-def check_layers(problem: Problem, deadline: float) -> None:
-    """Raise if some layer fits no device even alone, which needs no search to tell."""
+class NoPlan(NamedTuple):
+    """A problem for which no plan was found."""
+
+    problem: Problem
+    cause: str | None = None
+    proved: bool = True
+
+
+def oversized_layer(problem: Problem) -> str | None:
+    """Words for a layer that fits no device even alone, which needs no search to tell."""
     setting, layers = problem.setting, np.arange(len(problem.profile.layers))
     single = Ranges(setting.tables, layers, layers + 1)
     alike = {(m.kind, m.memory_bytes): m for m in map(setting.machines.__getitem__, reversed(problem.devices))}
@@ -40,24 +52,26 @@ def check_layers(problem: Problem, deadline: float) -> None:
     case = int(short[:, worst].argmin())
     name, (machine, size) = problem.profile.layers[worst].name, cases[case]
     if math.isinf(short[case, worst]):
-        raise InfeasibleError(
-            f"No plan fits. No device could run layer {name} at micro-batch size {size} when it was profiled, for lack "
-            "of memory or of an operator. Add a device that can, or profile with a smaller micro-batch size."
+        return (
+            f"{_UNFIT} {name} at micro-batch size {size} when it was profiled, for lack of memory or of an operator. "
+            "Add a device that can, quantize the model, or profile with a smaller micro-batch size or shorter inputs."
         )
-    if short[case, worst] > 0:
-        state = single.trainable_bytes[worst] * problem.profile.optimizer_state_ratio
-        cause = (
-            f"Layer {name} needs {format_bytes(needs[case, worst])} at micro-batch size {size}, and the largest "
-            f"device, {machine.name}, offers {format_bytes(machine.memory_bytes)}: "
-            f"{format_bytes(short[case, worst])} too little."
-        )
-        cause += f" Of that need, {format_bytes(state)} is optimizer state." * bool(state)
-        raise diagnose(problem, deadline, cause)
+    if short[case, worst] <= 0:
+        return None
+    state = single.trainable_bytes[worst] * problem.profile.optimizer_state_ratio
+    return (
+        f"Layer {name} needs {format_bytes(needs[case, worst])} at micro-batch size {size}, and the largest "
+        f"device, {machine.name}, offers {format_bytes(machine.memory_bytes)}: "
+        f"{format_bytes(short[case, worst])} too little."
+    ) + f" Of that need, {format_bytes(state)} is optimizer state." * bool(state)
 
 
-def diagnose(problem: Problem, deadline: float, cause: str | None = None) -> InfeasibleError:
-    """Build the error that says why no plan fits. Each remedy that it names was checked by finding a plan with it."""
-    remedies: list[str] = []
+def diagnose(problem: Problem, deadline: float, cause: str | None = None, known: Sequence[str] = ()) -> InfeasibleError:
+    """Build the error that says why no plan fits. Each remedy that it names was checked by finding a plan with it,
+    as the `known` ones have been."""
+    if cause and cause.startswith(_UNFIT):  # Nothing is known of that layer, so no remedy can be checked.
+        return InfeasibleError(f"No plan fits. {cause}")
+    remedies = list(known)
     more_memory: list[str] = []
     roomy = any_plan(_with_memory(problem, math.inf), deadline)
     if roomy:
@@ -77,6 +91,9 @@ def diagnose(problem: Problem, deadline: float, cause: str | None = None) -> Inf
     for remedy, other in _variants(problem):
         if (not (remedies or more_memory) or time.monotonic() < deadline) and any_plan(other, deadline):
             remedies.append(remedy)
+    for ladder in smaller_problems(problem) if roomy else ():
+        fitting = (remedy for remedy, other in ladder if time.monotonic() < deadline and any_plan(other, deadline))
+        remedies += islice(fitting, 1)
     # A changed option costs less than new hardware.
     remedies += more_memory
     cause = cause or (

@@ -161,7 +161,7 @@ class Problem:
                 sizes = ", ".join(map(str, sorted(self.admitted)))
                 raise ConfigError(f"The model cannot run at microbatch_size={asked}. Use one of: {sizes}.")
             return [asked]
-        kinds = {self.setting.machines[name].kind for name in self.devices}
+        kinds = {self.setting.machines[name].hardware for name in self.devices}
         timed = {min(timing.microbatch_size, batch) for timing in self.profile.timings if timing.kind in kinds}
         return sorted(timed & set(self.admitted) or set(self.admitted)) if self.admitted else sorted(timed)
 
@@ -348,6 +348,8 @@ class Problem:
             limits.append(f"replica groups from a set of {len(groups)}")
         if len(self.cuts) <= len(self.profile.layers):
             limits.append(f"cuts at {len(self.cuts) - 2} of {len(self.profile.layers) - 1} places")
+        if self.profile.other_forms or self.profile.offloaded:
+            limits.append("this plan's chunking, splitting and offloading")
         sizes = f"size{'s' * (len(self.sizes) > 1)} {', '.join(map(str, self.sizes))}"
         replicas = "replicas (sharing micro-batches by speed), " * (self.largest > 1)
         text = f"every choice of devices, order, cuts, {replicas}recomputation and schedule that the options allow"

@@ -21,7 +21,8 @@ from planner.solve.explain_limit import find_limit
 from planner.solve.explain_unused import explain_unused
 from planner.solve.fold_search import FoldSearch
 from planner.solve.folds import FEW_DEVICES, returns_in_reverse
-from planner.solve.infeasible import check_layers, diagnose
+from planner.solve.forms import best_plan
+from planner.solve.infeasible import NoPlan, diagnose, oversized_layer
 from planner.solve.period_search import search_periods
 from planner.solve.problem import Problem
 from planner.solve.ranking import WORTH_IT, WORTH_MEMORY, Ranking, Scored
@@ -32,6 +33,7 @@ from planner.spec.profile import Profile
 
 DocumentSource = str | os.PathLike[str] | Mapping[str, Any]
 
+_LEVERS = ("chunk_loss", "split", "offload")
 PARTS = (0.45, 0.7, 0.85, 0.93)
 """The parts of the time limit at which the search pauses, must have paused and ends, and the simulations end."""
 
@@ -50,9 +52,31 @@ def solve(
     began = time.monotonic()
     chosen = Options.of(**options)
     check_backend(chosen.solver)
-    problem = Problem.of(Profile.load(profile), Cluster.load(cluster), chosen, microbatch_sizes)
-    ranking_ends = began + PARTS[-1] * chosen.time_limit
-    check_layers(problem, ranking_ends)
+    machines = Cluster.load(cluster)
+
+    def search(choice: Profile, time_limit: float) -> Plan | NoPlan:
+        limited = chosen.model_copy(update={"time_limit": time_limit})
+        return _solve(Problem.of(choice, machines, limited, microbatch_sizes))
+
+    found = best_plan(measured := Profile.load(profile), machines, chosen, search)
+    if isinstance(found, NoPlan):
+        cause = found.cause if found.proved else _unproved(chosen)
+        deadline = max(began + PARTS[-1] * chosen.time_limit, time.monotonic() + found.problem.options.time_limit / 4)
+        forbidden = [name for name in _LEVERS if getattr(chosen, name) is False]
+        freed = {
+            name: chosen.model_copy(update={name: None, "time_limit": chosen.time_limit / 8}) for name in forbidden
+        }
+        helpful = [name for name in freed if isinstance(best_plan(measured, machines, freed[name], search), Plan)]
+        raise diagnose(found.problem, deadline, cause, [f"drop the option {name}" for name in helpful])
+    plan = found.model_copy(update={"options": chosen})
+    stamp = {"fingerprint": fingerprint(plan), "seconds": time.monotonic() - began}
+    return plan.model_copy(update={"solver": plan.solver.model_copy(update=stamp)})
+
+
+def _solve(problem: Problem) -> Plan | NoPlan:
+    began, chosen = time.monotonic(), problem.options
+    if cause := oversized_layer(problem):
+        return NoPlan(problem, cause)
 
     trials = baseline_trials(problem)
     seeds = [t.layout for tried in trials.values() for t in tried if t.layout and not t.reason]
@@ -62,7 +86,7 @@ def solve(
     rounds = interleaved(problem, [candidate.layout for candidate in leaders])
     folded = sorted([*folds.candidates, *rounds], key=lambda candidate: candidate.value_s)
     if not (leaders or folded):
-        raise diagnose(problem, ranking_ends, None if chains.finished and folds.finished else _unproved(chosen))
+        return NoPlan(problem, proved=chains.finished and folds.finished)
 
     plan_s = layout_value(problem.setting, (leaders or folded)[0].layout, "step")
     references = [score_baseline(problem, name, tried, plan_s, ranking.simulate) for name, tried in trials.items()]
@@ -81,7 +105,7 @@ def solve(
 
     layout = ranking.uncompressed(best).layout if chosen.objective == "step" else best.layout
     step = ranking.step(layout)
-    plan = Plan(
+    return Plan(
         microbatch_size=layout.microbatch_size,
         schedule=layout.schedule,
         stages=layout.stages,
@@ -92,8 +116,6 @@ def solve(
         profile=problem.profile,
         cluster=problem.setting.cluster,
     )
-    stamp = {"fingerprint": fingerprint(plan), "seconds": time.monotonic() - began}
-    return plan.model_copy(update={"solver": plan.solver.model_copy(update=stamp)})
 
 
 class _Searched(NamedTuple):

@@ -43,6 +43,9 @@ _WANTED = {
     "recompute": "True or False",
     "defer": "True or False",
     "compress": "'bf16' or 'int8'",
+    "chunk_loss": "True or False",
+    "split": "True or False",
+    "offload": "True or False",
 }
 
 
@@ -72,6 +75,12 @@ class Options(Record):
     """Whether a stage may leave its weights' gradients for later."""
     compress: Compression | None = None
     """Allows this loss of precision at the cuts where it saves time."""
+    chunk_loss: bool | None = None
+    """Whether the head and its loss run in chunks of the vocabulary."""
+    split: bool | None = None
+    """Whether the largest matrices are split into shards, which different devices may hold."""
+    offload: bool | None = None
+    """Whether frozen weights and optimizer state rest outside the devices' memory."""
 
     @classmethod
     def of(cls, **options: Any) -> Options:

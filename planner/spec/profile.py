@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -9,6 +11,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from planner.spec.files import Document, Record
 
 MAX_LAYERS = 10_000
+_OFFLOADING = ", offloading on "
 
 
 class Layer(Record):
@@ -22,6 +25,8 @@ class Layer(Record):
     """Everything that crosses a cut after this layer."""
     frozen_bytes: NonNegativeInt = 0
     """The part of `parameter_bytes` that has neither gradient nor optimizer state."""
+    anchored_bytes: NonNegativeInt = 0
+    """The part of `parameter_bytes` that cannot be offloaded."""
     input_bytes_per_sample: NonNegativeFloat = 0
     """Batch inputs that the driver sends to this layer."""
     result_bytes_per_sample: NonNegativeFloat = 0
@@ -74,6 +79,29 @@ class Timing(Record):
         return self.model_copy(update=scaled | {"call_s": self.call_s * factor})
 
 
+class Backing(Record):
+    """Where a device can keep what it offloads: in a file, of which the host's spare memory holds what it can."""
+
+    disk_bytes: NonNegativeInt
+    disk_bytes_per_s: PositiveFloat
+    host_bytes: NonNegativeInt
+    """The host's free memory."""
+    host_bytes_per_s: PositiveFloat
+    one_pool: bool
+    """Whether the device's own memory is that too, as on a CPU or a Jetson."""
+
+
+class Offloaded(Record):
+    """What rests outside one device's memory, and how fast it comes back."""
+
+    share: Annotated[float, Field(gt=0, le=1)]
+    """Of its frozen weights, and of its optimizer state."""
+    state_ratio: NonNegativeFloat
+    host_bytes_per_s: PositiveFloat
+    disk_bytes_per_s: PositiveFloat | None = None
+    """None where the host's memory holds it all."""
+
+
 class MeasuredDevice(Record):
     """What profiling found out about a device."""
 
@@ -89,6 +117,8 @@ class MeasuredDevice(Record):
     fills_idle_time: bool = True
     """Whether it computes deferred weights' gradients while it waits, and not only when `defer` says that it must."""
     description: str | None = None
+    backing: Backing | None = None
+    """Measured only where memory is short. Without it, the device offloads nothing."""
 
 
 class MeasuredLink(Record):
@@ -101,6 +131,34 @@ class MeasuredLink(Record):
     cpu_s_per_byte: NonNegativeFloat = 0
     """Processor time that each end spends on a message, for each byte."""
     cpu_s_per_message: NonNegativeFloat = 0
+
+
+class Form(Record):
+    """How the model's graph is rewritten before it is cut into layers. All forms compute the same."""
+
+    chunk_loss: bool = False
+    split: dict[str, tuple[NonNegativeInt, ...]] = Field(default_factory=dict)
+    """For each matrix that is split into shards, their bounds along its first dimension."""
+
+    @model_validator(mode="after")
+    def _ascending(self) -> Form:
+        for key, bounds in self.split.items():
+            if len(bounds) < 3 or bounds[0] or any(start >= stop for start, stop in pairwise(bounds)):
+                raise ValueError(f"the bounds of {key} are {list(bounds)}. Give three or more, rising from 0")
+        return self
+
+    def shards(self, key: str) -> dict[str, slice]:
+        """The rows of each shard of a weight, by the shard's own key. One that is whole has none."""
+        return {f"{key}[{start}:{stop}]": slice(start, stop) for start, stop in pairwise(self.split.get(key, ()))}
+
+
+class OtherForm(Record):
+    """The layers of a model in another form, which the solver may choose."""
+
+    form: Form
+    layers: Annotated[tuple[Layer, ...], Field(max_length=MAX_LAYERS)]
+    timings: tuple[Timing, ...]
+    shared_weights: tuple[SharedWeight, ...] = ()
 
 
 class Profile(Document):
@@ -129,6 +187,40 @@ class Profile(Document):
     devices: tuple[MeasuredDevice, ...] = ()
     links: tuple[MeasuredLink, ...] = ()
     provenance: dict[str, str] = Field(default_factory=dict)
+    form: Form = Field(default_factory=Form)
+    """Of `layers`. A plan's profile is in the form that the plan runs."""
+    other_forms: tuple[OtherForm, ...] = ()
+    offloaded: dict[str, Offloaded] = Field(default_factory=dict)
+    """By device. The solver fills this in, in a plan's profile."""
+
+    def in_each_form(self) -> list[Profile]:
+        """This profile, and one for each other form, which has the rest as its others."""
+        forms = [self._own_form(), *self.other_forms]
+        return [
+            self.model_copy(update=dict(form) | {"other_forms": (*forms[:at], *forms[at + 1 :])})
+            for at, form in enumerate(forms)
+        ]
+
+    def with_forms_of(self, others: Sequence[Profile]) -> Profile:
+        """Copy the profile, with the layers of these as its other forms."""
+        return self.model_copy(update={"other_forms": tuple(other._own_form() for other in others)})
+
+    def _own_form(self) -> OtherForm:
+        return OtherForm(**{name: getattr(self, name) for name in OtherForm.model_fields})
+
+    def retimed(self, change: Callable[[Sequence[Timing]], Sequence[Timing]]) -> Profile:
+        """Copy the profile, with the timings of each form changed."""
+        others = tuple(other.model_copy(update={"timings": tuple(change(other.timings))}) for other in self.other_forms)
+        return self.model_copy(update={"timings": tuple(change(self.timings)), "other_forms": others})
+
+    def kind_on(self, device: str, hardware: str) -> str:
+        """A device's kind for the cost model. One that offloads is a kind of its own."""
+        return f"{hardware}{_OFFLOADING}{device}" if device in self.offloaded else hardware
+
+    def hardware_of(self, kind: str) -> tuple[str, Offloaded | None]:
+        """Undo `kind_on`: the kind that was timed, and what is offloaded."""
+        hardware, _, device = kind.rpartition(_OFFLOADING)
+        return (hardware, self.offloaded[device]) if hardware and device in self.offloaded else (kind, None)
 
     @property
     def calls(self) -> int:
@@ -147,17 +239,22 @@ class Profile(Document):
 
     @model_validator(mode="after")
     def _consistent(self) -> Profile:
-        count, seen = len(self.layers), set()
-        for timing in self.timings:
-            where = f"the timing of {timing.kind!r} at micro-batch size {timing.microbatch_size}"
-            if (timing.kind, timing.microbatch_size) in seen:
-                raise ValueError(f"{where} is given twice. Remove one")
-            seen.add((timing.kind, timing.microbatch_size))
-            for field in ("forward_s", "backward_s", "weight_s", "optimizer_s", "temporary_bytes"):
-                values = getattr(timing, field)
-                if values is not None and len(values) != count:
-                    raise ValueError(f"{where} has {len(values)} values of {field} for {count} layers. Give one each")
-        named = [*(i for t in self.timings for i in t.unfit), *(i for w in self.shared_weights for i in w.layers)]
-        if named and max(named) >= count:
-            raise ValueError(f"layer {max(named)} is named, but there are only {count}, counted from 0")
+        for form in (self._own_form(), *self.other_forms):
+            _check_timings(form)
         return self
+
+
+def _check_timings(form: OtherForm) -> None:
+    count, seen = len(form.layers), set()
+    for timing in form.timings:
+        where = f"the timing of {timing.kind!r} at micro-batch size {timing.microbatch_size}"
+        if (timing.kind, timing.microbatch_size) in seen:
+            raise ValueError(f"{where} is given twice. Remove one")
+        seen.add((timing.kind, timing.microbatch_size))
+        for field in ("forward_s", "backward_s", "weight_s", "optimizer_s", "temporary_bytes"):
+            values = getattr(timing, field)
+            if values is not None and len(values) != count:
+                raise ValueError(f"{where} has {len(values)} values of {field} for {count} layers. Give one each")
+    named = [*(i for t in form.timings for i in t.unfit), *(i for w in form.shared_weights for i in w.layers)]
+    if named and max(named) >= count:
+        raise ValueError(f"layer {max(named)} is named, but there are only {count}, counted from 0")

@@ -62,8 +62,11 @@ class Calls:
         apply_settings(program.call.torch_settings)
         if program.train:
             trainable = set(program.call.trainable)
+            self._store.wake(trainable if self._store.offloader.share else ())
             for key, weight in self._store.weights.items():
                 weight.requires_grad_(key in trainable)
+        if program.with_logits:
+            stages = {index: loaded.with_logits for index, loaded in stages.items()}
         uses = Counter(key for own in program.stages for key in set(stages[own.index].stage.weights.values()))
         parts = self._store, self._context, self._meter, {key for key, count in uses.items() if count > 1}
         executions = {own.index: Execution(program, own, stages[own.index], *parts) for own in program.stages}

@@ -44,6 +44,7 @@ class Execution:
             if key in call.buffers:
                 self._weights[name] = context.device.upload(call.buffers[key])
         self._before = {name: self._weights[name].clone() for name in loaded.stage.once}
+        self._offloader = store.offloader if store.offloader.share else None
         self.activations: dict[int, Activation] = {}
         self.forwards_left, self.failed = own.microbatches, False
         self.keeps = program.train
@@ -91,7 +92,13 @@ class Execution:
             draws, apart = Draws(program.call.seed, microbatch), self.weight_gradients if self._apart else None
             try:
                 outputs, activation = self._loaded.forward(
-                    inputs, weights, draws, train=program.train, recompute=own.recompute, weight_gradients=apart
+                    inputs,
+                    weights,
+                    draws,
+                    train=program.train,
+                    recompute=own.recompute,
+                    weight_gradients=apart,
+                    offloader=self._offloader,
                 )
             except Exception:  # The buffers are left as far as this forward got, not as an earlier one left them.
                 for name in self._before:

@@ -15,6 +15,7 @@ from planner.program.settings import apply_settings, current_settings
 from planner.protocol import job_messages as messages
 from planner.protocol.errors import UnfinishedStep
 from planner.protocol.link_messages import CutTag, Message
+from planner.spec.folders import cache_folder
 from planner.worker.calls import Calls
 from planner.worker.compiling.compiler import Compiler
 from planner.worker.context import JobContext
@@ -22,6 +23,7 @@ from planner.worker.measuring import stopwatch, trial
 from planner.worker.measuring.footprint import storages
 from planner.worker.measuring.layer_timer import LayerTimer
 from planner.worker.measuring.meter import Meter
+from planner.worker.offload import Offloader
 from planner.worker.stage import LoadedStage
 from planner.worker.store import Store
 from planner.worker.weight_cache import WeightCache
@@ -41,7 +43,8 @@ class Job:
 
     def __init__(self, context: JobContext) -> None:
         self._compiler = Compiler(context.device.torch, context.tick, context.tell)
-        self._context, self._timer, self._store = context, LayerTimer(context, self._compiler), Store(context.device)
+        self._context, self._timer = context, LayerTimer(context, self._compiler)
+        self._store = Store(Offloader(context.device, context.cache_dir or cache_folder("offload")))
         self._cache = WeightCache(context.cache_dir, context.cache_limit_bytes)
         self._settings = current_settings()
         self._stages: dict[int, dict[int, LoadedStage]] = {}
@@ -127,6 +130,9 @@ class Job:
                     loaded.compile(self._compiler)
                 self._stages.setdefault(program, {})[index] = loaded
                 self._meter.take()
+            case messages.Offload(share, trainable, anchored):
+                store.offloader.expect(share, trainable, anchored)
+                store.wake(anchored)
             case messages.UnloadStage(program):
                 self._stages.pop(program, None)
             case messages.LoadCachedWeights(digests):
@@ -141,6 +147,8 @@ class Job:
                 store.forget(keys)
             case messages.MeasureSpeed():
                 return stopwatch.speed(device)
+            case messages.MeasureBacking():
+                return store.offloader.measure()
             case messages.AddLayer():
                 return self._timer.add(command)
             case messages.TimeLayers(seconds):
@@ -179,4 +187,5 @@ class Job:
     def close(self) -> None:
         """Stop what still runs, and put torch's settings back."""
         self.abort()
+        self._store.offloader.reader.close()
         apply_settings(self._settings)

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import torch
 
 from planner.program.batch import Values
 from planner.program.graph import references
 from planner.program.interpret import Draws, Interpreter, autocast
+from planner.program.mapped import is_mapped
 from planner.program.model import Stage
 from planner.program.nested import map_tensors
 from planner.program.operators import MayImport, anything
@@ -17,6 +21,7 @@ from planner.program.torch_internals import counts_storage_users, storage_users
 from planner.program.weight_gradients import Separable, WeightGradients, separable_operators
 from planner.worker.compiling.compiler import Compiler
 from planner.worker.compiling.regions import find_regions
+from planner.worker.offload import Fetcher, Offloader
 
 _EMBEDDING = "aten.embedding.default"
 
@@ -29,6 +34,7 @@ class Activation:
     weights: Values
     draws: Draws
     weight_gradients: WeightGradients | None
+    offloader: Offloader | None = None
     outputs: Values | None = None
     """None where the backward has to compute them again."""
 
@@ -64,6 +70,12 @@ class LoadedStage:
         self._may_share = _may_share(stage, self.separable)
         self._may_import = may_import
         self._regions: dict[str, Callable[..., torch.Tensor]] = {}
+        self._full = stage.with_logits and LoadedStage(stage.with_logits, constants, precision, device, may_import)
+
+    @property
+    def with_logits(self) -> LoadedStage:
+        """The stage for a call that needs all results."""
+        return self._full or self
 
     def compile(self, compiler: Compiler) -> None:
         """From now on run the stage's regions compiled. Each is compiled when it first runs."""
@@ -80,8 +92,21 @@ class LoadedStage:
         copies = {name: inputs[name].clone() for name in self.stage.overwrites if name in inputs}
         values = {**self._constants, **activation.weights, **inputs, **copies}
         operators = activation.weight_gradients.operators() if activation.weight_gradients else {}
-        with autocast(self.device, self._precision):
-            return self._interpreter.run(values, activation.draws, operators | self._regions)
+        operators, saving = operators | self._regions, nullcontext()
+        if activation.offloader:
+            saving = self._fetching(activation.offloader, activation.weights, operators)
+        with autocast(self.device, self._precision), saving:
+            return self._interpreter.run(values, activation.draws, operators)
+
+    def _fetching(self, offloader: Offloader, weights: Values, operators: dict[str, Callable[..., Any]]) -> Any:
+        """Have the operators that read a resting weight fetch it. Returns the context to run them in."""
+        resting, steps = {name for name, weight in weights.items() if is_mapped(weight)}, self._interpreter.functions()
+        order = dict.fromkeys(name for node, _ in steps for name in node.reads if name in resting)
+        fetcher = Fetcher(offloader, [weights[name] for name in order])
+        for node, function in steps:
+            if not resting.isdisjoint(node.reads):
+                operators[node.name] = partial(fetcher.call, operators.get(node.name, function))
+        return fetcher.saving() if resting else nullcontext()
 
     def forward(
         self,
@@ -92,13 +117,14 @@ class LoadedStage:
         train: bool,
         recompute: bool = False,
         weight_gradients: WeightGradients | None = None,
+        offloader: Offloader | None = None,
     ) -> tuple[Values, Activation]:
         """Run one micro-batch. Returns its detached outputs, and what its backward needs."""
         inputs = map_tensors(torch.Tensor.detach, inputs)
         if train:
             for name in self.stage.differentiable:
                 inputs[name].requires_grad_()
-        activation = Activation(inputs, weights, draws, weight_gradients)
+        activation = Activation(inputs, weights, draws, weight_gradients, offloader)
         later = replace(activation, weights=self.with_buffers_copied(weights)) if recompute else activation
         with torch.set_grad_enabled(train and not recompute):
             activation.outputs = outputs = self._run(activation)

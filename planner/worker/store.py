@@ -13,9 +13,10 @@ import torch
 
 from planner.errors import ConfigError
 from planner.program import optimizers
+from planner.program.mapped import is_mapped
 from planner.program.operators import MayImport
 from planner.protocol.job_messages import GRADIENT_EDITS, WeightParts
-from planner.worker.devices import Device
+from planner.worker.offload import Offloader
 
 
 def _sparse_indices(grad: torch.Tensor | None) -> torch.Tensor | None:
@@ -25,8 +26,8 @@ def _sparse_indices(grad: torch.Tensor | None) -> torch.Tensor | None:
 class Store:
     """This worker's weights, committed gradients and optimizer state, by key."""
 
-    def __init__(self, device: Device) -> None:
-        self._device, self._put = device, device.put
+    def __init__(self, offloader: Offloader) -> None:
+        self.offloader, self._device, self._put = offloader, offloader.device, offloader.device.put
         self.weights: dict[str, torch.Tensor] = {}
         self.grads: dict[str, torch.Tensor] = {}
         self.states: dict[str, dict[str, Any]] = {}
@@ -39,14 +40,23 @@ class Store:
             if "weight" in entry and key in self.weights:
                 self.weights[key].detach().copy_(entry["weight"])
             elif "weight" in entry:
-                self.weights[key] = self._put(entry["weight"])
+                self.weights[key] = self.offloader.place(key, entry["weight"])
             if entry.get("grad") is not None:
+                self.wake([key])
                 self.grads[key] = torch.empty_like(self.weights[key], requires_grad=False).copy_(entry["grad"])
             elif "grad" in entry:
                 self.grads.pop(key, None)
-            if "state" in entry:
+            if "state" in entry and key in self.offloader.resting_state:
+                self.states[key] = self.offloader.rest_state(entry["state"], self.states.get(key, {}))
+            elif "state" in entry:
                 # torch keeps the count of steps on the CPU, so that reading it needs no synchronisation.
                 self.states[key] = {name: v if name == "step" else self._put(v) for name, v in entry["state"].items()}
+
+    def wake(self, keys: Iterable[str]) -> None:
+        """Keep these weights on the device from now on, if they rest."""
+        for key in self.weights.keys() & set(keys):
+            if is_mapped(self.weights[key]):
+                self.weights[key] = self.offloader.wake(self.weights[key])
 
     def read(self, keys: Iterable[str], parts: Sequence[str]) -> dict[str, WeightParts]:
         """The named parts of each weight's entry."""
@@ -104,9 +114,22 @@ class Store:
         """Step the described optimizer on the committed gradients, and drop the pending ones."""
         for key, weight in self.weights.items():
             weight.grad = self.grads.get(key)
-        if any(group.get("fused") or group.get("capturable") for group in description["groups"]):
-            self.states, description = self._put((self.states, description))
+        resting = self.offloader.resting_state & self.weights.keys()
+        turns = [list(self.weights)]
+        if resting and optimizers.is_separable(optimizers.find_class(description, may_import)):
+            turns = [[key for key in self.weights if key not in resting], *([key] for key in resting)]
         try:
-            return optimizers.step(description, self.weights, self.states, may_import)
+            return [change for keys in turns for change in self._step(description, keys, may_import)]
         finally:
             self.drop_pending()
+
+    def _step(self, description: optimizers.Description, keys: list[str], may_import: MayImport) -> optimizers.Changes:
+        resting = self.offloader.resting_state.intersection(keys)
+        states = {key: self.states[key] for key in keys if key in self.states}
+        states |= {key: self.offloader.fetch_state(states[key]) for key in resting & states.keys()}
+        if any(group.get("fused") or group.get("capturable") for group in description["groups"]):
+            states, description = self._put((states, description))
+        changes = optimizers.step(description, {key: self.weights[key] for key in keys}, states, may_import)
+        for key, state in states.items():
+            self.states[key] = self.offloader.rest_state(state, self.states.get(key, {})) if key in resting else state
+        return changes

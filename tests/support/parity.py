@@ -7,9 +7,10 @@ import warnings
 import torch
 
 import planner
-from planner.frontend.api import describe
+from planner.frontend.api import subject_to_estimate
+from planner.profiling.profiler import unmeasured
 from planner.spec.plan import Plan, PlannedStage, Predicted, SolverResult
-from planner.spec.profile import Timing
+from planner.spec.profile import Offloaded, Timing
 
 sgd = functools.partial(torch.optim.SGD, lr=0.05, momentum=0.9)
 adamw = functools.partial(torch.optim.AdamW, lr=0.01)
@@ -30,10 +31,24 @@ def grads(model):
     return {name: None if p.grad is None else p.grad.clone().to_dense() for name, p in model.named_parameters()}
 
 
-def hand_plan(model, args, cluster, groups, *, microbatch_size=2, schedule="1f1b", cuts=None, **stage_fields):
-    """A plan with these groups of devices as its stages, made without measuring anything."""
+def hand_plan(
+    model,
+    args,
+    cluster,
+    groups,
+    *,
+    microbatch_size=2,
+    schedule="1f1b",
+    cuts=None,
+    form=None,
+    offloaded=(),
+    **stage_fields,
+):
+    """A plan with these groups of devices as its stages, made without measuring anything. `offloaded` has shares."""
     args, kwargs = ((), args) if isinstance(args, dict) else (args, {})
-    profile, _ = describe(model, args, kwargs, sgd(model.parameters()))
+    subject = subject_to_estimate(model, args, kwargs, sgd(model.parameters()))
+    _, profile = unmeasured(subject, form)
+    resting = {name: Offloaded(share=offloaded[name], state_ratio=2, host_bytes_per_s=1e9) for name in offloaded}
     count = len(profile.layers)
     ones = (1e-3,) * count
     timing = Timing(kind="any", microbatch_size=microbatch_size, forward_s=ones, backward_s=ones)
@@ -46,7 +61,7 @@ def hand_plan(model, args, cluster, groups, *, microbatch_size=2, schedule="1f1b
         ],
         predicted=Predicted(step_s=1, memory_bytes={}),
         solver=SolverResult(status="edited", gap=0, seconds=0),
-        profile=profile.model_copy(update={"timings": (timing,)}),
+        profile=profile.model_copy(update={"timings": (timing,), "offloaded": resting}),
         cluster=planner.Cluster.load(cluster | {"default_link": {"bandwidth": "1Gbit/s", "latency": "0.1ms"}}),
     )
 

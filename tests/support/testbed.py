@@ -28,6 +28,7 @@ from tests.support.workers import ROOT, Worker, until
 
 PORT = 7070
 CGROUPS = Path("/sys/fs/cgroup")
+_MEMORY_V1 = CGROUPS / "memory"
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Host:
     """Of that link, one way. Between two hosts both delays add up."""
     cpus: float | None = None
     """A quota, in cores, for all that runs on the host."""
+    memory_bytes: int | None = None
+    """A limit for all that runs on the host, its page cache included."""
     loopback_name: bool = False
     """Whether the host resolves its own name to 127.0.1.1, as Debian does."""
 
@@ -108,6 +111,7 @@ class Testbed:
             f"mount --bind {shlex.quote(str(self.folder / name))} /etc/hosts",
             f"echo {name} > /proc/sys/kernel/hostname",
             *([f"echo $$ > {self._cgroup(name)}/cgroup.procs"] if self.hosts[name].cpus else []),
+            *([f"echo $$ > {self._memory_cgroup(name)}/cgroup.procs"] if self.hosts[name].memory_bytes else []),
             'exec "$@"',
         ]
         network = f"--net=/run/netns/{self._namespace(name)}"
@@ -140,7 +144,8 @@ class Testbed:
         names = list(names or self.hosts)
         for name in names:
             flags = ("--cache-dir", str(self.folder / f"{name}.cache"), *options)
-            self.workers[name] = Worker(self.key, host=name, port=PORT, prefix=self.prefix(name), options=flags)
+            place = {"prefix": self.prefix(name), "env": {"PLANNER_CACHE_DIR": str(self.folder / f"{name}.cache")}}
+            self.workers[name] = Worker(self.key, host=name, port=PORT, options=flags, **place)
             self._cleanup.callback(self.workers[name].kill)
         with self.unthrottled():
             for name in names:
@@ -177,6 +182,25 @@ class Testbed:
         else:
             (group / "cpu.cfs_period_us").write_text(str(period_us))
             (group / "cpu.cfs_quota_us").write_text(str(quota_us or -1))
+
+    def anonymous_bytes(self, name):
+        """The memory of a host with a limit that no file backs, and that the kernel therefore cannot take back."""
+        return self._memory_count(name, "memory.stat", "rss", "anon")
+
+    def memory_kills(self, name):
+        """How many processes of a host the kernel has ended at its limit."""
+        return self._memory_count(name, "memory.oom_control" if _MEMORY_V1.exists() else "memory.events", "oom_kill")
+
+    def _memory_count(self, name, file, *keys):
+        counts = dict(map(str.split, (self._memory_cgroup(name) / file).read_text().splitlines()))
+        return next(int(counts[key]) for key in keys if key in counts)
+
+    def _memory_cgroup(self, name):
+        """Under cgroups v1 it lies within this process's own, whose limit so still holds."""
+        if not _MEMORY_V1.exists():
+            return self._cgroup(name)
+        own = Path("/proc/self/cgroup").read_text().partition(":memory:/")[2].partition("\n")[0]
+        return _MEMORY_V1 / own / self._namespace(name)
 
     def shape(self, name, bits_per_s):
         """Set the speed of a host's link."""
@@ -240,6 +264,13 @@ class Testbed:
             self._cgroup(name).mkdir()
             self._cleanup.callback(_remove_cgroup, self._cgroup(name))
             self.throttle(name, host.cpus)
+        if host.memory_bytes:
+            if not (group := self._memory_cgroup(name)).exists():
+                group.mkdir()
+                self._cleanup.callback(_remove_cgroup, group)
+            (group / ("memory.limit_in_bytes" if _MEMORY_V1.exists() else "memory.max")).write_text(
+                str(host.memory_bytes)
+            )
         addresses = {other: self.ip(other) for other in self.hosts} | (
             {name: "127.0.1.1"} if host.loopback_name else {}
         )

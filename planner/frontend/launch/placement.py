@@ -15,10 +15,10 @@ from torch import nn
 
 from planner.capture import tree
 from planner.capture.call import weights_of
+from planner.capture.memory import free_bytes, size_bytes
 from planner.frontend.integrations import transformers
 from planner.frontend.launch.imports import after_import
 from planner.frontend.moves import Batches, Conversion
-from planner.program.memory import free_bytes, size_bytes
 from planner.program.torch_internals import MODULE_CONVERSION, leaves
 
 _SHARE_OF_A_GPU = 0.5

@@ -139,6 +139,17 @@ class Stepper:
             if forced:
                 raise
             return "it has settings that cannot be sent to a worker"
+        # Any of the forms may be the next plan's, under which a recovery replays this step.
+        plan = self._job.driver.plan
+        split = (
+            {key for each in (plan.profile, *plan.profile.other_forms) for key in each.form.split} if plan else set()
+        )
+        if split.intersection(keys) and not optimizers.is_elementwise(self._description):
+            for group in self._description["groups"]:
+                group["params"] = [k for k in group["params"] if k not in split or k in weights.with_grad]
+            if not optimizers.is_separable(type(optimizer)) or split.intersection(keys) & weights.with_grad:
+                self._description = None
+                return f"it needs {min(split.intersection(keys))} whole, which may be split (`split=False` avoids that)"
         return None
 
     def _bring_to_driver(self, optimizer: Optimizer, reason: str) -> None:

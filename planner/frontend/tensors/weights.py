@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from planner.capture.memory import without_values
 from planner.driver.interrupts import uninterrupted
 from planner.driver.recovery import RecoveringDriver
 from planner.errors import CaptureError, ConfigError
@@ -25,7 +26,6 @@ from planner.frontend.tensors.handles import (
     show_backward_to_handles,
     target_of,
 )
-from planner.program.memory import without_values
 from planner.program.torch_internals import has_gradient_hooks, in_graph, unhandled
 from planner.protocol.job_messages import GRADIENT_EDITS, WeightParts
 

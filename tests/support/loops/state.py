@@ -11,7 +11,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import planner
+from planner.spec.profile import Form
 from tests.support import functions
+from tests.support.parity import hand_plan
 
 WIDTH = 3
 TOLERANCE = 1e-8
@@ -23,6 +25,17 @@ LAYOUTS = {
     "1x2": [["w0", "w1"]],
     "2x2,1": [["w0", "w1"], ["w2"]],
     "1,2x2": [["w2"], ["w0", "w1"]],
+    "chunked": [["w0"], ["w1"], ["w0"]],
+    "split": [["w0"], ["w1"], ["w2"], ["w0"], ["w1"], ["w2"]],
+    "split and chunked": [["w0", "w1"], ["w2"]],
+    "offloaded": [["w1"], ["w2"]],
+}
+SHARDS = {"a.weight": (0, 1, WIDTH), "b.weight": (0, 2, WIDTH)}
+REWRITES = {
+    "chunked": {"form": Form(chunk_loss=True)},
+    "split": {"form": Form(split=SHARDS)},
+    "split and chunked": {"form": Form(chunk_loss=True, split=SHARDS), "offloaded": {"w0": 1}},
+    "offloaded": {"offloaded": {"w1": 1, "w2": 0.5}},
 }
 
 
@@ -74,8 +87,15 @@ class Arena:
         profile = planner.profile(model, batch(0, 6), {}, self.cluster, optimizer=optimizer, microbatch_size=2)
         planner.solve(profile, self.cluster, microbatch_size=2).save(self.folder / "plan.json")
         self._solved = json.loads((self.folder / "plan.json").read_text())
+        self._rewritten = {}
 
     def plan(self, layout, schedule):
+        if layout in REWRITES:
+            if layout not in self._rewritten:
+                self._rewritten[layout] = hand_plan(
+                    Net(), batch(0, 6), self.cluster, LAYOUTS[layout], **REWRITES[layout]
+                )
+            return self._rewritten[layout].model_copy(update={"schedule": schedule})
         groups, count = LAYOUTS[layout], len(self._solved["profile"]["layers"])
         bounds = [count * index // len(groups) for index in range(len(groups) + 1)]
         stages = [{"devices": group, "layers": bounds[i : i + 2]} for i, group in enumerate(groups)]

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-import psutil
 import torch
+
+from planner.protocol.machine import free_memory_bytes
 
 
 def free_bytes(device: torch.device) -> int:
     """What this process could still allocate on a device."""
     if device.type != "cuda":
-        return psutil.virtual_memory().available
+        return free_memory_bytes()
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 

@@ -1,0 +1,108 @@
+"""Frozen weights that a snapshot names and does not hold: each is a stretch of a file, with a checksum."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from bisect import bisect_right
+from collections.abc import Iterable, Mapping
+from math import prod
+from pathlib import Path
+
+import torch
+from pydantic import NonNegativeInt
+
+from planner.errors import ConfigError
+from planner.program.files import checksum
+from planner.program.tagged import torch_name, torch_value
+from planner.spec.files import Record
+
+_OWN_MAPS = Path("/proc/self/maps")
+
+
+class WeightSource(Record):
+    """Where the bytes of a weight are. A relative path starts at the snapshot's folder."""
+
+    path: str
+    offset: NonNegativeInt
+    dtype: str
+    shape: tuple[NonNegativeInt, ...]
+    checksum: int
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor, path: str, offset: int) -> WeightSource:
+        """The source of a tensor whose bytes are taken to be there."""
+        dtype, shape = torch_name(tensor.dtype), tuple(tensor.shape)
+        return cls(path=path, offset=offset, dtype=dtype, shape=shape, checksum=checksum(tensor))
+
+    def read(self, key: str, folder: Path) -> torch.Tensor:
+        """Map the weight, and check it. Writing to the tensor leaves the file as it is."""
+        path, dtype = folder / self.path, torch_value("dtype", self.dtype)
+        end = self.offset + prod(self.shape) * dtype.itemsize
+        with contextlib.suppress(OSError, RuntimeError):  # It is gone, or too short.
+            storage = torch.UntypedStorage.from_file(str(path), False, end)[self.offset : end]
+            tensor = torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(self.shape).detach()
+            if checksum(tensor) == self.checksum:
+                return tensor
+        raise ConfigError(
+            f"The frozen weight {key} came from {path}, which has changed or gone since. Put that file back."
+        )
+
+
+def mapped_sources(tensors: Mapping[str, torch.Tensor]) -> dict[str, WeightSource]:
+    """The sources of those tensors that are mapped from a file and still equal it, as `from_pretrained` leaves them."""
+    if not (tensors and _OWN_MAPS.exists()):
+        return {}
+    lines = [os.fsdecode(line).split(maxsplit=5) for line in _OWN_MAPS.read_bytes().splitlines()]
+    starts, found = [int(words[0].partition("-")[0], 16) for words in lines], {}
+    for key, tensor in tensors.items():
+        at = bisect_right(starts, tensor.data_ptr()) - 1
+        if tensor.is_cpu and tensor.is_contiguous() and lines[at][-1].startswith("/"):
+            source = WeightSource.of(tensor, lines[at][-1], int(lines[at][2], 16) + tensor.data_ptr() - starts[at])
+            with contextlib.suppress(ConfigError):
+                source.read(key, Path())
+                found[key] = source
+    return found
+
+
+def _state_of(path: Path) -> tuple[int, int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+class Sources:
+    """The weights of one job that are still what a file has."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._sources: dict[str, WeightSource] = {}
+        self._files: dict[str, tuple[int, int, int] | None] = {}
+        self.changing: set[str] = set()
+        """The weights that a program trains or writes to. They never have a source."""
+
+    def add(self, sources: Mapping[str, WeightSource]) -> None:
+        """Note sources that were just found or written."""
+        self._sources |= sources
+        self._files |= {path: _state_of(self.folder / path) for path in {source.path for source in sources.values()}}
+
+    def forget(self, keys: Iterable[str]) -> None:
+        """Note that these weights may change."""
+        for key in keys:
+            self._sources.pop(key, None)
+
+    def disturbed(self) -> bool:
+        """Whether one of the files has changed since it was noted."""
+        return any(_state_of(self.folder / path) != state for path, state in self._files.items())
+
+    def valid(self) -> dict[str, WeightSource]:
+        """The sources whose weights and files are as they were."""
+        whole = {path for path, state in self._files.items() if _state_of(self.folder / path) == state}
+        return {key: each for key, each in self._sources.items() if each.path in whole and key not in self.changing}
+
+    def keep(self, sources: Mapping[str, WeightSource]) -> None:
+        """Drop all but these, and the notes of other files."""
+        self._sources, used = dict(sources), {source.path for source in sources.values()}
+        self._files = {path: state for path, state in self._files.items() if path in used}
