@@ -37,15 +37,15 @@ def find_heads(division: Division) -> Iterator[Head]:
         for name in node.reads:
             readers[name].append(node)
     for loss in filter(lambda node: _is_plain_loss(node, trace), nodes.values()):
-        way, node = [], nodes.get(loss.reads[0])
+        way, source = [], nodes.get(loss.reads[0])
         if len(trace.values[loss.reads[0]].shape or ()) > 2:
-            node = nodes.get(node.reads[0]) if node and _puts_words_second(node, trace) else None
-        while node and (_step(node, trace) is not None or _moves_positions(node, trace)):
-            way.append(node)
-            node = nodes.get(node.reads[0])
-        if not (node and _is_product(node, trace)):
+            source = nodes.get(source.reads[0]) if source and _puts_words_second(source, trace) else None
+        while source and (_step(source, trace) is not None or _moves_positions(source, trace)):
+            way.append(source)
+            source = nodes.get(source.reads[0])
+        if not (source and _is_product(node := source, trace)):
             continue
-        followers, waiting = {}, [node]
+        followers, waiting = dict[str, Node](), [node]
         while waiting:
             new = [each for each in readers[waiting.pop().name] if each is not loss and each.name not in followers]
             followers |= {each.name: each for each in new}

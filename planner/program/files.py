@@ -105,11 +105,13 @@ class TensorFiles:
         self.metadata: dict[str, str] = {}
         self._paths: dict[str, Path] = {}
         self.shapes: dict[str, list[int]] = {}
+        self._mappings: dict[Path, tuple[Any, set[str]]] = {}
+        """Each open file, with the names that it has given. Opening takes as long as there are names."""
         for path in paths:
-            with self._open(path) as file:
-                self.metadata |= file.metadata() or {}
-                for name in file.keys():  # noqa: SIM118
-                    self._paths[name], self.shapes[name] = path, file.get_slice(name).get_shape()
+            self._mappings[path] = (file := self._open(path)), set()
+            self.metadata |= file.metadata() or {}
+            for name in file.keys():  # noqa: SIM118
+                self._paths[name], self.shapes[name] = path, file.get_slice(name).get_shape()
 
     @staticmethod
     def _open(path: Path) -> Any:
@@ -121,8 +123,12 @@ class TensorFiles:
             raise ConfigError(f"Cannot read {path}: {error}. Give a whole safetensors file.") from None
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        with self._open(self._paths[name]) as file:
-            return file.get_tensor(name)
+        path = self._paths[name]
+        if name in self._mappings[path][1]:  # It would share its memory with the tensor that was given before.
+            self._mappings[path] = self._open(path), set()
+        file, given = self._mappings[path]
+        given.add(name)
+        return file.get_tensor(name)
 
 
 def to_json(value: Any, name_of: Callable[[torch.Tensor], str] | None = None) -> Any:

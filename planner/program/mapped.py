@@ -32,7 +32,7 @@ class MappedMemory:
         """A copy of a tensor on the host, with its dimensions in the same order in memory."""
         if not tensor.numel():
             return tensor.detach().cpu()
-        order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+        order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
         walked = tensor.detach().permute(order)
         try:
             file, mapping, start = self._room(tensor.nbytes)

@@ -45,7 +45,14 @@ def machine_id() -> str:
 
 def free_memory_bytes() -> int:
     """What this process could still allocate, within the limits of its cgroups."""
-    return min([psutil.virtual_memory().available, *_cgroup_room_bytes()])
+    return min([psutil.virtual_memory().available, *(room for _, _, room in _cgroup_memory())])
+
+
+def memory_pool() -> str:
+    """A name that is equal for processes whose memory comes out of one limit: the machine's, or a cgroup's."""
+    total = psutil.virtual_memory().total
+    limited = sorted((limit, str(group.stat().st_ino)) for group, limit, _ in _cgroup_memory() if limit < total)
+    return "ram-" + local_name(*(group for _, group in limited[:1]))
 
 
 class _Mallinfo(ctypes.Structure):
@@ -93,7 +100,8 @@ def _cpu_quotas() -> Iterator[float]:
             yield int(words[0]) / int(words[1])
 
 
-def _cgroup_room_bytes() -> Iterator[int]:
+def _cgroup_memory() -> Iterator[tuple[Path, int, int]]:
+    """Each cgroup that has a limit, with that and the room under it."""
     for group in _cgroups("memory"):
         for limit_file, usage_file, prefix in (
             ("memory.max", "memory.current", ""),
@@ -103,7 +111,7 @@ def _cgroup_room_bytes() -> Iterator[int]:
             if limit.isdigit() and usage.isdigit():
                 # Cached files count as usage, but make way.
                 cached = re.findall(rf"^{prefix}(?:in)?active_file (\d+)$", _text(group / "memory.stat"), re.MULTILINE)
-                yield max(0, int(limit) - int(usage) + sum(map(int, cached)))
+                yield group, int(limit), max(0, int(limit) - int(usage) + sum(map(int, cached)))
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

@@ -96,7 +96,7 @@ class Offloader:
                 if hasattr(os, "posix_fadvise"):
                     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
                 file.seek(0)
-                disk_s = _seconds(lambda: file.readinto(data.numpy()))
+                disk_s = _seconds(lambda: file.readinto(data.numpy().data))
             free_bytes = shutil.disk_usage(self._folder).free
         except OSError:
             return None

@@ -84,11 +84,10 @@ def test_a_word_out_of_range_raises_under_shards(cluster, wrong):
     model, batch = tiny.language(), tiny.words(0)
     batch[wrong] = torch.full_like(batch[wrong], tiny.VOCAB)
     plan = tiny.language_plan(cluster(), form=FORMS["both"])
-    with (
-        planner.parallelize(model, sgd(model.parameters()), cluster(), plan=plan),
-        pytest.raises(planner.WorkerError, match="IndexError"),
-    ):
-        model(**batch)["loss"].item()
+    with planner.parallelize(model, sgd(model.parameters()), cluster(), plan=plan):
+        model(**tiny.words(0))
+        with pytest.raises(planner.WorkerError, match="IndexError"):
+            model(**batch)["loss"].item()
 
 
 def test_an_emitted_folder_runs_shards(cluster, tmp_path):

@@ -59,7 +59,8 @@ def test_a_device_offloads_little_more_than_it_must():
 
 @pytest.mark.parametrize(("disk_bytes_per_s", "devices"), [(1e12, 1), (1e7, 2)])
 def test_offloading_is_traded_against_a_device_behind_a_slow_link(disk_bytes_per_s, devices):
-    plan = planner.solve(frozen(toy_profile(), disk_bytes_per_s), toy_cluster("ab", "5Mbit/s", memory="200MB"))
+    cluster = toy_cluster("ab", "5Mbit/s", memory="200MB")
+    plan = planner.solve(frozen(toy_profile(), disk_bytes_per_s), cluster, max_replicas=1)
     assert (len(plan.devices), bool(plan.profile.offloaded)) == (devices, devices == 1)
 
 

@@ -40,7 +40,7 @@ def limited(request, tmp_path, monkeypatch):
 
 def test_the_limits_of_an_enclosing_cgroup_hold(limited):
     assert machine.cpu_share() == 0.5
-    assert (CPU.free_bytes(), machine.usable_cores()) == (500, 1)
+    assert (machine.free_memory_bytes(), machine.usable_cores()) == (500, 1)
 
 
 @pytest.mark.parametrize(("integrated", "free_bytes"), [(1, 0), (0, 950)])

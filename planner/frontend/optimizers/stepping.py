@@ -141,9 +141,8 @@ class Stepper:
             return "it has settings that cannot be sent to a worker"
         # Any of the forms may be the next plan's, under which a recovery replays this step.
         plan = self._job.driver.plan
-        split = (
-            {key for each in (plan.profile, *plan.profile.other_forms) for key in each.form.split} if plan else set()
-        )
+        forms = [plan.profile.form, *(other.form for other in plan.profile.other_forms)] if plan else []
+        split = {key for form in forms for key in form.split}
         if split.intersection(keys) and not optimizers.is_elementwise(self._description):
             for group in self._description["groups"]:
                 group["params"] = [k for k in group["params"] if k not in split or k in weights.with_grad]

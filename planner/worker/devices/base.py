@@ -20,6 +20,8 @@ from planner.protocol import machine
 Mark = Any
 """A point in a device's work. `Device.seconds` tells when it was reached."""
 
+_RESERVE_BYTES = 2**28
+"""For messages, code and the allocator's slack. A process that runs out of the host's memory is killed."""
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|can't allocate memory|not enough memory|_alloc(ation)?_failed|bad_alloc"
     # A Jetson's allocator fails while it asks NVML for the figures of its message.
@@ -54,11 +56,12 @@ class Device:
 
     def memory_pool(self) -> str:
         """A name that is equal for devices that draw on the same free memory."""
-        return "ram-" + machine.local_name()
+        return machine.memory_pool()
 
     def free_bytes(self) -> int:
         """What this process could still fill with tensors."""
-        return machine.free_memory_bytes()
+        free_bytes = machine.free_memory_bytes()
+        return free_bytes - min(_RESERVE_BYTES, free_bytes // 8)
 
     def used_bytes(self) -> int:
         """What this process has allocated."""

@@ -85,7 +85,7 @@ class CudaDevice(Device):
 
     def free_bytes(self) -> int:
         # On a Jetson, CUDA counts the page cache as used, though the kernel gives it up on demand.
-        free = super().free_bytes() if self._shares_host_memory() else self._cuda.mem_get_info(self.torch)[0]
+        free = machine.free_memory_bytes() if self._shares_host_memory() else self._cuda.mem_get_info(self.torch)[0]
         free += self._cuda.memory_reserved(self.torch) - self.used_bytes()
         return max(int((free - _WORKSPACE_BYTES) * (1 - _FRAGMENTED_SHARE)), 0)
 
