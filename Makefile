@@ -10,7 +10,7 @@ LOWEST = .venv-lowest
 # The tests start hundreds of processes, each of which would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-libraries test-lowest lint
+.PHONY: demo test test-hosts test-libraries test-lowest lint
 
 demo: $(VENV)/.installed
 	$(BIN)/planner run examples/gpt/model.py examples/gpt/cluster.json --steps 40
@@ -18,11 +18,14 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder
 
+test-hosts: $(VENV)/.installed-dev
+	$(BIN)/pytest --numprocesses $(JOBS) tests/hosts
+
 test-libraries: $(VENV)/.installed-libraries
 	$(BIN)/pytest --numprocesses $(JOBS) tests/libraries
 
 test-lowest: $(LOWEST)/.installed
-	$(LOWEST)/bin/python -m pytest tests/test_installed.py::test_the_tutorial_runs_from_a_wheel
+	$(LOWEST)/bin/python -m pytest tests/hosts/test_installed.py::test_the_steps_run_from_a_wheel
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

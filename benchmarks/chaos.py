@@ -1,6 +1,6 @@
 """Strikes seeded faults into short training runs on three workers. Each run must end with the undisturbed weights.
 
-python -m benchmarks.chaos [--faults 100] [--timeout 2]
+python -m benchmarks.chaos [--faults 300] [--first-seed 0] [--timeout 2]
 """
 
 import argparse
@@ -12,6 +12,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import torch
+
 from planner.protocol.credentials import Credentials
 from tests.support.chaos import KINDS, PHASES, Arena
 from tests.support.workers import Worker, revive
@@ -21,10 +23,11 @@ HANG_S = 180
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--faults", type=int, default=300)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--timeout", type=float, default=2, help="the option of `parallelize`, in seconds")
     options = parser.parse_args()
+    torch.set_num_threads(1)
     cases = [(kind, phase) for phase, kind in itertools.product(PHASES, KINDS)]
     outcomes, failures = {kind: [] for kind in KINDS}, 0
     with tempfile.TemporaryDirectory() as folder:
@@ -48,8 +51,9 @@ def main():
     print("| Fault | Runs with the undisturbed weights | Noticed, s: median, worst | Resumed, s: median, worst |")
     print("|---|---|---|---|")
     for kind, own in outcomes.items():
-        times = [[each.notice_s for each in own], [each.resume_s for each in own]] if own else []
-        print(f"| {kind} | {len(own)} |", *(f"{statistics.median(each):.1f}, {max(each):.1f} |" for each in times))
+        times = [each.notice_s for each in own if each.notice_s], [each.resume_s for each in own]
+        cells = (f"{statistics.median(each):.1f}, {max(each):.1f} |" if each else "|" for each in times)
+        print(f"| {kind} | {len(own)} |", *cells)
     print(f"\n{failures} of {options.faults} runs failed.")
     return bool(failures)
 

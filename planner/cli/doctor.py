@@ -53,16 +53,22 @@ def doctor(
         if as_json:
             print_json(console, {"ok": healthy, "findings": [dataclasses.asdict(finding) for finding in findings]})
         else:
-            _show(console, findings)
+            show_findings(console, findings)
     if not healthy:
         raise typer.Exit(1)
 
 
 def examine(
-    cluster: "Cluster", timeout_s: float, train: bool, progress: Callable[[str, int, int], None]
+    cluster: "Cluster",
+    timeout_s: float,
+    train: bool,
+    progress: Callable[[str, int, int], None],
+    *,
+    busy_is_fine: bool = False,
 ) -> list[Finding]:
     """Check devices, links and training. A device that fails is left out after that, so one run finds everything."""
     from planner.profiling.links import measure_links
+    from planner.protocol.dial import BusyError
 
     progress("Calling workers", 0, 1)
     session, failures = _open_the_rest(cluster, timeout_s)
@@ -70,7 +76,9 @@ def examine(
     findings = []
     for device in cluster.devices:
         if device.name in failures:
-            findings.append(Finding("device", device.name, "problem", failures[device.name]))
+            fine = busy_is_fine and isinstance(failures[device.name], BusyError)
+            text = "It serves a job, and was left to that." if fine else str(failures[device.name])
+            findings.append(Finding("device", device.name, "ok" if fine else "problem", text))
         elif session is not None:
             findings += _check_device(device, session.workers[device.name])
     findings += _check_own_cards(cluster, failures)
@@ -82,25 +90,23 @@ def examine(
         except WorkerError as error:
             return [*findings, Finding("link", error.device or "", "problem", str(error))]
     if train:
-        chains = chains_through(list(session.workers), session.connected)
-        for done, chain in enumerate(chains):
-            progress("Training a tiny model", done, len(chains))
-            findings.append(_check_training(session.cluster.without(*set(session.workers).difference(chain)), chain))
+        progress("Training a tiny model", 0, 1)
+        findings.append(_check_training(session.cluster, list(session.workers)))
     return findings
 
 
-def _open_the_rest(cluster: "Cluster", timeout_s: float) -> tuple["Session | None", dict[str, str]]:
+def _open_the_rest(cluster: "Cluster", timeout_s: float) -> tuple["Session | None", dict[str, WorkerError]]:
     from planner.driver.joining import visit
     from planner.driver.session import Session
 
-    failures = {name: str(error) for name, error in visit(cluster, timeout_s).items() if error is not None}
+    failures = {name: error for name, error in visit(cluster, timeout_s).items() if error is not None}
     while len(failures) < len(cluster.devices):
         try:
             return Session.open(cluster.without(*failures), timeout_s=timeout_s), failures
         except WorkerError as error:
             if error.device is None:
                 raise
-            failures[error.device] = str(error)
+            failures[error.device] = error
     return None, failures
 
 
@@ -130,20 +136,20 @@ def _check_device(device: "DeviceSpec", info: "WorkerInfo") -> list[Finding]:
     ]
 
 
-def _check_own_cards(cluster: "Cluster", failures: dict[str, str]) -> list[Finding]:
+def _check_own_cards(cluster: "Cluster", failures: dict[str, WorkerError]) -> list[Finding]:
     """Report this machine's cards for which torch has no kernels. It is a problem only if the cluster uses one."""
     import torch
 
     from planner.spec.builds import why_no_kernels
 
-    used = {device.device: device.name for device in cluster.devices if device.address is None}
+    used = {device.device: device.name for device in cluster.devices if device.local}
     findings = []
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         name = used.get(f"cuda:{index}")
         card = torch.cuda.get_device_properties(index)
         built, integrated = torch.cuda.get_arch_list(), bool(card.is_integrated)
         reason = why_no_kernels(card.name, (card.major, card.minor), built, torch.__version__, integrated=integrated)
-        if reason and reason not in failures.get(name or "", ""):
+        if reason and reason not in str(failures.get(name or "", "")):
             findings.append(Finding("device", name or f"cuda:{index} here", "problem" if name else "warning", reason))
     return findings
 
@@ -156,19 +162,14 @@ def _check_links(links: "tuple[MeasuredLink, ...]", session: "Session") -> list[
     for first, second in itertools.combinations(dict.fromkeys(link.source for link in links), 2):
         there, back = by_ends[first, second], by_ends[second, first]
         subject = f"{first or 'driver'} to {second}"
-        if there.bandwidth_bytes_per_s is None or back.bandwidth_bytes_per_s is None:
-            text = (
-                "Neither can call the other, so plans will avoid this link. Open the port of one to the other, "
-                "and give addresses that work from every machine, not from the driver alone."
-            )
-            findings.append(Finding("link", subject, "warning", text))
-            continue
+        assert there.bandwidth_bytes_per_s and back.bandwidth_bytes_per_s
         text = (
             f"{format_bandwidth(there.bandwidth_bytes_per_s)}, {format_bandwidth(back.bandwidth_bytes_per_s)} back, "
             f"latency {format_seconds((there.latency_s + back.latency_s) / 2)}"
         )
         backend = next((name for pair, name in session.backends.items() if set(pair) == {first, second}), None)
         text += f", over {backend}, unencrypted" if backend else ""
+        text += ", relayed by the driver, since neither can call the other" if there.relayed else ""
         if first and second and not backend and session.cluster.transport(first, second) != "tls":
             findings.append(Finding("link", subject, "warning", f"{text}, over TLS: torch.distributed failed."))
         elif min(there.bandwidth_bytes_per_s, back.bandwidth_bytes_per_s) < SLOW_BYTES_PER_S:
@@ -176,20 +177,6 @@ def _check_links(links: "tuple[MeasuredLink, ...]", session: "Session") -> list[
         else:
             findings.append(Finding("link", subject, "ok", text))
     return findings
-
-
-def chains_through(names: list[str], connected: Callable[[str, str], bool]) -> list[list[str]]:
-    """Pipelines that hold every device once between them, with a link between each two neighbours."""
-    chains: list[list[str]] = []
-    left = list(names)
-    while left:
-        chain: list[str] = []
-        # The device with the fewest ways on goes first, or it would be stranded.
-        while choices := [name for name in left if not chain or connected(chain[-1], name)]:
-            chain.append(min(choices, key=lambda name: sum(connected(name, other) for other in left)))
-            left.remove(chain[-1])
-        chains.append(chain)
-    return chains
 
 
 def _check_training(cluster: "Cluster", chain: list[str]) -> Finding:
@@ -209,7 +196,8 @@ def _check_training(cluster: "Cluster", chain: list[str]) -> Finding:
     return Finding("training", subject, "problem", text)
 
 
-def _show(console: "Console", findings: list[Finding]) -> None:
+def show_findings(console: "Console", findings: list[Finding]) -> None:
+    """Print a line for each finding, and a verdict."""
     from rich.table import Table
     from rich.text import Text
 

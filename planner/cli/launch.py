@@ -16,7 +16,7 @@ import typer
 
 from planner.cli.options import CLUSTER, Compile, Overlap, with_solver_flags
 from planner.cli.output import say
-from planner.cli.recording import RECORDED_STEPS, check_folders, typical_step, write_record
+from planner.cli.recording import RECORDED_STEPS, typical_step, write_record
 from planner.errors import ConfigError, PlannerWarning
 
 SETTINGS = {"allow_interspersed_args": False}
@@ -55,6 +55,7 @@ def launch(
 ) -> None:
     """Run a training script with no edit, and parallelize its large models."""
     from planner.spec.cluster import Cluster
+    from planner.spec.files import check_folders
 
     if not Path(script).is_file():
         raise ConfigError(f"There is no file {script}. Name a Python script, after planner's own flags.")
@@ -71,7 +72,7 @@ def launch(
     if verify:
         status = _verify(script, arguments or [], verify, model or [], options | {"cluster": cluster and str(cluster)})
     else:
-        status = _train(script, arguments or [], model or [], options | {"cluster": machines}, record, checkpoint)
+        status = _train(script, arguments or [], model or [], options | {"cluster": cluster}, record, checkpoint)
     raise typer.Exit(status)
 
 

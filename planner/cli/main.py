@@ -22,13 +22,15 @@ from planner.cli.run import run
 from planner.cli.simulate import simulate
 from planner.cli.solve import solve
 from planner.cli.sweep import sweep
+from planner.cli.top import top
+from planner.cli.up import down, up
 from planner.cli.worker import worker
 from planner.errors import PlannerError
 
 _PANELS = {
     "Train": (launch, init, profile, solve, emit, run),
-    "Understand": (report, simulate, sweep),
-    "Join machines": (keygen, worker, doctor),
+    "Understand": (top, report, simulate, sweep),
+    "Join machines": (up, down, keygen, worker, doctor),
 }
 
 

@@ -1,4 +1,4 @@
-"""The folders of `--record` and `--checkpoint`."""
+"""The folder of `--record`."""
 
 from __future__ import annotations
 
@@ -8,24 +8,12 @@ from typing import TYPE_CHECKING
 
 from planner.cli.options import PLAN, TIMELINE
 from planner.cli.output import say
-from planner.errors import ConfigError
 
 if TYPE_CHECKING:
     from planner.spec.plan import Plan
     from planner.spec.timeline import Timeline
 
 RECORDED_STEPS = 15
-
-
-def check_folders(*folders: Path | None) -> None:
-    """Find out now, not after the training, whether these can be written."""
-    from planner.spec.files import write_text
-
-    for folder in filter(None, folders):
-        if folder.is_file():
-            raise ConfigError(f"{folder} is a file. Name a folder, which need not exist yet.")
-        write_text(folder / ".probe", "")
-        (folder / ".probe").unlink()
 
 
 def typical_step(recent: Sequence[Timeline], last: Timeline) -> Timeline:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 import statistics
-import time
 from collections import deque
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -15,7 +14,7 @@ from rich.console import Console
 
 from planner.cli.options import CLUSTER, MODEL, ClusterPath, ModelPath, Overlap, Refresh, with_solver_flags
 from planner.cli.output import AsJson, ProgressBars, print_json, results, say
-from planner.cli.recording import RECORDED_STEPS, check_folders, typical_step, write_record
+from planner.cli.recording import RECORDED_STEPS, typical_step, write_record
 from planner.errors import PlannerError, WorkerError
 
 if TYPE_CHECKING:
@@ -26,7 +25,6 @@ if TYPE_CHECKING:
 
 _EXAMPLE_STEPS = 20
 _INTERRUPTED = 130
-_CHECKPOINT_INTERVAL_S = 600
 
 
 @with_solver_flags
@@ -58,9 +56,11 @@ def run(
 ) -> None:
     """Train a model.py on the cluster."""
     from planner.spec.cluster import Cluster
+    from planner.spec.files import check_folders
     from planner.spec.plan import Plan
 
-    machines, given = Cluster.load(cluster), Plan.load(plan) if plan else None
+    Cluster.load(cluster := cluster.absolute())
+    given = Plan.load(plan) if plan else None
     check_folders(checkpoint, record)
     with results() as console, ProgressBars() as progress:
         import planner
@@ -77,15 +77,15 @@ def run(
         if batches is None:
             batches, steps = itertools.repeat(script.example_batch()), steps or _EXAMPLE_STEPS
             say(f"{model} defines no batches(), so every step repeats the example batch.")
-        options.update(overlap=overlap, compile=compile)
+        options.update(overlap=overlap, compile=compile, checkpoint=checkpoint)
         options.update(
             plan=given, recover=recover, timeout=timeout, step_on=step_on, refresh=refresh, progress=progress
         )
-        with planner.parallelize(module, loop.optimizer, machines, **options) as pipe, terminating_like_ctrl_c():
+        with planner.parallelize(module, loop.optimizer, cluster, **options) as pipe, terminating_like_ctrl_c():
             if checkpoint and (checkpoint / MODEL_FILE).exists():
                 loop.step = int(pipe.load(checkpoint).get("step", 0))
                 say(f"Resuming from {checkpoint} after step {loop.step}.")
-            interrupted, saved_at_s, saved_step = False, time.monotonic(), loop.step
+            interrupted = False
             recent: deque[Timeline] = deque(maxlen=RECORDED_STEPS)
             try:
                 for loss in loop.train(batches, steps):
@@ -98,18 +98,13 @@ def run(
                     line = f"step {loop.step:>5}  loss {loss:.6g}  {loop.steps_s[-1]:.3f} s"
                     line += ", with the set-up" * (len(loop.losses) == 1)
                     (say if as_json else console.print)(line)
-                    if time.monotonic() - saved_at_s > _CHECKPOINT_INTERVAL_S:
-                        _save(pipe, loop, checkpoint)
-                        saved_at_s, saved_step = time.monotonic(), loop.step
             except InterruptedTwice:
                 raise
             except KeyboardInterrupt:
                 interrupted = True
             except PlannerError as error:
-                if isinstance(error, WorkerError) and error.checkpoint:
-                    _keep_snapshot(error.checkpoint, checkpoint, saved_step)
-                else:  # The weights are sound when a batch is at fault, and may have taken hours.
-                    _save(pipe, loop, checkpoint)
+                if not (isinstance(error, WorkerError) and error.checkpoint):
+                    _save(pipe, loop, checkpoint)  # The weights are sound when a batch is at fault.
                 raise
             _save(pipe, loop, checkpoint)
             ran, timeline = (pipe.plan, typical_step(recent, pipe.timeline())) if loop.losses else (None, None)
@@ -124,15 +119,6 @@ def _save(pipe: Pipeline, loop: Loop, checkpoint: Path | None) -> None:
     if checkpoint and loop.losses:
         say(f"Writing step {loop.step} to {checkpoint}...")
         pipe.save(checkpoint, {"step": loop.step})
-
-
-def _keep_snapshot(snapshot: Path, checkpoint: Path | None, saved_step: int) -> None:
-    """Copy a newer snapshot to the checkpoint, so that the same command resumes."""
-    from planner.driver.checkpoint import Checkpoint, copy_checkpoint
-
-    if checkpoint and (step := Checkpoint(snapshot).facts["step"]) > saved_step:
-        say(f"Writing step {step} to {checkpoint}...")
-        copy_checkpoint(snapshot, checkpoint)
 
 
 def _summarise(console: Console, loop: Loop, plan: Plan | None, timeline: Timeline | None, as_json: bool) -> None:

@@ -14,13 +14,14 @@ import typer
 from planner.errors import ConfigError
 from planner.spec.folders import cache_folder
 
+_LISTEN = "0.0.0.0:7070"
 _EVERYWHERE = ("0.0.0.0", "::")
 
 
 def worker(
     listen: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="Where to listen. 0.0.0.0 means every interface.")
-    ] = "0.0.0.0:7070",
+        str | None, typer.Option(metavar="HOST:PORT", help=f"Where to listen. Default: {_LISTEN}, on every interface.")
+    ] = None,
     key: Annotated[Path, typer.Option(help="The cluster's key, from `planner keygen`.")] = Path("cluster.key"),
     device: Annotated[
         str | None, typer.Option(help="cpu or cuda:N, unless the cluster says. Default: the first GPU, else cpu.")
@@ -38,13 +39,24 @@ def worker(
     cache_limit: Annotated[
         str, typer.Option(metavar="SIZE", help="The most that cached weights may take. 0 keeps none.")
     ] = "10GiB",
+    connect: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Call the driver there, and open no port.")
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="With --connect, this device's name in the cluster.")] = None,
 ) -> None:
     """Serve jobs on this machine, one after another."""
     from planner.protocol.credentials import Credentials
     from planner.protocol.process import WorkerSettings
     from planner.worker.supervisor import host_to_bind, supervise
 
-    host, port = _parse_listen(listen)
+    if connect is not None and listen is not None:
+        raise ConfigError("A worker either listens or calls out. Leave --listen or --connect out.")
+    if (connect is None) != (name is None):
+        raise ConfigError("--connect and --name go together: the driver knows a worker that calls by its name.")
+    if connect is None:
+        host, port = _parse_listen(listen or _LISTEN)
+    else:
+        host, port, name = _parse_connect(connect, name)
     for package in allow_import or ():
         if not all(part.isidentifier() for part in package.split(".")):
             raise ConfigError(f"--allow-import {package} names no package. Write one name as `import` takes it.")
@@ -53,7 +65,8 @@ def worker(
     logging.getLogger("planner").setLevel(logging.INFO)
     credentials = Credentials.load(key)
     settings = WorkerSettings(
-        host=host_to_bind(host),
+        host=host if name else host_to_bind(host),
+        calls_as=name,
         port=port,
         credentials=credentials,
         device=device,
@@ -64,7 +77,7 @@ def worker(
     )
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
-        supervise(settings, lambda port, device: _announce(host, port, device, credentials.fingerprint))
+        supervise(settings, lambda port, device: _announce(host, port, device, credentials.fingerprint, name))
 
 
 def _parse_listen(text: str) -> tuple[str, int]:
@@ -72,6 +85,17 @@ def _parse_listen(text: str) -> tuple[str, int]:
     if not match or int(match[3]) > 65535:
         raise ConfigError(f"--listen {text} is not HOST:PORT. Write, for example, 0.0.0.0:7070 or [::1]:7070.")
     return match[1] or match[2], int(match[3])
+
+
+def _parse_connect(address: str, name: str | None) -> tuple[str, int, str]:
+    from planner.spec.cluster import Cluster
+
+    try:
+        [device] = Cluster.load({"devices": [{"name": name, "address": address}]}).devices
+    except ConfigError as error:
+        raise ConfigError(f"--connect {address} --name {name} cannot be used. {error}") from None
+    assert device.endpoint is not None
+    return *device.endpoint, device.name
 
 
 def _parse_cache_limit(text: str) -> int:
@@ -95,7 +119,12 @@ def _make_cache_dir(folder: Path | None) -> Path:
     return folder.resolve()
 
 
-def _announce(host: str, port: int, device: str, fingerprint: str) -> None:
+def _announce(host: str, port: int, device: str, fingerprint: str, calls_as: str | None) -> None:
+    if calls_as:
+        entries = f'"listen": "0.0.0.0:{port}" at its top, and this in "devices"'
+        typer.echo(f"Calling {host} with key {fingerprint}. The driver's cluster.json needs {entries}:", err=True)
+        typer.echo(json.dumps({"name": calls_as, "inbound": True, "device": device}))
+        return
     hostname = socket.gethostname()
     public = hostname if host in _EVERYWHERE else f"[{host}]" if ":" in host else host
     name = hostname.split(".")[0] + ("" if port == 7070 else f"-{port}")

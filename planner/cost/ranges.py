@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from planner.cost.offload import with_fetches
+from planner.errors import ConfigError
 from planner.schedule.topology import Floats, Ints
 from planner.spec.compression import Compression, packed_bytes
-from planner.spec.profile import Layer, Profile, Timing
+from planner.spec.profile import MAX_MICROBATCHES, Layer, Profile, Timing
 
 
 @dataclass(frozen=True)
@@ -219,6 +220,11 @@ def split_batch(profile: Profile, microbatch_size: int) -> tuple[int, int]:
 
 def microbatch_sizes(profile: Profile, microbatch_size: int) -> list[int]:
     """The rows of each micro-batch of a step."""
+    if (count := split_batch(profile, microbatch_size)[0]) > MAX_MICROBATCHES:
+        raise ConfigError(
+            f"The plan's step has {count:,} micro-batches, and the limit is {MAX_MICROBATCHES:,}. Raise its "
+            "`microbatch_size`, or lower the profile's `batch_size`."
+        )
     whole, rest = divmod(profile.batch_size, microbatch_size)
     return ([microbatch_size] * whole + [rest] * (rest > 0)) * profile.calls
 

@@ -141,10 +141,12 @@ def _remove_leftovers(folder: Path) -> None:
 
 def copy_checkpoint(source: Path, target: Path) -> None:
     """Copy a checkpoint over another, which stays whole until the copy is."""
-    for name in (*(path.name for path in source.glob("frozen-*.safetensors")), _pointer(source)[0], MODEL_FILE):
+    frozen = [path.name for path in source.glob("frozen-*.safetensors") if not (target / path.name).exists()]
+    for name in (*frozen, _pointer(source)[0], MODEL_FILE):
         with replacing(target / name) as scratch:
             shutil.copyfile(source / name, scratch)
     _remove_leftovers(target)
+    remove_frozen(target, Checkpoint(source).sources.values())
 
 
 class Checkpoint:

@@ -25,6 +25,10 @@ class Drift:
         self._factors: dict[Part, list[float]] = {}
         self._told: set[Part] = set()
         self._look_at_s = 0.0
+        self.adapts = False
+        """Whether the job is planned again when a device's speed has changed."""
+        self.changed = False
+        """Whether one has. Whoever adapts sets this back."""
 
     def due(self, plan: Plan) -> bool:
         """Whether it is time to look."""
@@ -41,11 +45,21 @@ class Drift:
         if self._planned is None:
             simulated = simulate(plan)
             self._planned = busy_s(plan, simulated), simulated.step_s
-        slow = slow_parts(*self._planned, busy_s(plan, timeline()), as_planned=as_planned)
-        self._factors = {part: [*self._factors.get(part, ())[-LOOKS:], factor] for part, factor in slow.items()}
+        measured = busy_s(plan, timeline())
+        off = slow_parts(*self._planned, measured, as_planned=as_planned)
+        off |= _quick_devices(self._planned[0], measured) if as_planned else {}
+        self._factors = {part: [*self._factors.get(part, ())[-LOOKS:], factor] for part, factor in off.items()}
         lasting = [part for part, factors in self._factors.items() if len(factors) >= LOOKS and part not in self._told]
         self._told.update(lasting)
-        return [_message(part, min(self._factors[part])) for part in lasting]
+        mended = [part for part in lasting if part.kind == "device" and self.adapts and as_planned]
+        self.changed |= bool(mended)
+        least = {part: min(self._factors[part]) for part in lasting}
+        return [_message(part, factor, mended=part in mended) for part, factor in least.items() if factor > 1]
+
+
+def _quick_devices(planned: dict[Part, float], measured: dict[Part, float]) -> dict[Part, float]:
+    factors = {part: measured[part] / planned[part] for part in measured if part in planned and part.kind == "device"}
+    return {part: factor for part, factor in factors.items() if factor * _NOTABLE < 1}
 
 
 def slow_parts(
@@ -66,10 +80,11 @@ def slow_parts(
     }
 
 
-def _message(part: Part, factor: float) -> str:
+def _message(part: Part, factor: float, *, mended: bool) -> str:
     cause = "Is it throttled, or shared?" if part.kind == "device" else "Is other traffic on it?"
     subject = f"the {'device' if part.kind == 'device' else 'link between'} {' and '.join(part.devices)}"
+    remedy = "If it will stay so, `pipe.replan()` measures again and moves layers, and loses no state."
     return (
         f"For a while now, {subject} has taken {factor:.1f} times as long as the plan counts on, and holds up "
-        f"every step. {cause} If it will stay so, `pipe.replan()` measures again and moves layers, and loses no state."
+        f"every step. {cause} {'It is given less, if that pays.' if mended else remedy}"
     )

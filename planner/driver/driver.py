@@ -65,7 +65,10 @@ class Driver:
                 raise ConfigError(
                     f"The model updates the buffer {key}, which the plan has on replicas. Pass `max_replicas=1`."
                 )
-        loads: dict[str, list[Message]] = {device: [] for device in self.plan.devices}
+        loads: dict[str, list[Message]] = {
+            device: [] if self.programs else [messages.ExpectMemory(self._pool_bytes(device))]
+            for device in self.plan.devices
+        }
         compiled = self.plan.profile.compiled
         for index, (stage, placed) in enumerate(zip(program.stages, self.plan.stages, strict=True)):
             own = {name: constants[name] for name in (stage.with_logits or stage).constants}
@@ -78,6 +81,10 @@ class Driver:
         self.queue.ask(loads)
         self.placement.place(self.layout.wanted_by(program), source)
         self.programs[number] = program
+
+    def _pool_bytes(self, device: str) -> int:
+        pools = {name: self.queue.session.workers[name].memory_pool for name in self.plan.devices}
+        return sum(self.plan.predicted.memory_bytes.get(name, 0) for name in pools if pools[name] == pools[device])
 
     def unload(self, number: int) -> None:
         """Drop a program's stages."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from planner.protocol.errors import KERNEL_ASSERT, KernelAssert, LostError, RemoteError
 from planner.protocol.link_messages import Raised
+from planner.spec.cluster import DeviceSpec
 
 _MET_AN_ASSERT = f"met a {KERNEL_ASSERT}: a label, an index or a probability is out of range. Its log names the kernel."
 
@@ -17,15 +18,17 @@ def died_of_an_assert(name: str) -> KernelAssert:
     return KernelAssert(f"The worker {name} {_MET_AN_ASSERT}", device=name)
 
 
-def lost_worker(name: str, address: str | None, reason: str) -> LostError:
+def lost_worker(device: DeviceSpec, reason: str) -> LostError:
     """The error for a worker that is gone."""
-    if address is None:
+    name = device.name
+    if device.local:
         where, remedy = (
             "on this machine",
             "If the system ended it for lack of memory, lower its `memory` in the cluster.",
         )
     else:
-        where, remedy = f"at {address}", "Check that machine, its network and the log of its `planner worker`."
+        where = f"at {device.address}" if device.address else "that had called in"
+        remedy = "Check that machine, its network and the log of its `planner worker`."
     end = "" if reason.endswith("\n") else ". "
     return LostError(f"Lost the worker {name} {where}: {reason}{end}{remedy}", device=name)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import socket
+import threading
 import uuid
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -13,17 +14,22 @@ from typing import Any
 
 from planner.driver.local_workers import LOOPBACK, acquire, release
 from planner.errors import ConfigError, WorkerError
+from planner.protocol.calling_out import Switchboard
 from planner.protocol.credentials import Credentials
 from planner.protocol.dial import dial_patiently
-from planner.protocol.link_messages import Hello
+from planner.protocol.link import Link
+from planner.protocol.link_messages import Endpoint, Hello, Welcome
 from planner.protocol.process import WorkerProcess
 from planner.protocol.timeouts import in_thread
-from planner.spec.cluster import Cluster, DeviceSpec
+from planner.spec.cluster import Cluster, DeviceSpec, split_address
 
 RETIRED_JOBS: deque[str] = deque(maxlen=64)
 """The jobs that this process has closed. It outlives sessions because it is what one must tell the next."""
 _OWNER = uuid.uuid4().hex
 """With the process's id, which a forked child does not share, it tells workers that two jobs are of one driver."""
+_SWITCHBOARDS: dict[str, Switchboard] = {}
+"""By address. They outlive sessions, so that workers can call in between those."""
+_lock = threading.Lock()
 
 
 @functools.cache
@@ -33,7 +39,7 @@ def _own_key(pid: int) -> Credentials:
 
 def credentials_for(cluster: Cluster) -> Credentials:
     """The cluster's key, or one that this process has made if all its workers are local."""
-    remote = [device.name for device in cluster.devices if device.address is not None]
+    remote = [device.name for device in cluster.devices if not device.local]
     if not remote:
         return _own_key(os.getpid())
     if cluster.key is None:
@@ -64,17 +70,30 @@ def starting_workers(cluster: Cluster) -> Iterator[Callable[[], None]]:
         yield stack.close
 
 
+def own_name() -> str:
+    """This process, in words."""
+    return f"process {os.getpid()} on {socket.gethostname()}"
+
+
 def greeting(device: DeviceSpec, **fields: Any) -> Hello:
     """What this process says first to a device's worker."""
-    caller, retired = f"process {os.getpid()} on {socket.gethostname()}", tuple(RETIRED_JOBS)
-    owner = f"{_OWNER}-{os.getpid()}"
+    caller, retired, owner = own_name(), tuple(RETIRED_JOBS), f"{_OWNER}-{os.getpid()}"
     return Hello(name=device.name, device=device.device, caller=caller, retired=retired, owner=owner, **fields)
 
 
-def endpoint_of(device: DeviceSpec, process: WorkerProcess | None) -> tuple[str, int]:
-    """The host and port of a device's worker. For a local one, this waits until it has started."""
+def _switchboard(cluster: Cluster, credentials: Credentials) -> Switchboard:
+    assert cluster.listen is not None
+    with _lock:
+        if (old := _SWITCHBOARDS.get(cluster.listen)) and old.fingerprint != credentials.fingerprint:
+            _SWITCHBOARDS.pop(cluster.listen).close()
+        if cluster.listen not in _SWITCHBOARDS:
+            _SWITCHBOARDS[cluster.listen] = Switchboard(split_address(cluster.listen), credentials)
+        return _SWITCHBOARDS[cluster.listen]
+
+
+def endpoint_of(device: DeviceSpec, process: WorkerProcess | None) -> Endpoint | None:
+    """Where a device's worker listens, if it does. For a local one, this waits until it has started."""
     if process is None:
-        assert device.endpoint is not None
         return device.endpoint
     try:
         process.wait_until_ready()
@@ -83,17 +102,25 @@ def endpoint_of(device: DeviceSpec, process: WorkerProcess | None) -> tuple[str,
     return LOOPBACK, process.port
 
 
+def call(
+    cluster: Cluster, endpoint: Endpoint | None, key: Credentials, hello: Hello, wait_s: float, *, explain: bool = True
+) -> tuple[Link, Welcome]:
+    """Greet the worker that listens at `endpoint`, or else the one that calls in."""
+    if endpoint is None:
+        return _switchboard(cluster, key).dial(hello, wait_s)
+    return dial_patiently(endpoint, key, hello, wait_s, explain=explain)
+
+
 def visit(cluster: Cluster, timeout_s: float, *, explain: bool = True) -> dict[str, WorkerError | None]:
     """For each device, why it would not accept a job now."""
 
     def ask(device: DeviceSpec) -> WorkerError | None:
-        if device.endpoint is not None:
+        if not device.local:
             hello = greeting(device, role="visitor")
             try:
-                link, _ = dial_patiently(device.endpoint, credentials, hello, timeout_s, explain=explain)
+                call(cluster, device.endpoint, credentials, hello, timeout_s, explain=explain)[0].close()
             except WorkerError as error:
                 return error
-            link.close()
         return None
 
     credentials = credentials_for(cluster)

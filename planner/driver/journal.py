@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import tempfile
 import time
 import uuid
 import weakref
@@ -13,16 +14,18 @@ from pathlib import Path
 
 import psutil
 
-from planner.driver.checkpoint import Checkpoint, make_whole
+from planner.driver.checkpoint import Checkpoint, copy_checkpoint, make_whole
 from planner.driver.entries import JournalEntry, RunBackward, RunCall, RunCalls
 from planner.driver.sources import Sources
-from planner.errors import ConfigError
+from planner.errors import ConfigError, warn
 from planner.protocol import wire
 from planner.protocol.machine import free_memory_bytes
 from planner.spec.folders import cache_folder
+from planner.spec.status import STATUS_FILE
 
-_SHARE_OF_TIME = 0.04
-"""Leaves room under 5% for a snapshot that takes longer than the one before."""
+_SNAPSHOT, _COPIED = "snapshot", "copied"
+_SHARE_OF_TIME = 0.03
+"""Leaves room under 4% for a snapshot that takes longer than the one before."""
 _LEAST_INTERVAL_S = 5.0
 _LOG_LIMIT_BYTES = 2**30
 _LARGE_GRADIENTS_BYTES = 2**20
@@ -40,11 +43,37 @@ def _remove(folder: Path, owner: int) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _remove_orphans(root: Path, host: str) -> None:
+def _refuse_unwritable(root: Path) -> None:
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=root).close()
+    except OSError as error:
+        raise _cannot_write(root, error) from None
+
+
+def _cannot_write(folder: Path, error: OSError) -> ConfigError:
+    return ConfigError(f"Cannot write to {folder}: {error.strerror}. Make room there, or set PLANNER_CACHE_DIR.")
+
+
+def _set_aside(job: Path) -> Path:
+    """Move a job's snapshot to where no cleaning reaches it."""
+    taken = time.strftime("%Y%m%d-%H%M%S", time.localtime((job / _SNAPSHOT).stat().st_mtime))
+    return (job / _SNAPSHOT).rename(job.with_name(f"checkpoint-{taken}-{job.name[-8:]}"))
+
+
+def _clear_orphans(root: Path, host: str) -> None:
+    """Remove the folders of dead drivers, but for snapshots that hold work which is nowhere else."""
     for folder in root.glob(f"job-{host}-*"):
-        pid = folder.name.split("-")[-2]
+        pid, news = folder.name.split("-")[-2], None
         if pid.isdigit() and not psutil.pid_exists(int(pid)):
+            with suppress(ConfigError, OSError):
+                if (facts := Checkpoint(folder / _SNAPSHOT).facts).get("trained", facts["step"]) and not (
+                    folder / _COPIED
+                ).exists():
+                    news = f"An earlier run was killed. Its step {facts['step']} is kept in {_set_aside(folder)}"
             shutil.rmtree(folder, ignore_errors=True)
+        if news:
+            warn(f"{news}: `pipe.load` resumes from that folder, which is yours to delete.")
 
 
 def _gradient_bytes(entry: JournalEntry) -> int:
@@ -60,12 +89,13 @@ class Journal:
     def __init__(self, host: str, *, replays: bool) -> None:
         """`host` tells this machine's folders from those of others that share the disk."""
         root = cache_folder("recovery")
-        _remove_orphans(root, host)
         self._folder = root / f"job-{host}-{os.getpid()}-{uuid.uuid4().hex[:8]}"
-        self._log_path = self._folder / "commands.log"
+        _refuse_unwritable(root)
+        _clear_orphans(root, host)
+        self._log_path, self.status_path = self._folder / "commands.log", self._folder / STATUS_FILE
         self.replays = replays
         self.snapshot: Checkpoint | None = None
-        self.sources = Sources(self._folder / "snapshot")
+        self.sources = Sources(self._folder / _SNAPSHOT)
         self._held: list[JournalEntry] = []
         """The log has their numbers. They own their tensors, which nothing changes."""
         self._held_bytes = 0
@@ -82,9 +112,11 @@ class Journal:
         try:
             yield
         except OSError as error:
-            raise ConfigError(
-                f"Cannot write to {self._folder}: {error.strerror}. Free some space, or set PLANNER_CACHE_DIR."
-            ) from None
+            raise _cannot_write(self._folder, error) from None
+        except ConfigError as error:
+            if isinstance(cause := error.__context__, OSError) and str(self._folder) in str(error):
+                raise _cannot_write(self._folder, cause) from None
+            raise
         finally:
             self.spent_s += time.monotonic() - self._excused_s - start_s
 
@@ -147,20 +179,27 @@ class Journal:
         """Have `write` fill the snapshot's folder, and begin the log anew."""
         spent_s, first = self.spent_s, self.snapshot is None
         with self._timed():
-            write(self._folder / "snapshot")
-            self.snapshot, self._written_bytes, self._log_bytes = Checkpoint(self._folder / "snapshot"), 0, 0
+            write(self._folder / _SNAPSHOT)
+            self.snapshot, self._written_bytes, self._log_bytes = Checkpoint(self._folder / _SNAPSHOT), 0, 0
             self._changes, self._distrusted, self._held, self._held_bytes = 0, False, [], 0
             self._log_path.write_bytes(b"")
         self._next_cost_s = (self.spent_s - spent_s) * (_FIRST_GUESS if first else 1)
         self._snapshot_at_s = time.monotonic()
 
-    def hand_over(self) -> Path | None:
-        """Move the snapshot to where no cleaning reaches it. If there is room, it gets its frozen weights too."""
+    def copy_to(self, folder: Path) -> None:
+        """Make the snapshot the checkpoint of a folder."""
+        spent_s = self.spent_s
+        with self._timed():
+            copy_checkpoint(self._folder / _SNAPSHOT, folder)
+            (self._folder / _COPIED).touch()
+        self._next_cost_s += self.spent_s - spent_s
+
+    def hand_over(self, *, whole: bool = True) -> Path | None:
+        """Leave the snapshot to the user. To be `whole`, it gets its frozen weights too, if there is room."""
         if self.snapshot is None:
             return None
-        with suppress(ConfigError):
-            make_whole(self.snapshot)
-        kept = self._folder.with_name(f"checkpoint-{time.strftime('%Y%m%d-%H%M%S')}-{self._folder.name[-8:]}")
-        self.snapshot.folder.rename(kept)
-        self.snapshot = Checkpoint(kept)
-        return kept
+        if whole:
+            with suppress(ConfigError):
+                make_whole(self.snapshot)
+        self.snapshot = Checkpoint(_set_aside(self._folder))
+        return self.snapshot.folder

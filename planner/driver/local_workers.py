@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
+from collections.abc import Iterable
 
 from planner.protocol import machine
 from planner.protocol.credentials import Credentials
@@ -19,8 +20,8 @@ _users: Counter[WorkerProcess] = Counter()
 
 
 def thread_counts(cluster: Cluster) -> dict[str, int]:
-    """The threads of each device without an address. Those on the CPU share the cores that no other has asked for."""
-    local = [device for device in cluster.devices if device.address is None]
+    """The threads of each local device. Those on the CPU share the cores that no other has asked for."""
+    local = [device for device in cluster.devices if device.local]
     on_cpu = [device for device in local if (device.device or "cpu") == "cpu"]
     spare = machine.usable_cores() - sum(device.threads or 0 for device in on_cpu)
     share = max(1, spare // max(1, sum(device.threads is None for device in on_cpu)))
@@ -28,7 +29,7 @@ def thread_counts(cluster: Cluster) -> dict[str, int]:
 
 
 def acquire(cluster: Cluster, credentials: Credentials, *, early: bool = False) -> dict[str, WorkerProcess]:
-    """A worker for each device without an address, started if need be. It listens on loopback alone."""
+    """A worker for each local device, started if need be. It listens on loopback alone."""
     found = {}
     with _lock:
         for name, threads in thread_counts(cluster).items():
@@ -49,6 +50,13 @@ def acquire(cluster: Cluster, credentials: Credentials, *, early: bool = False) 
             found[name] = _started[known]
             _users[found[name]] += 1
     return found
+
+
+def hold(processes: Iterable[WorkerProcess]) -> list[WorkerProcess]:
+    """Use these workers once more, so that each needs another `release`."""
+    with _lock:
+        _users.update(held := [process for process in processes if process in _users])
+    return held
 
 
 def release(process: WorkerProcess, *, faulty: bool = False) -> None:

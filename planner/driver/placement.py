@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from planner.driver.command_queue import CommandQueue
 from planner.driver.weight_layout import MESSAGE_BYTES, WeightLayout
-from planner.program.files import digest
+from planner.program.files import digest, digest_of_all
+from planner.program.model import Program
 from planner.protocol.job_messages import (
     PARTS,
     ForgetWeights,
+    KeepLeftovers,
     LoadCachedWeights,
     MeasureNorms,
     ReadWeights,
+    ReuseLeftovers,
     WeightParts,
     WriteWeights,
 )
@@ -28,11 +31,20 @@ class Placement:
 
     def __init__(self, queue: CommandQueue, layout: WeightLayout) -> None:
         self._queue, self._layout, self._shards = queue, layout, layout.shards
+        self._leftovers: dict[str, Collection[str]] = {}
 
     @property
     def held(self) -> set[str]:
         """The weights that the workers have."""
         return set(self._shards.wholes(self._layout.holders))
+
+    def keep_leftovers(self, programs: Iterable[Program]) -> None:
+        """Have the workers free what the job's last session has left them, but for what these programs need there."""
+        wanted = [item for program in programs for item in self._layout.wanted_by(program).items()]
+        holders = [name for name, info in self._queue.session.workers.items() if info.leftover_bytes]
+        keys = {name: self._shards.of(key for key, devices in wanted if name in devices) for name in holders}
+        kept = self._queue.ask_one({name: KeepLeftovers(own) for name, own in keys.items()})
+        self._leftovers = {name: set(own) for name, own in kept.items()}
 
     def place(self, wanted: Mapping[str, Sequence[str]], source: Callable[[str], WeightParts]) -> None:
         """Bring each weight or shard to the devices that lack it: from a holder, or else from `source`."""
@@ -53,24 +65,49 @@ class Placement:
         self._ship(parcels)
 
     def _ship(self, parcels: dict[str, dict[str, WeightParts]]) -> None:
+        lacking = self._less_leftovers(parcels)
         remote = [device for device in parcels if not self._queue.session.workers[device].local]
         # A weight with optimizer state has been trained, and will never be seen again.
-        fresh = {key: entry["weight"] for d in remote for key, entry in parcels[d].items() if not entry.get("state")}
-        digests = {key: digest(weight) for key, weight in fresh.items() if weight.nbytes >= _CACHED_FROM_BYTES}
-        offers = {device: {key: digests[key] for key in parcels[device] if key in digests} for device in remote}
-        lacking = self._queue.ask_one({d: LoadCachedWeights(offer) for d, offer in offers.items() if offer})
+        fresh = {
+            device: [
+                key
+                for key, entry in lacking[device].items()
+                if "weight" in entry and not parcels[device][key].get("state")
+            ]
+            for device in remote
+        }
+        weights = {key: parcels[device][key]["weight"] for device in remote for key in fresh[device]}
+        digests = {key: digest(weight) for key, weight in weights.items() if weight.nbytes >= _CACHED_FROM_BYTES}
+        offers = {device: {key: digests[key] for key in fresh[device] if key in digests} for device in remote}
+        missed = self._queue.ask_one({d: LoadCachedWeights(offer) for d, offer in offers.items() if offer})
         requests = {}
-        for device, entries in parcels.items():
-            cached = offers.get(device, {}).keys() - set(lacking.get(device, ()))
-            sent = {
-                key: {part: value for part, value in entry.items() if part != "weight" or key not in cached}
-                for key, entry in entries.items()
-            }
-            requests[device] = WriteWeights(sent, {key: digests[key] for key in lacking.get(device, ())})
+        for device, entries in lacking.items():
+            for key in offers.get(device, {}).keys() - set(missed.get(device, ())):
+                del entries[key]["weight"]
+            requests[device] = WriteWeights(entries, {key: digests[key] for key in missed.get(device, ())})
         self._queue.ask_one(requests)
         for device, entries in parcels.items():
             for key, entry in entries.items():
                 self._layout.add(key, entry["weight"], device)
+
+    def _less_leftovers(self, parcels: dict[str, dict[str, WeightParts]]) -> dict[str, dict[str, WeightParts]]:
+        """Have the workers take over what they still hold of their parcels, and return the rest."""
+        offers = {
+            device: {
+                key: {part: digest_of_all(entry[part]) for part in entry.keys() - {"grad"}}
+                for key, entry in entries.items()
+                if key in self._leftovers.get(device, ())
+            }
+            for device, entries in parcels.items()
+        }
+        reused = self._queue.ask_one({device: ReuseLeftovers(offer) for device, offer in offers.items() if offer})
+        return {
+            device: {
+                key: {part: value for part, value in entry.items() if part not in reused.get(device, {}).get(key, ())}
+                for key, entry in entries.items()
+            }
+            for device, entries in parcels.items()
+        }
 
     def _ask(self, keys: Iterable[str], question: Callable[[list[str]], Message]) -> dict[str, Any]:
         """Put one question to a holder of each key, and join the answers."""

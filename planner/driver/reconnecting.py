@@ -5,17 +5,20 @@ from __future__ import annotations
 
 import logging
 import time
+import uuid
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol, TypeVar
 
 import torch
 
+from planner.driver import local_workers
 from planner.driver.command_queue import CommandQueue
 from planner.driver.driver import Driver
 from planner.driver.failures import died_of_an_assert
 from planner.driver.joining import reachable, starting_workers, usable
 from planner.driver.journal import Journal
+from planner.driver.publishing import Publisher
 from planner.driver.recorder import Recorder
 from planner.driver.replanning import hopeless, plan_after_fault
 from planner.driver.session import Session
@@ -24,7 +27,8 @@ from planner.errors import ConfigError, InfeasibleError, PlannerError, WorkerErr
 from planner.program.model import Program
 from planner.protocol.errors import KERNEL_ASSERT, KernelAssert, LostError, RemoteError, UnfinishedStep
 from planner.protocol.job_messages import WeightParts
-from planner.protocol.machine import machine_id
+from planner.protocol.machine import host_id
+from planner.protocol.process import WorkerProcess
 from planner.spec.cluster import Cluster
 from planner.spec.options import Options
 from planner.spec.plan import Plan
@@ -71,7 +75,7 @@ class Reconnecting:
         self.cluster, self._timeout_s = cluster, timeout_s
         self.options = options
         """The user's. A plan made after a fault may have relaxed its own."""
-        self.journal = Journal(machine_id()[:12], replays=recover)
+        self.journal = Journal(host_id(), replays=recover)
         self.recorder = Recorder(self._running)
         self.share = MemoryShare(self)
         self.take_snapshot: Callable[[], None] = lambda: None
@@ -88,6 +92,10 @@ class Reconnecting:
         """Leaves the workers that started early to the session, which stops those that the plan does not use."""
         self._news: str | None = None
         self._restarting: set[str | None] = set()
+        self._series = uuid.uuid4().hex
+        self._held: list[WorkerProcess] = []
+        """The local workers of the last session, while the next is being opened."""
+        self._publisher: Publisher | None = None
 
     @contextmanager
     def expecting(self, devices: Collection[str] | None = None) -> Iterator[None]:
@@ -105,7 +113,8 @@ class Reconnecting:
         return self._queue
 
     def _open(self, cluster: Cluster, options: Options, devices: Collection[str] | None = None) -> CommandQueue:
-        return CommandQueue(Session.open(usable(cluster, options.exclude, devices), timeout_s=self._timeout_s))
+        cluster = usable(cluster, options.exclude, devices)
+        return CommandQueue(Session.open(cluster, timeout_s=self._timeout_s, series=self._series))
 
     def _running(self) -> tuple[Plan, Session]:
         assert self._driver is not None
@@ -125,15 +134,29 @@ class Reconnecting:
         queue.session.keep_only(plan.devices)
         self._driver = Driver(queue, plan)
         self.setup_s += _COMPILING_S * plan.profile.compiled
+        self._publisher = Publisher(self.journal.status_path, self._series, self.recorder, self._running)
 
-    def disconnect(self) -> None:
-        """Let the workers go. Whatever needs them next recovers first."""
+    def disconnect(self, *, returns: bool = False) -> None:
+        """Let the workers go. Whatever needs them next recovers first. If it `returns` at once, they keep their
+        processes and their weights."""
         queue, self._queue = self._queue, None
         if queue is not None:
-            queue.session.close()
+            self._held += queue.session.hold_processes() if returns else []
+            queue.session.close(returns=returns)
+        if not returns:
+            self._release_held()
+
+    def _release_held(self) -> None:
+        while self._held:
+            local_workers.release(self._held.pop())
 
     def _load(
-        self, driver: Driver, number: int, source: Source, sending: Callable[[str], None] = lambda _: None
+        self,
+        driver: Driver,
+        number: int,
+        source: Source,
+        program: Program,
+        sending: Callable[[str], None] = lambda _: None,
     ) -> None:
         snapshot = self.journal.snapshot
         assert snapshot is not None
@@ -143,13 +166,13 @@ class Reconnecting:
             return snapshot.entry(key)
 
         source.vet(driver.plan, driver.queue, lambda key: snapshot.entry(key)["weight"])
-        driver.load(number, source.cut(driver.plan), source.constants, entry, source.trainable)
+        driver.load(number, program, source.constants, entry, source.trainable)
 
     def _start_over(self, error: PlannerError, reason: str, *, possible: bool) -> None:
         """Have all workers start again from the journal, which does not have the entry that raised."""
         if not possible:
             raise self._give_up(error, f"{reason}, and `recover=False` keeps no way back")
-        self.disconnect()
+        self.disconnect(returns=True)
 
     def _tell_news(self) -> None:
         news, self._news = self._news, None
@@ -185,7 +208,7 @@ class Reconnecting:
                     raise
                 logger.info("fault: %s", error)
                 faults.append(error)
-                self.disconnect()
+                self.disconnect(returns=self.journal.replays)
                 self.journal.excuse(time.monotonic() - began_s)
                 if not self.journal.replays:
                     raise self._give_up(faults[0], "`recover=False` was passed") from error
@@ -221,7 +244,10 @@ class Reconnecting:
         if not alive:
             raise InfeasibleError("No device answers.")
         queue = self._open(self.cluster, self.options, alive)
-        self.restore(queue, lambda: plan_after_fault(self.share, self.options, queue.session, faults))
+        self.restore(queue, lambda: self._plan_after(faults, queue.session))
+
+    def _plan_after(self, faults: Sequence[WorkerError], session: Session) -> Plan:
+        return plan_after_fault(self.share, self.options, session, faults)
 
     def restore(self, queue: CommandQueue, make_plan: Callable[[], Plan]) -> None:
         """Bring new workers to the state of the old ones."""
@@ -230,16 +256,19 @@ class Reconnecting:
         try:
             self._driver = driver = Driver(queue, make_plan())
             queue.session.keep_only(driver.plan.devices)
+            programs = {number: source.cut(driver.plan) for number, source in self._sources.items()}
+            driver.placement.keep_leftovers(programs.values())
             for number, source in self._sources.items():
-                self._load(driver, number, source)
+                self._load(driver, number, source, programs[number])
             homeless = self.keys - driver.placement.held
             driver.placement.place(dict.fromkeys(homeless, driver.plan.devices[:1]), snapshot.entry)
             for entry in self.journal.entries():
                 driver.apply(entry)
         except BaseException:
-            queue.session.close()
+            queue.session.close(returns=True)
             raise
         self._queue = queue
+        self._release_held()
 
     def amend(self, plan: Plan) -> None:
         """Go on under a plan that has the same layers on the same devices."""
@@ -256,7 +285,7 @@ class Reconnecting:
         devices: Collection[str] | None = None,
     ) -> None:
         """Go on under another plan, from a snapshot just taken. If that fails, the next command recovers the old."""
-        self.disconnect()
+        self.disconnect(returns=True)
         queue = self._open(cluster, options, devices)
         self.restore(queue, lambda: make_plan(queue))
         self.cluster, self.options = cluster, options
@@ -297,6 +326,8 @@ class Reconnecting:
         """Let the workers go, and remove the journal."""
         self.disconnect()
         self.share.release()
+        if self._publisher:
+            self._publisher.stop()
         self.journal.close()
 
 

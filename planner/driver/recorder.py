@@ -32,7 +32,8 @@ class Recorder:
     """Times the steps. Each lasts from the end of the one before, so that the loop's own time is part of it."""
 
     def __init__(self, running: Callable[[], tuple[Plan, Session]]) -> None:
-        self._running, self._drift = running, Drift()
+        self._running, self.drift = running, Drift()
+        self.on_step: Callable[[], None] = lambda: None
         self.steps = 0
         self.has_optimizer = False
         """Until it has, each call is recorded as a step."""
@@ -74,6 +75,7 @@ class Recorder:
         self.has_optimizer = True
         self.steps += bool(self.calls)
         self._record(reports)
+        self.on_step()
         self._look_for_drift()
 
     def _record(self, reports: Reports) -> None:
@@ -89,9 +91,9 @@ class Recorder:
 
     def _look_for_drift(self) -> None:
         calls, self.calls = self.calls, []
-        if calls and self._drift.due(plan := self._running()[0]) and self.timed_plan is plan:
+        if calls and self.drift.due(plan := self._running()[0]) and self.timed_plan is plan:
             as_planned = calls == [True] * plan.profile.calls_per_step
-            for message in self._drift.look(plan, self.timeline, as_planned=as_planned):
+            for message in self.drift.look(plan, self.timeline, as_planned=as_planned):
                 warn(message)
 
     def amend(self, old: Plan, new: Plan) -> None:
@@ -100,7 +102,7 @@ class Recorder:
             self._last = deque((each._replace(plan=new) if each.plan is old else each for each in self._last), 2)
 
     def _latest(self) -> _Record | None:
-        return next((record for record in reversed(self._last) if record.reports() is not None), None)
+        return next((record for record in reversed(self._last.copy()) if record.reports() is not None), None)
 
     @property
     def timed_plan(self) -> Plan | None:

@@ -5,6 +5,7 @@ All that changes the training state is logged in terms that hold under any plan,
 
 from __future__ import annotations
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -68,7 +69,7 @@ class RecoveringDriver(Reconnecting):
         # An earlier attempt may have sent values that have changed since.
         self.ask(lambda driver: driver.placement.forget(driver.placement.held - self.keys))
         began_s = time.monotonic()
-        self.ask(lambda driver: self._load(driver, number, source, sending))
+        self.ask(lambda driver: self._load(driver, number, source, source.cut(driver.plan), sending))
         self.setup_s += _THERE_AND_BACK * (time.monotonic() - began_s)
         self._sources[number] = source
         assert self._driver is not None
@@ -94,12 +95,19 @@ class RecoveringDriver(Reconnecting):
             self._sources.pop(number, None)
             self._driver.unload(number)
 
-    def snapshot_due(self) -> bool:
+    @property
+    def updates_buffers(self) -> bool:
+        """Whether a call may change the model before the optimizer does."""
+        return bool(self._updating)
+
+    def snapshot_due(self, *, urgent_only: bool = False) -> bool:
         """Whether it is time for a snapshot, given how long the slowest link would take for one."""
         profile = self._running()[0].profile
         rates = [rate for link in profile.links if link.target is None and (rate := link.bandwidth_bytes_per_s)]
         if self.overlap.unsettled:  # A snapshot would make the calls wait.
             return self.journal.overfull()
+        if urgent_only:
+            return self.journal.due(math.inf)
         trained_bytes = sum(layer.parameter_bytes - layer.frozen_bytes for layer in profile.layers)
         return self.journal.due(trained_bytes * (1 + profile.optimizer_state_ratio) / min(rates) if rates else 0)
 

@@ -23,7 +23,6 @@ from planner.errors import ConfigError, WorkerError, warn
 from planner.protocol import link_messages as messages
 from planner.protocol import wire
 from planner.protocol.credentials import Credentials
-from planner.protocol.dial import dial_patiently
 from planner.protocol.errors import LostError, RemoteError, WireError
 from planner.protocol.link import Link
 from planner.protocol.link_messages import JOB_MODULE, Message, WorkerInfo
@@ -51,13 +50,15 @@ class PendingReply:
 class Session:
     """The links to a job's workers: it sends requests, waits for replies, and names what fails."""
 
-    def __init__(self, cluster: Cluster, timeout_s: float) -> None:
-        self.cluster = cluster
+    def __init__(self, cluster: Cluster, timeout_s: float, series: str) -> None:
+        self.cluster, self._series = cluster, series
         self.workers: dict[str, WorkerInfo] = {}
         self.dialled: set[tuple[str, str]] = set()
         """Each link between workers, as (caller, called)."""
         self.backends: dict[tuple[str, str], str] = {}
         """Those of them whose tensors go over `torch.distributed`, with its backend."""
+        self.status: str | None = None
+        """What the workers show to watchers. It travels with the beats, which do not count as progress."""
         self._timeouts = Timeouts(timeout_s)
         self._job = uuid.uuid4().hex
         self._pid = os.getpid()
@@ -74,7 +75,7 @@ class Session:
         """The workers whose process can serve no job any more."""
         self._notices: deque[str] = deque()
         self._aborting = False
-        self._closed = False
+        self.closed = False
 
     @classmethod
     def open(
@@ -83,14 +84,16 @@ class Session:
         *,
         timeout_s: float = 20.0,
         job_module: str = JOB_MODULE,
+        series: str = "",
     ) -> Session:
         """Start or call every worker, and connect them to each other.
 
         A fault is named within `timeout_s`. Workers make their job from the class `Job` of `job_module`.
+        They offer it the weights that the last session of its `series` has left.
         """
         if not 0 < timeout_s < math.inf:
             raise ConfigError(f"A timeout of {timeout_s} s cannot be kept. Give a positive number of seconds.")
-        session = cls(Cluster.load(cluster), timeout_s)
+        session = cls(Cluster.load(cluster), timeout_s, series)
         atexit.register(session.close)
         try:
             session._join_all(job_module)
@@ -98,7 +101,7 @@ class Session:
             session._connect_direct()
         except BaseException as error:
             session._faulty.add(error.device if isinstance(error, LostError) else None)
-            session.close()
+            session.close(returns=any(info.leftover_bytes for info in session.workers.values()))
             raise
         return session
 
@@ -108,9 +111,17 @@ class Session:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def connected(self, one: str, other: str) -> bool:
-        """Whether two workers have a link."""
-        return (one, other) in self.dialled or (other, one) in self.dialled
+    def relayed(self, one: str, other: str) -> bool:
+        """Whether neither of two workers can call the other, so that their mail goes through this process."""
+        return (one, other) not in self.dialled and (other, one) not in self.dialled
+
+    def traffic(self) -> dict[tuple[str | None, str], int]:
+        """The bytes so far on each link, in both directions together. None is the driver."""
+        with self._changed:
+            links = dict(self._links)
+        sent = {name: (link.remote_status or {}).get("sent", {}) for name, link in links.items()}
+        own: dict[tuple[str | None, str], int] = {(None, n): a.bytes_sent + a.bytes_received for n, a in links.items()}
+        return own | {(a, b): sent[a].get(b, 0) + sent[b].get(a, 0) for a, b in itertools.combinations(links, 2)}
 
     def clock_offset_s(self, device: str) -> float:
         """The worker's `time.perf_counter()` minus the driver's."""
@@ -174,27 +185,32 @@ class Session:
             links = [self._links.pop(name) for name in unused]
             processes = [self._processes.pop(name) for name in unused if name in self._processes]
             self.workers = {name: info for name, info in self.workers.items() if name in devices}
-        self._let_go(links, processes)
+        self._let_go(links, processes, returns=False)
 
-    def close(self) -> None:
-        """End the job on every worker, and stop the local ones that no other job has."""
+    def hold_processes(self) -> list[WorkerProcess]:
+        """Keep the local workers running beyond `close`, until they are released. Those at fault end even so."""
+        return local_workers.hold(self._processes.values())
+
+    def close(self, *, returns: bool = False) -> None:
+        """End the job on every worker, and stop the local ones that no other job has. If it `returns`, they keep
+        their weights for a while."""
         with self._changed:
             # A forked child, such as a DataLoader's, shares the sockets but does not own the job.
-            if self._closed or os.getpid() != self._pid:
+            if self.closed or os.getpid() != self._pid:
                 return
-            self._closed = True
+            self.closed = True
             self._pending.clear()
             self._changed.notify_all()
         atexit.unregister(self.close)
         joining.RETIRED_JOBS.append(self._job)
         self._faulty.add(self._lost.device if self._lost else None)
-        self._let_go(self._links.values(), self._processes.values())
+        self._let_go(self._links.values(), self._processes.values(), returns=returns)
 
-    def _let_go(self, links: Collection[Link], processes: Collection[WorkerProcess]) -> None:
+    def _let_go(self, links: Collection[Link], processes: Collection[WorkerProcess], *, returns: bool) -> None:
         try:
             for link in links:
                 link.discard_queued()
-                link.send(messages.Close())
+                link.send(messages.Close(returns))
             deadline = time.monotonic() + _FAREWELL_S
             for link in links:
                 link.closed.wait(deadline - time.monotonic())
@@ -211,38 +227,41 @@ class Session:
         attempts = [in_thread("join", self._join, device, credentials, job_module) for device in self.cluster.devices]
         for attempt in as_completed(attempts):
             attempt.result()
-        self.workers = {info.name: info for info in (attempt.result() for attempt in attempts)}
+        infos = [attempt.result() for attempt in attempts]
+        for info in infos:  # What is left over makes way for whatever the plan puts there.
+            left_bytes = sum(each.leftover_bytes for each in infos if each.memory_pool == info.memory_pool)
+            self.workers[info.name] = info.model_copy(update={"free_memory_bytes": info.free_memory_bytes + left_bytes})
 
     def _join(self, device: DeviceSpec, credentials: Credentials, job_module: str) -> WorkerInfo:
-        self._endpoints[device.name] = endpoint = joining.endpoint_of(device, self._processes.get(device.name))
+        if endpoint := joining.endpoint_of(device, self._processes.get(device.name)):
+            self._endpoints[device.name] = endpoint
         threads = local_workers.thread_counts(self.cluster).get(device.name, device.threads)
-        timeout_s = self._timeouts.timeout_s
-        hello = joining.greeting(
-            device, role="driver", job=self._job, threads=threads, timeout_s=timeout_s, job_module=job_module
-        )
-        link, info = dial_patiently(endpoint, credentials, hello, max(hello.timeout_s, 2.0))
-        assert info is not None, "a driver's welcome describes the worker"
+        job = {"job": self._job, "series": self._series, "job_module": job_module}
+        hello = joining.greeting(device, role="driver", threads=threads, timeout_s=self._timeouts.timeout_s, **job)
+        link, welcome = joining.call(self.cluster, endpoint, credentials, hello, max(hello.timeout_s, 2.0))
+        assert welcome.info is not None, "a driver's welcome describes the worker"
         with self._changed:
-            if self._closed:
+            if self.closed:
                 link.close()
             else:
-                self._links[device.name] = link
+                self._links[device.name], link.status = link, lambda: self.status
                 link.listen(partial(self._hear, device.name), partial(self._lose, device.name))
-        return info
+        return welcome.info
 
     def _connect_mesh(self) -> None:
-        """One end of each pair calls; where that fails, the other does."""
+        """One end of each pair calls; where that fails, the other does; and where that fails too, this relays."""
         pairs = list(itertools.combinations(self.workers, 2))
         for calls in (pairs, [(second, first) for first, second in pairs]):
             targets: dict[str, dict[str, tuple[str, int]]] = {}
             for caller, called in calls:
                 out_of_reach = called in self._processes and caller not in self._processes
-                if not out_of_reach and not self.connected(caller, called):
+                if called in self._endpoints and not out_of_reach and self.relayed(caller, called):
                     targets.setdefault(caller, {})[called] = self._endpoints[called]
             answers = self.gather({caller: messages.DialPeers(endpoints) for caller, endpoints in targets.items()})
             self.dialled |= {(caller, called) for caller in answers for called, ok in answers[caller].items() if ok}
-        names = list(self.workers)
-        self.gather({name: messages.UsePeers([b for b in names if self.connected(name, b)]) for name in names})
+        others = {name: [other for other in self.workers if other != name] for name in self.workers}
+        apart = {name: [other for other in own if self.relayed(name, other)] for name, own in others.items()}
+        self.gather({n: messages.UsePeers([b for b in others[n] if b not in apart[n]], apart[n]) for n in others})
 
     def _connect_direct(self) -> None:
         pairs = [pair for pair in sorted(self.dialled) if self.cluster.transport(*pair) == "torch.distributed"]
@@ -254,7 +273,7 @@ class Session:
             )
 
     def _encode(self, device: str, number: int | None, body: Message) -> wire.Encoded:
-        if self._closed:
+        if self.closed:
             self._check_alive()
         message = wire.Encoded(messages.Request(number, body))
         info = self.workers[device]
@@ -275,7 +294,7 @@ class Session:
     def _check_alive(self) -> None:
         if self._lost is not None:
             raise self._lost
-        if self._closed:
+        if self.closed:
             raise WorkerError("The connection to the workers is closed. Open a new one.")
 
     def _wait(self, replies: list[PendingReply]) -> None:
@@ -306,6 +325,10 @@ class Session:
                 self._lost = error
 
     def _hear(self, device: str, message: Any) -> None:
+        if isinstance(message, messages.Relayed):
+            if link := self._links.get(message.peer):
+                link.send(messages.Relayed(device, message.mail))
+            return
         with self._changed:
             match message:
                 case _ if device not in self._links:
@@ -330,14 +353,14 @@ class Session:
 
     def _lose(self, device: str, reason: str) -> None:
         process = self._processes.get(device)
-        if process is not None and not self._closed and process.exited.wait(self._timeouts.beat_s / 2):
+        if process is not None and not self.closed and process.exited.wait(self._timeouts.beat_s / 2):
             reason = f"it {process.fate}"
         with self._changed:
             self._record_loss(device, reason)
             self._changed.notify_all()
 
     def _record_loss(self, device: str, reason: str) -> None:
-        if self._lost is None and not self._closed and device in self._links:
-            self._lost = failures.lost_worker(device, self.cluster.device(device).address, reason)
+        if self._lost is None and not self.closed and device in self._links:
+            self._lost = failures.lost_worker(self.cluster.device(device), reason)
             on_gpu = device in self.workers and self.workers[device].device_type == "cuda"
             self._lost.restarts = on_gpu and self._links[device].silence.seconds < self._timeouts.silence_s / 2

@@ -234,10 +234,11 @@ def solve_plainly(profile: Profile, cluster: Cluster, options: Options) -> Plan:
 
 
 def _places(session: Session) -> dict[str, Places]:
-    return {
-        name: Places(session.cluster.device(name).address or f"local {name} on {info.device}", info.memory_pool)
-        for name, info in session.workers.items()
-    }
+    def worker(name: str, device: str) -> str:
+        spec = session.cluster.device(name)
+        return spec.address or f"{'local' if spec.local else 'inbound'} {name} on {device}"
+
+    return {name: Places(worker(name, info.device), info.memory_pool) for name, info in session.workers.items()}
 
 
 def _without(demand: Demand, lost: set[str]) -> Cluster:

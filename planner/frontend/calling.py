@@ -24,8 +24,10 @@ from planner.driver.interrupts import uninterrupted
 from planner.errors import CaptureError, InfeasibleError
 from planner.frontend.budget import Fit
 from planner.frontend.capturing import Capturer
+from planner.frontend.following import Follower
 from planner.frontend.integrations.trl import drop_repeated_hooks
 from planner.frontend.job import JobState
+from planner.frontend.keeping import Keeper
 from planner.frontend.moves import Batches
 from planner.frontend.overlapping import OverlappingCall, Surroundings
 from planner.frontend.planning import Planner
@@ -63,7 +65,8 @@ class Caller:
     """Takes each call from the user's arguments to the user's outputs."""
 
     def __init__(self, job: JobState, planner: Planner, saver: Saver) -> None:
-        self._job, self._planner, self._saver = job, planner, saver
+        self._job, self._planner = job, planner
+        self.keeper, self.follower = Keeper(job, saver), Follower(job, planner, saver.snapshot)
         self.capturer, self.cache = Capturer(job, planner, saver), Cache(job.driver, job.calls)
         self._tape, self._count = Tape(job.driver.overlap.lock), 0
         self._erred_late = False
@@ -154,11 +157,12 @@ class Caller:
         if keep and not job.options.keep_outputs:
             unwanted = self._without_room(variant, symbols, mode)
         self._tape.play()
+        if mode != "inference" and not job.within_step:
+            self.follower.step_begins()
         self._tuner.call_begins(trains=mode != "inference", size_matters=job.variants.depends_on_size)
         self._count += 1
-        lasting = mode != "inference" or variant.whole.updates
-        if lasting and job.driver.snapshot_due():
-            self._saver.snapshot()
+        if mode != "inference" or variant.whole.updates:
+            self.keeper.call_begins(trains=variant.differentiable)
         try:
             if variant.staying and self._fits_whole(match):
                 return self._start_whole(variant, symbols, values)

@@ -41,5 +41,12 @@ def frozen_sources(
     return known | new
 
 
+def is_frozen_as(tensor: torch.Tensor | None, value: torch.Tensor) -> bool:
+    """Whether a frozen weight has this value already. Writing it anyway would take its memory off its file."""
+    if tensor is None or tensor.requires_grad or not tensor.is_cpu or tensor.dtype != value.dtype:
+        return False
+    return size_bytes([tensor]) >= _LEAST_BYTES and torch.equal(tensor, value)
+
+
 def _holds(source: WeightSource, tensor: torch.Tensor) -> bool:
     return source == WeightSource.of(tensor, source.path, source.offset)

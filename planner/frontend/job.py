@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from torch import nn
 
@@ -28,6 +30,8 @@ class JobOptions:
     step_on: StepOn
     overlap: bool
     compile: bool
+    checkpoint: Path | None
+    cluster_file: Path | None
 
 
 class JobState:
@@ -39,6 +43,27 @@ class JobState:
         self.weights = Weights(driver, self.tell, self.calls.values_changed)
         self.variants = VariantCache(driver.retire, self.tell)
         self._told: set[str] = set()
+        self.trained_at: object = None
+        """The `position` at the last training call."""
+        self.snapshot_at: object = None
+        """That of the snapshot, if it holds work and a step could begin from it."""
+        self.random_after_step: dict[str, Any] | None = None
+
+    @property
+    def position(self) -> object:
+        """A value that changes with each step, also in a loop that has no optimizer and writes the weights itself."""
+        recorder = self.driver.recorder
+        return recorder.steps, None if recorder.has_optimizer else self.calls.weights_version
+
+    @property
+    def within_step(self) -> bool:
+        """Whether a training call has been made since the last step."""
+        return self.trained_at == self.position
+
+    @property
+    def resumable(self) -> bool:
+        """Whether a step could begin again from here. Its first calls may have changed buffers."""
+        return not (self.within_step and self.driver.updates_buffers)
 
     def tell(self, message: str) -> None:
         """Warn the user, once for each message."""

@@ -34,7 +34,7 @@ from planner.report.html import report_page
 from planner.report.progress import Display
 from planner.report.terminal import as_text, diagnosis_view, plan_view
 from planner.spec.cluster import Cluster
-from planner.spec.files import write_text
+from planner.spec.files import check_folders, write_text
 from planner.spec.options import Options
 from planner.spec.plan import Plan
 from planner.spec.timeline import Timeline
@@ -96,6 +96,7 @@ class Pipeline:
         `load`. A checkpoint that is already there stays whole until the new one is."""
         self._check_open()
         self._saver.save(Path(directory), extra or {})
+        self._caller.keeper.note_same_as(Path(directory))
         for name in self._wrappers:
             self._job.tell(f"A checkpoint has the optimizers inside {name}. If that has state of its own, use `extra`.")
 
@@ -103,6 +104,7 @@ class Pipeline:
         """Restore what `save` wrote, under any plan, and return its `extra`."""
         self._check_open()
         self._saver.load(checkpoint := Checkpoint(Path(directory)))
+        self._caller.keeper.note_same_as(checkpoint.folder)
         return checkpoint.facts["extra"]
 
     def replan(self, cluster: Cluster | Mapping[str, Any] | PathLike | None = None, **options: Any) -> Plan:
@@ -116,8 +118,12 @@ class Pipeline:
         if not self._router.open:
             return
         try:
+            self._caller.follower.close()
             self._caller.cache.bring_home()
-            self._saver.close()
+            try:
+                self._caller.keeper.close()
+            finally:
+                self._saver.close()
         finally:
             if not self._job.weights.tensors:  # Otherwise they are still on the workers, and a second try may get them.
                 self._router.close()
@@ -144,6 +150,7 @@ def parallelize(
     step_on: StepOn = None,
     overlap: bool = True,
     compile: bool | None = None,
+    checkpoint: PathLike | None = None,
     **options: Any,
 ) -> Pipeline:
     """Make `model` run on `cluster`, in place. Its first call captures, profiles, solves and ships it.
@@ -152,6 +159,7 @@ def parallelize(
         optimizer: one, a list, or a library's wrapper, for the plan to count on. Any optimizer that steps on the
             model's parameters is adopted, whether or not it is given.
         cluster: a path, a dict or a `Cluster`. By default the plan's, else this machine's GPUs or two CPU workers.
+            A device that is added to the file joins the running job.
         plan: run this plan in place of solving.
         recover: go on after a fault.
         timeout: seconds within which a fault is noticed.
@@ -163,6 +171,7 @@ def parallelize(
         step_on: "workers" or "driver". By default torch's own optimizers step on the workers, and others here.
         overlap: let a training call return before it has run. With False, each waits, and raises its own errors.
         compile: have the workers fuse what they can with `torch.compile`. By default only if `plan` was made so.
+        checkpoint: a folder in which to keep the latest snapshot, for `load` after this process has died.
         options: the solver's: `calls_per_step`, `stages_per_device`,
             `stages`, `microbatch_size`, `schedule`, `max_replicas`, `use_all_devices`, `objective`,
             `time_limit`, `solver`, `pin`, `exclude`, `recompute`, `defer`, `compress`, `chunk_loss`, `split` and
@@ -181,6 +190,12 @@ def parallelize(
         raise ConfigError(f"The option progress cannot be {progress!r}. Give False or a function, or leave it out.")
     if any(isinstance(own := vars(module).get("forward"), Forward) and own.route for module in model.modules()):
         raise ConfigError("This model, or a part of it, already runs as a pipeline. Call `close()` on that one first.")
+    if not (checkpoint is None or (isinstance(checkpoint, (str, os.PathLike)) and os.fspath(checkpoint))):
+        raise ConfigError(f"The option checkpoint cannot be {checkpoint!r}. Give a folder, which need not exist yet.")
+    folder, file = (
+        Path(p).expanduser().absolute() if isinstance(p, (str, os.PathLike)) else None for p in (checkpoint, cluster)
+    )
+    check_folders(folder)
     checked = Options.of(**options)
     given = None if plan is None else Plan.load(plan)
     machines = Cluster.load(cluster) if cluster is not None else given.cluster if given else default_cluster()
@@ -202,7 +217,7 @@ def parallelize(
         )
     driver = RecoveringDriver(machines, asked, recover=recover is not False, timeout_s=timeout)
     on_progress = progress if callable(progress) else None
-    settings = JobOptions(given, keep_outputs, refresh, on_progress, step_on, overlap, compile)
+    settings = JobOptions(given, keep_outputs, refresh, on_progress, step_on, overlap, compile, folder, file)
     return Pipeline(JobState(model, driver, settings, Display(wanted=progress in (None, True))), optimizer)
 
 

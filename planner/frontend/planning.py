@@ -36,6 +36,8 @@ class Planner:
         """Known from an optimizer or a backward. Until then, calls do no more than inference needs."""
         self._may_train = job.options.plan is None
         """Whether to plan for training before that is known. Not once it was found not to fit."""
+        self.replanned = False
+        """Whether the user has asked for another plan than the first."""
         self._variant: Variant | None = None
         self._fits: dict[Any, Fit] = {}
         self._fits_plan: Plan | None = None
@@ -91,6 +93,13 @@ class Planner:
             raise ConfigError("There is no plan to change yet. Call the model first.")
         merged = Options.of(**self._driver.options.model_dump() | options)
         self._move(self._variant, cluster or self._driver.cluster, merged, trains=self.for_training, refresh=True)
+        self.replanned = True
+
+    def solve_again(self, queue: CommandQueue, options: Options) -> Plan:
+        """Measure what is not cached, and solve, for workers of which some are new."""
+        assert self._variant is not None
+        with torch.enable_grad():
+            return self._solve(queue, self._variant, options, trains=self.for_training)
 
     def plan_anew(self, variant: Variant) -> None:
         """Exchange the plan for one that is made for this capture."""

@@ -17,7 +17,7 @@ from planner.capture.quantized import wrappers
 from planner.driver.checkpoint import Checkpoint, remove_frozen, write_checkpoint
 from planner.driver.interrupts import uninterrupted
 from planner.errors import ConfigError, WorkerError
-from planner.frontend.frozen import frozen_sources
+from planner.frontend.frozen import frozen_sources, is_frozen_as
 from planner.frontend.job import JobState
 from planner.frontend.optimizers.adoption import Adopted
 from planner.frontend.optimizers.saved import SavedOptimizer, match, saved_optimizers
@@ -91,21 +91,32 @@ class Saver:
     def _keys(self) -> dict[int, str]:
         return {id(tensor): key for key, tensor in (weights_of(self._model) | wrappers(self._model)).items()}
 
-    def snapshot(self) -> None:
-        """Write the state that a recovery starts from."""
-        self._job.calls.held = None  # A snapshot has no pending gradients, so a call that waits must run again.
+    def snapshot(self, extra: dict[str, Any] | None = None, *, at_first_call: bool = False) -> None:
+        """Write the state that a recovery starts from.
+
+        To whoever loads it, a step is to begin. So the gradients count only if it was taken at a step's first call.
+        """
+        job = self._job
+        job.calls.held = None  # A snapshot has no pending gradients, so a call that waits must run again.
         self._weights.flush()
-        self._driver.snapshot(lambda folder: self._write(folder, {"step": self._driver.recorder.steps}, strict=False))
+        facts = {
+            "extra": extra or {"step": self._driver.recorder.steps},
+            "random": job.random_after_step or random_state(),
+            "trained": job.trained_at is not None,
+            "drop_gradients": job.within_step or not at_first_call,
+        }
+        self._driver.snapshot(lambda folder: self._write(folder, facts, strict=False))
+        job.snapshot_at = job.position if facts["trained"] and job.resumable else None
 
     def save(self, folder: Path, extra: dict[str, Any]) -> None:
         """Write a checkpoint for the user."""
         self.release_replaced()
         self._adopted.drop_dead()
-        self._write(folder, extra, strict=True)
+        self._write(folder, {"extra": extra, "random": random_state()}, strict=True)
         if self._adopted.missed_checkpoint and not any(self._adopted):
             self._job.tell("No optimizer has taken the loaded checkpoint's state, so this one has the weights alone.")
 
-    def _write(self, folder: Path, extra: dict[str, Any], *, strict: bool) -> None:
+    def _write(self, folder: Path, facts: dict[str, Any], *, strict: bool) -> None:
         """Unless it is `strict`, frozen weights and an optimizer that cannot be stored are only named."""
         self._weights.flush()
         tensors, keys = weights_of(self._model), self._keys()
@@ -120,8 +131,7 @@ class Saver:
         names = names_in_state_dict(self._model)
         for name, tensor in _quantization_settings(self._model).items():
             local[f"settings:{name}"], names[f"settings:{name}"] = _entry_of(tensor), (name,)
-        facts = {"step": self._driver.recorder.steps, "random": random_state(), "extra": extra}
-        facts["optimizers"] = [each.facts for each in saved]
+        facts = facts | {"step": self._driver.recorder.steps, "optimizers": [each.facts for each in saved]}
         outlines = outline(local) | self._driver.outlines(remote)
         durable = strict or self._driver.journal.snapshot is not None  # The first snapshot holds no work yet.
         sources = {} if strict else frozen_sources(self._job, tensors, outlines, durable=durable)
@@ -134,8 +144,7 @@ class Saver:
             self._driver.stream([key for key in remote if key in sources and outlines[key]["state"]], ["state"]),
         )
         write_checkpoint(folder, outlines, entries, names, facts, durable=durable, sources=sources)
-        if not strict:
-            remove_frozen(folder, sources.values())
+        remove_frozen(folder, sources.values())
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Restore a checkpoint. Nothing is changed unless all of it fits."""
@@ -149,10 +158,23 @@ class Saver:
                     f"{'absent' if shape is None else shape} here. Load it into the model that it was saved from."
                 )
         self._load_optimizers(checkpoint)
+        sources, dropped = (
+            self._driver.journal.sources,
+            {"grad": None} if checkpoint.facts.get("drop_gradients") else {},
+        )
+        unchanged = sources.valid()
         for key, tensor in tensors.items():
-            _fill(tensor, checkpoint.entry(key))
+            entry: WeightParts = checkpoint.entry(key) | dropped
+            now = None
+            if not self._weights.key_of(tensor):
+                now = tensor
+            elif key in unchanged:
+                now = unchanged[key].read(key, sources.folder)
+            if not (is_frozen_as(now, entry["weight"]) and entry["grad"] is None and tensor.grad is None):
+                _fill(tensor, entry)
         self._weights.flush()
         self._driver.recorder.steps = checkpoint.facts["step"]
+        self._job.trained_at = self._job.random_after_step = self._job.snapshot_at = None
         set_random_state(checkpoint.facts["random"])
 
     def _load_optimizers(self, checkpoint: Checkpoint) -> None:

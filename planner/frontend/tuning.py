@@ -1,6 +1,7 @@
 """Corrects a plan by what its first steps show, and exchanges it for a better one when that pays.
 
-The first step tells how many calls overlap, and whether the loop reads their losses. The next four tell the times.
+The first step tells how many calls overlap, and whether the loop reads their losses. The next four tell the times, as
+do four more whenever a device's speed has changed for good.
 """
 
 from __future__ import annotations
@@ -43,6 +44,12 @@ class _Step:
     began_s: float = 0.0
 
 
+def pays(now_s: float, better_s: float, steps: float, setup_s: float) -> bool:
+    """Whether a shorter step is worth a move, in a job that has taken so many steps."""
+    gain_s = now_s - better_s
+    return gain_s > _LEAST_GAIN * now_s and gain_s * max(_STEPS_TO_COME, steps) > setup_s
+
+
 def _placement(plan: Plan) -> object:
     """What decides where each weight is."""
     shares = {name: each.share for name, each in plan.profile.offloaded.items()}
@@ -73,6 +80,10 @@ class Tuner:
             step, self._step, self._steps = self._step, _Step(), driver.recorder.steps
             if driver.plan is not self._plan:
                 self._plan, self._seen, self._unsolved, self._better = driver.plan, [], False, None
+            drift = driver.recorder.drift
+            if drift.changed:
+                self._seen, self._moves, drift.changed = self._seen[:1], 0, False
+            drift.adapts = not driver.share.company()
             if step.calls and len(self._seen) <= _TIMED_STEPS:
                 self._learn(step)
             self._improve(size_matters)
@@ -121,8 +132,8 @@ class Tuner:
         driver, plan, claim = self._driver, self._plan, self._driver.share.claim
         if plan is None or not (claim and claim.solve) or self._moves >= _MAX_MOVES or driver.share.company():
             return
-        to_come, now_s = max(_STEPS_TO_COME, self._steps), plan.predicted.step_s
-        if self._unsolved and _LIKELY_GAIN * now_s * to_come > driver.setup_s:
+        now_s = plan.predicted.step_s
+        if self._unsolved and pays(now_s, (1 - _LIKELY_GAIN) * now_s, self._steps, driver.setup_s):
             self._unsolved, options = False, claim.demand.options
             changes = {"time_limit": min(options.time_limit, _TIME_LIMIT_S)}
             changes |= {"microbatch_size": plan.microbatch_size} if size_matters else {}
@@ -131,12 +142,12 @@ class Tuner:
                 self._better = lengthened(solved.model_copy(update={"options": plan.options}), self._rest_s)
             except PlannerError as error:
                 logger.info("no plan for the corrected profile: %s", error)
-        if (better := self._better) is None or (gain_s := now_s - better.predicted.step_s) <= 0:
+        if (better := self._better) is None or better.predicted.step_s >= now_s:
             return
         if _placement(better) == _placement(plan):
             self._better = None
             self._take(better)
-        elif gain_s > _LEAST_GAIN * now_s and gain_s * to_come > driver.setup_s:
+        elif pays(now_s, better.predicted.step_s, self._steps, driver.setup_s):
             self._better, self._moves = None, self._moves + 1
             self._move(plan, better)
 

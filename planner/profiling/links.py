@@ -24,7 +24,8 @@ def measure_links(session: Session, progress: Progress | None = None) -> tuple[M
             progress("Measuring links", done, len(directions))
         if (route := _route(session, source, target)) not in known:
             known[route] = _figures(session, source, target)
-        links.append(MeasuredLink(source=source, target=target, **known[route]))
+        relayed = source is not None and target is not None and session.relayed(source, target)
+        links.append(MeasuredLink(source=source, target=target, relayed=relayed or None, **known[route]))
     if progress is not None:
         progress("Measuring links", len(directions), len(directions))
     return tuple(links)
@@ -36,14 +37,12 @@ def _route(session: Session, source: str | None, target: str | None) -> Hashable
     direct = (source, target) in session.backends or (target, source) in session.backends
     if direct or not all(session.workers[name].local for name in ends):
         return source, target
-    return source is None, target is None, len(ends) == 1 or session.connected(*ends)
+    return source is None, target is None, len(ends) == 2 and session.relayed(*ends)
 
 
 def _figures(session: Session, source: str | None, target: str | None) -> dict[str, float]:
     if source is None or target is None:
         return _with_driver(session, source or target or "", outward=source is None)
-    if not session.connected(source, target):
-        return {}
     return dict(session.gather({target: AnswerProbe(source), source: ProbePeer(target)})[source])
 
 

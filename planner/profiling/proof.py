@@ -56,12 +56,13 @@ class Prover:
             key, make_request = layers.trial(index, batch, small, read, train=bool(layers.trace.roots))
             known = worker, key
             if known not in self._verdicts:
-                self._verdicts[known] = self._verdict(worker, make_request(), device, precision)
+                self._verdicts[known] = self.verdict(worker, make_request(), device, precision)
             if (verdict := self._verdicts[known]) is not None:
                 faults[index] = verdict
         return faults
 
-    def _verdict(self, worker: str, request: TrialLayer, device: torch.device, precision: torch.dtype) -> str | None:
+    def verdict(self, worker: str, request: TrialLayer, device: torch.device, precision: torch.dtype) -> str | None:
+        """Why a worker cannot be trusted with a layer, or None."""
         theirs = self._queue.ask_one({worker: ProveLayer(request)})[worker]
         if isinstance(theirs, str):
             return theirs.partition("\n")[0]

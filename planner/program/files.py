@@ -15,6 +15,7 @@ import torch
 
 from planner.errors import ConfigError
 from planner.program import tagged
+from planner.program.nested import map_tensors
 from planner.program.tagged import torch_name, torch_value
 from planner.spec.files import replacing
 
@@ -54,6 +55,11 @@ def digest(tensor: torch.Tensor) -> str:
     hashed = hashlib.sha256(f"{tensor.dtype}{tuple(tensor.shape)}{tensor.stride()}".encode())
     hashed.update(tensor_bytes(tensor))
     return hashed.hexdigest()
+
+
+def digest_of_all(value: Any) -> str:
+    """A hash of a value that may have tensors inside it."""
+    return hashlib.sha256(repr(map_tensors(digest, value)).encode()).hexdigest()
 
 
 class TensorWriter:

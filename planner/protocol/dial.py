@@ -6,13 +6,15 @@ import errno
 import socket
 import ssl
 import time
+from collections.abc import Callable
+from typing import Any
 
 from planner.errors import WorkerError
 from planner.protocol import transport
 from planner.protocol.credentials import SERVER_NAME, Credentials
 from planner.protocol.errors import LinkDown, LostError, WireError
 from planner.protocol.link import Link
-from planner.protocol.link_messages import Busy, Hello, Refused, Welcome, WorkerInfo
+from planner.protocol.link_messages import Busy, Hello, Refused, Welcome
 from planner.protocol.timeouts import Timeouts
 
 WELCOME_S = 120.0
@@ -29,20 +31,24 @@ class BusyError(WorkerError):
     """The worker serves another driver."""
 
 
-def dial(
-    endpoint: tuple[str, int], credentials: Credentials, hello: Hello, wait_s: float
-) -> tuple[Link, WorkerInfo | None]:
-    """Call a worker once. Returns the link, which the caller must start to read, and what a driver is told."""
+def dial(endpoint: tuple[str, int], credentials: Credentials, hello: Hello, wait_s: float) -> tuple[Link, Welcome]:
+    """Call a worker once. The caller must start to read the link."""
     link = Link(Timeouts(hello.timeout_s))
-    link.patience_s, link.deadline = wait_s, time.monotonic() + wait_s + WELCOME_S
-    link.send(hello)
     link.attach(*transport.connect(*endpoint, credentials, link.frames()))
     where = f"The worker {hello.name} at {transport.join_address(*endpoint)}"
+    return link, greet(link, hello, where, wait_s, link.receive)
+
+
+def greet(link: Link, hello: Hello, where: str, wait_s: float, answer: Callable[[], Any]) -> Welcome:
+    """Say `hello`, and close the link unless the `answer` is a welcome. `where` names the worker in errors."""
+    link.patience_s, link.deadline = wait_s, time.monotonic() + wait_s + WELCOME_S
+    link.set_timeouts(Timeouts(hello.timeout_s))
+    link.send(hello)
     try:
-        match link.receive():
-            case Welcome(info):
+        match answer():
+            case Welcome() as welcome:
                 link.patience_s, link.deadline = link.timeouts.silence_s, float("inf")
-                return link, info
+                return welcome
             case Busy(reason):
                 raise BusyError(f"{where} is busy: {reason}", device=hello.name)
             case Refused(reason):
@@ -57,7 +63,7 @@ def dial(
 
 def dial_patiently(
     endpoint: tuple[str, int], credentials: Credentials, hello: Hello, wait_s: float, *, explain: bool = True
-) -> tuple[Link, WorkerInfo | None]:
+) -> tuple[Link, Welcome]:
     """Call a worker, and wait if it is restarting or dropping its last job. To `explain` a failure takes seconds."""
     started = time.monotonic()
     deadline, give_up_at = started + wait_s, started + _RESTART_S
@@ -76,7 +82,7 @@ def dial_patiently(
             if time.monotonic() + _RETRY_S > min(give_up_at, deadline):
                 cause = diagnose(endpoint, credentials) if explain else str(error)
                 raise _unreachable(hello.name, endpoint, cause) from None
-            if not identified and (problem := _wrong_party(endpoint, credentials)):
+            if not identified and (problem := wrong_party(endpoint, credentials)):
                 raise WorkerError(str(_unreachable(hello.name, endpoint, problem)), device=hello.name) from None
             identified = True
         time.sleep(_RETRY_S)
@@ -102,13 +108,13 @@ def diagnose(endpoint: tuple[str, int], credentials: Credentials) -> str:
         if error.errno in (errno.EHOSTUNREACH, errno.ENETUNREACH):
             return "there is no route to it. Check that the machine is on, and that the address is right."
         return f"it does not answer. Check that the machine is on, and that no firewall blocks TCP port {port}."
-    return _wrong_party(endpoint, credentials) or (
+    return wrong_party(endpoint, credentials) or (
         "it accepts connections but does not answer, so it is frozen, overloaded or still starting. "
         "Try again, or restart `planner worker` there."
     )
 
 
-def _wrong_party(endpoint: tuple[str, int], credentials: Credentials) -> str | None:
+def wrong_party(endpoint: tuple[str, int], credentials: Credentials) -> str | None:
     """What is wrong, if whoever listens there is certainly no member of this cluster."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.load_verify_locations(cadata=credentials.authority)

@@ -87,6 +87,12 @@ class ProveLayer(Message):
 # Stages and weights
 
 
+class ExpectMemory(Message):
+    """Tells a worker, before its first stage, how much the plan will take of the memory that its device draws on."""
+
+    nbytes: int
+
+
 class LoadStage(Message):
     """Gives a worker a stage of a program."""
 
@@ -111,6 +117,18 @@ class UnloadStage(Message):
     """Drops a worker's stages of a program."""
 
     program: int
+
+
+class KeepLeftovers(Message):
+    """Frees all that the job's last session has left, but for these weights. The answer names those that are there."""
+
+    keys: list[str]
+
+
+class ReuseLeftovers(Message):
+    """Takes over the parts of those that have these hashes. The answer names them, for each weight."""
+
+    digests: dict[str, dict[str, str]]
 
 
 class LoadCachedWeights(Message):

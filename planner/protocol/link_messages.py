@@ -80,6 +80,8 @@ class WorkerInfo(Record):
     pid: int
     wall_clock_s: float
     local: bool
+    leftover_bytes: int = 0
+    """Of the weights that it has kept from this job's last session."""
     after_assert: bool = False
     """This is its first job since a device-side assert ended its process."""
 
@@ -87,8 +89,8 @@ class WorkerInfo(Record):
 class Hello(Message):
     """Opens every link. It is answered with `Welcome`, `Busy` or `Refused`."""
 
-    role: Literal["driver", "peer", "visitor"]
-    """A visitor only asks whether a job would be accepted."""
+    role: Literal["driver", "peer", "visitor", "watcher"]
+    """A visitor only asks whether a job would be accepted, and a watcher what the worker is doing."""
     job: str = ""
     name: str = ""
     """Of the device that the caller means to reach."""
@@ -101,12 +103,24 @@ class Hello(Message):
     job_module: str = JOB_MODULE
     owner: str = ""
     """Stands for the driver's process. Jobs of one owner may share a worker; a job without one shares with none."""
+    series: str = ""
+    """Equal for the sessions that follow one another as one model's training moves."""
+
+
+class Offer(Message):
+    """Opens a call from a worker to its driver, which says `Hello` over it when it has a job."""
+
+    name: str
+    process: str
+    """Tells two workers of one name apart."""
 
 
 class Welcome(Message):
-    """Accepts a caller. A driver is told about the worker."""
+    """Accepts a caller. A driver is told about the worker, and a watcher about its jobs."""
 
     info: WorkerInfo | None = None
+    serving: str | None = None
+    statuses: tuple[str, ...] = ()
 
 
 class Busy(Message):
@@ -147,6 +161,9 @@ class Abort(Message):
 class Close(Message):
     """Ends the job."""
 
+    returns: bool = False
+    """Another session of its series is about to follow, so the weights should stay."""
+
 
 class DialPeers(Message):
     """Asks a worker to call these others. The reply says for each whether it answered."""
@@ -155,9 +172,10 @@ class DialPeers(Message):
 
 
 class UsePeers(Message):
-    """Tells a worker which of its links work at both ends."""
+    """Tells a worker which of its links work at both ends, and to which peers the driver relays."""
 
     names: list[str]
+    relayed: list[str]
 
 
 class DropPeers(Message):
@@ -246,6 +264,13 @@ class Mail(Message):
     tag: Any
     sent_at: float
     value: Any
+
+
+class Relayed(Message):
+    """Carries mail to the driver, for `peer`; and on from the driver, from `peer`."""
+
+    peer: str
+    mail: Mail
 
 
 class DirectMail(Message):

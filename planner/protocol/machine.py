@@ -43,6 +43,15 @@ def machine_id() -> str:
         return local_name("")
 
 
+def host_id() -> str:
+    """A name that is equal for processes of one host that see each other's ids. It outlasts a reboot."""
+    try:
+        processes = os.readlink("/proc/self/ns/pid")
+    except OSError:
+        processes = ""
+    return hashlib.sha256(f"{socket.gethostname()}\0{processes}".encode()).hexdigest()[:12]
+
+
 def free_memory_bytes() -> int:
     """What this process could still allocate, within the limits of its cgroups."""
     return min([psutil.virtual_memory().available, *(room for _, _, room in _cgroup_memory())])
@@ -85,10 +94,13 @@ def cpu_share() -> float:
     return min([1.0, *_cpu_quotas()])
 
 
-def keep_freed_memory() -> None:
-    """Stop glibc from giving large blocks back at once, for which every step would pay a page fault for each 4 KiB."""
+def keep_freed_memory(keep: bool = True) -> None:
+    """Stop glibc from giving large blocks back at once, for which every step would pay a page fault for each 4 KiB.
+
+    What it keeps can come to half as much again as is in use.
+    """
     if platform.libc_ver()[0] == "glibc":
-        for setting, value in ((_M_MMAP_THRESHOLD, 2**25), (_M_TRIM_THRESHOLD, 2**31 - 1)):
+        for setting, value in ((_M_MMAP_THRESHOLD, 2**25 if keep else 2**18), (_M_TRIM_THRESHOLD, 2**31 - 1)):
             ctypes.CDLL(None).mallopt(setting, value)
 
 

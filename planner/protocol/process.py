@@ -36,6 +36,8 @@ class WorkerSettings(Record):
     host: str
     port: int
     credentials: Credentials
+    calls_as: str | None = None
+    """With this name it opens no port, and `host` and `port` are its driver's."""
     local: bool = False
     """Started by its driver, for that driver alone."""
     device: str | None = None

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import os
+import socket
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, Future
+from functools import partial
 from typing import Any
 
+from planner.errors import ConfigError
 from planner.protocol.credentials import SERVER_NAME, Credentials
 from planner.protocol.errors import LinkDown
-from planner.protocol.timeouts import start_thread
+from planner.protocol.timeouts import in_thread, start_thread
 
 # gRPC reads these once, when it is imported.
 # A DataLoader forks the driver. Its children never use gRPC, whose fork handlers would disturb the parent's streams.
@@ -75,7 +78,7 @@ class Listener:
 
     def __init__(self, host: str, port: int, credentials: Credentials) -> None:
         self._server = grpc.server(
-            ThreadPoolExecutor(MAX_STREAMS, "planner-stream"),
+            _Daemons(),
             options=_SERVER_OPTIONS,
             maximum_concurrent_rpcs=MAX_STREAMS,
         )
@@ -84,7 +87,12 @@ class Listener:
             root_certificates=credentials.authority.encode(),
             require_client_auth=True,
         )
-        self.port: int = self._server.add_secure_port(join_address(host, port), tls)
+        try:
+            self.port: int = self._server.add_secure_port(join_address(host, port), tls)
+        except RuntimeError:
+            raise ConfigError(
+                f"Cannot listen on {join_address(host, port)}: {_why_not_listening(host, port)}"
+            ) from None
 
     def start(self, accept: Callable[[Frames, HangUp], Frames]) -> None:
         """Serve. `accept` takes each caller's frames, and returns those to send back."""
@@ -95,6 +103,28 @@ class Listener:
         methods = {METHOD: grpc.stream_stream_rpc_method_handler(handle)}
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, methods)])
         self._server.start()
+
+    def stop(self) -> None:
+        """End all streams, and free the port."""
+        self._server.stop(0).wait(1)
+
+
+class _Daemons(Executor):
+    """The threads of a pool would keep the process from exiting while a stream is open."""
+
+    def submit(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future[Any]:
+        return in_thread("stream", partial(function, *arguments, **keywords))
+
+
+def _why_not_listening(host: str, port: int) -> str:
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        socket.create_server(address, family=family).close()
+    except (socket.gaierror, UnicodeError):
+        return f"the name does not resolve. Use an address of this machine, or 0.0.0.0:{port} for all of them."
+    except OSError as error:
+        return f"{os.strerror(error.errno or 0).lower()}. Choose a free port above 1023 and an address of this machine."
+    return "the port was in use a moment ago. Try again."
 
 
 def _translated(frames: Frames) -> Frames:

@@ -65,6 +65,10 @@ class Encoded:
         _check_size("The structure of a message", len(tree), MAX_TREE_BYTES)
         self._head = _PREFIX.pack(_MAGIC, len(tree), self._data_bytes) + tree
 
+    @property
+    def nbytes(self) -> int:
+        return len(self._head) + self._data_bytes
+
     def pieces(self) -> Iterator[memoryview]:
         """The bytes of the message. Each piece is valid for as long as this object lives."""
         yield memoryview(self._head)

@@ -87,7 +87,7 @@ class Scenario:
             return link if value is None else link.model_copy(update={field: change(value)})
 
         # The driver's links follow too, except to a worker on its own machine.
-        local = {None, *(device.name for device in self.cluster.devices if device.address is None)}
+        local = {None, *(device.name for device in self.cluster.devices if device.local)}
         measured = tuple(
             link if None in (link.source, link.target) and {link.source, link.target} <= local else changed(link)
             for link in self.profile.links

@@ -4,26 +4,33 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
 from planner.driver.calls import CallState, PendingCall, call_settings
+from planner.driver.checkpoint import write_checkpoint
 from planner.driver.command_queue import CommandQueue
-from planner.driver.driver import Driver
-from planner.driver.session import Session
-from planner.errors import ConfigError, warn
+from planner.driver.shards import Shards
+from planner.driver.sources import mapped_sources
+from planner.errors import ConfigError
 from planner.program import optimizers
 from planner.program.batch import Batch, Ends
 from planner.program.files import TensorFiles, from_json, save_tensors
 from planner.program.model import Program, Stage
-from planner.protocol.job_messages import EditGradients, StepOptimizer
+from planner.program.nested import outline
+from planner.protocol.job_messages import EditGradients, StepOptimizer, WeightParts
+from planner.runtime.fixed_stages import FixedStagesDriver
+from planner.runtime.proving import prove
 from planner.spec.cluster import Cluster
 from planner.spec.files import Document
+from planner.spec.options import Options
 from planner.spec.plan import Plan
 
+_TIMEOUT_S = 20.0
 MANIFEST = "driver.json"
 PLAN, WEIGHTS, CONSTANTS, EXAMPLE = "plan.json", "weights.safetensors", "constants.safetensors", "example.safetensors"
 
@@ -64,6 +71,22 @@ def read_batch(path: str | os.PathLike[str]) -> dict[str, torch.Tensor]:
     return {name: files[name] for name in files.shapes}
 
 
+@dataclass(frozen=True)
+class _Stages:
+    """A program whose cuts stay where they are."""
+
+    program: Program
+    constants: dict[str, torch.Tensor]
+    trainable: list[str]
+    prove: Callable[[Plan, CommandQueue, Callable[[str], torch.Tensor]], None]
+
+    def cut(self, plan: Plan) -> Program:
+        return self.program
+
+    def vet(self, plan: Plan, queue: CommandQueue, read: Callable[[str], torch.Tensor]) -> None:
+        self.prove(plan, queue, read)
+
+
 class EmittedJob:
     """The stages of a folder, loaded on their workers. `cluster` is needed where the workers have a key."""
 
@@ -80,34 +103,53 @@ class EmittedJob:
         """With `_states`, for an optimizer that steps here: its parameters that no stage has."""
         self.example = read_batch(folder / EXAMPLE)
         machines = self.plan.cluster if cluster is None else Cluster.load(cluster)
-        if cluster is None and any(machines.device(name).address for name in self.plan.devices):
+        if cluster is None and not all(machines.device(name).local for name in self.plan.devices):
             raise ConfigError("The plan has workers on other machines, and this folder has no key. Pass `--cluster`.")
         if missing := set(self.plan.devices) - {device.name for device in machines.devices}:
             raise ConfigError(
                 f"The plan uses {min(missing)}, which the cluster lacks. Give the cluster it was made for."
             )
-        self._session = Session.open(
-            machines.without(*(d.name for d in machines.devices if d.name not in self.plan.devices))
-        )
+        self._calls = CallState()
+        self._driver = FixedStagesDriver(machines, Options(), recover=True, timeout_s=_TIMEOUT_S)
         try:
-            self._warn_of_other_torch()
-            self._driver = Driver(CommandQueue(self._session), self.plan)
-            self._driver.load(
-                0, program, constants, lambda key: {"weight": self._weights[key]}, self._manifest.trainable
-            )
+            self._start(_Stages(program, constants, list(self._manifest.trainable), self._prove))
         except BaseException:
             self.close()
             raise
-        self._calls = CallState()
 
-    def _warn_of_other_torch(self) -> None:
-        emitted = self._manifest.torch_version
-        for name, info in self._session.workers.items():
-            if info.torch_version != emitted:
-                warn(
-                    f"{name} has torch {info.torch_version}, and these stages were checked on {emitted}. "
-                    "`planner run` checks them on each worker; this folder cannot."
-                )
+    def _start(self, stages: _Stages) -> None:
+        self._driver.start(self._driver.connect(self.plan.devices), self.plan)
+        shards, sources = Shards(self.plan.profile.form), self._driver.journal.sources
+        used = shards.wholes(key for stage in stages.program.stages for key in stage.weights.values())
+        sources.changing.update(stages.trainable, stages.program.updates)
+        sources.add(mapped_sources({key: self._weights[key] for key in used if key not in sources.changing}))
+        self._snapshot({key: {"weight": self._weights[key], "grad": None, "state": {}} for key in used})
+        self._driver.load(0, stages, used, lambda _: None)
+
+    def _snapshot(self, first: Mapping[str, WeightParts] | None = None) -> None:
+        """Write the `first` entries, or else what the workers have. Weights that are still the folder's are named."""
+        driver, keys = self._driver, list(first or self._driver.keys)
+
+        def write(folder: Path) -> None:
+            sources = driver.journal.sources.valid()
+            driver.journal.sources.keep(sources)
+            outlines = outline(first) if first else driver.outlines(keys)
+            for key in sources:
+                outlines[key] = {"grad": None, "state": {}}
+            changed = [key for key in keys if key not in sources]
+            entries = ((key, first[key]) for key in changed) if first else driver.stream(changed)
+            facts = {"step": driver.recorder.steps}
+            write_checkpoint(folder, outlines, entries, self._manifest.names, facts, sources=sources)
+
+        driver.snapshot(write)
+
+    def _prove(self, plan: Plan, queue: CommandQueue, read: Callable[[str], torch.Tensor]) -> None:
+        def shard(key: str) -> torch.Tensor:
+            return shards.cut({whole: {"weight": read(whole)} for whole in shards.wholes([key])})[key]["weight"]
+
+        shards = Shards(plan.profile.form)
+        trainable = frozenset(shards.of(self._manifest.trainable))
+        prove(plan, queue, self._batch(self.example), self._ends.constants, shard, trainable)
 
     @property
     def param_groups(self) -> list[dict[str, object]]:
@@ -116,6 +158,16 @@ class EmittedJob:
 
     def loss(self, batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
         """Run a batch like the example, and return its loss."""
+        program, work = self._ends.program, self._batch(batch)
+        if self._driver.snapshot_due():
+            self._calls.held = None
+            self._snapshot()
+        mode: Literal["loss", "outputs"] = "loss" if program.loss else "outputs"
+        settings = call_settings(0, program, self._manifest.trainable, ())
+        self._driver.recorder.call_begins(as_planned=False)
+        return PendingCall(self._calls, self._driver.apply, self._ends, work, settings, mode).outputs({})[0]
+
+    def _batch(self, batch: Mapping[str, torch.Tensor]) -> Batch:
         program, example = self._ends.program, self.example
         kinds = {name: (tensor.dtype, tensor.dim()) for name, tensor in batch.items()}
         tensors = [batch.get(name, example[name]) for name in self._manifest.inputs]
@@ -129,37 +181,37 @@ class EmittedJob:
                 f"The stages were not captured for this batch. Give one like the example ({layout}), or use "
                 "`planner run`, which captures again when it has to."
             )
-        work = Batch(program, values, symbols, parts)
-        mode: Literal["loss", "outputs"] = "loss" if program.loss else "outputs"
-        settings = call_settings(0, program, self._manifest.trainable, ())
-        return PendingCall(self._calls, self._driver.apply, self._ends, work, settings, mode).outputs({})[0]
+        return Batch(program, values, symbols, parts)
 
     def step(self) -> None:
         """An optimizer step, after which there are no gradients."""
         self._calls.values_changed()
         whole = optimizers.is_elementwise(self._optimizer) or not self.plan.profile.form.split
         if whole and optimizers.is_separable(optimizers.find_class(self._optimizer)):
-            self._driver.apply(StepOptimizer(self._optimizer, []))
+            reports, _ = self._driver.apply(StepOptimizer(self._optimizer, []))
         else:
             self._step_here()
+            reports = self._driver.report()
+        self._driver.recorder.end_step(reports)
         self._driver.apply(EditGradients(None, (), list(self._manifest.trainable)))
-        self._session.tell_notices()
 
     def _step_here(self) -> None:
-        held = self._driver.placement.held
+        held = self._driver.keys
         keys = [key for group in self._optimizer["groups"] for key in group["params"]]
-        entries = self._driver.placement.read([key for key in keys if key in held], ["weight", "grad"])
+        entries = self._driver.read([key for key in keys if key in held], ["weight", "grad"])
         self._unused = {key: self._unused.get(key, self._weights[key]) for key in keys if key not in held}
         for key, entry in entries.items():
             entry["weight"].requires_grad_(key in self._manifest.trainable).grad = entry["grad"]
         weights = {key: entry["weight"] for key, entry in entries.items()}
         for index, name, value in optimizers.step(self._optimizer, weights | self._unused, self._states):
             (self._optimizer["attributes"] if index is None else self._optimizer["groups"][index])[name] = value
-        self._driver.placement.write({key: {"weight": weight} for key, weight in weights.items()})
+        self._driver.write(
+            {key: {"weight": weight.detach()} for key, weight in weights.items() if weight.requires_grad}
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model's `state_dict` as safetensors."""
-        entries = self._driver.placement.read(self._driver.placement.held, ["weight"])
+        entries = self._driver.read(self._driver.keys, ["weight"])
         trained = {key: entry["weight"] for key, entry in entries.items()} | self._unused
         state = {
             name: trained[key] if key in trained else self._weights[key]
@@ -170,7 +222,7 @@ class EmittedJob:
 
     def close(self) -> None:
         """Let the workers go."""
-        self._session.close()
+        self._driver.close()
 
     def __enter__(self) -> EmittedJob:
         return self

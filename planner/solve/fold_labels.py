@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import time
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,8 @@ KEPT = 3
 """Plans of one shape that go on to the simulator."""
 _LEADERS = 4
 """Among labels in the same position, so many are compared with the rest."""
+_AT_ONCE = 100_000
+"""Bounds the memory: so many ways are priced together, and so many new labels wait to be thinned out."""
 _EFFORT_OF_A_CALL = 1000
 _EFFORT_OF_A_LABEL = 8
 
@@ -51,6 +54,10 @@ class Labels(NamedTuple):
         return Labels._make(column[which] for column in self)
 
 
+def _best(done: Labels) -> Labels:
+    return done.take(np.argsort(done.fill_s + done.steady_s + done.tail_s, kind="stable")[:KEPT])
+
+
 class FoldLabelling:
     """One run, which finds the best plans of a fold below a cutoff, with no device's steady term above a limit."""
 
@@ -69,29 +76,38 @@ class FoldLabelling:
         ]
         for level in range(self._fold.devices):
             parts = [self._levels[-1].take(zero[:0])]
-            for device in range(len(self._costs.machines)):
+            room = _AT_ONCE
+            for new in (new for device in range(len(self._costs.machines)) for new in self._add(level, device)):
                 if time.monotonic() > deadline:
                     raise TimeoutError
-                parts += self._add(level, device)
-            grown = Labels._make(map(np.concatenate, zip(*parts, strict=True)))
-            self._levels.append(grown if level + 1 == self._fold.devices else self._undominated(grown))
+                parts += new
+                if sum(len(part.start) for part in parts) > room:
+                    parts = [self._thinned(level, parts)]
+                    room = _AT_ONCE + 2 * len(parts[0].start)
+            self._levels.append(self._thinned(level, parts))
+
+    def _thinned(self, level: int, parts: list[Labels]) -> Labels:
+        grown = Labels._make(map(np.concatenate, zip(*parts, strict=True)))
+        return _best(grown) if level + 1 == self._fold.devices else self._undominated(grown)
 
     def _ways(self, level: int) -> list[tuple[bool, ...]]:
         return list(itertools.product(self._costs.problem.recomputes, repeat=1 + (level < self._fold.returning)))
 
-    def _add(self, level: int, device: int) -> list[Labels]:
-        """Every way to make the device this level, that could still win."""
+    def _add(self, level: int, device: int) -> Iterator[list[Labels]]:
+        """Every way to make the device this level, that could still win, so many at a time."""
         labels = self._levels[level]
         rows = np.flatnonzero(self._costs.orders.after[level][labels.taken, device] >= 0)
         if not len(rows):
-            return []
+            return
         self.effort += 30 * _EFFORT_OF_A_CALL + len(rows) * _EFFORT_OF_A_LABEL
         labels = labels.take(rows)._replace(parent=rows)
         if level:
             labels = self._undominated(self._promising(level, self._linked(level, device, labels), linked=True))
         labels = labels._replace(taken=self._costs.orders.after[level][labels.taken, device])
         labels = labels.take(np.argsort(labels.bound_s, kind="stable"))
-        return self._placed(level, device, labels, *self._cuts(level, device, labels))
+        ways = self._cuts(level, device, labels)
+        for first in range(0, len(ways[0]), _AT_ONCE):
+            yield self._placed(level, device, labels, *(column[first : first + _AT_ONCE] for column in ways))
 
     def _linked(self, level: int, device: int, labels: Labels) -> Labels:
         """Pay for the link to the device, and for that on which the pipeline leaves it for an outer level."""
@@ -224,8 +240,7 @@ class FoldLabelling:
         """The best few plans, the best first."""
         done = self._levels[-1]
         values_s = done.fill_s + done.steady_s + done.tail_s
-        best = np.argsort(values_s, kind="stable")[:KEPT]
-        return [Candidate(float(values_s[row]), self._layout(int(row))) for row in best]
+        return [Candidate(float(value_s), self._layout(row)) for row, value_s in enumerate(values_s)]
 
     def _layout(self, row: int) -> Layout:
         costs, problem = self._costs, self._costs.problem

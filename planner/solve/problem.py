@@ -24,7 +24,7 @@ from planner.spec.cluster import Cluster
 from planner.spec.mistakes import suggest
 from planner.spec.options import Options
 from planner.spec.plan import PlannedStage
-from planner.spec.profile import Profile
+from planner.spec.profile import MAX_MICROBATCHES, Profile
 
 DEFAULT_STACK = 2
 MOST_CUTS = 400
@@ -66,7 +66,8 @@ class Problem:
         for option, named in (("exclude", options.exclude), ("pin", options.pin.values())):
             for name in named:
                 if name not in names:
-                    raise ConfigError(f"{option} names the unknown device {name!r}. {suggest(name, names)}")
+                    hint = "Devices go by their names, not by numbers. " * name.isdecimal()
+                    raise ConfigError(f"{option} names the unknown device {name!r}. {hint}{suggest(name, names)}")
         if not profile.layers:
             raise ConfigError("The profile has no layers. Make it with a model: `planner profile model.py`.")
         if options.calls_per_step:
@@ -83,9 +84,14 @@ class Problem:
                     f"{key!r} is pinned to {device}, which is excluded or out of reach. Pin it elsewhere."
                 )
             if key.removeprefix("-").isdecimal():
-                layers = [int(key) % len(names)] if -len(names) <= int(key) < len(names) else []
+                if not -len(names) <= int(key) < len(names):
+                    raise ConfigError(
+                        f"pin takes {key!r} for a layer's index, even as text, and those run from 0 to "
+                        f"{len(names) - 1}. For a module that is named {key}, end it with a dot: '{key}.'."
+                    )
+                layers = [int(key) % len(names)]
             else:
-                layers = [at for at, name in enumerate(names) if name == key or name.startswith(f"{key}.")]
+                layers = [at for at, name in enumerate(names) if f"{name}.".startswith(f"{key.removesuffix('.')}.")]
             if not layers:
                 raise ConfigError(f"pin names {key!r}, which is none of the {len(names)} layers. {suggest(key, names)}")
             for layer in layers:
@@ -155,6 +161,16 @@ class Problem:
             )
 
     def _sizes(self) -> list[int]:
+        counts = {size: split_batch(self.profile, size)[0] for size in self._offered_sizes()}
+        if counts and min(counts.values()) > MAX_MICROBATCHES:
+            raise ConfigError(
+                f"A step of {self.profile.rows_per_step:,} rows takes {min(counts.values()):,} micro-batches of "
+                f"{max(counts)}, and the limit is {MAX_MICROBATCHES:,}. Lower `batch_size` or `calls_per_step`, or "
+                "raise `microbatch_size`."
+            )
+        return [size for size, count in counts.items() if count <= MAX_MICROBATCHES]
+
+    def _offered_sizes(self) -> list[int]:
         asked, batch = self.options.microbatch_size, self.profile.batch_size
         if asked:
             if self.admitted and asked not in self.admitted and min(asked, batch) not in self.admitted:

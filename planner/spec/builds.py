@@ -12,6 +12,7 @@ _OWN_KERNELS = {(5, 3), (6, 2), (7, 2), (8, 7), (10, 1)}
 """Jetsons. Before CUDA 13, what is built for the cards of their generation does not serve them."""
 _CUDA_13_ON_ARM = "sm_110"
 """Only those builds have this architecture."""
+_DRIVER_FOR = {"cu126": 525, "cu130": 580}
 
 
 def why_no_kernels(
@@ -34,6 +35,21 @@ def why_no_kernels(
         f"torch {torch_version} has no kernels for {card} (compute capability {capability[0]}.{capability[1]}): "
         f"it was built for {', '.join(architectures)}. {_remedy(capability, integrated)}"
     )
+
+
+def build_for(capabilities: Sequence[Capability], driver: int) -> str:
+    """The build of torch that serves all these cards, under this major version of NVIDIA's driver.
+
+    Raises `ValueError` with a remedy if there is none.
+    """
+    if not capabilities:
+        return "cpu"
+    old, new = min(capabilities) < (7, 5), max(capabilities) >= (10, 0)
+    if min(capabilities) < (5, 0) or (old and new):
+        raise ValueError("No current build of torch has kernels for that. Start a worker by hand for what it can use.")
+    if driver < (least := _DRIVER_FOR["cu130" if new else "cu126"]):
+        raise ValueError(f"Its driver, {driver}, is too old for torch. Install NVIDIA's driver {least} or later.")
+    return "cu126" if old or driver < _DRIVER_FOR["cu130"] else "cu130"
 
 
 def _serves(code: re.Match[str], capability: Capability, exact: bool) -> bool:

@@ -9,7 +9,7 @@ import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
     AfterValidator,
@@ -110,7 +110,11 @@ class DeviceSpec(Record):
 
     name: Name
     address: str | None = None
-    """`HOST:PORT` of a running worker. Without it, the worker is started on this machine."""
+    """`HOST:PORT` of a running worker. Without it or `inbound`, the worker is started on this machine."""
+    inbound: bool | None = None
+    """The worker has no address. It calls the cluster's `listen`, under this device's name."""
+    ssh: str | None = None
+    """The `[USER@]HOST` on which `planner up` runs the worker."""
     device: str | None = None
     """`cpu` or `cuda:N`. By default the CPU for a local worker, and a remote worker's own choice."""
     kind: Name | None = None
@@ -128,6 +132,11 @@ class DeviceSpec(Record):
     def endpoint(self) -> tuple[str, int] | None:
         """Host (an IPv6 address without its brackets) and port."""
         return None if self.address is None else split_address(self.address)
+
+    @property
+    def local(self) -> bool:
+        """Whether the driver starts its worker."""
+        return self.address is None and not self.inbound
 
     @field_validator("address")
     @classmethod
@@ -194,9 +203,13 @@ class Cluster(Document):
     devices: Annotated[tuple[DeviceSpec, ...], Field(min_length=1, max_length=MAX_DEVICES)]
     key: str | None = None
     """The file from `planner keygen`, relative to this one. Once loaded, the path is absolute."""
+    listen: str | None = None
+    """`HOST:PORT` on which the driver takes the calls of `inbound` workers. 0.0.0.0 means every interface."""
     default_link: LinkSpeed | None = None
     """Serves where a link is neither listed nor measured."""
     links: tuple[LinkSpec, ...] = ()
+
+    max_file_bytes: ClassVar[int] = 4 * 2**20
 
     def device(self, name: str) -> DeviceSpec:
         """Find a device by its name, or raise `ConfigError` with the nearest."""
@@ -233,6 +246,13 @@ class Cluster(Document):
         links = tuple(link for link in self.links if gone.isdisjoint(link.between))
         return self.model_copy(update={"devices": devices, "links": links})
 
+    @field_validator("listen")
+    @classmethod
+    def _listen(cls, listen: str | None) -> str | None:
+        if listen is not None:
+            split_address(listen := listen.strip())
+        return listen
+
     @field_validator("key")
     @classmethod
     def _absolute(cls, key: str | None, info: ValidationInfo) -> str | None:
@@ -245,6 +265,11 @@ class Cluster(Document):
 
     def model_post_init(self, _context: Any) -> None:
         copies = _copies(self.devices)
+        for index, device in enumerate(self.devices):
+            if device.inbound and (device.address or not self.listen):
+                lacking = 'it has nowhere to call. Add "listen": "0.0.0.0:7000" at the top of the file'
+                both = "a worker either listens or calls out. Remove `inbound`, or the address"
+                raise MistakeError(both if device.address else lacking, "devices", index, "inbound")
         devices = tuple(
             device if device.count == 1 else device.model_copy(update={"name": name, "count": 1})
             for device in self.devices

@@ -29,7 +29,7 @@ def figures_by_kind(cluster: Cluster, own: Path | None = None) -> dict[str, Figu
 
 def is_this_cpu(device: DeviceSpec) -> bool:
     """Whether a device is this machine's CPU, which is timed rather than looked up."""
-    return device.kind in (None, "cpu") and device.address is None and device.device in (None, "cpu")
+    return device.kind in (None, "cpu") and device.local and device.device in (None, "cpu")
 
 
 def _figures(device: DeviceSpec, given: Mapping[str, Figures]) -> Figures:

@@ -7,15 +7,13 @@ import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from planner.errors import ConfigError
 from planner.spec.jsonc import JsonFile
 from planner.spec.mistakes import explain
-
-MAX_FILE_BYTES = 128 * 2**20
 
 D = TypeVar("D", bound="Document")
 
@@ -29,6 +27,8 @@ class Record(BaseModel):
 class Document(Record):
     """A record that is also a file. While a file is read, its path is the context of the validators."""
 
+    max_file_bytes: ClassVar[int] = 128 * 2**20
+
     @classmethod
     def load(cls: type[D], source: str | os.PathLike[str] | Mapping[str, Any] | D) -> D:
         """Read a path or a dict; an instance is returned as it is. Any fault raises `ConfigError`."""
@@ -38,7 +38,7 @@ class Document(Record):
         if isinstance(source, Mapping):
             file, data, label = None, source, f"The {noun}"
         elif isinstance(source, str | os.PathLike):
-            file = JsonFile.read(Path(os.path.expanduser(source)), MAX_FILE_BYTES)
+            file = JsonFile.read(Path(os.path.expanduser(source)), cls.max_file_bytes)
             data, label = file.parse(), str(file.path)
         else:
             raise ConfigError(f"A {type(source).__name__} is not a {noun}. Pass a path, a dict or a {cls.__name__}.")
@@ -106,3 +106,12 @@ def write_text(path: str | os.PathLike[str], text: str) -> None:
     """Write UTF-8 text to a file, whole or not at all."""
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
+
+
+def check_folders(*folders: Path | None) -> None:
+    """Find out now, not after the training, whether these can be written."""
+    for folder in filter(None, folders):
+        if folder.is_file():
+            raise ConfigError(f"{folder} is a file. Name a folder, which need not exist yet.")
+        write_text(folder / ".probe", "")
+        (folder / ".probe").unlink()

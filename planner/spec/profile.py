@@ -11,6 +11,8 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from planner.spec.files import Document, Record
 
 MAX_LAYERS = 10_000
+MAX_MICROBATCHES = 2**16
+"""In a step."""
 _OFFLOADING = ", offloading on "
 
 
@@ -131,6 +133,8 @@ class MeasuredLink(Record):
     cpu_s_per_byte: NonNegativeFloat = 0
     """Processor time that each end spends on a message, for each byte."""
     cpu_s_per_message: NonNegativeFloat = 0
+    relayed: bool | None = None
+    """Whether the way led through the driver."""
 
 
 class Form(Record):

@@ -34,7 +34,9 @@ from planner.worker.compute_lock import ComputeSlot
 from planner.worker.context import JobContext
 from planner.worker.devices import open_device
 from planner.worker.introductions import Introductions
+from planner.worker.leftovers import Leftovers
 from planner.worker.peers import Peers
+from planner.worker.relay import Relay
 
 logger = logging.getLogger(__name__)
 
@@ -53,13 +55,20 @@ class Connection:
     """A worker's side of its link to one driver. It answers what concerns the network, and the job the rest."""
 
     def __init__(
-        self, settings: WorkerSettings, hello: Hello, link: Link, slot: ComputeSlot, on_damage: Callable[[], None]
+        self,
+        settings: WorkerSettings,
+        hello: Hello,
+        link: Link,
+        slot: ComputeSlot,
+        on_damage: Callable[[], None],
+        leftovers: Leftovers,
     ) -> None:
         """`on_damage` is called when the device has failed, before any other job can meet that."""
         self.hello = hello
         self.link = link
         self.slot, self._on_damage = slot, on_damage
         self.peers = Peers(hello.name, lambda peer, reason: link.send(messages.PeerLost(peer, reason)), slot.waiting)
+        self.leftovers, leftovers.wanted = leftovers, False
         self.ended_at: float | None = None
         self.releasing = False
         """Whether the job has stopped, and only its memory is yet to be given back."""
@@ -135,6 +144,7 @@ class Connection:
             self.slot.on_switch,
             lambda number, value: self.link.send(messages.Reply(number, value)),
             lambda text: self.link.send(messages.Notice(text)),
+            self.leftovers,
         )
 
     def _info(self) -> WorkerInfo:
@@ -159,6 +169,7 @@ class Connection:
             pid=os.getpid(),
             wall_clock_s=time.time(),
             local=self._settings.local,
+            leftover_bytes=self.leftovers.nbytes,
             after_assert=self._settings.after_assert,
         )
 
@@ -175,7 +186,10 @@ class Connection:
                     self.peers.abort(epoch)
                     self._requests.append(message)
                     self._changed.notify()
-            case messages.Close():
+            case messages.Relayed(peer, mail):
+                self.peers.deliver(peer, mail)
+            case messages.Close(returns):
+                self.leftovers.wanted = returns
                 self.end("the driver closed it")
             case messages.Fatal(reason):
                 self.end(reason)
@@ -230,8 +244,8 @@ class Connection:
             case messages.DialPeers(endpoints):
                 attempts = {name: in_thread("dial", self._dial, name, at) for name, at in endpoints.items()}
                 return {name: attempt.result() for name, attempt in attempts.items()}
-            case messages.UsePeers(names):
-                return self.peers.start(names)
+            case messages.UsePeers(names, relayed):
+                return self.peers.start(names, {name: Relay(name, self.link) for name in relayed})
             case messages.DropPeers(names):
                 return self.peers.drop(names)
             case messages.HostMeetings(endpoints):
@@ -288,6 +302,7 @@ class Connection:
         waiting = self.peers.waiting_for
         return {
             "progress": self._progress,
+            "sent": self.peers.bytes_sent,
             "running": self._running and type(self._running).__name__,
             "waiting": waiting and [waiting[0], repr(waiting[1])],
         }

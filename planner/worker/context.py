@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from planner.worker.devices import Device
+from planner.worker.leftovers import Leftovers
 from planner.worker.peers import Peers
 
 
@@ -34,6 +35,7 @@ class JobContext:
     """Sends the driver a value that it expects under a number."""
     tell: Callable[[str], None] = lambda text: None
     """Has the driver warn the user, with the worker's name before the text."""
+    leftovers: Leftovers = field(default_factory=Leftovers)
 
     def may_import(self, module_name: str) -> bool:
         """Whether the worker lets jobs import this module."""

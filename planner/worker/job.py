@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
@@ -9,10 +10,12 @@ from typing import Any
 import torch
 
 from planner.errors import ConfigError
+from planner.program.mapped import is_mapped
 from planner.program.nested import outline
 from planner.program.optimizers import Changes
 from planner.program.settings import apply_settings, current_settings
 from planner.protocol import job_messages as messages
+from planner.protocol import machine
 from planner.protocol.errors import UnfinishedStep
 from planner.protocol.link_messages import CutTag, Message
 from planner.spec.folders import cache_folder
@@ -36,12 +39,16 @@ _BESIDE_QUEUED_WORK = (
     messages.EditGradients,
 )
 """Any other command waits for the forwards and backwards before it."""
+_ROOM_TO_SPARE = 4
+"""How many times a trial's size must be free, for leftovers to stay."""
 
 
 class Job:
     """The stages, weights and running calls that one driver has on this worker."""
 
     def __init__(self, context: JobContext) -> None:
+        # The first step imports torch's compiler, whose memory must not be offered to the plan.
+        torch.optim.SGD([torch.zeros(1)], lr=1).step()
         self._compiler = Compiler(context.device.torch, context.tick, context.tell)
         self._context, self._timer = context, LayerTimer(context, self._compiler)
         self._store = Store(Offloader(context.device, context.cache_dir or cache_folder("offload")))
@@ -55,8 +62,7 @@ class Job:
 
     @cached_property
     def _meter(self) -> Meter:
-        """Made with the first stage, so that neither profiling nor imports count as the plan's memory."""
-        torch.optim.SGD([torch.zeros(1)], lr=1).step()  # The first step imports torch's compiler.
+        """Made with the first stage, so that profiling does not count as the plan's memory."""
         meter, store = Meter(self._context.device), self._store
         held = store.weights, store.grads, store.states
         self._context.on_switch.append(partial(meter.switch, lambda: sum(storages(held).values())))
@@ -124,6 +130,8 @@ class Job:
                 self._step(command)
             case messages.TakeReport():
                 return self._report()
+            case messages.ExpectMemory(nbytes):
+                device.expect(nbytes)
             case messages.LoadStage(program, stage, constants, autocast, index):
                 loaded = LoadedStage(stage, constants, autocast, device.torch, may_import)
                 if command.compiled:
@@ -135,6 +143,11 @@ class Job:
                 store.wake(anchored)
             case messages.UnloadStage(program):
                 self._stages.pop(program, None)
+            case messages.KeepLeftovers(keys):
+                return self._context.leftovers.keep_only(keys)
+            case messages.ReuseLeftovers(wanted):
+                store.write(found := {key: self._context.leftovers.take(key, own) for key, own in wanted.items()})
+                return {key: list(parts) for key, parts in found.items()}
             case messages.LoadCachedWeights(digests):
                 return [key for key, digest in digests.items() if not self._load_cached(key, digest)]
             case messages.WriteWeights(entries, digests):
@@ -150,10 +163,13 @@ class Job:
             case messages.MeasureBacking():
                 return store.offloader.measure()
             case messages.AddLayer():
+                self._context.leftovers.make_room(_ROOM_TO_SPARE * command.estimated_bytes)
                 return self._timer.add(command)
             case messages.TimeLayers(seconds):
                 return self._timer.time(seconds)
             case messages.ProveLayer(layer):
+                nbytes = sum(math.prod(shape) * dtype.itemsize for dtype, shape in layer.made_up.values())
+                self._context.leftovers.make_room(_ROOM_TO_SPARE * nbytes)
                 return trial.sketch(layer, device.torch, may_import)
             case _:
                 raise ConfigError(f"A job cannot carry out a {type(command).__name__}. Use one release everywhere.")
@@ -187,5 +203,9 @@ class Job:
     def close(self) -> None:
         """Stop what still runs, and put torch's settings back."""
         self.abort()
-        self._store.offloader.reader.close()
+        store, resting = self._store, self._store.offloader.resting_state
+        store.offloader.reader.close()
+        awake = [key for key, weight in store.weights.items() if not (is_mapped(weight) or key in resting)]
+        self._context.leftovers.leave(store.read(awake, ["weight", "state"]), self._context.device)
         apply_settings(self._settings)
+        machine.keep_freed_memory()

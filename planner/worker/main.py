@@ -8,12 +8,11 @@ import gc
 import logging
 import os
 import signal
-import socket
 import sys
 import time
 from typing import IO, NoReturn
 
-from planner.errors import ConfigError, PlannerError
+from planner.errors import PlannerError
 from planner.protocol.process import Heartbeat, Listening, StartFailed, WorkerSettings
 from planner.protocol.timeouts import start_thread
 from planner.spec.files import Record
@@ -38,19 +37,16 @@ def main() -> NoReturn:
 
 
 def _serve(settings: WorkerSettings, parent: IO[str]) -> NoReturn:
-    from planner.protocol.transport import Listener, join_address
+    from planner.protocol.transport import Listener
 
     if not settings.local:
         logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
         logging.getLogger("planner").setLevel(logging.INFO)
-    try:
-        listener = Listener(settings.host, settings.port, settings.credentials)
-    except RuntimeError:
-        problem = _why_not_listening(settings.host, settings.port)
-        raise ConfigError(f"Cannot listen on {join_address(settings.host, settings.port)}: {problem}") from None
+    listener = None if settings.calls_as else Listener(settings.host, settings.port, settings.credentials)
 
     # torch is imported only now, so that callers find the port open during those seconds, and wait.
     from planner.protocol import machine
+    from planner.protocol.calling_out import keep_calling
     from planner.worker.devices import open_device
     from planner.worker.server import Server
 
@@ -67,20 +63,13 @@ def _serve(settings: WorkerSettings, parent: IO[str]) -> NoReturn:
     # What is loaded by now stays for good, and collections between jobs need not walk it.
     gc.freeze()
     server = Server(settings, lambda seconds: None if settings.local else _tell(parent, Heartbeat(patience_s=seconds)))
-    listener.start(server.accept)
-    _tell(parent, Listening(port=listener.port, device=str(device.torch)))
+    if listener:
+        listener.start(server.accept)
+    else:
+        driver = settings.host, settings.port
+        start_thread("call-out", keep_calling, driver, settings.calls_as, settings.credentials, server.admit)
+    _tell(parent, Listening(port=listener.port if listener else settings.port, device=str(device.torch)))
     server.serve()
-
-
-def _why_not_listening(host: str, port: int) -> str:
-    try:
-        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        socket.create_server(address, family=family).close()
-    except (socket.gaierror, UnicodeError):
-        return f"the name does not resolve. Use an address of this machine, or 0.0.0.0:{port} for all of them."
-    except OSError as error:
-        return f"{os.strerror(error.errno or 0).lower()}. Choose a free port above 1023 and an address of this machine."
-    return "the port was in use a moment ago. Try again."
 
 
 def _tell(parent: IO[str], message: Record) -> None:

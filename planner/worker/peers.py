@@ -21,6 +21,7 @@ from planner.protocol.link import Link
 from planner.protocol.link_messages import DirectMail, Fatal, Mail, ProbeTag, Turn
 from planner.worker.devices import Device
 from planner.worker.direct import Direct
+from planner.worker.relay import Relay
 from planner.worker.task_thread import TaskThread
 
 MAX_TRANSFERS = 100_000
@@ -54,6 +55,7 @@ class Peers:
         self._on_down = on_down
         self._changed = threading.Condition()
         self._links: dict[str, Link] = {}
+        self._relays: dict[str, Relay] = {}
         self._direct: dict[str, Direct] = {}
         self._mailboxes: dict[tuple[str, Tag], deque[Any]] = {}
         self._transfers: deque[Transfer] = deque(maxlen=MAX_TRANSFERS)
@@ -85,7 +87,7 @@ class Peers:
         def post() -> None:
             ready = finished() if link else map_tensors(torch.clone, finished())
             mail = Mail(epoch, tag, time.perf_counter(), pack(ready) if pack else ready)
-            (direct or link).send(mail) if link else self._deliver(to, mail)
+            (direct or link).send(mail) if link else self.deliver(to, mail)
 
         self._outbox.put(partial(self._try, post)) if self._device.runs_behind else post()
 
@@ -198,6 +200,14 @@ class Peers:
             direct_bytes = sum(direct.bytes_moved for direct in self._direct.values())
             return direct_bytes + sum(link.bytes_sent + link.bytes_received for link in self._links.values())
 
+    @property
+    def bytes_sent(self) -> dict[str, int]:
+        """To each peer. A direct way counts both directions together, so each of its ends gives half."""
+        with self._changed:
+            halves = {name: direct.bytes_moved // 2 for name, direct in self._direct.items()}
+            ways: dict[str, Link | Relay] = {**self._links, **self._relays}
+            return {name: way.bytes_sent + halves.get(name, 0) for name, way in ways.items()}
+
     def add(self, name: str, link: Link) -> None:
         """Take a link. It replaces one whose caller gave up before the welcome reached it."""
         with self._changed:
@@ -206,16 +216,16 @@ class Peers:
         if stale is not None:
             stale.close()
 
-    def start(self, names: list[str]) -> None:
+    def start(self, names: list[str], relays: dict[str, Relay]) -> None:
         """Begin to rely on the links to `names`, which both of their ends know to work, and drop the others."""
         with self._changed:
             unused = [self._links.pop(name) for name in list(self._links) if name not in names]
-            links = dict(self._links)
+            links, self._relays = dict(self._links), relays
         for link in unused:
             link.close()
         for name, link in links.items():
             link.patience_s = link.timeouts.silence_s
-            link.listen(partial(self._deliver, name), partial(self._lose, name))
+            link.listen(partial(self.deliver, name), partial(self._lose, name))
 
     def drop(self, names: list[str]) -> None:
         """Stop relying on the links to `names`, whose other ends will close them."""
@@ -226,7 +236,7 @@ class Peers:
         """Use these for large tensors. Nothing may be on its way to or from those peers."""
         with self._changed:
             for name, direct in ways.items() if self._fault is None else ():
-                direct.start(self._links[name], partial(self._deliver, name), partial(self._lose, name))
+                direct.start(self._links[name], partial(self.deliver, name), partial(self._lose, name))
                 self._direct[name] = direct
 
     def abort(self, epoch: int) -> None:
@@ -254,15 +264,13 @@ class Peers:
         for way in ways:
             way.close()
 
-    def _link(self, name: str) -> Link:
-        if name not in self._links:
-            raise WorkerError(
-                f"{self._name} has no link to {name}. Run `planner doctor` to see why, or plan without that link.",
-                device=self._name,
-            )
-        return self._links[name]
+    def _link(self, name: str) -> Link | Relay:
+        if (way := self._links.get(name) or self._relays.get(name)) is None:
+            raise WorkerError(f"{self._name} has no link to {name}, which is no worker of this job.", device=self._name)
+        return way
 
-    def _deliver(self, sender: str, message: Any) -> None:
+    def deliver(self, sender: str, message: Any) -> None:
+        """Take what has come from a peer."""
         match message:
             case Mail(epoch, tag, sent_at, value):
                 with self._changed:

@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from planner.errors import ConfigError
 from planner.protocol.errors import LinkDown, WireError
@@ -24,6 +24,7 @@ from planner.protocol.transport import Frames, HangUp
 from planner.worker.compute_lock import ComputeLock, ComputeSlot
 from planner.worker.connection import Connection
 from planner.worker.context import is_allowed
+from planner.worker.leftovers import Leftovers
 
 logger = logging.getLogger(__name__)
 
@@ -31,8 +32,20 @@ GREETING_S = 20.0
 LEAVING_S = 5.0
 """A job that is over has this long to let go of its thread. A thread cannot be killed; the process can."""
 IDLE_PATIENCE_S = 60.0
+_LEFTOVERS_S = 180.0
+"""A driver that means to be back may first wait for a lost worker's new process."""
 _WATCH_S = 0.25
 _MANY_MODULES = 100
+
+
+def _refuse(link: Link, error: Exception) -> None:
+    logger.warning("A caller was refused: %s", error)
+    link.finish(Refused(str(error)))
+
+
+class _Left(NamedTuple):
+    weights: Leftovers
+    at_s: float
 
 
 class Server:
@@ -46,6 +59,8 @@ class Server:
         self._changed = threading.Condition()
         self._connections: dict[str, Connection] = {}
         """By job. One that has ended stays until its memory is free."""
+        self._left: dict[str, _Left] = {}
+        """By series."""
         self._compute = ComputeLock()
         self._main_is_free = True
         self._modules = len(sys.modules)
@@ -82,6 +97,8 @@ class Server:
             gc.freeze()  # What the jobs have imported stays for good, and later collections need not walk it.
         with self._changed:
             del self._connections[connection.hello.job]
+            if connection.leftovers.wanted:
+                self._left[connection.hello.series] = _Left(connection.leftovers, time.monotonic())
             self._main_is_free |= threading.current_thread() is threading.main_thread()
             self._changed.notify_all()
 
@@ -98,18 +115,28 @@ class Server:
 
     def _greet(self, link: Link) -> None:
         try:
-            hello = self._check(link.receive())
+            self.admit(link, link.receive())
+        except LinkDown:
+            pass
+        except WireError as error:
+            _refuse(link, error)
+
+    def admit(self, link: Link, greeting: Any) -> None:
+        """Answer what a caller, or a driver that was called, has said first."""
+        try:
+            hello = self._check(greeting)
             link.patience_s = link.deadline = math.inf
             link.set_timeouts(Timeouts(hello.timeout_s))
             if hello.role == "peer":
                 self._admit_peer(hello, link)
+            elif hello.role == "watcher":
+                jobs = [each for each in self._running() if each.ended_at is None]
+                statuses = tuple(status for each in jobs if isinstance(status := each.link.remote_status, str))
+                link.finish(Welcome(serving=jobs[0].hello.caller if jobs else None, statuses=statuses))
             else:
                 self._admit_driver(hello, link)
-        except LinkDown:
-            pass
         except (WireError, ConfigError) as error:
-            logger.warning("A caller was refused: %s", error)
-            link.finish(Refused(str(error)))
+            _refuse(link, error)
 
     def _check(self, hello: Any) -> Hello:
         if not isinstance(hello, Hello):
@@ -147,13 +174,22 @@ class Server:
 
     def _start(self, hello: Hello, link: Link) -> None:
         slot, on_damage = ComputeSlot(self._compute), partial(self._end_others, hello.job)
-        self._connections[hello.job] = connection = Connection(self._settings, hello, link, slot, on_damage)
+        leftovers = self._left.pop(hello.series).weights if hello.series in self._left else Leftovers()
+        self._free_leftovers(older_than_s=0)
+        self._connections[hello.job] = connection = Connection(self._settings, hello, link, slot, on_damage, leftovers)
         self._settings = self._settings.model_copy(update={"after_assert": False})
         if self._main_is_free:
             self._main_is_free = False
             self._admitted.put(connection)
         else:
             start_thread("job", self._run, connection)
+
+    def _free_leftovers(self, *, older_than_s: float) -> None:
+        with self._changed:
+            for series in [
+                series for series, left in self._left.items() if time.monotonic() >= left.at_s + older_than_s
+            ]:
+                self._left.pop(series).weights.keep_only(())
 
     def _abandoned(self, connection: Connection) -> bool:
         return not self._settings.local and connection.link.silence.seconds > connection.hello.timeout_s
@@ -174,6 +210,7 @@ class Server:
         while True:
             time.sleep(_WATCH_S)
             self._send_heartbeat()
+            self._free_leftovers(older_than_s=_LEFTOVERS_S)
             connections = self._running()
             leaving = [each.ended_at for each in connections if not (each.slot.queued or each.releasing)]
             overdue = stall.update(min(filter(None, leaving), default=object()), _WATCH_S) > LEAVING_S

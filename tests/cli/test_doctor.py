@@ -6,7 +6,7 @@ import pytest
 import torch
 import typer
 
-from planner.cli.doctor import chains_through, doctor
+from planner.cli.doctor import doctor
 from planner.spec.builds import why_no_kernels
 
 
@@ -51,9 +51,3 @@ def test_each_card_of_this_machine_without_kernels_is_named_once(tmp_path, monke
     findings = json.loads(capsys.readouterr().out)["findings"]
     assert [(f["subject"], f["status"]) for f in findings] == [("old", "problem"), ("cuda:1 here", "warning")]
     assert all("cu126" in finding["text"] for finding in findings)
-
-
-def test_training_takes_only_links_that_exist():
-    links = [{"hub", "a"}, {"hub", "b"}]
-    chains = chains_through(["hub", "a", "b", "alone"], lambda *pair: set(pair) in links)
-    assert chains == [["alone"], ["a", "hub", "b"]]

@@ -28,7 +28,7 @@ def test_workers_describe_themselves(session):
     assert (first.threads, first.local, first.torch_version) == (1, False, torch.__version__)
     assert (first.machine_id, first.memory_pool) == (second.machine_id, second.memory_pool)
     assert first.free_memory_bytes > 0 and first.description
-    assert all(session.connected(*pair) for pair in itertools.permutations(session.workers, 2))
+    assert not any(session.relayed(*pair) for pair in itertools.permutations(session.workers, 2))
 
 
 def test_the_context_follows_the_cluster_and_the_flags(open_session, cluster):

@@ -16,16 +16,6 @@ def test_every_direction_is_measured(cluster):
     assert [call[1:] for call in calls] == [(done, 6) for done in range(7)]
 
 
-def test_a_pair_that_cannot_connect_has_no_bandwidth(cluster):
-    with Session.open(cluster(2)) as session:
-        session.dialled.clear()
-        links = measure_links(session)
-    assert {(link.source, link.target) for link in links if not link.bandwidth_bytes_per_s} == {
-        ("w0", "w1"),
-        ("w1", "w0"),
-    }
-
-
 @pytest.mark.parametrize(
     ("bits_per_s", "latency_s", "burst_bytes", "most_s"),
     [

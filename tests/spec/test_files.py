@@ -5,7 +5,7 @@ import random
 import pytest
 
 from planner import Cluster, ConfigError, Profile
-from planner.spec.files import MAX_FILE_BYTES, replacing, write_text
+from planner.spec.files import replacing, write_text
 
 CLEAN = """{
   "devices": [
@@ -66,7 +66,7 @@ def test_what_is_no_document(tmp_path, content, message):
 
 def test_a_missing_file_a_folder_and_a_huge_file(tmp_path):
     with (tmp_path / "huge").open("wb") as file:
-        file.truncate(MAX_FILE_BYTES + 1)
+        file.truncate(Cluster.max_file_bytes + 1)
     for name, message in (("absent", "does not exist"), (".", "Cannot read"), ("huge", "over the limit")):
         with pytest.raises(ConfigError, match=message):
             Cluster.load(tmp_path / name)

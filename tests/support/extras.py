@@ -79,3 +79,16 @@ def at_most(x: torch.Tensor, rows: int) -> torch.Tensor:
 
 at_most.register_fake(lambda x, rows: torch.empty_like(x))
 at_most.register_autograd(lambda ctx, gradient: (gradient, None))
+
+
+@torch.library.custom_op("planner_tests::busy", mutates_args=())
+def busy(x: torch.Tensor, folder: str) -> torch.Tensor:
+    """Computes for a while, and for much longer in a process whose id is a file in the folder."""
+    until_s = time.thread_time() + (0.03 if os.path.exists(f"{folder}/{os.getpid()}") else 0.003)
+    while time.thread_time() < until_s:
+        pass
+    return x.clone()
+
+
+busy.register_fake(lambda x, folder: torch.empty_like(x))
+busy.register_autograd(lambda ctx, gradient: (gradient, None))

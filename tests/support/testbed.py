@@ -102,6 +102,9 @@ class Testbed:
     def __exit__(self, *_):
         self._cleanup.close()
 
+    def at_the_end(self, callback):
+        self._cleanup.callback(callback)
+
     def ip(self, name):
         return f"10.77.0.{list(self.hosts).index(name) + 1}"
 

@@ -49,8 +49,11 @@ def is_running(pid):
 class Worker:
     """`planner worker` in a process group of its own. It keeps its port across restarts."""
 
-    def __init__(self, key, *, host="127.0.0.1", port=0, options=(), prefix=(), python=sys.executable, env=None):
-        self.key, self.host, self.port = Path(key), host, port
+    def __init__(
+        self, key, *, host="127.0.0.1", port=0, options=(), prefix=(), python=sys.executable, env=None, calls_as=None
+    ):
+        """With `calls_as`, the host and the port are its driver's."""
+        self.key, self.host, self.port, self.calls_as = Path(key), host, port, calls_as
         self.options = ("--threads", "1", "--allow-import", "tests", "--allow-import", "transformers", *options)
         self.prefix, self.python, self.env = tuple(prefix), str(python), env or {}
         self.process = None
@@ -82,7 +85,8 @@ class Worker:
 
     def start(self, *, wait=True):
         assert not self.alive
-        command = [self.python, "-c", _COMMAND, "--listen", self.address, "--key", str(self.key), *self.options]
+        way = ["--connect", self.address, "--name", self.calls_as] if self.calls_as else ["--listen", self.address]
+        command = [self.python, "-c", _COMMAND, *way, "--key", str(self.key), *self.options]
         path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         self.entry = None
         self.process = subprocess.Popen(
@@ -103,7 +107,7 @@ class Worker:
                 self.kill()
                 raise RuntimeError(f"The worker did not start:\n{self.log}")
             self.entry = json.loads(line)
-            self.port = int(self.entry["address"].rpartition(":")[2])
+            self.port = int(self.entry.get("address", self.address).rpartition(":")[2])
         return self
 
     def kill(self):

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import copy
 import secrets
-import time
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -24,12 +23,12 @@ from planner.capture.call import weights_of
 from planner.driver.checkpoint import MODEL_FILE, Checkpoint
 from planner.driver.interrupts import InterruptHold
 from planner.errors import ConfigError, WorkerError
+from planner.frontend.frozen import is_frozen_as
 from planner.frontend.optimizers.stepping import parameters_of
 from planner.frontend.pipeline import Pipeline
 from planner.frontend.randomness import random_state, set_random_state
 from planner.program.files import tensor_bytes
 
-_INTERVAL_S = 600
 _SCHEDULED = ("lr", "momentum", "betas", "weight_decay")
 
 
@@ -54,7 +53,7 @@ class Resuming:
         self._calls = self._steps = self._origin = 0
         self._unsaved: dict[str, Any] | None = None
         self._written: object = None
-        self._saved_at_s = time.monotonic()
+        self._kept: Checkpoint | None = None
         self._holds: list[InterruptHold] = []
 
     @property
@@ -88,7 +87,8 @@ class Resuming:
         checkpoint = Checkpoint(self._folder)
         with torch.no_grad():
             for key, tensor in weights.items():
-                tensor.copy_(checkpoint.entry(key)["weight"])
+                if not is_frozen_as(tensor, value := checkpoint.entry(key)["weight"]):
+                    tensor.copy_(value)
 
     def call(self, run: Callable[[], Any]) -> Any:
         """Run a training call; while behind, one whose backward ends at its outputs."""
@@ -127,17 +127,25 @@ class Resuming:
             for group, saved in zip(groups, self._goal["settings"], strict=True):
                 group.update(saved)
             set_random_state(self._goal["random"])
-            self._steps, self._goal, self._saved_at_s = self._goal["step"], None, time.monotonic()
+            self._steps, self._goal = self._goal["step"], None
         while self._holds:
             self._holds.pop().release()
-        if time.monotonic() - self._saved_at_s > _INTERVAL_S:
-            self._save(pipe)
+        if self._unsaved is not None:
+            self._keep_up(pipe)
+
+    def _keep_up(self, pipe: Pipeline) -> None:
+        """Follow the job's snapshots with one at a step's end, which is the only place that a script can resume at."""
+        driver = pipe._job.driver
+        if driver.snapshot_due() or self._kept not in (None, driver.journal.snapshot):
+            pipe._saver.snapshot({"step": self._steps, "launch": self._unsaved})
+            driver.journal.copy_to(self._folder)
+        self._kept = driver.journal.snapshot
 
     def _save(self, pipe: Pipeline) -> None:
         if self._unsaved is not None:
             self._say(f"Writing step {self._steps} to {self._folder}...")
             pipe.save(self._folder, {"step": self._steps, "launch": self._unsaved})
-            self._unsaved, self._saved_at_s = None, time.monotonic()
+            self._unsaved = None
 
     def finish(self, pipe: Pipeline) -> None:
         """Write the last whole step, however the script has ended."""

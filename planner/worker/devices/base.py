@@ -61,7 +61,7 @@ class Device:
     def free_bytes(self) -> int:
         """What this process could still fill with tensors."""
         free_bytes = machine.free_memory_bytes()
-        return free_bytes - min(_RESERVE_BYTES, free_bytes // 8)
+        return free_bytes - min(_RESERVE_BYTES, free_bytes // 4)
 
     def used_bytes(self) -> int:
         """What this process has allocated."""
@@ -80,6 +80,13 @@ class Device:
         self.empty_cache()
         if platform.libc_ver()[0] == "glibc":
             ctypes.CDLL(None).malloc_trim(0)
+
+    def expect(self, nbytes: int) -> None:
+        """Prepare to hold so much. Where that is most of what is free, the allocator must keep no slack."""
+        if self.memory_pool() == machine.memory_pool():
+            machine.keep_freed_memory(ample := nbytes < self.free_bytes() / 2)
+            if not ample:
+                self.release_memory()
 
     def put(self, value: Any) -> Any:
         """Copy the tensors in a value to this device, and wait. It is for weights, which come once."""

@@ -10,8 +10,9 @@ from torch import nn
 import planner
 from planner import ConfigError
 from planner.frontend.scripts.emit import emit
+from planner.runtime import proving
 from planner.runtime.emitted import EmittedJob
-from tests.support import optimizers, tiny
+from tests.support import extras, optimizers, tiny
 from tests.support.parity import adamw, assert_same, hand_plan
 from tests.support.tiny import numbers, train, words
 
@@ -82,3 +83,27 @@ def test_an_unknown_optimizer_steps_in_the_folders_own_process(cls, cluster, cha
         job.save(tmp_path / "trained.safetensors")
     train(model, optimizer)
     assert_same(load_file(tmp_path / "trained.safetensors"), dict(model.state_dict()))
+
+
+def test_the_folder_outlives_a_worker(cluster, workers, chain_plan, tmp_path):
+    model = tiny.language()
+    emit(model, (), words(0), chain_plan, tmp_path, optimizer=(optimizer := adamw(model.parameters())))
+    with pytest.warns(planner.PlannerWarning, match="No work was lost"), EmittedJob(tmp_path, cluster()) as job:
+        for seed in range(3):
+            job.loss(words(seed)).backward()
+            job.step()
+            job._snapshot() if seed == 0 else workers[1].kill()
+        job.save(tmp_path / "trained")
+    train(model, optimizer)
+    assert_same(load_file(tmp_path / "trained"), dict(model.state_dict()))
+
+
+def test_an_unlike_worker_has_to_prove_its_stage(cluster, tmp_path, monkeypatch):
+    model, x = tiny.Custom(lambda self, x: extras.unreliable(self.chain(x)).sum()), numbers(4, 4)
+    plan = hand_plan(model, (x,), cluster(), tiny.CHAIN)
+    emit(model, (x,), {}, plan, tmp_path, optimizer=adamw(model.parameters()))
+    monkeypatch.setattr(proving, "is_foreign", lambda *_: True)
+    EmittedJob(tmp_path, cluster()).close()
+    monkeypatch.setenv("UNRELIABLE_FACTOR", "2")
+    with pytest.raises(planner.WorkerError, match=r"w2 .* cannot be trusted with stage 2"):
+        EmittedJob(tmp_path, cluster())

@@ -39,7 +39,7 @@ links = {f"{link.source}>{link.target}": link.model_dump() for link in measure_l
 tell([sorted(session.dialled), links, len({info.machine_id for info in session.workers.values()})])
 tell(lose(session))
 session = open_session()
-tell(session.connected("desk", "far"))
+tell(session.relayed("desk", "far"))
 tell([lose(session), sorted(reachable(sys.argv[1], 1.5))])
 tell(list(open_session().workers))
 """
@@ -66,7 +66,7 @@ def test_awkward_hosts_join_and_their_faults_are_named():
 
         bed.cut("desk", "far")
         assert go_on() == [None, ["desk", "far"]]
-        assert go_on() is False
+        assert go_on() is True
         bed.mend("desk", "far")
         bed.cut("far")
         assert go_on() == [["far", None], ["desk"]]

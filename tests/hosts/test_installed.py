@@ -34,13 +34,13 @@ def shell(line, folder, environment):
 
 
 @pytest.mark.timeout(600)
-def test_the_tutorial_runs_from_a_wheel(tmp_path):
+def test_the_steps_run_from_a_wheel(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "build", "--wheel", "-o", tmp_path, ROOT], check=True, capture_output=True, timeout=200
     )
     environment = install(tmp_path, next(tmp_path.glob("*.whl")))
     assert str(tmp_path) in shell("python -c 'import planner; print(planner.__file__)'", tmp_path, environment)
-    blocks = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/step-by-step.md").read_text(), re.DOTALL)
     worker, address, ran = None, None, set()
     try:
         for language, text in blocks:

@@ -1,0 +1,122 @@
+"""`planner up` and `planner down`"""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import as_completed
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+import typer
+
+from planner.cli.doctor import Finding, examine, show_findings
+from planner.cli.options import CLUSTER
+from planner.cli.output import ProgressBars, results, say
+from planner.errors import ConfigError, WorkerError
+
+if TYPE_CHECKING:
+    from planner.hosts.cluster_file import ClusterFile
+
+T = TypeVar("T")
+
+Hosts = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[USER@]HOST...", help="As for ssh. By default, all that the cluster's file has."),
+]
+ClusterOption = Annotated[Path, typer.Option(help="The cluster's file.")]
+
+_ASK_S, _CHECK_S = 300.0, 10.0
+
+
+def up(
+    hosts: Hosts = None,
+    cluster: ClusterOption = CLUSTER,
+    packages: Annotated[
+        list[str] | None,
+        typer.Option("--with", metavar="PKG", help="Install this too, and let jobs import it. Repeatable."),
+    ] = None,
+) -> None:
+    """Install planner on other machines over SSH, start their workers, check them, and write cluster.json."""
+    from planner.hosts import agent, software, ssh
+    from planner.hosts.cluster_file import ClusterFile
+
+    file, extras = ClusterFile(cluster), software.extras(packages or ())
+    hosts = _chosen(hosts, file, "up")
+    request = {"key": file.key().model_dump(), "extras": extras, "release": software.release()}
+
+    def set_up(host: str) -> dict[str, Any]:
+        machine = software.Machine.model_validate(ssh.ask(host, "probe", _ASK_S))
+        needs, own = software.for_machine(machine), machine.usable_torch()
+        torch = f"its own torch {own.version}" if own else needs["torch"]["requirement"]
+        say(f"{host}: setting up {', '.join(machine.devices)}, with {torch}...")
+        ports = {device: file.port_of(host, device) for device in machine.devices}
+        return ssh.ask(host, "up", 2 * agent.INSTALL_S, ports=ports, **needs, **request)
+
+    with results() as console:
+        done = dict(_on_each(hosts, set_up))
+        if not done:
+            raise typer.Exit(1)
+        for device in _own_gpus() if file.is_new else ():
+            file.add_local(device)
+        for host in (host for host in hosts if host in done):
+            names = file.note(host, ssh.host_name(host), **done[host])
+            console.print(f"{host}: {'started' if done[host]['started'] else 'already runs'} {', '.join(names)}")
+        machines = file.cluster()
+        try:
+            with ProgressBars() as progress:  # Before the file is written, upon which a running job would take them.
+                findings = examine(machines, _CHECK_S, False, progress, busy_is_fine=True)
+        finally:
+            if copy := file.save():
+                say(f"{cluster} was written anew, without its comments. What it had is in {copy}.")
+        failed = (host for host in hosts if host not in done)
+        findings += [Finding("device", host, "problem", "It could not be set up; see above.") for host in failed]
+        show_findings(console, findings)
+        if any(finding.status == "problem" for finding in findings):
+            raise typer.Exit(1)
+        flag = "" if cluster == CLUSTER else f" --cluster {shlex.quote(str(cluster))}"
+        console.print(f"Next: planner launch{flag} YOUR_SCRIPT.py", soft_wrap=True)
+
+
+def down(hosts: Hosts = None, cluster: ClusterOption = CLUSTER) -> None:
+    """Stop the workers that `planner up` started, and remove the key."""
+    from planner.hosts import ssh
+    from planner.hosts.cluster_file import ClusterFile
+    from planner.report.wording import counted
+
+    file = ClusterFile(cluster)
+    hosts = _chosen(hosts, file, "down")
+    with results() as console:
+        done = dict(_on_each(hosts, lambda host: ssh.ask(host, "down", _ASK_S)))
+        for host, answer in done.items():
+            console.print(f"{host}: stopped {counted(answer['stopped'], 'worker')}, and left no key")
+        if done.keys() >= {*hosts, *file.hosts} and file.remove_key():
+            console.print(f"Removed {file.key_path.name}. `planner up` makes a new key.")
+    if len(done) < len(hosts):
+        raise typer.Exit(1)
+
+
+def _chosen(hosts: list[str] | None, file: ClusterFile, command: str) -> list[str]:
+    from planner.hosts.ssh import check_destination
+
+    if not (hosts or file.hosts):
+        raise ConfigError(f"No host was named, and {file.path} lists none. Write `planner {command} desk.lan`.")
+    return list(dict.fromkeys(map(check_destination, hosts or file.hosts)))
+
+
+def _on_each(hosts: Sequence[str], work: Callable[[str], T]) -> Iterator[tuple[str, T]]:
+    """Work on all hosts at once. One that fails is named, and the others go on."""
+    from planner.protocol.timeouts import in_thread
+
+    attempts = {in_thread("host", work, host): host for host in hosts}
+    for attempt in as_completed(attempts):
+        try:
+            yield attempts[attempt], attempt.result()
+        except WorkerError as error:
+            say(f"Error: {attempts[attempt]}: {error}")
+
+
+def _own_gpus() -> list[str]:
+    import torch
+
+    return [f"cuda:{index}" for index in range(torch.cuda.device_count())]

@@ -1,0 +1,1 @@
+"""Sets workers up on other machines, over SSH."""

@@ -1,0 +1,259 @@
+"""What `planner up` and `planner down` do on a host. Its source is sent there, so it imports nothing of planner.
+
+All lies in one folder: an environment, and for each machine that shares the home folder, the key and the workers' logs.
+"""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import hashlib
+import io
+import itertools
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+import zipfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+ANSWER = "planner-answer "
+"""Marks the one line that counts, since a login may print others."""
+INSTALL_S, START_S = 3600, 300
+_QUICK_S, _STOP_S, _FIRST_PORT = 120, 10, 7070
+
+_DESCRIBE_TORCH = """
+import json, os, torch
+gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+print(json.dumps({"version": torch.__version__, "folder": os.path.dirname(os.path.dirname(torch.__file__)),
+    "gpus": gpus, "architectures": torch.cuda.get_arch_list()}))
+"""
+_IMPORT_NAMES = """
+import importlib.metadata as m, json, re, sys
+def plain(name): return re.sub(r"[-_.]+", "-", name).lower()
+wanted = set(map(plain, sys.argv[1:]))
+print(json.dumps(sorted(n for n, own in m.packages_distributions().items() if wanted & set(map(plain, own)))))
+"""
+
+
+class Problem(Exception):
+    """A cause and its remedy."""
+
+
+def _run(command: Sequence[object], timeout_s: float, problem: str) -> str:
+    try:
+        done = subprocess.run(
+            list(map(str, command)),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=timeout_s,
+            cwd="/",
+        )
+    except subprocess.TimeoutExpired:
+        raise Problem(f"{problem} It did not end in {timeout_s} s.") from None
+    if done.returncode:
+        raise Problem(f"{problem} It said:\n{_last_lines(done.stderr or done.stdout)}")
+    return done.stdout
+
+
+def _last_lines(text: str) -> str:
+    return "\n".join(f"    {line}" for line in text.strip().splitlines()[-6:])
+
+
+def probe() -> dict[str, Any]:
+    """The host's cards, and the torch that its Python has, if any."""
+    jetson, cards, torch = Path("/etc/nv_tegra_release").exists(), [], None
+    if not jetson and shutil.which("nvidia-smi"):
+        query = ["nvidia-smi", "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader"]
+        lines = _run(query, _QUICK_S, "nvidia-smi fails. Install NVIDIA's driver, 525 or later, and reboot.")
+        for name, capability, driver in (line.rsplit(", ", 2) for line in lines.strip().splitlines()):
+            cards.append({"name": name, "capability": capability.split("."), "driver": driver.split(".")[0]})
+    with contextlib.suppress(Problem):
+        torch = json.loads(_run([sys.executable, "-c", _DESCRIBE_TORCH], _QUICK_S, "").splitlines()[-1])
+    return {"jetson": jetson, "cards": cards, "torch": torch}
+
+
+def _read(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_bytes()) if path.exists() else {}
+
+
+def _write(path: Path, value: object) -> None:
+    scratch = path.with_name(f".{path.name}.tmp")
+    with open(os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w", encoding="ascii") as file:
+        json.dump(value, file)
+    scratch.replace(path)
+
+
+def _identity(pid: int) -> str | None:
+    """Tells a process from a later one with its id. None once it has ended."""
+    try:
+        state, *rest = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return None
+    return None if state == b"Z" else f"{Path('/proc/sys/kernel/random/boot_id').read_text()}{int(rest[18])}"
+
+
+def _is_alive(worker: dict[str, Any]) -> bool:
+    return (now := _identity(worker["pid"])) is not None and now == worker["identity"]
+
+
+def _stop(worker: dict[str, Any]) -> None:
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        if _is_alive(worker):
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(worker["pid"], number)
+        deadline = time.monotonic() + _STOP_S
+        while _is_alive(worker) and time.monotonic() < deadline:
+            time.sleep(0.05)
+    if _is_alive(worker):
+        raise Problem(f"Its worker, process {worker['pid']}, does not end. Reboot it.")
+
+
+def _free_port(first: int, taken: set[int]) -> int:
+    for port in (port for port in itertools.chain([first], range(_FIRST_PORT, 2**16)) if port not in taken):
+        with contextlib.suppress(OSError), socket.create_server(("", port)):
+            return port
+    raise Problem("It has no free port. Stop what holds them.")
+
+
+class Installation:
+    """planner's folder on this host."""
+
+    def __init__(self) -> None:
+        self._root = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "planner"
+        self._env, self._own = self._root / "env", self._root / f"on-{socket.gethostname()}"
+        self._python, self._key, self._list = self._env / "bin/python", self._own / "key", self._own / "workers.json"
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        import fcntl
+
+        self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with (self._root / "lock").open("w") as lock:
+            for _ in range(INSTALL_S):
+                with contextlib.suppress(BlockingIOError):
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                time.sleep(1)
+            else:
+                raise Problem("Another `planner up` is still at work there. End it, and try again.")
+            yield
+
+    def _running(self) -> dict[str, Any]:
+        return {device: worker for device, worker in _read(self._list).items() if _is_alive(worker)}
+
+    def up(self, key: dict[str, Any], ports: dict[str, int | None], **wanted: Any) -> dict[str, Any]:
+        """Have a worker run for each device. Gives their ports, and says which were started now."""
+        with self._locked():
+            workers = self._running()
+            if workers and _read(self._key) != key:
+                raise Problem("Its workers hold another cluster's key. `planner down` for this host stops them.")
+            installed = self._install(**wanted)
+            self._own.mkdir(mode=0o700, exist_ok=True)
+            _write(self._key, key)
+            for device in [device for device in workers if device not in ports or workers[device]["of"] != installed]:
+                _stop(workers.pop(device))
+            started = {}
+            for device in sorted(ports.keys() - workers.keys()):
+                port = _free_port(ports[device] or _FIRST_PORT, {worker["port"] for worker in workers.values()})
+                started[device] = process = self._start(device, port, installed["imports"])
+                workers[device] = {
+                    "pid": process.pid,
+                    "identity": _identity(process.pid),
+                    "port": port,
+                    "of": installed,
+                }
+                _write(self._list, workers)
+            for device, process in started.items():
+                self._wait_until_ready(device, process)
+            return {"ports": {device: worker["port"] for device, worker in workers.items()}, "started": list(started)}
+
+    def _install(
+        self, torch: dict[str, Any], requirements: list[str], extras: list[str], release: str
+    ) -> dict[str, Any]:
+        """Do what is not done yet. The record is written last, so an attempt that was cut short is made again."""
+        record, pip = self._env / "installed.json", [self._python, "-m", "pip", "install", "--quiet"]
+        old, base = _read(record), [os.path.realpath(sys.executable), sys.version, torch]
+        by_name: dict[str, str] = {re.split(r"[^\w.-]", each)[0]: each for each in (*old.get("extras", ()), *extras)}
+        new: dict[str, Any] = {"base": base, "requirements": requirements, "extras": sorted(by_name.values())}
+        if old.get("base") != base:
+            remedy = "Python cannot make an environment. On Debian and Ubuntu, install python3-venv."
+            _run([sys.executable, "-m", "venv", "--clear", self._env], INSTALL_S, remedy)
+            if "folder" in torch:
+                (self._packages() / "own-torch.pth").write_bytes(os.fsencode(torch["folder"]))
+            else:
+                remedy = "pip cannot install torch. Check its network and disk, or install torch for its python3."
+                _run([*pip, "--index-url", torch["index"], torch["requirement"]], INSTALL_S, remedy)
+            _write(record, old := {"base": base, "extras": old.get("extras", [])})
+        if "imports" not in old or any(old.get(name) != new[name] for name in new):
+            remedy = "pip cannot install what a worker needs. Check the names after --with, its network and its disk."
+            _run([*pip, "--", *requirements, *new["extras"]], INSTALL_S, remedy)
+            names = _run([self._python, "-c", _IMPORT_NAMES, *by_name], _QUICK_S, "Its environment is damaged.")
+            old["imports"] = [name for name in json.loads(names) if name.isidentifier()]
+        new |= {"imports": old["imports"], "release": hashlib.sha256(release.encode()).hexdigest()}
+        if old.get("release") != new["release"]:
+            _write(record, new | {"release": None})
+            shutil.rmtree(self._packages() / "planner", ignore_errors=True)
+            zipfile.ZipFile(io.BytesIO(base64.b64decode(release))).extractall(self._packages())
+        _write(record, new)
+        return new
+
+    def _packages(self) -> Path:
+        return next(self._env.glob("lib/python*/site-packages"))
+
+    def _start(self, device: str, port: int, imports: Sequence[str]) -> subprocess.Popen[bytes]:
+        flags = ["--listen", f"0.0.0.0:{port}", "--key", str(self._key), "--device", device]
+        flags += [word for name in imports for word in ("--allow-import", name)]
+        # nvidia-smi counts the cards in this order.
+        environment = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", **os.environ, "PYTHONPATH": ""}
+        with (self._own / f"{device}.entry").open("wb") as entry, (self._own / f"{device}.log").open("wb") as log:
+            return subprocess.Popen(
+                [self._python, "-m", "planner", "worker", *flags],
+                stdin=subprocess.DEVNULL,
+                stdout=entry,
+                stderr=log,
+                cwd=self._own,
+                env=environment,
+                start_new_session=True,
+            )
+
+    def _wait_until_ready(self, device: str, process: subprocess.Popen[bytes]) -> None:
+        deadline, log = time.monotonic() + START_S, self._own / f"{device}.log"
+        while not (self._own / f"{device}.entry").stat().st_size:
+            if process.poll() is not None or time.monotonic() > deadline:
+                process.kill()
+                said = _last_lines(log.read_text(errors="replace"))
+                raise Problem(f"Its worker for {device} does not start. {log} says:\n{said}")
+            time.sleep(0.1)
+
+    def down(self) -> dict[str, Any]:
+        """Stop the workers, and remove the key. The environment stays, for the next time."""
+        if not self._own.exists():
+            return {"stopped": 0}
+        with self._locked():
+            for worker in (workers := self._running()).values():
+                _stop(worker)
+            shutil.rmtree(self._own)
+            return {"stopped": len(workers)}
+
+
+def serve(action: str, arguments: dict[str, Any]) -> None:
+    """Carry one request out, and print its answer."""
+    try:
+        if sys.platform != "linux":
+            raise Problem("It does not run Linux, which `planner up` needs. On Windows, use the sshd of WSL 2.")
+        answer = probe() if action == "probe" else getattr(Installation(), action)(**arguments)
+    except Problem as problem:
+        answer = {"problem": str(problem)}
+    except OSError as error:
+        answer = {"problem": f"{error}. Check its disk, and the rights to its home folder or to $XDG_DATA_HOME."}
+    sys.stdout.write(f"\n{ANSWER}{json.dumps(answer)}\n")

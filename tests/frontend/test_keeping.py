@@ -1,0 +1,107 @@
+"""What outlives the driver: `checkpoint=`, a killed run's snapshot, and a save on SIGTERM."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import planner
+from planner.driver.checkpoint import Checkpoint
+from planner.driver.journal import Journal
+from tests.support import tiny
+from tests.support.parity import adamw, assert_same
+from tests.support.workers import ROOT
+
+SCRIPT = """
+import json, os, signal, sys, time, torch, planner
+from planner.driver.journal import Journal
+from planner.frontend import termination
+from tests.frontend.test_keeping import loop, pair
+
+cluster, plan, how = sys.argv[1:]
+termination.PATIENCE_S, step = 0.5, 0
+Journal.due = lambda *_: step == 2
+
+def between_calls(now):
+    global step
+    step = now + 1
+    if now == 3:
+        os.kill(os.getpid(), signal.SIGKILL if how == "kill" else signal.SIGTERM)
+        time.sleep(60 * (how == "sleep"))
+
+model, optimizer = pair()
+planner.parallelize(model, optimizer, json.loads(cluster), plan=plan)
+loop(model, optimizer, 0, between_calls)
+"""
+
+
+def pair():
+    model = tiny.language()
+    return model, adamw(model.parameters())
+
+
+def loop(model, optimizer, first, between_calls=lambda step: None, until=6):
+    """It draws its data, accumulates, and clears the gradients last."""
+    for step in range(first, until):
+        for call in range(2):
+            model(**tiny.words(int(torch.randint(1000, ()))))["loss"].backward()
+            between_calls(step) if call == 0 else None
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@pytest.fixture(scope="module")
+def undisturbed():
+    model, optimizer = pair()
+    loop(model, optimizer, 0)
+    return model.state_dict()
+
+
+def resumed(folder, cluster, plan, **options):
+    model, optimizer = pair()
+    with planner.parallelize(model, optimizer, cluster, plan=plan, **options) as pipe:
+        loop(model, optimizer, first := pipe.load(folder)["step"])
+    return first, model.state_dict()
+
+
+def test_the_folder_follows_the_snapshots_and_the_end(cluster, chain_plan, undisturbed, tmp_path, monkeypatch):
+    monkeypatch.setattr(Journal, "due", lambda *_: True)
+    seen, (model, optimizer) = [], pair()
+    with planner.parallelize(model, optimizer, cluster(), plan=chain_plan, checkpoint=tmp_path):
+        loop(model, optimizer, 0, lambda step: step and seen.append(Checkpoint(tmp_path).facts["step"]), until=3)
+    assert (seen, signal.getsignal(signal.SIGTERM)) == ([1, 2], signal.SIG_DFL)
+    with (
+        planner.parallelize(*(again := pair()), cluster(), plan=chain_plan, checkpoint=tmp_path),
+        pytest.raises(planner.ConfigError, match=r"earlier run.*pipe\.load"),
+    ):
+        loop(*again, 0)
+    assert_same(resumed(tmp_path, cluster(), chain_plan, checkpoint=tmp_path), (3, undisturbed))
+    assert Checkpoint(tmp_path).facts["step"] == 6
+
+
+@pytest.mark.parametrize(("how", "step"), [("kill", None), ("term", 4), ("sleep", 3)])
+def test_a_driver_that_dies_is_resumed(how, step, cluster, chain_plan, undisturbed, tmp_path, monkeypatch):
+    monkeypatch.setenv("PLANNER_CACHE_DIR", str(tmp_path))
+    chain_plan.save(tmp_path / "plan.json")
+    command = [sys.executable, "-c", SCRIPT, json.dumps(cluster()), tmp_path / "plan.json", how]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)
+    assert done.returncode == -(signal.SIGKILL if how == "kill" else signal.SIGTERM), done.stderr
+    if how == "kill":
+        with pytest.warns(planner.PlannerWarning, match="An earlier run was killed") as caught:
+            planner.parallelize(*pair(), cluster()).close()
+        step, folder = re.search(r"step (\d) is kept in (.*):", str(caught[0].message)).groups()
+    else:
+        folder = re.search(rf"Step {step} is in (.*),", done.stderr)[1]
+    assert_same(resumed(folder, cluster(), chain_plan), (int(step), undisturbed))
+
+
+def test_an_unwritable_cache_names_its_remedy(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setitem(os.environ, "PLANNER_CACHE_DIR", str(tmp_path / "file"))
+    with pytest.raises(planner.ConfigError, match="set PLANNER_CACHE_DIR"):
+        planner.parallelize(*pair())
