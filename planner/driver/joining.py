@@ -29,6 +29,8 @@ _OWNER = uuid.uuid4().hex
 """With the process's id, which a forked child does not share, it tells workers that two jobs are of one driver."""
 _SWITCHBOARDS: dict[str, Switchboard] = {}
 """By address. They outlive sessions, so that workers can call in between those."""
+_LOADED: dict[str | None, Credentials] = {}
+"""By path. Local workers that were started with one can then outlive the last remote worker."""
 _lock = threading.Lock()
 
 
@@ -41,13 +43,14 @@ def credentials_for(cluster: Cluster) -> Credentials:
     """The cluster's key, or one that this process has made if all its workers are local."""
     remote = [device.name for device in cluster.devices if not device.local]
     if not remote:
-        return _own_key(os.getpid())
+        return _LOADED.get(cluster.key) or _own_key(os.getpid())
     if cluster.key is None:
         raise ConfigError(
             f'The cluster has no "key", and {remote[0]} cannot be called without one. '
             'Add "key": "cluster.key", naming a copy of the file that the workers were started with.'
         )
-    return Credentials.load(cluster.key)
+    key = _LOADED[cluster.key] = Credentials.load(cluster.key)
+    return key
 
 
 def usable(cluster: Cluster, exclude: Sequence[str], devices: Collection[str] | None) -> Cluster:

@@ -116,5 +116,5 @@ def _bottleneck(loads: Mapping[Part, float]) -> str | None:
     if not loads:
         return None
     part, names = (busiest := max(loads, key=loads.__getitem__)), " and ".join(busiest.devices)
-    subject = {"device": names, "link": f"the link between {names}"}.get(part.kind, "the script's own code")
+    subject = {"device": names, "link": f"the link between {names}"}.get(part.kind, "the driver")
     return f"{subject}, busy for {loads[part]:.0%} of the step"

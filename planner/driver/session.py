@@ -118,7 +118,7 @@ class Session:
     def traffic(self) -> dict[tuple[str | None, str], int]:
         """The bytes so far on each link, in both directions together. None is the driver."""
         with self._changed:
-            links = dict(self._links)
+            links = {name: self._links[name] for name in self.workers}
         sent = {name: (link.remote_status or {}).get("sent", {}) for name, link in links.items()}
         own: dict[tuple[str | None, str], int] = {(None, n): a.bytes_sent + a.bytes_received for n, a in links.items()}
         return own | {(a, b): sent[a].get(b, 0) + sent[b].get(a, 0) for a, b in itertools.combinations(links, 2)}

@@ -19,8 +19,7 @@ class Keeper:
         self._job, self._saver, self._folder = job, saver, job.options.checkpoint
         self._kept: object = None
         """The job's position as of the folder's checkpoint, once that is this job's."""
-        if self._folder:
-            job.driver.recorder.on_step = self._note_randomness
+        job.driver.recorder.on_step = self._note_randomness
 
     def _note_randomness(self) -> None:
         self._job.random_after_step = random_state()

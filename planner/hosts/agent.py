@@ -30,10 +30,10 @@ INSTALL_S, START_S = 3600, 300
 _QUICK_S, _STOP_S, _FIRST_PORT = 120, 10, 7070
 
 _DESCRIBE_TORCH = """
-import json, os, torch
+import importlib.metadata, json, os, torch
 gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
 print(json.dumps({"version": torch.__version__, "folder": os.path.dirname(os.path.dirname(torch.__file__)),
-    "gpus": gpus, "architectures": torch.cuda.get_arch_list()}))
+    "installed_as": importlib.metadata.version("torch"), "gpus": gpus, "architectures": torch.cuda.get_arch_list()}))
 """
 _IMPORT_NAMES = """
 import importlib.metadata as m, json, re, sys
@@ -196,7 +196,8 @@ class Installation:
             _write(record, old := {"base": base, "extras": old.get("extras", [])})
         if "imports" not in old or any(old.get(name) != new[name] for name in new):
             remedy = "pip cannot install what a worker needs. Check the names after --with, its network and its disk."
-            _run([*pip, "--", *requirements, *new["extras"]], INSTALL_S, remedy)
+            (kept := self._env / "constraints.txt").write_text(torch["requirement"])  # No extra may replace it.
+            _run([*pip, "--constraint", kept, "--", *requirements, *new["extras"]], INSTALL_S, remedy)
             names = _run([self._python, "-c", _IMPORT_NAMES, *by_name], _QUICK_S, "Its environment is damaged.")
             old["imports"] = [name for name in json.loads(names) if name.isidentifier()]
         new |= {"imports": old["imports"], "release": hashlib.sha256(release.encode()).hexdigest()}

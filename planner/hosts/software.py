@@ -34,6 +34,8 @@ class OwnTorch(Record):
     """The torch that a host's Python has already."""
 
     version: str
+    installed_as: str
+    """Its version for pip, which may differ."""
     folder: str
     gpus: int
     architectures: tuple[str, ...]
@@ -69,10 +71,11 @@ def for_machine(machine: Machine) -> dict[str, Any]:
     listed = [each for each in metadata.requires("pipeline-planner") or () if "extra ==" not in each]
     requirements = [each for each in listed if not each.startswith(_NOT_FOR_WORKERS)]
     if own := machine.usable_torch():
-        for_numpy_1 = own.release < _FOR_NUMPY_2 or machine.jetson
-        # pip must not replace it for the sake of an extra.
-        requirements += [f"torch>={'.'.join(map(str, own.release))}.0a0", *["numpy<2"] * for_numpy_1]
-        return {"torch": {"folder": own.folder, "version": own.version}, "requirements": requirements}
+        requirements += ["numpy<2"] * (own.release < _FOR_NUMPY_2 or machine.jetson)
+        return {
+            "torch": {"folder": own.folder, "requirement": f"torch=={own.installed_as}"},
+            "requirements": requirements,
+        }
     if machine.jetson:
         raise WorkerError(
             "It is a Jetson whose python3 has no torch for its GPU. Install NVIDIA's torch, 2.1 or later, for its "
@@ -86,7 +89,7 @@ def for_machine(machine: Machine) -> dict[str, Any]:
         raise WorkerError(f"It has {', '.join(card.name for card in machine.cards)}. {error}") from None
     wanted = f"torch=={metadata.version('torch').partition('+')[0]}"
     torch = {"index": f"https://download.pytorch.org/whl/{build}", "requirement": wanted}
-    return {"torch": torch, "requirements": [*requirements, wanted]}
+    return {"torch": torch, "requirements": requirements}
 
 
 def extras(packages: Sequence[str]) -> list[str]:

@@ -8,7 +8,7 @@ from planner import ConfigError, WorkerError
 from planner.hosts import software, ssh
 from planner.hosts.cluster_file import ClusterFile
 
-OWN = {"version": "2.8.0", "folder": "/there", "gpus": 1, "architectures": ["sm_75", "sm_87"]}
+OWN = {"version": "2.8.0", "installed_as": "2.8.0", "folder": "/there", "gpus": 1, "architectures": ["sm_75", "sm_87"]}
 
 
 def needs(*capabilities, driver=580, torch=None, jetson=False):

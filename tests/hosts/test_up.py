@@ -53,8 +53,8 @@ def test_the_tutorial_and_what_goes_wrong_around_it(tmp_path):
         (tmp_path / "other.up.key").unlink()
         with pytest.raises(RuntimeError, match=r"desk\.lan: pip cannot install"):
             run("planner up desk.lan --with no-such-package")
-        run("planner up orin.lan --with peft")
-        assert sum("peft" in each.cmdline() for each in logins.processes()) == 1
+        run("planner up orin.lan --with hypothesis")
+        assert sum("hypothesis" in each.cmdline() for each in logins.processes()) == 1
 
         run(down)
         assert not logins.processes()
