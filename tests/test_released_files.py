@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 import planner
@@ -92,3 +93,13 @@ def test_the_emitted_folder_trains(cluster, tmp_path):
             job.step()
         job.save(tmp_path / "trained.safetensors")
     assert_same(load_file(tmp_path / "trained.safetensors"), load_file(V1 / "checkpoint/model.safetensors"))
+
+
+def test_a_checkpoint_of_version_3_gives_the_frozen_weight_that_it_names(cluster):
+    folder, model = V1.with_name("v3") / "checkpoint", tiny.language(width=96)
+    model.blocks[0].weight.requires_grad_(False).zero_()
+    with planner.parallelize(model, torch.optim.SGD(model.parameters()), cluster(1)) as pipe:
+        assert pipe.load(folder) == {"step": 2}
+    [frozen] = map(load_file, folder.glob("frozen-*"))
+    assert list(frozen) == ["blocks.0.weight"]
+    assert_same(dict(model.state_dict()), load_file(folder / "model.safetensors") | frozen)

@@ -174,4 +174,8 @@ class Checkpoint:
     def entry(self, key: str) -> WeightParts:
         """All that is stored under a key."""
         named = {"weight": self.sources[key].read(key, self.folder)} if key in self.sources else {}
-        return named | self._entry(key, self._files.__getitem__)
+        return named | self.held(key)
+
+    def held(self, key: str) -> WeightParts:
+        """The same, without a weight that it only names."""
+        return self._entry(key, self._files.__getitem__)

@@ -35,6 +35,10 @@ class WeightSource(Record):
         dtype, shape = torch_name(tensor.dtype), tuple(tensor.shape)
         return cls(path=path, offset=offset, dtype=dtype, shape=shape, checksum=checksum(tensor))
 
+    def has_values_of(self, other: WeightSource) -> bool:
+        """Whether both stand for the same tensor, wherever they find it."""
+        return (self.dtype, self.shape, self.checksum) == (other.dtype, other.shape, other.checksum)
+
     def read(self, key: str, folder: Path) -> torch.Tensor:
         """Map the weight, and check it. Writing to the tensor leaves the file as it is."""
         path, dtype = folder / self.path, torch_value("dtype", self.dtype)

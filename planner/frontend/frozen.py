@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import torch
 
 from planner.capture.memory import size_bytes
-from planner.driver.checkpoint import write_frozen
+from planner.driver.checkpoint import Checkpoint, write_frozen
 from planner.driver.sources import WeightSource, mapped_sources
 from planner.frontend.job import JobState
 from planner.protocol.job_messages import WeightParts
@@ -41,12 +41,23 @@ def frozen_sources(
     return known | new
 
 
-def is_frozen_as(tensor: torch.Tensor | None, value: torch.Tensor) -> bool:
-    """Whether a frozen weight has this value already. Writing it anyway would take its memory off its file."""
-    if tensor is None or tensor.requires_grad or not tensor.is_cpu or tensor.dtype != value.dtype:
-        return False
-    return size_bytes([tensor]) >= _LEAST_BYTES and torch.equal(tensor, value)
+def already_loaded(job: JobState | None, tensors: Mapping[str, torch.Tensor], checkpoint: Checkpoint) -> set[str]:
+    """The large frozen weights that have a checkpoint's values. Writing those would take their memory off their files.
+
+    It raises if the checkpoint only names another weight, whose file has changed.
+    """
+    valid, same = job.driver.journal.sources.valid() if job else {}, set()
+    for key, tensor in tensors.items():
+        named, remote = checkpoint.sources.get(key), bool(job and job.weights.key_of(tensor))
+        if not tensor.requires_grad and size_bytes([tensor]) >= _LEAST_BYTES and (key in valid or not remote):
+            now = valid[key] if remote else WeightSource.of(tensor, "", 0)
+            wanted = named or WeightSource.of(checkpoint.entry(key)["weight"], "", 0)
+            without_gradients = tensor.grad is None and checkpoint.held(key)["grad"] is None
+            same |= {key} if without_gradients and now.has_values_of(wanted) else set()
+        if named and key not in same:
+            named.read(key, checkpoint.folder)
+    return same
 
 
 def _holds(source: WeightSource, tensor: torch.Tensor) -> bool:
-    return source == WeightSource.of(tensor, source.path, source.offset)
+    return source.has_values_of(WeightSource.of(tensor, "", 0))

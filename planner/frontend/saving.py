@@ -17,7 +17,7 @@ from planner.capture.quantized import wrappers
 from planner.driver.checkpoint import Checkpoint, remove_frozen, write_checkpoint
 from planner.driver.interrupts import uninterrupted
 from planner.errors import ConfigError, WorkerError
-from planner.frontend.frozen import frozen_sources, is_frozen_as
+from planner.frontend.frozen import already_loaded, frozen_sources
 from planner.frontend.job import JobState
 from planner.frontend.optimizers.adoption import Adopted
 from planner.frontend.optimizers.saved import SavedOptimizer, match, saved_optimizers
@@ -157,21 +157,12 @@ class Saver:
                     f"{key} is {stored.get(key, 'absent')} in the checkpoint {checkpoint.folder}, and "
                     f"{'absent' if shape is None else shape} here. Load it into the model that it was saved from."
                 )
+        self._weights.flush()
+        same = already_loaded(self._job, tensors, checkpoint)
         self._load_optimizers(checkpoint)
-        sources, dropped = (
-            self._driver.journal.sources,
-            {"grad": None} if checkpoint.facts.get("drop_gradients") else {},
-        )
-        unchanged = sources.valid()
-        for key, tensor in tensors.items():
-            entry: WeightParts = checkpoint.entry(key) | dropped
-            now = None
-            if not self._weights.key_of(tensor):
-                now = tensor
-            elif key in unchanged:
-                now = unchanged[key].read(key, sources.folder)
-            if not (is_frozen_as(now, entry["weight"]) and entry["grad"] is None and tensor.grad is None):
-                _fill(tensor, entry)
+        for key in (key for key in tensors if key not in same):
+            entry = checkpoint.entry(key)
+            _fill(tensors[key], entry | {"grad": None} if checkpoint.facts.get("drop_gradients") else entry)
         self._weights.flush()
         self._driver.recorder.steps = checkpoint.facts["step"]
         self._job.trained_at = self._job.random_after_step = self._job.snapshot_at = None

@@ -136,3 +136,21 @@ def test_a_mapped_tensor_keeps_its_layout_and_what_is_written_to_it(tmp_path):
     assert stored.stride() == tensor.stride()
     assert torch.equal(stored, 2 * tensor)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_checkpoint_that_names_a_lost_file_loads_into_a_model_that_has_those_weights(cluster, plan, tmp_path):
+    model = adapted(tmp_path / "weights")
+    with planner.parallelize(model, optimizer := adamw(model.parameters()), cluster(), plan=plan, checkpoint=tmp_path):
+        tiny.train(model, optimizer, seeds=[0])
+    (tmp_path / "weights").unlink()
+    again, other = adapted(), adapted()
+    other.blocks[2].weight.data.zero_()
+    with planner.parallelize(again, adamw(again.parameters()), cluster()) as pipe:
+        pipe.load(tmp_path)
+    with (
+        planner.parallelize(other, adamw(other.parameters()), cluster()) as pipe,
+        pytest.raises(planner.ConfigError, match=r"blocks\.2\.weight came from"),
+    ):
+        pipe.load(tmp_path)
+    assert_same(again.state_dict(), model.state_dict())
+    assert_same(other.blocks[0].bias, adapted().blocks[0].bias)

@@ -23,7 +23,7 @@ from planner.capture.call import weights_of
 from planner.driver.checkpoint import MODEL_FILE, Checkpoint
 from planner.driver.interrupts import InterruptHold
 from planner.errors import ConfigError, WorkerError
-from planner.frontend.frozen import is_frozen_as
+from planner.frontend.frozen import already_loaded
 from planner.frontend.optimizers.stepping import parameters_of
 from planner.frontend.pipeline import Pipeline
 from planner.frontend.randomness import random_state, set_random_state
@@ -86,9 +86,8 @@ class Resuming:
         )
         checkpoint = Checkpoint(self._folder)
         with torch.no_grad():
-            for key, tensor in weights.items():
-                if not is_frozen_as(tensor, value := checkpoint.entry(key)["weight"]):
-                    tensor.copy_(value)
+            for key in weights.keys() - already_loaded(None, weights, checkpoint):
+                weights[key].copy_(checkpoint.entry(key)["weight"])
 
     def call(self, run: Callable[[], Any]) -> Any:
         """Run a training call; while behind, one whose backward ends at its outputs."""

@@ -123,7 +123,7 @@ def saved_optimizers(checkpoint: Checkpoint) -> list[SavedOptimizer]:
         keys, remote = [key for group in facts["groups"] for key in group], set(facts["remote"])
         state_dict = checkpoint.entry(f"optimizer:{number}")["state_dict"]
         if remote and state_dict is not None:
-            state_dict["state"] |= {i: checkpoint.entry(key)["state"] for i, key in enumerate(keys) if key in remote}
+            state_dict["state"] |= {i: checkpoint.held(key)["state"] for i, key in enumerate(keys) if key in remote}
         outside = {i: checkpoint.entry(f"outside:{number}:{i}") for i, key in enumerate(keys) if key is None}
         found.append(
             SavedOptimizer(facts["name"], facts["groups"], outside, state_dict, facts["label"], facts["custom"])
