@@ -31,7 +31,7 @@ def example_batch():
 
 
 def splitting():
-    with Testbed([Host(name, 1e9, cpus=0.5) for name in "abcd"]) as bed:
+    with Testbed([Host(name, 100e6, cpus=0.5) for name in "abcd"]) as bed:
         command = [sys.executable, "-m", "benchmarks.large.levers", "splitting", bed.start_workers()]
         bed.popen("a", command, env={"PLANNER_CACHE_DIR": str(bed.folder)}).wait(900)
 

@@ -29,7 +29,7 @@ class Case(NamedTuple):
 CASES = {
     "6GB": Case("lora", 64, 4, int(2.5 * GIB), int(1.5 * GIB), kills=True),
     "1.3GB": Case("lora", 512, 3, 700 * 2**20, int(1.5 * GIB)),
-    "head": Case("all", 32, 4, 950 * 2**20, 4 * GIB),
+    "head": Case("all", 32, 6, 950 * 2**20, 4 * GIB),
 }
 STEPS = 2
 COLUMNS = ("Model", "Last plan", "Driver's peak", "Workers' peak", "Out of memory", "Recovery folder", "Error", "Time")
@@ -70,7 +70,7 @@ def _worst_error(folder, trained, plain):
 
 def run(size):
     """The cells of one row."""
-    case, names = CASES[size], "abcd"[: CASES[size].workers]
+    case, names = CASES[size], "abcdef"[: CASES[size].workers]
     hosts = [Host("driver", memory_bytes=case.driver_bytes), *(Host(n, memory_bytes=case.worker_bytes) for n in names)]
     with Testbed(hosts) as bed:
         folder, trained, plain = (Path(bed.folder, name) for name in ("model", "trained", "plain"))

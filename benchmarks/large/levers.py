@@ -84,10 +84,10 @@ def chunking():
 
 def splitting(cluster):
     """16 calls of one row. The two plans take steps in turn."""
-    calls, pipes, steps = torch.randint(13_000, (16, 2, 1, 128)), {}, {}
+    calls, pipes, steps = torch.randint(17_000, (16, 2, 1, 128)), {}, {}
     with contextlib.ExitStack() as stack:
         for split in (False, None):
-            model = gpt(6, 256, 13_000)
+            model = gpt(6, 256, 17_000)
             pipes[split], steps[split] = _stepper(
                 stack, model, calls, cluster, split=split, calls_per_step=len(calls), recover=False
             )

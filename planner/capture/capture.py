@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable
+import gc
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from math import prod
 
@@ -61,7 +62,7 @@ def capture(call: Call, *, microbatch_size: int | None = None, skip: str | None 
 def _capture(call: Call, microbatch_size: int | None, skip: str | None) -> Captured:
     refuse_unknown_torch()
     refuse_hooks(call.model)
-    with untouched(call):
+    with untouched(call), _without_collections():
         trace = _trace(call)
     symbols = trace.interface.bind([tensor.shape for tensor in call.tensors])
     assert symbols is not None, "a trace is valid for its own example"
@@ -115,6 +116,18 @@ def _moving_rows(trace: Trace, candidates: Iterable[tuple[str, ...]], symbols: d
         except SamplesDepend:
             continue
     return None
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Tracing makes so many objects that collections would take a quarter of its time. Its tensors have no data."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _trace(call: Call) -> Trace:

@@ -185,6 +185,8 @@ class Journal:
             self._log_path.write_bytes(b"")
         self._next_cost_s = (self.spent_s - spent_s) * (_FIRST_GUESS if first else 1)
         self._snapshot_at_s = time.monotonic()
+        if first:  # The job's start earns no snapshots, and owes none.
+            self._began_s = self._snapshot_at_s - self.spent_s / _SHARE_OF_TIME
 
     def copy_to(self, folder: Path) -> None:
         """Make the snapshot the checkpoint of a folder."""

@@ -16,6 +16,8 @@ logger = logging.getLogger(__name__)
 _VERSION = 3
 _SPEEDS_KEPT = 6
 _ALIKE = 1.2
+_SCALABLE = 1.5
+"""Up to this change of speed, times are scaled. A machine wanders so much, and a job's first steps correct them."""
 
 
 def alike(speed: float, other: float) -> bool:
@@ -36,6 +38,7 @@ class LayerCache:
             entries = [
                 {"speed": float(entry["speed"]), "figures": {k: float(v) for k, v in entry["figures"].items()}}
                 for entry in json.loads(path.read_text(encoding="utf-8"))
+                if entry["speed"] > 0
             ]
         except (OSError, ValueError, TypeError, KeyError, AttributeError):
             entries = []
@@ -45,7 +48,12 @@ class LayerCache:
         """A layer's figures, or None if it has to be measured."""
         if self._refresh:
             return None
-        return next((entry["figures"] for entry in self._entries(key)[1] if alike(entry["speed"], self._speed)), None)
+        ratios = [(entry["speed"] / self._speed, entry["figures"]) for entry in self._entries(key)[1]]
+        ratio, figures = min(ratios, key=lambda pair: max(pair[0], 1 / pair[0]), default=(0, {}))
+        if not 1 / _SCALABLE <= ratio <= _SCALABLE:
+            return None
+        factor = 1 if alike(ratio, 1) else ratio
+        return {name: value * factor if name.endswith("_s") else value for name, value in figures.items()}
 
     def put(self, key: str, figures: dict[str, Any]) -> None:
         """Keep a layer's figures. A fault of the disk is only logged."""

@@ -29,6 +29,7 @@ class DeviceKind:
 def hardware_of(info: WorkerInfo) -> str:
     """Describe a worker's processor, threads and torch."""
     threads = f", {info.threads} thread{'s' * (info.threads > 1)}" if info.device_type == "cpu" else ""
+    threads += f", {info.cpu_share:.0%} of a core" * (info.cpu_share < 1)  # A quota makes a short timing unreliable.
     return f"{info.description}{threads}, torch {info.torch_version}"
 
 

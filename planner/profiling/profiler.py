@@ -25,7 +25,7 @@ from planner.profiling.links import measure_links
 from planner.profiling.proof import Prover
 from planner.profiling.timing import Figures, Item, Progress, measure_items
 from planner.program.batch import Batch, Values
-from planner.program.optimizers import Description, is_elementwise
+from planner.program.optimizers import Description, is_elementwise, usual_state_ratio
 from planner.protocol.job_messages import MeasureBacking
 from planner.schedule.actions import Mode
 from planner.spec.cluster import Cluster
@@ -33,7 +33,6 @@ from planner.spec.options import Options
 from planner.spec.profile import Backing, Form, Layer, Profile, Timing
 
 _SPLITS = (1, 2, 4, 8, 16, 32)
-_USUAL_STATE_RATIO = 2.0
 
 
 @dataclass(frozen=True)
@@ -98,7 +97,7 @@ def unmeasured(subject: Subject, form: Form | None = None) -> tuple[Layers, Prof
         form=form,
         name=subject.name,
         batch_size=subject.rows,
-        optimizer_state_ratio=_USUAL_STATE_RATIO if subject.optimizer else 0,
+        optimizer_state_ratio=usual_state_ratio(subject.optimizer) if subject.optimizer else 0,
         mode=subject.mode,
         compiled=subject.compiled,
         layers=tuple(described),
@@ -223,7 +222,7 @@ def _measure_layers(
         steps = optimizer if size == min(sizes) else None  # The optimizer's work does not depend on the batch.
         keys[size].append(key + flavour if steps else key)
         if keys[size][-1] not in items:
-            estimated = layers.estimated_bytes(index, own, _USUAL_STATE_RATIO if steps else 0)
+            estimated = layers.estimated_bytes(index, own, usual_state_ratio(steps) if steps else 0)
             shared = layers.weight_bytes(index)
             items[keys[size][-1]] = Item(make_request, size, steps, estimated, subject.compiled, index, shared)
 

@@ -46,6 +46,14 @@ def is_elementwise(description: Description) -> bool:
     return _is_torchs(description["module"]) and name in _SEPARABLE and name not in _NOT_ELEMENTWISE
 
 
+def usual_state_ratio(description: Description) -> int:
+    """The size of an optimizer's state over that of its parameters, or more, where it was not measured."""
+    groups = description["groups"]
+    if _is_torchs(description["module"]) and description["name"] == "SGD":
+        return int(any(group["momentum"] for group in groups))
+    return 2 + any(group.get("amsgrad") or group.get("centered") for group in groups)
+
+
 def refuse_unimportable(cls: type) -> None:
     """Raise unless another process can find an optimizer's class by its name."""
     if cls.__module__ == "__main__" or getattr(sys.modules.get(cls.__module__), cls.__qualname__, None) is not cls:

@@ -37,9 +37,10 @@ def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
 
 def state_ratio(optimizer: Optimizer) -> int:
     """The size of an optimizer's state over that of its parameters, or more, where it was not measured."""
-    if type(optimizer) is torch.optim.SGD:
-        return int(any(group["momentum"] for group in optimizer.param_groups))
-    return 2 + any(group.get("amsgrad") or group.get("centered") for group in optimizer.param_groups)
+    cls = type(optimizer)
+    return optimizers.usual_state_ratio(
+        {"module": cls.__module__, "name": cls.__name__, "groups": optimizer.param_groups}
+    )
 
 
 def reason_for_driver(optimizer: Optimizer, step_on: StepOn) -> str | None:
