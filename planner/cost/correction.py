@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 from planner.cost.busy import COMPUTE, length, spans_by_device
 from planner.cost.devices import resolve_devices
@@ -13,6 +14,10 @@ from planner.spec.plan import Baseline, Explanation, Plan
 from planner.spec.profile import Profile, Timing
 from planner.spec.timeline import Timeline
 
+K = TypeVar("K")
+
+_ENOUGH_WORK = 0.25
+"""Of the busiest device's."""
 _ALIKE = 1.04
 """A device that is within this factor of its kind stays of that kind."""
 
@@ -25,11 +30,21 @@ def slowdowns(plan: Plan, steps: Sequence[Timeline]) -> dict[str, float]:
     """How many times as long as its profile says each device computed, at the median of these steps."""
     planned, measured = _computing_s(simulate(plan)), [_computing_s(step) for step in steps]
     found = {name: statistics.median(step.get(name, 0) for step in measured) for name in planned}
-    return {name: found[name] / planned[name] for name in planned if found[name] and planned[name]}
+    return telling_ratios(found, planned)
+
+
+def telling_ratios(measured: Mapping[K, float], planned: Mapping[K, float]) -> dict[K, float]:
+    """Measured over planned time, for the devices that have enough work to tell their speed by.
+
+    A little work in bursts escapes a quota or a thermal limit, and is mostly overhead.
+    """
+    pairs = {key: (measured[key], planned[key]) for key in planned if measured.get(key) and planned[key]}
+    least_s = _ENOUGH_WORK * max(map(min, pairs.values()), default=0)
+    return {key: found_s / planned_s for key, (found_s, planned_s) in pairs.items() if found_s >= least_s}
 
 
 def corrected(plan: Plan, profile: Profile, factors: Mapping[str, float]) -> Profile:
-    """A profile with its times multiplied. Devices that the plan left idle are taken to be off as the others are."""
+    """A profile with its times multiplied. Devices without a factor are taken to be off as the others are."""
     if not factors:
         return profile
     machines, by_kind = resolve_devices(plan.profile, plan.cluster, plan.devices), defaultdict(list)

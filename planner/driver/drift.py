@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 from planner.cost.busy import Part, busy_s
+from planner.cost.correction import telling_ratios
 from planner.cost.simulate import simulate
 from planner.spec.plan import Plan
 from planner.spec.timeline import Timeline
@@ -58,7 +59,7 @@ class Drift:
 
 
 def _quick_devices(planned: dict[Part, float], measured: dict[Part, float]) -> dict[Part, float]:
-    factors = {part: measured[part] / planned[part] for part in measured if part in planned and part.kind == "device"}
+    factors = telling_ratios(measured, {part: seconds for part, seconds in planned.items() if part.kind == "device"})
     return {part: factor for part, factor in factors.items() if factor * _NOTABLE < 1}
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 import planner
-from planner.cost.correction import corrected, slowdowns
+from planner.cost.correction import corrected, slowdowns, telling_ratios
 from planner.cost.simulate import simulate
 from planner.frontend import tuning
 from planner.spec.profile import MeasuredDevice
@@ -39,3 +39,8 @@ def test_a_corrected_profile_predicts_the_steps_that_were_seen(chain_plan):
     plan = chain_plan.model_copy(update={"profile": chain_plan.profile.model_copy(update={"devices": devices})})
     slow = plan.model_copy(update={"profile": corrected(plan, plan.profile, factors)})
     assert slowdowns(plan, [simulate(slow)]) == pytest.approx(factors, rel=0.04)
+
+
+def test_a_device_with_next_to_no_work_is_not_taken_for_a_quick_one():
+    planned = {"busy": 6.0, "idle": 0.7, "choked": 0.5}
+    assert telling_ratios({"busy": 3.0, "idle": 0.03, "choked": 2.0}, planned) == {"busy": 0.5, "choked": 4}
