@@ -3,7 +3,10 @@
 The shards of a matrix are weights of their own, used one after the other. So they are layers like any other, which the
 solver may put on different devices, and successive micro-batches keep all of those busy:
 
-    hidden ──▶ terms of words 0 to 999 ──cut──▶ terms of words 1000 to 1999, joined ──▶ loss
+    hidden ──▶ terms of words 1000 to 1999 ──cut──▶ terms of words 0 to 999, joined ──▶ loss
+
+A lookup takes its shards first to last, and a product last to first. So in a V, a device meets the same shards of a
+tied embedding on the way out and on the way back, and holds them once.
 """
 
 from __future__ import annotations
@@ -124,8 +127,8 @@ class _Rewriter:
 
     def _linear(self, node: Node) -> None:
         """Each shard gives some of the outputs."""
-        products = [self._product(node, node.args[0], *part) for part in self._parts(node).items()]
-        self._add(node, None, "aten.cat.default", [products, -1], Value())
+        products = [self._product(node, node.args[0], *part) for part in reversed(self._parts(node).items())]
+        self._add(node, None, "aten.cat.default", [products[::-1], -1], Value())
 
     def _addmm(self, node: Node) -> None:
         """Each shard takes some of the inputs, and adds to the sum so far."""
@@ -174,7 +177,7 @@ class _Rewriter:
         assert dtype is not None
         value, terms, logits = self._with_last(hidden["ref"], 2, wide(dtype)), None, []
         wanted = self._old.program.results.keys() & {product.name, *(node.name for node in head.followers)}
-        for shard, rows in parts.items():
+        for shard, rows in reversed(parts.items()):
             if self._form.chunk_loss:
                 args = [hidden, ref(shard), bias, labels, rows.start, head.steps, encode_constant(dtype)]
                 own = self._add(product, "terms", HEAD_TERMS, args, value)
@@ -187,7 +190,7 @@ class _Rewriter:
             terms = own if terms is None else self._add(product, "terms", "python.join_terms", [terms, own], value)
         if wanted:
             self._made += [
-                product.replace(op="aten.cat.default", args=(logits, -1)) if logits else product,
+                product.replace(op="aten.cat.default", args=(logits[::-1], -1)) if logits else product,
                 *head.followers,
             ]
             self.on_demand |= {product.name, *(node.name for node in head.followers)}
