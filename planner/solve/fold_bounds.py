@@ -11,6 +11,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from planner.schedule.topology import Floats, Ints
 from planner.solve.fold_costs import FoldCosts
@@ -112,6 +113,14 @@ class FoldBounds:
             steady_s = np.where(reach[level][taken, start] < end, np.maximum(steady_s, limit_s), steady_s)
         fill_s = np.maximum(fill_s, priced_s - rest.refund[taken] * np.minimum(steady_s, 1e300))
         return steady_s, fill_s + self._links_s(max(level + linked, 1))
+
+    def have_room(self, level: int, taken: Ints, start: Ints, end: Ints) -> NDArray[np.bool_]:
+        """Whether the levels from here on could hold the weights that are left, with their gradients and state."""
+        if level == self.fold.devices:
+            return np.ones(len(taken), dtype=bool)
+        caps = np.where(self.costs.orders.free[level], [each.memory_bytes for each in self.costs.machines], 0)
+        room_bytes = np.sort(caps, axis=1)[:, level - self.fold.devices :].sum(axis=1)
+        return self.costs.least_bytes[self.costs.range_of[start, end]] <= room_bytes[taken] * _ROUNDING
 
     def _links_s(self, first: int) -> float:
         """The least fill of the links that join the levels from `first` on to those outside them."""

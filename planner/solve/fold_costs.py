@@ -48,6 +48,10 @@ class FoldCosts:
         hosts = self.hosts[self.host_rates > 0].tolist()
         self.shared_hosts = sorted({host for host in hosts if hosts.count(host) > 1})
         self.pools = list(problem.pools)
+        ranges, ratio = problem.ranges, problem.profile.optimizer_state_ratio
+        resting = np.maximum.reduce([ranges.resting_bytes(each.kind) + 0 * ranges.start for each in self.machines])
+        self.least_bytes = ranges.weight_bytes + ranges.trainable_bytes * (1 + ratio) - resting
+        """For each range, what its layers take of the devices that run them, however those share them out."""
         self._loads: dict[tuple[int, bool], Load] = {}
         self._footprints: dict[tuple[str, bool], Footprint] = {}
         self._runs: dict[int, NDArray[np.bool_]] = {}

@@ -212,7 +212,8 @@ class FoldLabelling:
     def _promising(self, level: int, labels: Labels, *, linked: bool = False) -> Labels:
         steady_s, rest_s = self._bounds.least(level, labels.taken, labels.start, labels.end, labels.steady_s, linked)
         bound_s = np.maximum(labels.bound_s, labels.fill_s + rest_s + steady_s + labels.tail_s)
-        return labels._replace(steady_s=steady_s, bound_s=bound_s).take(np.flatnonzero(bound_s < self._cutoff_s))
+        hopeful = (bound_s < self._cutoff_s) & self._bounds.have_room(level, labels.taken, labels.start, labels.end)
+        return labels._replace(steady_s=steady_s, bound_s=bound_s).take(np.flatnonzero(hopeful))
 
     def _undominated(self, labels: Labels) -> Labels:
         """Drop each label that another in the same position beats, however the plan goes on."""
