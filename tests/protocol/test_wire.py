@@ -29,7 +29,7 @@ def again(value):
 
 def message(tree, data=b"", *, data_bytes=None):
     text = tree if isinstance(tree, bytes) else json.dumps(tree).encode()
-    return struct.pack("<4sIQ", b"PLW4", len(text), len(data) if data_bytes is None else data_bytes) + text + data
+    return struct.pack("<4sIQ", wire._MAGIC, len(text), len(data) if data_bytes is None else data_bytes) + text + data
 
 
 def test_messages_arrive_as_their_classes_and_cannot_be_changed():
@@ -147,7 +147,7 @@ def test_a_file_holds_value_after_value_and_tells_its_end_from_damage(tmp_path):
 @pytest.mark.parametrize(
     ("data", "words"),
     [
-        (struct.pack("<4sIQ", b"PLW4", 2**32 - 1, 0), "limit is 64.0 MiB"),
+        (struct.pack("<4sIQ", wire._MAGIC, 2**32 - 1, 0), "limit is 64.0 MiB"),
         (message(None, data_bytes=2**60), "limit is 128.0 GiB"),
         (message({"tensor": ["uint8", [2**36], [1]]}, data_bytes=2**36), "limit is 32.0 GiB"),
         (message({"tensor": ["uint8", [2**30], [1]]}, b"x"), "more data than it holds"),
