@@ -63,6 +63,8 @@ def up(
             names = file.note(host, ssh.host_name(host), **done[host])
             console.print(f"{host}: {'started' if done[host]['started'] else 'already runs'} {', '.join(names)}")
         machines = file.cluster()
+        # Those that call in may be away, or a running job may hold the port that they call.
+        machines = machines.without(*(device.name for device in machines.devices if device.inbound))
         try:
             with ProgressBars() as progress:  # Before the file is written, upon which a running job would take them.
                 findings = examine(machines, _CHECK_S, False, progress, busy_is_fine=True)

@@ -49,6 +49,8 @@ def credentials_for(cluster: Cluster) -> Credentials:
             f'The cluster has no "key", and {remote[0]} cannot be called without one. '
             'Add "key": "cluster.key", naming a copy of the file that the workers were started with.'
         )
+    if cluster.key.endswith(".up.key") and not os.path.exists(cluster.key):
+        raise ConfigError(f"The cluster is down: its key, {cluster.key}, is gone. `planner up` starts it again.")
     key = _LOADED[cluster.key] = Credentials.load(cluster.key)
     return key
 

@@ -1,6 +1,7 @@
 """What `planner up` and `planner down` do on a host. Its source is sent there, so it imports nothing of planner.
 
-All lies in one folder: an environment, and for each machine that shares the home folder, the key and the workers' logs.
+All lies in one folder. Machines that share a home folder may need unlike builds of torch, so each has an environment
+of its own there, and a folder for the key and the workers' logs.
 """
 
 from __future__ import annotations
@@ -28,11 +29,14 @@ ANSWER = "planner-answer "
 """Marks the one line that counts, since a login may print others."""
 INSTALL_S, START_S = 3600, 300
 _QUICK_S, _STOP_S, _FIRST_PORT = 120, 10, 7070
+_WSL_TOOLS = "/usr/lib/wsl/lib"
+"""It is not on the PATH of a login over SSH."""
 
 _DESCRIBE_TORCH = """
-import importlib.metadata, json, os, torch
+import importlib.metadata, json, os, sys, torch
 gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
 print(json.dumps({"version": torch.__version__, "folder": os.path.dirname(os.path.dirname(torch.__file__)),
+    "beside": [each for each in sys.path if each.endswith("-packages")],
     "installed_as": importlib.metadata.version("torch"), "gpus": gpus, "architectures": torch.cuda.get_arch_list()}))
 """
 _IMPORT_NAMES = """
@@ -69,14 +73,23 @@ def _last_lines(text: str) -> str:
     return "\n".join(f"    {line}" for line in text.strip().splitlines()[-6:])
 
 
+def _cards(smi: str) -> list[dict[str, Any]]:
+    remedy = "Install NVIDIA's driver, 525 or later, and reboot."
+    query = [smi, "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader"]
+    said, cards = _run(query, _QUICK_S, f"nvidia-smi fails. {remedy}"), []
+    for line in said.splitlines():
+        if card := re.fullmatch(r"(.+), (\d+)\.(\d+), (\d+)[\d.]*", line.strip()):
+            cards.append({"name": card[1], "capability": [int(card[2]), int(card[3])], "driver": int(card[4])})
+        elif line.count(",") >= 2 and not line.startswith("WARNING"):  # To skip a card would misnumber the others.
+            raise Problem(f"nvidia-smi cannot describe a card. {remedy} It said:\n{_last_lines(line)}")
+    return cards
+
+
 def probe() -> dict[str, Any]:
     """The host's cards, and the torch that its Python has, if any."""
     jetson, cards, torch = Path("/etc/nv_tegra_release").exists(), [], None
-    if not jetson and shutil.which("nvidia-smi"):
-        query = ["nvidia-smi", "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader"]
-        lines = _run(query, _QUICK_S, "nvidia-smi fails. Install NVIDIA's driver, 525 or later, and reboot.")
-        for name, capability, driver in (line.rsplit(", ", 2) for line in lines.strip().splitlines()):
-            cards.append({"name": name, "capability": capability.split("."), "driver": driver.split(".")[0]})
+    if not jetson and (smi := shutil.which("nvidia-smi") or shutil.which("nvidia-smi", path=_WSL_TOOLS)):
+        cards = _cards(smi)
     with contextlib.suppress(Problem):
         torch = json.loads(_run([sys.executable, "-c", _DESCRIBE_TORCH], _QUICK_S, "").splitlines()[-1])
     return {"jetson": jetson, "cards": cards, "torch": torch}
@@ -130,7 +143,7 @@ class Installation:
 
     def __init__(self) -> None:
         self._root = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "planner"
-        self._env, self._own = self._root / "env", self._root / f"on-{socket.gethostname()}"
+        self._env, self._own = (self._root / f"{kind}-{socket.gethostname()}" for kind in ("env", "on"))
         self._python, self._key, self._list = self._env / "bin/python", self._own / "key", self._own / "workers.json"
 
     @contextlib.contextmanager
@@ -189,7 +202,8 @@ class Installation:
             remedy = "Python cannot make an environment. On Debian and Ubuntu, install python3-venv."
             _run([sys.executable, "-m", "venv", "--clear", self._env], INSTALL_S, remedy)
             if "folder" in torch:
-                (self._packages() / "own-torch.pth").write_bytes(os.fsencode(torch["folder"]))
+                folders = dict.fromkeys([torch["folder"], *torch["beside"]])
+                (self._packages() / "own-torch.pth").write_bytes(b"\n".join(map(os.fsencode, folders)))
             else:
                 remedy = "pip cannot install torch. Check its network and disk, or install torch for its python3."
                 _run([*pip, "--index-url", torch["index"], torch["requirement"]], INSTALL_S, remedy)

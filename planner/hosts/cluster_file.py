@@ -64,7 +64,7 @@ class ClusterFile:
     def remove_key(self) -> bool:
         """Delete a key that `planner up` has made, unless a worker that it did not start needs it."""
         needed = any(not each.get("ssh") and (each.get("address") or each.get("inbound")) for each in self._devices)
-        if removed := not needed and self._own_key.exists():
+        if removed := not needed and self.key_path.name == self._own_key.name and self._own_key.exists():
             self._own_key.unlink()
         return removed
 

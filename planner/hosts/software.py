@@ -37,6 +37,8 @@ class OwnTorch(Record):
     installed_as: str
     """Its version for pip, which may differ."""
     folder: str
+    beside: tuple[str, ...] = ()
+    """That Python's folders of packages. What a torch in the user's folder imports may be in the system's."""
     gpus: int
     architectures: tuple[str, ...]
 
@@ -73,7 +75,7 @@ def for_machine(machine: Machine) -> dict[str, Any]:
     if own := machine.usable_torch():
         requirements += ["numpy<2"] * (own.release < _FOR_NUMPY_2 or machine.jetson)
         return {
-            "torch": {"folder": own.folder, "requirement": f"torch=={own.installed_as}"},
+            "torch": {"folder": own.folder, "beside": own.beside, "requirement": f"torch=={own.installed_as}"},
             "requirements": requirements,
         }
     if machine.jetson:

@@ -16,7 +16,10 @@ from planner.errors import ConfigError, WorkerError
 from planner.hosts import agent
 
 _NO_PYTHON, _SSH_FAILED = 97, 255
-_BOOTSTRAP = "import json, sys; sent = json.load(sys.stdin); exec(sent.pop('source')); serve(**sent)"
+_BOOTSTRAP = (
+    "import sys; sys.path[:] = filter(None, sys.path); "  # A random.py in the home folder is not Python's.
+    "import json; sent = json.load(sys.stdin); exec(sent.pop('source')); serve(**sent)"
+)
 _FIND_PYTHON = (
     "for python in python3 python3.13 python3.12 python3.11 python3.10; do "
     '"$python" -c "import sys; sys.exit(sys.version_info < (3, 10))" 2>/dev/null && exec "$python" -c "$0"; '

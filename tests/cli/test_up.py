@@ -1,13 +1,18 @@
 """What `planner up` decides before it calls a host. `tests/hosts` has the rest."""
 
 import json
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
 from planner import ConfigError, WorkerError
-from planner.hosts import software, ssh
+from planner.driver.joining import credentials_for
+from planner.hosts import agent, software, ssh
 from planner.hosts.cluster_file import ClusterFile
 
+EMPTY_ZIP = "UEsFBgAAAAAAAAAAAAAAAAAAAAAAAA=="
 OWN = {"version": "2.8.0", "installed_as": "2.8.0", "folder": "/there", "gpus": 1, "architectures": ["sm_75", "sm_87"]}
 
 
@@ -61,3 +66,49 @@ def test_a_file_keeps_all_that_its_user_typed(tmp_path):
         *("8GB", "d:7070", "[fd00::5]:7071", "d:7072")
     ]
     assert (ClusterFile(path).hosts, ClusterFile(path).remove_key()) == (["d", "me@desk.lan"], False)
+
+
+def test_after_down_the_remedy_is_up_and_no_other_key_is_removed(tmp_path):
+    file = ClusterFile(path := tmp_path / "cluster.json")
+    file.note("desk", "desk", {"cpu": 7070}, ["cpu"])
+    file.save()
+    with pytest.raises(ConfigError, match="`planner up` starts it again"):
+        credentials_for(file.cluster())
+    file.key_path.touch()
+    path.write_text(path.read_text().replace("cluster.up.key", "mine.key"))
+    assert not ClusterFile(path).remove_key()
+
+
+def test_what_nvidia_smi_says_is_read_or_quoted(monkeypatch):
+    said = "WARNING: infoROM is corrupted at gpu 0000:01:00.0\nTesla V100, 32GB, 7.0, 550.54.14\n"
+    monkeypatch.setattr(agent, "_run", lambda *_: said)
+    assert agent._cards("smi") == [{"name": "Tesla V100, 32GB", "capability": [7, 0], "driver": 550}]
+    said += "Unknown Error, [N/A], 550.54.14"
+    with pytest.raises(agent.Problem, match="Unknown Error"):
+        agent._cards("smi")
+
+
+def test_a_script_in_the_home_folder_does_not_shadow_python(tmp_path, monkeypatch):
+    def here(words, sent, timeout_s):
+        environment = {"PATH": str(Path(sys.executable).parent) + ":/bin", "HOME": str(tmp_path)}
+        options = {"cwd": tmp_path, "env": environment, "capture_output": True, "text": True, "timeout": timeout_s}
+        return subprocess.run(["sh", "-c", words[-1]], input=sent, **options)
+
+    (tmp_path / "signal.py").write_text("raise SystemExit(3)")
+    monkeypatch.setattr(ssh, "_ssh", here)
+    assert ssh.ask("desk", "down", 60) == {"stopped": 0}
+
+
+def test_hosts_that_share_a_home_keep_their_own_torch_and_what_it_imports(tmp_path, monkeypatch):
+    def run(command, *_):
+        if "venv" in command:
+            (command[-1] / "lib/python3/site-packages").mkdir(parents=True, exist_ok=True)
+        return "[]"
+
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+    monkeypatch.setattr(agent, "_run", run)
+    for host in "ab":
+        monkeypatch.setattr(agent.socket, "gethostname", host.__str__)
+        machine = software.Machine(jetson=False, cards=[], torch=OWN | {"folder": f"/{host}", "beside": ["/system"]})
+        agent.Installation()._install(**software.for_machine(machine), extras=[], release=EMPTY_ZIP)
+    assert sorted(path.read_text() for path in tmp_path.rglob("*.pth")) == ["/a\n/system", "/b\n/system"]
