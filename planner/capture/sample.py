@@ -26,6 +26,7 @@ from planner.spec.folders import cache_folder
 
 SAMPLE_ROWS = (3, 4)
 _LENGTHS = (8, 64)
+_PLACES = (1, 0, 0.5)
 _QUICK_WEIGHT_BYTES = 2**30
 _WORTH_A_FILE_BYTES = 2**18
 
@@ -36,9 +37,10 @@ def _activation_bytes(chain: Chain, symbols: dict[str, int]) -> int:
 
 
 def shortened(call: Call, chain: Chain, symbols: dict[str, int]) -> tuple[Call, dict[str, int]]:
-    """The call to compare on, with its symbols: for a large one, the ends or the starts of its rows.
+    """The call to compare on, with its symbols: for a large one, the ends, starts or middles of its rows.
 
-    They must take the same branches, and give finite outputs, which padding or a prompt without labels may not.
+    They must take the same branches. Padding, or a prompt without labels, will not do: its loss is NaN or 0, and any
+    capture would agree with that.
     """
     interface, weights = chain.division.program.interface, weights_of(call.model)
     quick = size_bytes(weights.values()) <= _QUICK_WEIGHT_BYTES
@@ -49,27 +51,41 @@ def shortened(call: Call, chain: Chain, symbols: dict[str, int]) -> tuple[Call, 
         for size in {size for name, size in symbols.items() if name not in interface.batch_symbols and size > length}:
             alike = {name: length for name in symbols if symbols[name] == size and name not in interface.batch_symbols}
             short |= {} if interface.broken_guard(short | alike) else alike
-        for from_end in () if short == symbols else (True, False):
-            tensors = []
-            for tensor, shape in zip(call.tensors, interface.shapes, strict=True):
-                sizes = [short[size] if isinstance(size, str) else size for size in shape]
-                part = tensor.detach()[tuple(slice(-n, None) if from_end else slice(n) for n in sizes)]
-                tensors.append(part.clone().requires_grad_(tensor.requires_grad))
-            if _runs(sample := replace(call, tensors=tensors), chain, short):
+        for place in () if short == symbols else _PLACES:
+            if _is_telling(sample := _window(call, chain, short, place), chain, short):
                 return sample, short
     return call, symbols
 
 
-def _runs(call: Call, chain: Chain, symbols: dict[str, int]) -> bool:
-    ends = Ends(chain.division.program, chain.trace.constants, call.device)
-    try:
-        if ends.start(call.tensors, symbols, weights_of(call.model).__getitem__) is None:
-            return False
-        with untouched(call), torch.no_grad(), NoRandomness(), steered(chain.trace.branches, []):
-            outputs = tree.flatten(call.run([tensor.detach().clone() for tensor in call.tensors]))[0]
-    except (RuntimeError, IndexError, ValueError):
-        return False
-    return not any(output.isnan().any() for output in outputs if torch.is_tensor(output))
+def _window(call: Call, chain: Chain, symbols: dict[str, int], place: float) -> Call:
+    """The call at these smaller sizes. `place` is the share of what is left out that lies before each window."""
+    tensors = []
+    for tensor, shape in zip(call.tensors, chain.division.program.interface.shapes, strict=True):
+        part = tensor.detach()
+        for dim, size in enumerate(shape):
+            if isinstance(size, str):
+                part = part.narrow(dim, int(place * (part.shape[dim] - symbols[size])), symbols[size])
+        tensors.append(part.clone().requires_grad_(tensor.requires_grad))
+    return replace(call, tensors=tensors)
+
+
+def _is_telling(call: Call, chain: Chain, symbols: dict[str, int]) -> bool:
+    """Whether the first rows, which are those that are compared, run and have something to compare."""
+    program = chain.division.program
+    rows, ends = program.interface.rows(symbols), Ends(program, chain.trace.constants, call.device)
+    for count in (*(n for n in SAMPLE_ROWS if n < rows and program.interface.admits(symbols, n)), rows):
+        sizes = program.interface.with_rows(symbols, count)
+        tensors = _window(call, chain, sizes, 0).tensors
+        try:
+            if ends.start(tensors, sizes, weights_of(call.model).__getitem__) is None:
+                continue
+            with untouched(call), torch.no_grad(), NoRandomness(), steered(chain.trace.branches, []):
+                outputs = tree.flatten(call.run([tensor.detach().clone() for tensor in tensors]))[0]
+        except (RuntimeError, IndexError, ValueError):
+            continue
+        has_loss = program.loss is None or bool(outputs[program.outputs.index(program.loss)])
+        return has_loss and not any(output.isnan().any() for output in outputs if torch.is_tensor(output))
+    return False
 
 
 @contextlib.contextmanager

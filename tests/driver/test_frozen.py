@@ -129,6 +129,22 @@ def test_a_wrong_gradient_is_found_without_memory_too(cluster):
         model(tiny.numbers(4, 20, 4))
 
 
+@pytest.mark.usefixtures("_short_of_memory")
+def test_a_shortened_comparison_is_not_made_on_padding(cluster):
+    def forward(self, x, labels):
+        hidden = self.a(x)
+        logits = self.b(hidden if torch.compiler.is_exporting() else (hidden + hidden.detach()) / 2)
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
+
+    labels = torch.full([5, 30], -100)
+    labels[:, 12:18] = labels[4, 18:] = 1
+    with (
+        pytest.raises(planner.CaptureError, match=r"gradient of a\.weight"),
+        planner.parallelize(model := tiny.Custom(forward), cluster=cluster()),
+    ):
+        model(tiny.numbers(5, 30, 4), labels)
+
+
 def test_a_mapped_tensor_keeps_its_layout_and_what_is_written_to_it(tmp_path):
     tensor = tiny.numbers(3, 4, 5).bfloat16().permute(2, 0, 1)
     stored = MappedMemory(tmp_path).store(tensor)
