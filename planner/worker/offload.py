@@ -73,9 +73,15 @@ class Offloader:
 
     def rest_state(self, state: dict[str, Any], before: dict[str, Any]) -> dict[str, Any]:
         """Put a weight's optimizer state to rest, where it was `before` if it fits there."""
+        places = {old.data_ptr(): name for name, old in before.items() if is_mapped(old)}
+
+        def apart(name: str, value: Any) -> Any:
+            """A step may have moved a value to another name, while it still lies where a new one is to go."""
+            moved = _can_rest(value) and places.get(value.untyped_storage().data_ptr(), name) != name
+            return value.clone() if moved else value
 
         def rest(value: Any, old: Any) -> Any:
-            if not (type(value) is torch.Tensor and value.dim() and value.layout == torch.strided):
+            if not _can_rest(value):
                 return value
             if not (is_mapped(old) and (old.shape, old.dtype) == (value.shape, value.dtype)):
                 return self._memory.store(value)
@@ -83,6 +89,7 @@ class Offloader:
                 borrowed(old).copy_(value)
             return old
 
+        state = {name: apart(name, value) for name, value in state.items()}
         return {name: rest(value, before.get(name)) for name, value in state.items()}
 
     def measure(self) -> Backing | None:
@@ -114,6 +121,10 @@ class Offloader:
             host_bytes_per_s=_PROBE_BYTES / min(_seconds(fetch), _seconds(fetch)),
             one_pool=self.device.memory_pool() == Device.memory_pool(self.device),
         )
+
+
+def _can_rest(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.dim() > 0 and value.layout == torch.strided
 
 
 def _seconds(work: Callable[[], object]) -> float:

@@ -15,6 +15,8 @@ from planner.frontend.api import subject_to_estimate
 from planner.frontend.scripts.emit import emit
 from planner.runtime.emitted import EmittedJob
 from planner.spec.profile import Form
+from planner.worker.devices import Device
+from planner.worker.offload import Offloader
 from tests.support import tiny, zoo
 from tests.support.parity import adamw, assert_same, compare, hand_plan, sgd
 
@@ -136,6 +138,13 @@ def test_resting_weights_can_be_written_to_and_thawed(cluster):
 
     plan = tiny.language_plan(cluster(), offloaded={"w0": 1, "w1": 0.5, "w2": 1}, recompute=True)
     compare(tiny.language(), loop, cluster(), plan=plan, optimizer=adamw)
+
+
+def test_resting_state_survives_a_step_that_moves_a_value_to_another_name(tmp_path):
+    offloader = Offloader(Device(torch.device("cpu")), tmp_path)
+    before = offloader.rest_state({"now": torch.ones(2), "last": torch.zeros(2)}, {})
+    stepped = {"now": torch.full([2], 2.0), "last": offloader.fetch_state(before)["now"]}
+    assert_same(offloader.rest_state(stepped, before), {"now": torch.full([2], 2.0), "last": torch.ones(2)})
 
 
 LOSSES = {
