@@ -53,6 +53,7 @@ class Pipeline:
         self._job, self._saver = job, Saver(job, adopted)
         self._planner = Planner(job, adopted, self._saver.snapshot, trains=optimizer is not None)
         self._caller = Caller(job, self._planner, self._saver)
+        self._planner.on_first_backward = self._caller.keeper.note_training
         job.driver.recorder.has_optimizer = bool(optimizers)
         stand_ins = {
             MODULE_CONVERSION: Conversion(job.model, self._saver.release_all, job.tell),
@@ -104,7 +105,7 @@ class Pipeline:
         """Restore what `save` wrote, under any plan, and return its `extra`."""
         self._check_open()
         self._saver.load(checkpoint := Checkpoint(Path(directory)))
-        self._caller.keeper.note_same_as(checkpoint.folder)
+        self._caller.keeper.note_loaded(checkpoint.folder)
         return checkpoint.facts["extra"]
 
     def replan(self, cluster: Cluster | Mapping[str, Any] | PathLike | None = None, **options: Any) -> Plan:

@@ -36,6 +36,8 @@ class Planner:
         """Known from an optimizer or a backward. Until then, calls do no more than inference needs."""
         self._may_train = job.options.plan is None
         """Whether to plan for training before that is known. Not once it was found not to fit."""
+        self.on_first_backward: Callable[[], None] = lambda: None
+        """Called if that is how it becomes known that the job trains."""
         self.replanned = False
         """Whether the user has asked for another plan than the first."""
         self._variant: Variant | None = None
@@ -183,6 +185,8 @@ class Planner:
         """The micro-batches for the backward of a call that ran as inference, and whether they recompute."""
         if not self.for_training:
             self._move(variant, self._driver.cluster, self._driver.options, trains=True)
+        if not self.trains:
+            self.on_first_backward()
         self.trains = True
         size = None if variant.splits_freely else way.parts[0]
         again = self.fit(variant, symbols, "loss", variant.unwanted(symbols), size)

@@ -100,7 +100,7 @@ class Saver:
         job.calls.held = None  # A snapshot has no pending gradients, so a call that waits must run again.
         self._weights.flush()
         facts = {
-            "extra": extra or {"step": self._driver.recorder.steps},
+            "extra": extra or {"step": job.steps},
             "random": job.random_after_step or random_state(),
             "trained": job.trained_at is not None,
             "drop_gradients": job.within_step or not at_first_call,
@@ -131,7 +131,7 @@ class Saver:
         names = names_in_state_dict(self._model)
         for name, tensor in _quantization_settings(self._model).items():
             local[f"settings:{name}"], names[f"settings:{name}"] = _entry_of(tensor), (name,)
-        facts = facts | {"step": self._driver.recorder.steps, "optimizers": [each.facts for each in saved]}
+        facts = facts | {"step": self._job.steps, "optimizers": [each.facts for each in saved]}
         outlines = outline(local) | self._driver.outlines(remote)
         durable = strict or self._driver.journal.snapshot is not None  # The first snapshot holds no work yet.
         sources = {} if strict else frozen_sources(self._job, tensors, outlines, durable=durable)
@@ -164,8 +164,8 @@ class Saver:
             entry = checkpoint.entry(key)
             _fill(tensors[key], entry | {"grad": None} if checkpoint.facts.get("drop_gradients") else entry)
         self._weights.flush()
-        self._driver.recorder.steps = checkpoint.facts["step"]
-        self._job.trained_at = self._job.random_after_step = self._job.snapshot_at = None
+        self._driver.recorder.steps, self._job.steps_by_hand = checkpoint.facts["step"], 0
+        self._job.trained_at = self._job.random_after_step = self._job.snapshot_at = self._job.buffers_changed_at = None
         set_random_state(checkpoint.facts["random"])
 
     def _load_optimizers(self, checkpoint: Checkpoint) -> None:

@@ -5,6 +5,7 @@ The process then dies of the signal, as it would have. No exception passes throu
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import logging
 import os
@@ -18,6 +19,9 @@ from pathlib import Path
 from types import FrameType
 from typing import ClassVar, Protocol
 
+import torch
+
+from planner.errors import PlannerError
 from planner.protocol.timeouts import start_thread
 
 logger = logging.getLogger(__name__)
@@ -27,11 +31,14 @@ PATIENCE_S = 10.0
 DEADLINE_S = 120.0
 _AGAIN_S = 0.01
 _PACKAGE = Path(__file__).parents[1]
+_OPTIMIZERS = Path(torch.optim.__file__).parent
 _AROUND_THE_SCRIPT = (_PACKAGE / "__main__.py", _PACKAGE / "cli", _PACKAGE / "frontend/launch/script.py")
 
 
 class Saves(Protocol):
     """A job."""
+
+    def may_be_stepping(self) -> bool: ...
 
     def save_for_exit(self, *, at_first_call: bool) -> None: ...
 
@@ -52,10 +59,10 @@ def save_before_exit(job: Saves) -> None:
         signal.signal(signal.SIGTERM, _handle)
 
 
-def step_begins(job: Saves) -> None:
+def save_if_asked(job: Saves, *, at_first_call: bool) -> None:
     """Save a job here, if that was asked for. The last one ends the process."""
     if _Process.asked_at_s is not None and job in _Process.unsaved:
-        _save(job, at_first_call=True)
+        _save(job, at_first_call=at_first_call)
 
 
 def forget(job: Saves) -> None:
@@ -81,17 +88,26 @@ def _handle(_signal: int, frame: FrameType | None) -> None:
         _die()
     if _Process.asked_at_s is None:
         _Process.asked_at_s = time.monotonic()
+        atexit.register(_save_all)  # The same signal ends a DataLoader's processes, and that ends the script.
         start_thread("terminate", _insist)
     elif time.monotonic() > _Process.asked_at_s + DEADLINE_S:
         _die()
     elif frame and not any(_is_own(each) for each, _ in traceback.walk_stack(frame)):
-        for job in list(_Process.unsaved):
-            _save(job, at_first_call=False)
+        with contextlib.suppress(PlannerError):  # The script's next call meets it again.
+            if not any(job.may_be_stepping() for job in _Process.unsaved):
+                _save_all()
+
+
+def _save_all() -> None:
+    for job in list(_Process.unsaved) if os.getpid() == _Process.pid else ():
+        _save(job, at_first_call=False)
 
 
 def _is_own(frame: FrameType) -> bool:
     """Whether it may be in the middle of changing a job."""
     path = Path(frame.f_code.co_filename)
+    if path.is_relative_to(_OPTIMIZERS):
+        return True
     return path.is_relative_to(_PACKAGE) and not any(map(path.is_relative_to, _AROUND_THE_SCRIPT))
 
 

@@ -33,6 +33,7 @@ def between_calls(now):
     if now == 3:
         os.kill(os.getpid(), signal.SIGKILL if how == "kill" else signal.SIGTERM)
         time.sleep(60 * (how == "sleep"))
+        assert how != "error", "A DataLoader's process has died."
 
 model, optimizer = pair()
 planner.parallelize(model, optimizer, json.loads(cluster), plan=plan)
@@ -84,7 +85,30 @@ def test_the_folder_follows_the_snapshots_and_the_end(cluster, chain_plan, undis
     assert Checkpoint(tmp_path).facts["step"] == 6
 
 
-@pytest.mark.parametrize(("how", "step"), [("kill", None), ("term", 4), ("sleep", 3)])
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_every_step_counts_without_a_given_optimizer(by_hand, cluster, chain_plan, tmp_path):
+    model, optimizer = pair()
+    with planner.parallelize(model, None, cluster(), plan=chain_plan, checkpoint=tmp_path):
+        for step in range(2):
+            model(**tiny.words(step))["loss"].backward()
+            with torch.no_grad():
+                model.embed.weight.sub_(model.embed.weight.grad) if by_hand else optimizer.step()
+    assert Checkpoint(tmp_path).facts["extra"] == {"step": 2}
+    assert_same(Checkpoint(tmp_path).entry("embed.weight")["weight"], model.embed.weight.detach())
+
+
+def test_a_step_that_is_reached_again_is_kept_again(cluster, chain_plan, tmp_path):
+    model, optimizer = pair()
+    with planner.parallelize(model, optimizer, cluster(), plan=chain_plan, checkpoint=tmp_path / "latest") as pipe:
+        pipe.save(tmp_path / "start")
+        tiny.train(model, optimizer, [0])
+        pipe.save(tmp_path / "latest")
+        pipe.load(tmp_path / "start")
+        tiny.train(model, optimizer, [1])
+    assert_same(Checkpoint(tmp_path / "latest").entry("embed.weight")["weight"], model.embed.weight.detach())
+
+
+@pytest.mark.parametrize(("how", "step"), [("kill", None), ("term", 4), ("sleep", 3), ("error", 3)])
 def test_a_driver_that_dies_is_resumed(how, step, cluster, chain_plan, undisturbed, tmp_path, monkeypatch):
     monkeypatch.setenv("PLANNER_CACHE_DIR", str(tmp_path))
     chain_plan.save(tmp_path / "plan.json")
