@@ -14,7 +14,7 @@ from torch import nn
 from planner.capture.call import weights_of
 from planner.capture.memory import device_of, free_bytes, size_bytes
 from planner.capture.quantized import wrappers
-from planner.driver.checkpoint import Checkpoint, remove_frozen, write_checkpoint
+from planner.driver.checkpoint import MODEL_FILE, Checkpoint, remove_frozen, write_checkpoint
 from planner.driver.interrupts import uninterrupted
 from planner.errors import ConfigError, WorkerError
 from planner.frontend.frozen import already_loaded, frozen_sources
@@ -148,6 +148,12 @@ class Saver:
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Restore a checkpoint. Nothing is changed unless all of it fits."""
+        if "random" not in checkpoint.facts:
+            raise ConfigError(
+                f"{checkpoint.folder} is from an emitted folder's run, which only its weights outlive. Pass "
+                f"{checkpoint.folder / MODEL_FILE} to `safetensors.torch.load_file`, and that to "
+                "`model.load_state_dict` with `strict=False`."
+            )
         tensors = weights_of(self._model)
         stored = {key: shape for key, shape in checkpoint.shapes.items() if ":" not in key or key in tensors}
         for key in stored.keys() | tensors.keys():

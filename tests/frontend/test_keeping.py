@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import planner
-from planner.driver.checkpoint import Checkpoint
+from planner.driver.checkpoint import Checkpoint, write_checkpoint
 from planner.driver.journal import Journal
 from tests.support import tiny
 from tests.support.parity import adamw, assert_same
@@ -122,6 +122,12 @@ def test_a_driver_that_dies_is_resumed(how, step, cluster, chain_plan, undisturb
     else:
         folder = re.search(rf"Step {step} is in (.*),", done.stderr)[1]
     assert_same(resumed(folder, cluster(), chain_plan), (int(step), undisturbed))
+
+
+def test_an_emitted_folders_snapshot_names_its_use(cluster, tmp_path):
+    write_checkpoint(tmp_path, {}, [], {}, {"step": 3})
+    with planner.parallelize(*pair(), cluster()) as pipe, pytest.raises(planner.ConfigError, match="load_state_dict"):
+        pipe.load(tmp_path)
 
 
 def test_an_unwritable_cache_names_its_remedy(tmp_path, monkeypatch):
