@@ -14,7 +14,7 @@ from torch import nn
 from planner.capture.call import weights_of
 from planner.capture.memory import device_of, free_bytes, size_bytes
 from planner.capture.quantized import wrappers
-from planner.driver.checkpoint import Checkpoint, remove_frozen, write_checkpoint
+from planner.driver.checkpoint import MODEL_FILE, Checkpoint, remove_frozen, write_checkpoint
 from planner.driver.interrupts import uninterrupted
 from planner.errors import ConfigError, WorkerError
 from planner.frontend.frozen import already_loaded, frozen_sources
@@ -100,7 +100,7 @@ class Saver:
         job.calls.held = None  # A snapshot has no pending gradients, so a call that waits must run again.
         self._weights.flush()
         facts = {
-            "extra": extra or {"step": self._driver.recorder.steps},
+            "extra": extra or {"step": job.steps},
             "random": job.random_after_step or random_state(),
             "trained": job.trained_at is not None,
             "drop_gradients": job.within_step or not at_first_call,
@@ -131,7 +131,7 @@ class Saver:
         names = names_in_state_dict(self._model)
         for name, tensor in _quantization_settings(self._model).items():
             local[f"settings:{name}"], names[f"settings:{name}"] = _entry_of(tensor), (name,)
-        facts = facts | {"step": self._driver.recorder.steps, "optimizers": [each.facts for each in saved]}
+        facts = facts | {"step": self._job.steps, "optimizers": [each.facts for each in saved]}
         outlines = outline(local) | self._driver.outlines(remote)
         durable = strict or self._driver.journal.snapshot is not None  # The first snapshot holds no work yet.
         sources = {} if strict else frozen_sources(self._job, tensors, outlines, durable=durable)
@@ -148,6 +148,12 @@ class Saver:
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Restore a checkpoint. Nothing is changed unless all of it fits."""
+        if "random" not in checkpoint.facts:
+            raise ConfigError(
+                f"{checkpoint.folder} is from an emitted folder's run, which only its weights outlive. Pass "
+                f"{checkpoint.folder / MODEL_FILE} to `safetensors.torch.load_file`, and that to "
+                "`model.load_state_dict` with `strict=False`."
+            )
         tensors = weights_of(self._model)
         stored = {key: shape for key, shape in checkpoint.shapes.items() if ":" not in key or key in tensors}
         for key in stored.keys() | tensors.keys():
@@ -164,8 +170,8 @@ class Saver:
             entry = checkpoint.entry(key)
             _fill(tensors[key], entry | {"grad": None} if checkpoint.facts.get("drop_gradients") else entry)
         self._weights.flush()
-        self._driver.recorder.steps = checkpoint.facts["step"]
-        self._job.trained_at = self._job.random_after_step = self._job.snapshot_at = None
+        self._driver.recorder.steps, self._job.steps_by_hand = checkpoint.facts["step"], 0
+        self._job.trained_at = self._job.random_after_step = self._job.snapshot_at = self._job.buffers_changed_at = None
         set_random_state(checkpoint.facts["random"])
 
     def _load_optimizers(self, checkpoint: Checkpoint) -> None:

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import planner
-from planner.driver.checkpoint import Checkpoint
+from planner.driver.checkpoint import Checkpoint, write_checkpoint
 from planner.driver.journal import Journal
 from tests.support import tiny
 from tests.support.parity import adamw, assert_same
@@ -33,6 +33,7 @@ def between_calls(now):
     if now == 3:
         os.kill(os.getpid(), signal.SIGKILL if how == "kill" else signal.SIGTERM)
         time.sleep(60 * (how == "sleep"))
+        assert how != "error", "A DataLoader's process has died."
 
 model, optimizer = pair()
 planner.parallelize(model, optimizer, json.loads(cluster), plan=plan)
@@ -84,7 +85,30 @@ def test_the_folder_follows_the_snapshots_and_the_end(cluster, chain_plan, undis
     assert Checkpoint(tmp_path).facts["step"] == 6
 
 
-@pytest.mark.parametrize(("how", "step"), [("kill", None), ("term", 4), ("sleep", 3)])
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_every_step_counts_without_a_given_optimizer(by_hand, cluster, chain_plan, tmp_path):
+    model, optimizer = pair()
+    with planner.parallelize(model, None, cluster(), plan=chain_plan, checkpoint=tmp_path):
+        for step in range(2):
+            model(**tiny.words(step))["loss"].backward()
+            with torch.no_grad():
+                model.embed.weight.sub_(model.embed.weight.grad) if by_hand else optimizer.step()
+    assert Checkpoint(tmp_path).facts["extra"] == {"step": 2}
+    assert_same(Checkpoint(tmp_path).entry("embed.weight")["weight"], model.embed.weight.detach())
+
+
+def test_a_step_that_is_reached_again_is_kept_again(cluster, chain_plan, tmp_path):
+    model, optimizer = pair()
+    with planner.parallelize(model, optimizer, cluster(), plan=chain_plan, checkpoint=tmp_path / "latest") as pipe:
+        pipe.save(tmp_path / "start")
+        tiny.train(model, optimizer, [0])
+        pipe.save(tmp_path / "latest")
+        pipe.load(tmp_path / "start")
+        tiny.train(model, optimizer, [1])
+    assert_same(Checkpoint(tmp_path / "latest").entry("embed.weight")["weight"], model.embed.weight.detach())
+
+
+@pytest.mark.parametrize(("how", "step"), [("kill", None), ("term", 4), ("sleep", 3), ("error", 3)])
 def test_a_driver_that_dies_is_resumed(how, step, cluster, chain_plan, undisturbed, tmp_path, monkeypatch):
     monkeypatch.setenv("PLANNER_CACHE_DIR", str(tmp_path))
     chain_plan.save(tmp_path / "plan.json")
@@ -98,6 +122,12 @@ def test_a_driver_that_dies_is_resumed(how, step, cluster, chain_plan, undisturb
     else:
         folder = re.search(rf"Step {step} is in (.*),", done.stderr)[1]
     assert_same(resumed(folder, cluster(), chain_plan), (int(step), undisturbed))
+
+
+def test_an_emitted_folders_snapshot_names_its_use(cluster, tmp_path):
+    write_checkpoint(tmp_path, {}, [], {}, {"step": 3})
+    with planner.parallelize(*pair(), cluster()) as pipe, pytest.raises(planner.ConfigError, match="load_state_dict"):
+        pipe.load(tmp_path)
 
 
 def test_an_unwritable_cache_names_its_remedy(tmp_path, monkeypatch):
