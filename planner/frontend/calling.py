@@ -162,7 +162,7 @@ class Caller:
         self._tuner.call_begins(trains=mode != "inference", size_matters=job.variants.depends_on_size)
         self._count += 1
         if mode != "inference" or variant.whole.updates:
-            self.keeper.call_begins(trains=variant.differentiable)
+            self.keeper.call_begins(trains=variant.differentiable, updates=bool(variant.whole.updates))
         try:
             if variant.staying and self._fits_whole(match):
                 return self._start_whole(variant, symbols, values)

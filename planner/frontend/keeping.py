@@ -42,8 +42,8 @@ class Keeper:
         self._kept = None if self._kept is None else _SUPERSEDED
         self.note_same_as(folder)
 
-    def call_begins(self, *, trains: bool) -> None:
-        """Do what is due before a call that changes the training state."""
+    def call_begins(self, *, trains: bool, updates: bool) -> None:
+        """Do what is due before a call that `trains`, or that `updates` buffers."""
         job = self._job
         if trains:
             self._begin()
@@ -55,15 +55,15 @@ class Keeper:
             job.driver.journal.copy_to(self._folder)
             self._kept = job.snapshot_at
         if trains:
-            self.note_training()
+            self.note_training(updates=updates)
 
-    def note_training(self) -> None:
-        """Note a training call."""
+    def note_training(self, *, updates: bool | None = None) -> None:
+        """Note a training call. By default it `updates` buffers if any capture does."""
         job = self._job
         self._begin()
         job.steps_by_hand += job.stepped_by_hand
         job.trained_at = job.position
-        if job.driver.updates_buffers and any(module.training for module in job.model.modules()):
+        if job.driver.updates_buffers if updates is None else updates:
             job.buffers_changed_at = job.position
 
     def _begin(self) -> None:

@@ -163,6 +163,8 @@ def measure(
         backings = {n: b for group in groups for n, b in queue.ask_one(dict.fromkeys(group, MeasureBacking())).items()}
         measured = {name: backing and Backing.model_validate(backing) for name, backing in backings.items()}
         devices = tuple(device.model_copy(update={"backing": measured[device.name]}) for device in devices)
+        if options.offload and (lacking := [name for name, backing in measured.items() if not backing]):
+            warn(f"{', '.join(lacking)} cannot write to its cache folder, and so offloads nothing. See `--cache-dir`.")
     rest = {"devices": devices, "links": measure_links(session, progress)}
     ratio = {"optimizer_state_ratio": thriftiest.profile.optimizer_state_ratio}
     return plain.profile.with_forms_of([other.profile for other in others]).model_copy(update=rest | ratio)

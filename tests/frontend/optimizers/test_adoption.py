@@ -140,7 +140,7 @@ def test_what_fits_is_what_is_planned_for(cluster):
     needed = plan_memory(planner.solve(profile, cluster(1)))["w0"]
     pipe, _ = matches(lambda model: model(**words(0)), cluster(1, memory=int(0.8 * needed)), build)
     assert pipe.plan.profile.mode == "inference"
-    _, told = matches(fused, cluster(1, memory=int(1.2 * needed)), build)
+    _, told = matches(fused, cluster(1, memory=int(1.2 * needed)), build, offload=False)
     assert ["no room for its state" in message for message in told] == [True]
 
 
