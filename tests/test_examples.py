@@ -21,7 +21,7 @@ def run(name, steps):
 
 def test_the_gpt_needs_both_workers_and_learns():
     result = run("gpt", 8)
-    assert len(result["plan"]["stages"]) == 2
+    assert {name for stage in result["plan"]["stages"] for name in stage["devices"]} == {"left", "right"}
     [single] = [each for each in result["plan"]["explanation"]["baselines"] if each["name"] == "single device"]
     assert "step_s" not in single
     assert result["losses"][-1] < result["losses"][0] - 1

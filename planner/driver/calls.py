@@ -203,7 +203,7 @@ class PendingCall:
         self._refuse_impossible_backward()
         if self._refit is not None:
             self._split_anew(*self._refit())
-        gradients = {n: g for n, g in zip(self._names, incoming, strict=True) if g is not None}
+        gradients = {n: g.to_dense() for n, g in zip(self._names, incoming, strict=True) if g is not None}
         self._note_gradients(gradients)
         # Copies, since the journal may hold on to them.
         pieces = {name: self._batch.share_gradient(name, _copy(gradient)) for name, gradient in gradients.items()}

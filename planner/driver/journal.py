@@ -52,7 +52,7 @@ def _refuse_unwritable(root: Path) -> None:
 
 
 def _cannot_write(folder: Path, error: OSError) -> ConfigError:
-    return ConfigError(f"Cannot write to {folder}: {error.strerror}. Make room there, or set PLANNER_CACHE_DIR.")
+    return ConfigError(f"Cannot write to {folder}: {error.strerror}. Free some space there, or set PLANNER_CACHE_DIR.")
 
 
 def _set_aside(job: Path) -> Path:

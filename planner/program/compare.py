@@ -33,7 +33,7 @@ def pattern(shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
 def _product(func: Any, args: Sequence[Any]) -> Any:
     """Most CPUs take ten times as long in half precision, where they too sum in float32 and round once."""
     kinds = {(value.dtype, value.device.type) for value in args if torch.is_tensor(value)}
-    large = any(value.nbytes > _MOST_WIDENED_BYTES for value in args if torch.is_tensor(value))
+    large = any(value.numel() * value.element_size() > _MOST_WIDENED_BYTES for value in args if torch.is_tensor(value))
     if large or kinds not in ({(torch.float16, "cpu")}, {(torch.bfloat16, "cpu")}):
         return func(*args)
     [(dtype, _)] = kinds

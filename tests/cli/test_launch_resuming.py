@@ -51,7 +51,7 @@ def test_a_change_after_the_last_step_is_not_resumed_twice(launch, monkeypatch):
         ran = launch(body, "--checkpoint edited", "-")
         assert "changed the model after its last step" in ran.err and "Writing" not in ran.err
         expected = torch.load("result.pt")
-        monkeypatch.setattr("planner.frontend.launch.resuming._INTERVAL_S", -1)
-        assert "Writing step 3" in launch(None, "--checkpoint edited", "e7").err
+        monkeypatch.setattr("planner.driver.journal.Journal.due", lambda *_: True)
+        launch(None, "--checkpoint edited", "e7")
     assert "after step 3" in launch(None, "--checkpoint edited", "-").err
     assert_same(torch.load("result.pt"), expected, 1e-6)

@@ -256,6 +256,19 @@ def test_loop(loop, same):
     same(loop)
 
 
+def test_a_loss_that_hands_back_a_sparse_gradient(cluster):
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).double()
+
+    def loop(model):
+        torch.gather(model(numbers(3, 4)), 1, torch.tensor([[0], [1], [2]]), sparse_grad=True).sum().backward()
+        return grads(model)
+
+    with planner.parallelize(model := build(), None, cluster(2, kind="test"), stages=2):
+        assert_same(loop(model), loop(build()))
+
+
 def test_modules_before_and_after_train_too(cluster):
     inner = Custom(lambda m, x, extra: m.chain(x) * extra["gain"][0] + x * extra["shift"])
     whole = nn.ModuleList([nn.Linear(3, 4), inner, nn.Linear(4, 1)]).double()

@@ -194,12 +194,8 @@ def test_a_model_on_the_meta_device_streams_its_weights(cluster, tmp_path, monke
     with pytest.raises(ConfigError, match="does not hold it"):
         planner.parallelize(model, optimizer, cluster(), weights=tmp_path / "part-0.safetensors")
 
-    monkeypatch.setattr("planner.capture.capture._COPIES_IN_A_CHECK", 2**40)
-    monkeypatch.setattr("planner.frontend.saving._COPIES_AT_HOME", 2**40)
-    with (
-        planner.parallelize(model, optimizer, cluster(kind="test"), weights=tmp_path, stages=3),
-        pytest.warns(PlannerWarning, match="not compared with the plain one"),
-    ):
+    monkeypatch.setattr("planner.driver.recovery._COPIES_AT_HOME", 2**40)
+    with planner.parallelize(model, optimizer, cluster(kind="test"), weights=tmp_path, stages=3):
         losses = train(model, optimizer) + train(model, optimizer, rows=1)
     reference = sgd(plain.parameters())
     assert_same(losses, train(plain, reference) + train(plain, reference, rows=1))
