@@ -259,7 +259,7 @@ def test_loop(loop, same):
 def test_a_loss_that_hands_back_a_sparse_gradient(cluster):
     def build():
         torch.manual_seed(0)
-        return nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).double()
+        return nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4, bias=False)).double()
 
     def loop(model):
         torch.gather(model(numbers(3, 4)), 1, torch.tensor([[0], [1], [2]]), sparse_grad=True).sum().backward()

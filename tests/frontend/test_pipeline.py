@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import planner
-from planner import CaptureError, ConfigError, InfeasibleError, PlannerWarning, WorkerError
+from planner import CaptureError, ConfigError, InfeasibleError, WorkerError
 from tests.support import extras, optimizers, tiny, zoo
 from tests.support.parity import adamw, assert_same, compare, hand_plan, sgd
 from tests.support.plans import plan_memory
