@@ -215,4 +215,5 @@ class Arena:
             stack.enter_context(mock.patch.object(RecoveringDriver, "_recover", recover))
             with planner.parallelize(model, optimizer, cluster, **options) as pipe:
                 train(model, optimizer, before_step, script.calls)
+            moments.setdefault("resumed", time.monotonic())  # Only `close` waits for the last optimizer step.
         return [moments[name] - moments["struck"] for name in ("noticed", "resumed")], pipe
