@@ -6,17 +6,13 @@ python -m benchmarks.chaos [--faults 300] [--first-seed 0] [--timeout 2]
 import argparse
 import faulthandler
 import itertools
-import os
 import statistics
 import sys
-import tempfile
-from pathlib import Path
 
 import torch
 
-from planner.protocol.credentials import Credentials
 from tests.support.chaos import KINDS, PHASES, Arena
-from tests.support.workers import Worker, revive
+from tests.support.workers import own_workers
 
 HANG_S = 180
 
@@ -30,24 +26,16 @@ def main():
     torch.set_num_threads(1)
     cases = [(kind, phase) for phase, kind in itertools.product(PHASES, KINDS)]
     outcomes, failures = {kind: [] for kind in KINDS}, 0
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["PLANNER_CACHE_DIR"] = folder
-        Credentials.generate().save(Path(folder, "cluster.key"))
-        workers = [Worker(Path(folder, "cluster.key")) for _ in range(3)]
-        try:
-            revive(workers)
-            arena = Arena(workers, options.timeout)
-            for seed in range(options.first_seed, options.first_seed + options.faults):
-                kind, phase = cases[seed % len(cases)]
-                faulthandler.dump_traceback_later(HANG_S, exit=True)
-                try:
-                    outcomes[kind].append(outcome := arena.trial(kind, phase, seed))
-                except Exception as error:
-                    failures, outcome = failures + 1, f"FAILED: {error!r}"
-                print(f"seed {seed}, {kind} in {phase}: {outcome}", file=sys.stderr, flush=True)
-        finally:
-            for worker in workers:
-                worker.kill()
+    with own_workers(3) as (_, workers):
+        arena = Arena(workers, options.timeout)
+        for seed in range(options.first_seed, options.first_seed + options.faults):
+            kind, phase = cases[seed % len(cases)]
+            faulthandler.dump_traceback_later(HANG_S, exit=True)
+            try:
+                outcomes[kind].append(outcome := arena.trial(kind, phase, seed))
+            except Exception as error:
+                failures, outcome = failures + 1, f"FAILED: {error!r}"
+            print(f"seed {seed}, {kind} in {phase}: {outcome}", file=sys.stderr, flush=True)
     print("| Fault | Runs with the undisturbed weights | Noticed, s: median, worst | Resumed, s: median, worst |")
     print("|---|---|---|---|")
     for kind, own in outcomes.items():

@@ -3,17 +3,13 @@
 python -m benchmarks.growth
 """
 
-import os
-import tempfile
 import time
-from pathlib import Path
 
 import torch
 from torch import nn
 
 import planner
-from planner.protocol.credentials import Credentials
-from tests.support.workers import Worker, cluster_of, revive
+from tests.support.workers import cluster_of, own_workers
 
 
 class Terms(nn.Module):
@@ -60,21 +56,13 @@ def costs(model, width, cluster, folder):
 
 def main():
     torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["PLANNER_CACHE_DIR"] = folder
-        Credentials.generate().save(Path(folder, "key"))
-        workers = [Worker(Path(folder, "key")) for _ in range(2)]
-        try:
-            revive(workers)
-            costs(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), 8, cluster_of(workers), Path(folder, "saved"))
-            print("| Ten times the | Start | Step | Save | Load |\n|---|---|---|---|---|")
-            for name, build in MODELS.items():
-                small, large = (costs(*build(scale), cluster_of(workers), Path(folder, "saved")) for scale in (1, 10))
-                cells = (f"{more / less:.1f}x ({more:.2g} s)" for less, more in zip(small, large, strict=True))
-                print(f"| {name} | {' | '.join(cells)} |", flush=True)
-        finally:
-            for worker in workers:
-                worker.kill()
+    with own_workers(2) as (folder, workers):
+        costs(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), 8, cluster_of(workers), folder / "saved")
+        print("| Ten times the | Start | Step | Save | Load |\n|---|---|---|---|---|")
+        for name, build in MODELS.items():
+            small, large = (costs(*build(scale), cluster_of(workers), folder / "saved") for scale in (1, 10))
+            cells = (f"{more / less:.1f}x ({more:.2g} s)" for less, more in zip(small, large, strict=True))
+            print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -150,6 +150,23 @@ def revive(workers):
         worker.wait_until_ready()
 
 
+@contextlib.contextmanager
+def own_workers(count):
+    """For a benchmark: a folder, which becomes this process's cache, and running workers whose key is in it."""
+    from planner.protocol.credentials import Credentials  # `benchmarks.loops` chooses its planner after importing this.
+
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["PLANNER_CACHE_DIR"] = folder
+        Credentials.generate().save(key := Path(folder, "cluster.key"))
+        workers = [Worker(key) for _ in range(count)]
+        try:
+            revive(workers)
+            yield Path(folder), workers
+        finally:
+            for worker in workers:
+                worker.kill()
+
+
 def cluster_of(workers, **device_fields):
     devices = [{"name": f"w{i}", "address": worker.address, **device_fields} for i, worker in enumerate(workers)]
     return {"key": str(workers[0].key), "devices": devices}
