@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 
-from planner.driver.joining import reachable
+from planner.driver.joining import reachable, usable
 from planner.errors import ConfigError, PlannerError
 from planner.protocol.timeouts import start_thread
 from planner.spec.cluster import Cluster
@@ -54,9 +54,8 @@ class Lookout:
             self._read_file()
             cluster, now_s = self.cluster, time.monotonic()
             if sought := {name for name in self.missing if self._paused_until_s.get(name, 0) < now_s}:
-                others = (device.name for device in cluster.devices if device.name not in sought)
                 with contextlib.suppress(PlannerError):
-                    self._answered = reachable(cluster.without(*others), _ANSWER_S)
+                    self._answered = reachable(usable(cluster, (), sought), _ANSWER_S)
 
     def _read_file(self) -> None:
         try:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from planner.cost.simulate import rescore
 from planner.driver.command_queue import CommandQueue
+from planner.driver.joining import usable
 from planner.driver.lookout import Lookout
 from planner.driver.replanning import best_for, relaxed
 from planner.driver.sharing import solve_plainly
@@ -62,7 +63,7 @@ class Follower:
     def _take_in(self, cluster: Cluster, devices: set[str], found: set[str], given: Plan | None) -> None:
         driver, claim = self._driver, self._driver.share.claim
         assert claim is not None
-        offered = cluster.without(*(device.name for device in cluster.devices if device.name not in devices))
+        offered = usable(cluster, (), devices)
         options, profile = relaxed(driver.options, claim.plan, offered)[0], claim.demand.profile
         as_given = given and devices >= set(given.devices) and given.microbatch_size == claim.plan.microbatch_size
         measured = found <= {device.name for device in profile.devices}
