@@ -98,8 +98,9 @@ def test_a_device_that_stays_slow_is_given_less(cluster, workers, tmp_path, monk
 
     pair, options = Pair(build), {"max_replicas": 1, "microbatch_size": 1, "stages_per_device": 1, "stages": 2}
     with planner.parallelize(pair.model, pair.optimizer, cluster(2), **options) as pipe:
-        for _ in range(6):
-            pair.step()
+        # A plan's first steps correct it without a word, and each move begins those anew.
+        tuner, driver = pipe._caller._tuner, pipe._job.driver
+        until(lambda: pair.step() and tuner._plan is driver.plan and len(tuner._seen) > tuning._TIMED_STEPS, 90)
         before = layers_of_w1()
         (tmp_path / str(workers[1].child.pid)).touch()
         with warnings.catch_warnings(record=True) as caught:
