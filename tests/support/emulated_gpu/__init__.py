@@ -38,6 +38,8 @@ def machine(cards):
             "EMULATED_GPUS_STATE": state.name,
             "EMULATED_GPUS_LIBRARY": str(_library()),
             "PYTHONPATH": os.pathsep.join(filter(None, path)),
+            # Or transformers downloads compiled CUDA kernels. A test of those can take this out.
+            "USE_HUB_KERNELS": os.environ.get("USE_HUB_KERNELS", "0"),
         }
 
 

@@ -7,6 +7,7 @@ import sys
 import time
 import types
 
+import emulated_attention
 import emulated_kernels
 import torch
 
@@ -51,9 +52,11 @@ def install(native):
     ]
     generators = tuple(torch.Generator() for _ in cards)
     for number, (card, generator) in enumerate(zip(cards, generators, strict=True)):
-        native.add_card(number, ctypes.c_int64(card.total_memory - TAKEN_BYTES), ctypes.c_void_p(generator._cdata))
+        free_bytes = ctypes.c_int64(card.total_memory - TAKEN_BYTES)
+        native.add_card(number, 10 * card.major + card.minor, free_bytes, ctypes.c_void_p(generator._cdata))
     native.install(os.open(state, os.O_RDWR))
     emulated_kernels.install()
+    emulated_attention.install()
 
     def index(device=None):
         number = device if device is None or isinstance(device, int) else torch.device(device).index
@@ -70,6 +73,7 @@ def install(native):
     for module in (torch.cuda.random, torch.cuda.memory, torch.cuda.graphs):
         vars(module).update({name: value for name, value in answers.items() if hasattr(module, name)})
     torch.Tensor.record_stream = lambda tensor, stream: None
+    torch.backends.cudnn.is_acceptable = lambda tensor: False  # Or each RNN warns that there is no cuDNN.
     _teach_storages(native)
     # Without its CUDA kernels, bitsandbytes uses those that it has written in torch.
     sys.modules["bitsandbytes.backends.cuda.ops"] = types.ModuleType("ops")
