@@ -87,10 +87,8 @@ class Credentials(Record):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the key to a file that only its owner can read."""
-        with replacing(Path(path)) as scratch:
-            descriptor = os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-            with open(descriptor, "w", encoding="ascii") as file:
-                file.write(self.model_dump_json(indent=1) + "\n")
+        with replacing(Path(path), private=True) as scratch:
+            scratch.write_text(self.model_dump_json(indent=1) + "\n", encoding="ascii")
 
     @property
     def fingerprint(self) -> str:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -82,18 +84,27 @@ class Document(Record):
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str], *, durable: bool = True) -> Iterator[Path]:
-    """Yield a scratch path that takes the place of `path` only once it is whole, and if `durable`, on the disk."""
+def replacing(path: str | os.PathLike[str], *, durable: bool = True, private: bool = False) -> Iterator[Path]:
+    """Yield a scratch path that takes the place of `path` only once it is whole, and if `durable`, on the disk.
+
+    A `private` file is for this user alone. Any other keeps the mode of the one that it replaces.
+    """
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_file():
         raise ConfigError(f"Cannot write {path}: it is a folder or a device. Give the name of a file.")
     scratch = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
+        keeps_mode = not private and target.exists()
+        if private or keeps_mode:
+            scratch.touch(mode=0o600)
         yield scratch
         if durable:
             with scratch.open("rb+") as file:
                 os.fsync(file.fileno())
+        if keeps_mode:
+            with suppress(OSError):  # It has gone meanwhile, or the file system has no modes.
+                shutil.copymode(target, scratch)
         os.replace(scratch, target)
     except OSError as error:
         raise ConfigError(f"Cannot write {path}: {error.strerror or error}. Choose another path.") from None
@@ -113,5 +124,8 @@ def check_folders(*folders: Path | None) -> None:
     for folder in filter(None, folders):
         if folder.is_file():
             raise ConfigError(f"{folder} is a file. Name a folder, which need not exist yet.")
-        write_text(folder / ".probe", "")
-        (folder / ".probe").unlink()
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise ConfigError(f"Cannot write to {folder}: {error.strerror}. Choose another path.") from None

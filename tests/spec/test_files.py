@@ -98,3 +98,10 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
     with pytest.raises(ConfigError, match="Cannot write"):
         write_text(tmp_path / "kept" / "below", "new")
+
+
+def test_a_file_that_is_replaced_keeps_its_mode(tmp_path):
+    (path := tmp_path / "cluster.json").touch()
+    path.chmod(0o640)
+    write_text(path, "{}")
+    assert (path.read_text(), path.stat().st_mode & 0o777) == ("{}", 0o640)

@@ -1,3 +1,6 @@
+from pathlib import Path
+from unittest import mock
+
 import torch
 
 import planner
@@ -24,6 +27,15 @@ def test_the_least_recently_used_go_and_damage_is_noticed(tmp_path):
     assert cache.get(names[0]) is None
     cache.put("../outside", tensors[0])
     assert not list(tmp_path.parent.glob("outside*"))
+
+
+def test_the_folder_is_not_listed_for_each_weight_and_its_files_are_private(tmp_path):
+    cache = WeightCache(tmp_path, 2**30)
+    with mock.patch.object(Path, "glob", autospec=True, side_effect=Path.glob) as listing:
+        for tensor in torch.arange(200.0).split(1):
+            cache.put(digest(tensor), tensor)
+    assert listing.call_count == 1
+    assert [path.stat().st_mode & 0o777 for path in tmp_path.iterdir()] == [0o600] * 200
 
 
 def test_a_restart_does_not_send_the_weights_again(cluster, monkeypatch):
