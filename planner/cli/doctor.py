@@ -80,7 +80,7 @@ def examine(
             text = "It serves a job, and was left to that." if fine else str(failures[device.name])
             findings.append(Finding("device", device.name, "ok" if fine else "problem", text))
         elif session is not None:
-            findings += _check_device(device, session.workers[device.name])
+            findings += _check_device(device, session.workers[device.name], cluster)
     findings += _check_own_cards(cluster, failures)
     if session is None:
         return findings
@@ -110,11 +110,13 @@ def _open_the_rest(cluster: "Cluster", timeout_s: float) -> tuple["Session | Non
     return None, failures
 
 
-def _check_device(device: "DeviceSpec", info: "WorkerInfo") -> list[Finding]:
+def _check_device(device: "DeviceSpec", info: "WorkerInfo", cluster: "Cluster") -> list[Finding]:
     import time
 
     import torch
 
+    from planner.driver.remedies import up_command
+    from planner.protocol.libraries import unlike_versions, version_of
     from planner.spec.units import format_bytes
 
     free = format_bytes(info.free_memory_bytes)
@@ -128,6 +130,9 @@ def _check_device(device: "DeviceSpec", info: "WorkerInfo") -> list[Finding]:
             f"Its `memory` is {format_bytes(device.memory_bytes)}, but only {free} is free. "
             "Lower it, or stop what else runs there."
         )
+    for name in unlike_versions(info):
+        remedy = f"Run `{up_command(cluster, '--with', name)}`" if device.ssh else "Install the same there"
+        warnings.append(f"It has {name} {info.libraries[name]}, and this machine {version_of(name)}. {remedy}.")
     if abs(skew_s := info.wall_clock_s - time.time()) > CLOCK_SKEW_S:
         warnings.append(f"Its clock is {abs(skew_s) / 3600:.0f} hours off. Training works, but set it for its logs.")
     return [

@@ -34,7 +34,7 @@ def up(
     cluster: ClusterOption = CLUSTER,
     packages: Annotated[
         list[str] | None,
-        typer.Option("--with", metavar="PKG", help="Install this too, and let jobs import it. Repeatable."),
+        typer.Option("--with", metavar="PKG", help="Install one more library, and let jobs import it."),
     ] = None,
 ) -> None:
     """Install planner on other machines over SSH, start their workers, check them, and write cluster.json."""
@@ -44,12 +44,13 @@ def up(
     file, extras = ClusterFile(cluster), software.extras(packages or ())
     hosts = _chosen(hosts, file, "up")
     request = {"key": file.key().model_dump(), "extras": extras, "release": software.release()}
+    request["libraries"] = libraries = software.libraries()
 
     def set_up(host: str) -> dict[str, Any]:
         machine = software.Machine.model_validate(ssh.ask(host, "probe", _ASK_S))
         needs, own = software.for_machine(machine), machine.usable_torch()
         torch = f"its own torch {own.version}" if own else needs["torch"]["requirement"]
-        say(f"{host}: setting up {', '.join(machine.devices)}, with {torch}...")
+        say(f"{host}: setting up {', '.join(machine.devices)}, with {', '.join([torch, *libraries])}...")
         ports = {device: file.port_of(host, device) for device in machine.devices}
         return ssh.ask(host, "up", 2 * agent.INSTALL_S, ports=ports, **needs, **request)
 
@@ -60,8 +61,10 @@ def up(
         for device in _own_gpus() if file.is_new else ():
             file.add_local(device)
         for host in (host for host in hosts if host in done):
-            names = file.note(host, ssh.host_name(host), **done[host])
+            names = file.note(host, ssh.host_name(host), done[host]["ports"], done[host]["started"])
             console.print(f"{host}: {'started' if done[host]['started'] else 'already runs'} {', '.join(names)}")
+            for words in done[host]["refused"].values():
+                say(f"Warning: {host}: {words}\nLayers that call that library will run on the other devices.")
         machines = file.cluster()
         # Those that call in may be away, or a running job may hold the port that they call.
         machines = machines.without(*(device.name for device in machines.devices if device.inbound))

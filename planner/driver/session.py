@@ -13,12 +13,13 @@ import uuid
 from collections import deque
 from collections.abc import Collection, Mapping
 from concurrent.futures import as_completed
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
 from planner.driver import failures, joining, local_workers
 from planner.driver.direct_links import introduce
+from planner.driver.remedies import with_remedy
 from planner.errors import ConfigError, WorkerError, warn
 from planner.protocol import link_messages as messages
 from planner.protocol import wire
@@ -339,7 +340,8 @@ class Session:
                 case messages.Raised():
                     self._faulty.add(device if message.broken else None)
                     if self._raised is None and not self._aborting:
-                        self._raised = failures.raised(device, message)
+                        traceback = with_remedy(message.traceback, self.cluster, device)
+                        self._raised = failures.raised(device, replace(message, traceback=traceback))
                 case messages.PeerLost(peer, reason) if peer in self._links:
                     one, other = sorted((device, peer), key=list(self.workers).index)
                     self._suspect = self._suspect or (time.monotonic(), failures.lost_link(one, other, reason))

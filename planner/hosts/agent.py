@@ -29,6 +29,8 @@ ANSWER = "planner-answer "
 """Marks the one line that counts, since a login may print others."""
 INSTALL_S, START_S = 3600, 300
 _QUICK_S, _STOP_S, _FIRST_PORT = 120, 10, 7070
+_GOOD_PIP = "pip>=23.2.1"
+"""An older one takes `typing_extensions` on pytorch.org's index for another project than `typing-extensions`."""
 _WSL_TOOLS = "/usr/lib/wsl/lib"
 """It is not on the PATH of a login over SSH."""
 
@@ -42,8 +44,11 @@ print(json.dumps({"version": torch.__version__, "folder": os.path.dirname(os.pat
 _IMPORT_NAMES = """
 import importlib.metadata as m, json, re, sys
 def plain(name): return re.sub(r"[-_.]+", "-", name).lower()
-wanted = set(map(plain, sys.argv[1:]))
-print(json.dumps(sorted(n for n, own in m.packages_distributions().items() if wanted & set(map(plain, own)))))
+packages, names = m.packages_distributions(), set()
+for wanted in sys.argv[1:]:  # Beside the package of its own name, one may ship a `test` or a `benchmarks`.
+    own = [name for name, owners in packages.items() if wanted in map(plain, owners)]
+    names.update([name for name in own if plain(name) == wanted] or own)
+print(json.dumps(sorted(names)))
 """
 
 
@@ -71,6 +76,10 @@ def _run(command: Sequence[object], timeout_s: float, problem: str) -> str:
 
 def _last_lines(text: str) -> str:
     return "\n".join(f"    {line}" for line in text.strip().splitlines()[-6:])
+
+
+def _name(requirement: str) -> str:
+    return re.sub(r"[-_.]+", "-", re.split(r"[^\w.-]", requirement)[0]).lower()
 
 
 def _cards(smi: str) -> list[dict[str, Any]]:
@@ -165,12 +174,12 @@ class Installation:
         return {device: worker for device, worker in _read(self._list).items() if _is_alive(worker)}
 
     def up(self, key: dict[str, Any], ports: dict[str, int | None], **wanted: Any) -> dict[str, Any]:
-        """Have a worker run for each device. Gives their ports, and says which were started now."""
+        """Have a worker run for each device. Gives their ports, which were started now, and the libraries refused."""
         with self._locked():
             workers = self._running()
             if workers and _read(self._key) != key:
                 raise Problem("Its workers hold another cluster's key. `planner down` for this host stops them.")
-            installed = self._install(**wanted)
+            installed, refused = self._install(**wanted)
             self._own.mkdir(mode=0o700, exist_ok=True)
             _write(self._key, key)
             for device in [device for device in workers if device not in ports or workers[device]["of"] != installed]:
@@ -188,31 +197,42 @@ class Installation:
                 _write(self._list, workers)
             for device, process in started.items():
                 self._wait_until_ready(device, process)
-            return {"ports": {device: worker["port"] for device, worker in workers.items()}, "started": list(started)}
+            ports = {device: worker["port"] for device, worker in workers.items()}
+            return {"ports": ports, "started": list(started), "refused": refused}
 
     def _install(
-        self, torch: dict[str, Any], requirements: list[str], extras: list[str], release: str
-    ) -> dict[str, Any]:
-        """Do what is not done yet. The record is written last, so an attempt that was cut short is made again."""
-        record, pip = self._env / "installed.json", [self._python, "-m", "pip", "install", "--quiet"]
-        old, base = _read(record), [os.path.realpath(sys.executable), sys.version, torch]
-        by_name: dict[str, str] = {re.split(r"[^\w.-]", each)[0]: each for each in (*old.get("extras", ()), *extras)}
-        new: dict[str, Any] = {"base": base, "requirements": requirements, "extras": sorted(by_name.values())}
-        if old.get("base") != base:
-            remedy = "Python cannot make an environment. On Debian and Ubuntu, install python3-venv."
-            _run([sys.executable, "-m", "venv", "--clear", self._env], INSTALL_S, remedy)
-            if "folder" in torch:
-                folders = dict.fromkeys([torch["folder"], *torch["beside"]])
-                (self._packages() / "own-torch.pth").write_bytes(b"\n".join(map(os.fsencode, folders)))
-            else:
-                remedy = "pip cannot install torch. Check its network and disk, or install torch for its python3."
-                _run([*pip, "--index-url", torch["index"], torch["requirement"]], INSTALL_S, remedy)
+        self, torch: dict[str, Any], requirements: list[str], libraries: list[str], extras: list[str], release: str
+    ) -> tuple[dict[str, Any], dict[str, str]]:
+        """Do what is not done yet. Gives what is installed, and pip's words for each library that it has refused.
+
+        The record is written last, so an attempt that was cut short is made again.
+        """
+        record, base = self._env / "installed.json", [os.path.realpath(sys.executable), sys.version, torch]
+        if (old := _read(record)).get("base") != base:
+            self._make_environment(torch)
             _write(record, old := {"base": base, "extras": old.get("extras", [])})
+        by_name = {_name(each): each for each in (*old["extras"], *extras)}
+        for each in libraries:  # `--with` has pinned a library to the driver's version, which may have moved on.
+            if (pinned := by_name.get(_name(each))) in old.get("drivers", ()) and pinned not in extras:
+                by_name[_name(each)] = each
+        wanted = [each for each in libraries if _name(each) not in by_name]
+        new: dict[str, Any] = {"base": base, "requirements": requirements, "extras": sorted(by_name.values())}
+        new |= {"drivers": libraries, "libraries": wanted}
+        refused: dict[str, str] = {}
         if "imports" not in old or any(old.get(name) != new[name] for name in new):
+            (kept := self._env / "constraints.txt").write_text(torch["requirement"])  # No package may replace it.
+            needed = ["--constraint", kept, "--", *requirements, *new["extras"]]
             remedy = "pip cannot install what a worker needs. Check the names after --with, its network and its disk."
-            (kept := self._env / "constraints.txt").write_text(torch["requirement"])  # No extra may replace it.
-            _run([*pip, "--constraint", kept, "--", *requirements, *new["extras"]], INSTALL_S, remedy)
-            names = _run([self._python, "-c", _IMPORT_NAMES, *by_name], _QUICK_S, "Its environment is damaged.")
+            self._pip(needed, remedy)
+            new["libraries"] = []
+            for library in wanted:  # One that does not suit this host's torch must not keep the others away.
+                try:
+                    self._pip([*needed, *new["libraries"], library], f"pip cannot install {library}.")
+                    new["libraries"].append(library)
+                except Problem as problem:
+                    refused[library] = str(problem)
+            distributions = [*by_name, *map(_name, new["libraries"])]
+            names = _run([self._python, "-c", _IMPORT_NAMES, *distributions], _QUICK_S, "Its environment is damaged.")
             old["imports"] = [name for name in json.loads(names) if name.isidentifier()]
         new |= {"imports": old["imports"], "release": hashlib.sha256(release.encode()).hexdigest()}
         if old.get("release") != new["release"]:
@@ -220,7 +240,24 @@ class Installation:
             shutil.rmtree(self._packages() / "planner", ignore_errors=True)
             zipfile.ZipFile(io.BytesIO(base64.b64decode(release))).extractall(self._packages())
         _write(record, new)
-        return new
+        return new, refused
+
+    def _make_environment(self, torch: dict[str, Any]) -> None:
+        remedy = "Python cannot make an environment. On Debian and Ubuntu, install python3-venv."
+        _run([sys.executable, "-m", "venv", "--clear", self._env], INSTALL_S, remedy)
+        with contextlib.suppress(Problem):  # A folder of wheels may lack it, and is read by any pip.
+            self._pip([_GOOD_PIP], "")
+        if "folder" in torch:
+            # The old one that comes with an environment would hide the one that this torch was installed with.
+            _run([self._python, "-m", "pip", "uninstall", "--yes", "setuptools"], _QUICK_S, remedy)
+            folders = dict.fromkeys([torch["folder"], *torch["beside"]])
+            (self._packages() / "own-torch.pth").write_bytes(b"\n".join(map(os.fsencode, folders)))
+        else:
+            remedy = "pip cannot install torch. Check its network and disk, or install torch for its python3."
+            self._pip(["--index-url", torch["index"], torch["requirement"]], remedy)
+
+    def _pip(self, arguments: Sequence[object], problem: str) -> None:
+        _run([self._python, "-m", "pip", "install", "--quiet", *arguments], INSTALL_S, problem)
 
     def _packages(self) -> Path:
         return next(self._env.glob("lib/python*/site-packages"))

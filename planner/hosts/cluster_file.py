@@ -107,7 +107,7 @@ class ClusterFile:
     def cluster(self) -> Cluster:
         """What the file is about to say."""
         try:
-            return Cluster.load(self._data | {"key": str(self.key_path)})
+            return Cluster.load(self._data | {"key": str(self.key_path)}).kept_in(self.path)
         except ConfigError as error:
             raise ConfigError(f"The workers run, but {self.path} cannot list them. {error}") from None
 

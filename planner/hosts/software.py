@@ -1,10 +1,11 @@
-"""What a host is given: this very release, the torch that its cards need, and what both depend on."""
+"""What a host is given: this very release, the torch that its cards need, and the libraries that jobs call."""
 
 from __future__ import annotations
 
 import base64
 import contextlib
 import io
+import json
 import re
 import zipfile
 from collections.abc import Sequence
@@ -19,6 +20,9 @@ from planner.spec.files import Record
 _PACKAGE = Path(__file__).parents[1]
 _NOT_FOR_WORKERS = ("ortools", "safetensors", "torch")
 _NAME = re.compile(r"[A-Za-z0-9][\w.-]*")
+_LIBRARIES = ("bitsandbytes", "torchao", "transformers", "peft", "trl", "liger-kernel", "timm", "torch-geometric")
+"""Those that define autograd Functions, operators or optimizers, which a worker calls by name. Each comes after those
+that it depends on."""
 _OLDEST_TORCH, _FOR_NUMPY_2 = (2, 1), (2, 3)
 
 
@@ -94,6 +98,25 @@ def for_machine(machine: Machine) -> dict[str, Any]:
     return {"torch": torch, "requirements": requirements}
 
 
+def _as_installed(name: str) -> str:
+    """The requirement for what this machine has of a distribution."""
+    distribution = metadata.distribution(name)
+    origin = json.loads(distribution.read_text("direct_url.json") or "{}")
+    if (checkout := origin.get("vcs_info")) and not origin["url"].startswith("file:"):
+        folder = f"#subdirectory={origin['subdirectory']}" if "subdirectory" in origin else ""
+        return f"{name} @ {checkout['vcs']}+{origin['url']}@{checkout['commit_id']}{folder}"
+    return f"{name}=={distribution.version.partition('+')[0]}"
+
+
+def libraries() -> list[str]:
+    """The requirements for this machine's libraries whose code a worker may have to run."""
+    found = []
+    for name in _LIBRARIES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found.append(_as_installed(name))
+    return found
+
+
 def extras(packages: Sequence[str]) -> list[str]:
     """The requirements of `--with`. A bare name gets the version that this machine has."""
     found = []
@@ -101,7 +124,7 @@ def extras(packages: Sequence[str]) -> list[str]:
         if not re.fullmatch(rf"{_NAME.pattern}(\[[\w,. -]*\])?\s*([<>=!~][\w.*+!<>=~, -]+|@\s*\S+)?", package):
             raise ConfigError(f"--with {package} names no package. Write it as for pip, as in bitsandbytes==0.51.0.")
         with contextlib.suppress(metadata.PackageNotFoundError):
-            package += f"=={metadata.version(package).partition('+')[0]}" if _NAME.fullmatch(package) else ""
+            package = _as_installed(package) if _NAME.fullmatch(package) else package
         found.append(package)
     return found
 

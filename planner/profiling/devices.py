@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
 from planner.driver.command_queue import CommandQueue
 from planner.driver.session import Session
 from planner.profiling.cache import alike
+from planner.program.graph import Named, Node, Traced
+from planner.program.optimizers import Description
 from planner.protocol.job_messages import MeasureSpeed
+from planner.protocol.libraries import version_on
 from planner.protocol.link_messages import WorkerInfo
 from planner.spec.profile import MeasuredDevice
 
@@ -23,6 +26,8 @@ class DeviceKind:
     hardware: str
     speed: float
     detected: bool
+    libraries: str = ""
+    """Its versions of the packages that the job calls."""
     devices: list[str] = field(default_factory=list)
 
 
@@ -42,8 +47,23 @@ def rounds(session: Session, devices: Sequence[str]) -> Iterator[list[str]]:
         yield [device for device in group if device is not None]
 
 
-def find_kinds(queue: CommandQueue) -> list[DeviceKind]:
-    """Sort the workers by hardware and speed. Each kind lists the device with the most free memory first."""
+def packages_called(nodes: Iterable[Node], optimizer: Description | None = None) -> set[str]:
+    """The packages besides torch that a worker must import to run these nodes, and to step this optimizer."""
+    modules = {optimizer["module"]} if optimizer else set()
+    for node in nodes:
+        modules.add(node.package or "torch")
+        if isinstance(body := node.function and node.function.body, Named):
+            modules.add(body.module)
+        elif isinstance(body, Traced):
+            modules |= packages_called([*body.forward.nodes, *body.backward.nodes])
+    return {module.partition(".")[0] for module in modules} - {"torch"}
+
+
+def find_kinds(queue: CommandQueue, packages: Collection[str] = ()) -> list[DeviceKind]:
+    """Sort the workers by hardware, speed and their versions of the packages.
+
+    Each kind lists the device with the most free memory first.
+    """
     session = queue.session
     speeds: dict[str, float] = {}
     for group in rounds(session, list(session.workers)):
@@ -52,18 +72,16 @@ def find_kinds(queue: CommandQueue) -> list[DeviceKind]:
     counts = Counter(device.kind for device in session.cluster.devices)
     for info in sorted(session.workers.values(), key=lambda info: -info.free_memory_bytes):
         given, hardware, speed = session.cluster.device(info.name).kind, hardware_of(info), speeds[info.name]
+        libraries = "".join(f", {name} {version_on(info, name)}" for name in sorted(packages))
         for kind in kinds:
-            if kind.name == given or (
-                not given and kind.detected and kind.hardware == hardware and alike(kind.speed, speed)
-            ):
+            same = (kind.hardware, kind.libraries) == (hardware, libraries) and alike(kind.speed, speed)
+            if kind.name == given or (not given and kind.detected and same):
                 break
         else:
             name = hardware.rpartition(", torch")[0]
             counts[name] += not given
-            kind = DeviceKind(
-                given or (name if counts[name] == 1 else f"{name} ({counts[name]})"), hardware, speed, not given
-            )
-            kinds.append(kind)
+            name = given or (name if counts[name] == 1 else f"{name} ({counts[name]})")
+            kinds.append(kind := DeviceKind(name, hardware, speed, not given, libraries))
         kind.devices.append(info.name)
     return kinds
 

@@ -18,12 +18,12 @@ from planner.capture.capture import Captured
 from planner.cost.devices import resolve_devices
 from planner.driver.command_queue import CommandQueue
 from planner.errors import warn
-from planner.profiling.devices import DeviceKind, find_kinds, measured_devices, rounds
+from planner.profiling.devices import DeviceKind, find_kinds, measured_devices, packages_called, rounds
 from planner.profiling.forms import is_tight, other_forms
 from planner.profiling.layers import Layers, offered_layers
 from planner.profiling.links import measure_links
 from planner.profiling.proof import Prover
-from planner.profiling.timing import Figures, Item, Progress, measure_items
+from planner.profiling.timing import Figures, Item, Progress, measure_items, warn_of_unfit
 from planner.program.batch import Batch, Values
 from planner.program.optimizers import Description, is_elementwise, usual_state_ratio
 from planner.protocol.job_messages import MeasureBacking
@@ -132,7 +132,7 @@ def measure(
     progress: Progress | None,
 ) -> Profile:
     """Profile the devices, the links, and the layers at these micro-batch sizes, in each form that is worth it."""
-    kinds, session = find_kinds(queue), queue.session
+    kinds, session = find_kinds(queue, packages_called(subject.captured.chain.nodes, subject.optimizer)), queue.session
     for kind in kinds:
         if session.workers[kind.devices[0]].lacks_bf16 and _uses_bf16(subject.captured):
             warn(
@@ -156,7 +156,7 @@ def measure(
     others = list(map(in_form, subject.other_forms(plain.layers, plain.profile, session.cluster, options)))
     thriftiest, devices = [plain, *others][-1], plain.profile.devices
     for kind in kinds:
-        _warn_of_unfit(kind, thriftiest.profile.layers, thriftiest.figures[kind.name, min(sizes)])
+        warn_of_unfit(kind, thriftiest.profile.layers, thriftiest.figures)
     machines = resolve_devices(plain.profile, session.cluster, tuple(session.workers))
     if is_tight(plain.profile, machines) if options.offload is None else options.offload:
         groups = rounds(session, list(session.workers))
@@ -265,6 +265,7 @@ def _timing(kind: str, size: int, row: list[Figures]) -> Timing:
         call_s=statistics.median([layer["call_s"] for layer in row if "call_s" in layer] or [0.0]),
         temporary_bytes=tuple(int(layer.get("temporary_bytes", 0)) for layer in row),
         unfit=tuple(index for index, layer in enumerate(row) if "unfit" in layer),
+        why_unfit=tuple(layer["unfit"] for layer in row if "unfit" in layer) or None,
         **times,
     )
 
@@ -282,10 +283,3 @@ def _state_ratio(profile: Profile, figures: dict[tuple[str, int], list[Figures]]
         if trainable_bytes
         else profile.optimizer_state_ratio
     )
-
-
-def _warn_of_unfit(kind: DeviceKind, layers: Sequence[Layer], row: list[Figures]) -> None:
-    unfit = [(layer.name, own["unfit"]) for layer, own in zip(layers, row, strict=True) if "unfit" in own]
-    if unfit:
-        more = f" and {len(unfit) - 1} more" if len(unfit) > 1 else ""
-        warn(f"{', '.join(kind.devices)} cannot run layer {unfit[0][0]}{more}, so the plan avoids that: {unfit[0][1]}")

@@ -8,17 +8,19 @@ import torch
 
 from planner.capture.divide import lowest_precision
 from planner.driver.command_queue import CommandQueue
+from planner.driver.remedies import with_remedy
 from planner.profiling.layers import Layers
 from planner.program.batch import Batch, Values
 from planner.program.compare import first_difference
 from planner.protocol.job_messages import ProveLayer, TrialLayer
+from planner.protocol.libraries import uses_unlike_version
 from planner.protocol.link_messages import WorkerInfo
 from planner.worker.measuring import trial
 
 
 def is_foreign(info: WorkerInfo, device: torch.device) -> bool:
-    """Whether a worker has another torch or another type of device than the driver."""
-    return info.torch_version != torch.__version__ or info.device_type != device.type
+    """Whether a worker has another torch, another version of a library or another type of device than the driver."""
+    return info.torch_version != torch.__version__ or info.device_type != device.type or uses_unlike_version(info)
 
 
 class Prover:
@@ -65,7 +67,7 @@ class Prover:
         """Why a worker cannot be trusted with a layer, or None."""
         theirs = self._queue.ask_one({worker: ProveLayer(request)})[worker]
         if isinstance(theirs, str):
-            return theirs.partition("\n")[0]
+            return with_remedy(theirs, self._queue.session.cluster, worker)
         ours = trial.sketch(request, device)
         if isinstance(ours, str):
             return f"the driver cannot run it for comparison ({ours})"

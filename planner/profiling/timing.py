@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from planner.driver.command_queue import CommandQueue
+from planner.driver.remedies import with_remedy
+from planner.errors import warn
 from planner.profiling.cache import LayerCache
 from planner.profiling.devices import DeviceKind, rounds
+from planner.protocol.errors import LACKS_MEMORY, STEP_FAILS
 from planner.protocol.job_messages import AddLayer, TimeLayers, TrialLayer
+from planner.spec.profile import Layer
 
 Progress = Callable[[str, int, int], None]
 Figures = dict[str, Any]
@@ -20,6 +24,7 @@ _TIMING_S, _THROTTLED_TIMING_S = 4.0, 6.0
 """For all layers. Large ones need few runs, since each is long, and a job's first steps correct what error is left."""
 _LEAST_TIMING_S = 1.5
 """For those that are timed together."""
+_MOST_REASONS = 3
 
 
 class Item(NamedTuple):
@@ -45,7 +50,7 @@ def measure_items(
 ) -> dict[str, dict[str, Figures]]:
     """Measure what is not cached. Returns, for the name of each kind, the figures of each key."""
     session = queue.session
-    caches = {kind.devices[0]: LayerCache(kind.hardware, kind.speed, refresh=refresh) for kind in kinds}
+    caches = {k.devices[0]: LayerCache(k.hardware + k.libraries, k.speed, refresh=refresh) for k in kinds}
     found = {device: {key: got for key in items if (got := cache.get(key))} for device, cache in caches.items()}
     limits = [session.workers[device].free_memory_bytes * _SHARE_OF_MEMORY for device in caches]
     limits += [cap for device in caches if (cap := session.cluster.device(device).memory_bytes)]
@@ -63,7 +68,7 @@ def measure_items(
                     )
                     reasons = queue.ask_one(dict.fromkeys(devices, request))
                     for device in filter(reasons.get, devices):
-                        found[device][key] = {"unfit": reasons[device]}
+                        found[device][key] = {"unfit": with_remedy(reasons[device], session.cluster, device)}
             for device, timed in queue.ask_one(dict.fromkeys(group, timing)).items():
                 found[device] |= timed
                 for key, figures in timed.items():
@@ -73,7 +78,29 @@ def measure_items(
         done += len(keys)
         if progress:
             progress("Layers", done, len(items))
-    return {kind.name: found[kind.devices[0]] for kind in kinds}
+    return {kind.name: _with_failed_steps(found[kind.devices[0]], items) for kind in kinds}
+
+
+def _with_failed_steps(found: dict[str, Figures], items: dict[str, Item]) -> dict[str, Figures]:
+    """An optimizer is tried at one size. Where it fails, its layer is unfit at all."""
+    failed = {items[key].layer: own for key, own in found.items() if own.get("unfit", "").startswith(STEP_FAILS)}
+    return {key: failed.get(items[key].layer, own) for key, own in found.items()}
+
+
+def warn_of_unfit(kind: DeviceKind, layers: Sequence[Layer], figures: Mapping[tuple[str, int], list[Figures]]) -> None:
+    """Tell each reason for which a kind cannot run a layer. Memory is one only at the smallest size."""
+    rows = {size: row for (name, size), row in sorted(figures.items()) if name == kind.name}
+    first: dict[int, tuple[str, int]] = {}
+    for size, row in rows.items():
+        for index, own in enumerate(row):
+            if "unfit" in own and (size == min(rows) or own["unfit"] != LACKS_MEMORY):
+                first.setdefault(index, (own["unfit"], size))
+    alike: dict[tuple[str, int], list[str]] = {}
+    for index, cause in sorted(first.items()):
+        alike.setdefault(cause, []).append(layers[index].name)
+    for (reason, size), (name, *others) in list(alike.items())[:_MOST_REASONS]:
+        which = name + f" and {len(others)} more" * bool(others) + f" on {size} rows" * (size > min(rows))
+        warn(f"{', '.join(kind.devices)} cannot run layer {which}, so the plan avoids that: {reason}")
 
 
 def _bytes_together(items: Sequence[Item]) -> int:

@@ -13,7 +13,7 @@ from planner.errors import ConfigError
 from planner.program import tagged
 from planner.program.function_state import function_state
 from planner.program.graph import Function, Graph, Named, Size, Traced
-from planner.program.operators import MayImport, import_allowed
+from planner.program.operators import IMPORT_REMEDY, MayImport, import_allowed
 
 Run = Callable[[dict[str, Any]], dict[str, Any]]
 
@@ -39,7 +39,7 @@ def find_class(module: str, name: str, may_import: MayImport, purpose: str) -> t
     for part in name.split("."):
         found = getattr(found, "__dict__", {}).get(part)
     if not isinstance(found, type) or not may_import(found.__module__):
-        raise ConfigError(f"{module} defines no class {name} here. Install the version that the driver has.")
+        raise ConfigError(f"{module} defines no class {name} here. {IMPORT_REMEDY.format(module.partition('.')[0])}")
     return found
 
 

@@ -32,6 +32,8 @@ PYTHON: dict[str, Callable[..., Any]] = {
 }
 """Arithmetic on sizes that depend on the data, the unpacking of an operator's several results, and a loss in parts."""
 
+IMPORT_REMEDY = "Install the driver's version on the worker, and start it with `--allow-import {}`."
+
 _DENIED = frozenset({"from_file", "save", "load", "_print", "set", "set_", "set_data", "_reshape_alias"})
 
 
@@ -42,13 +44,13 @@ def anything(module: str) -> bool:
 
 def import_allowed(module: str, may_import: MayImport, purpose: str) -> Any:
     """Import a module if that is allowed, or raise `ConfigError` about `purpose`."""
-    package = module.partition(".")[0]
+    remedy = IMPORT_REMEDY.format(module.partition(".")[0])
     if not may_import(module):
-        raise ConfigError(f"{purpose} comes from {module}. Start the worker with `--allow-import {package}`.")
+        raise ConfigError(f"{purpose} comes from {module}, which the worker may not import. {remedy}")
     try:
         return importlib.import_module(module)
-    except (ImportError, ValueError, TypeError) as error:
-        raise ConfigError(f"{purpose} comes from {module}, which fails to import ({error}). Install it.") from None
+    except Exception as error:
+        raise ConfigError(f"{purpose} comes from {module}, which fails to import ({error}). {remedy}") from None
 
 
 def registering_module(namespace: str, name: str) -> str:

@@ -77,6 +77,8 @@ class WorkerInfo(Record):
     """Of `torch.distributed`."""
     allowed_imports: tuple[str, ...] | None
     """None where anything may be imported."""
+    libraries: dict[str, str] = Field(default_factory=dict)
+    """The versions of those packages, as far as they are installed."""
     pid: int
     wall_clock_s: float
     local: bool

@@ -53,7 +53,7 @@ def oversized_layer(problem: Problem) -> str | None:
     name, (machine, size) = problem.profile.layers[worst].name, cases[case]
     if math.isinf(short[case, worst]):
         return (
-            f"{_UNFIT} {name} at micro-batch size {size} when it was profiled, for lack of memory or of an operator. "
+            f"{_UNFIT} {name} at micro-batch size {size} when it was profiled. {_workers_words(problem, worst)}"
             "Add a device that can, quantize the model, or profile with a smaller micro-batch size or shorter inputs."
         )
     if short[case, worst] <= 0:
@@ -64,6 +64,19 @@ def oversized_layer(problem: Problem) -> str | None:
         f"device, {machine.name}, offers {format_bytes(machine.memory_bytes)}: "
         f"{format_bytes(short[case, worst])} too little."
     ) + f" Of that need, {format_bytes(state)} is optimizer state." * bool(state)
+
+
+def _workers_words(problem: Problem, layer: int) -> str:
+    """Why each device has failed at a layer, on the fewest rows that it was given."""
+    said: dict[str, str] = {}
+    for timing in sorted(problem.profile.timings, key=lambda timing: timing.microbatch_size):
+        if reason := dict(zip(timing.unfit, timing.why_unfit or (), strict=False)).get(layer):
+            said.setdefault(timing.kind, reason.removesuffix("."))
+    devices: dict[str, list[str]] = {}
+    for name in problem.devices:
+        if reason := said.get(problem.profile.hardware_of(problem.setting.machines[name].kind)[0]):
+            devices.setdefault(reason, []).append(name)
+    return "".join(f"On {', '.join(names[:MOST_NAMED])}: {reason}. " for reason, names in devices.items())
 
 
 def diagnose(problem: Problem, deadline: float, cause: str | None = None, known: Sequence[str] = ()) -> InfeasibleError:

@@ -8,6 +8,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -210,6 +211,22 @@ class Cluster(Document):
     links: tuple[LinkSpec, ...] = ()
 
     max_file_bytes: ClassVar[int] = 4 * 2**20
+
+    @classmethod
+    def load(cls, source: str | os.PathLike[str] | Mapping[str, Any] | Cluster) -> Cluster:
+        """Read a path or a dict; a cluster is returned as it is. Any fault raises `ConfigError`."""
+        cluster = super().load(source)
+        return cluster.kept_in(source) if isinstance(source, str | os.PathLike) else cluster
+
+    @cached_property
+    def file(self) -> Path | None:
+        """The file that it was read from, for a remedy to name. It is no part of the cluster's data."""
+        return None
+
+    def kept_in(self, file: str | os.PathLike[str]) -> Cluster:
+        """The same cluster, with this `file`."""
+        vars(copy := self.model_copy())["file"] = Path(file).expanduser().absolute()
+        return copy
 
     def device(self, name: str) -> DeviceSpec:
         """Find a device by its name, or raise `ConfigError` with the nearest."""

@@ -72,7 +72,9 @@ class Timing(Record):
     temporary_bytes: tuple[NonNegativeInt, ...] | None = None
     """The most that the layer needs while it runs, beyond its weights, their gradients and what it saves."""
     unfit: tuple[NonNegativeInt, ...] = ()
-    """Layers that this kind cannot run at this size, for lack of memory or of an operator. Their times mean nothing."""
+    """Layers that this kind cannot run at this size, for lack of memory or of a kernel. Their times mean nothing."""
+    why_unfit: tuple[str, ...] | None = None
+    """The worker's words for each of those, where they are known."""
 
     def slowed(self, factor: float) -> Timing:
         """Copy the timing with every time multiplied by the factor."""

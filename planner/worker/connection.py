@@ -21,8 +21,8 @@ from typing import Any
 import torch
 
 from planner.errors import PlannerError, WorkerError
+from planner.protocol import libraries, machine, probes, wire
 from planner.protocol import link_messages as messages
-from planner.protocol import machine, probes, wire
 from planner.protocol.dial import dial
 from planner.protocol.errors import Aborted, LinkDown, WireError
 from planner.protocol.link import Link
@@ -166,6 +166,7 @@ class Connection:
             lacks_bf16=device.lacks_bf16(),
             backends=groups.backends(),
             allowed_imports=self._settings.allowed_imports,
+            libraries=libraries.installed(self._settings.allowed_imports or ()),
             pid=os.getpid(),
             wall_clock_s=time.time(),
             local=self._settings.local,

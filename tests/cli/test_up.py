@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -110,5 +111,44 @@ def test_hosts_that_share_a_home_keep_their_own_torch_and_what_it_imports(tmp_pa
     for host in "ab":
         monkeypatch.setattr(agent.socket, "gethostname", host.__str__)
         machine = software.Machine(jetson=False, cards=[], torch=OWN | {"folder": f"/{host}", "beside": ["/system"]})
-        agent.Installation()._install(**software.for_machine(machine), extras=[], release=EMPTY_ZIP)
+        agent.Installation()._install(**software.for_machine(machine), libraries=[], extras=[], release=EMPTY_ZIP)
     assert sorted(path.read_text() for path in tmp_path.rglob("*.pth")) == ["/a\n/system", "/b\n/system"]
+
+
+def test_the_drivers_libraries_are_pinned_as_it_has_them(tmp_path, monkeypatch):
+    origin = {"url": "https://example.org/peft", "vcs_info": {"vcs": "git", "commit_id": "abc"}}
+    for name, version in (("trl", "1.2+cpu"), ("peft", "3.dev0"), ("pandas", "4")):
+        (folder := tmp_path / f"{name}-{version}.dist-info").mkdir()
+        (folder / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    (tmp_path / "peft-3.dev0.dist-info/direct_url.json").write_text(json.dumps(origin))
+    monkeypatch.setattr(metadata, "distribution", metadata.Distribution.from_name)
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    assert software.libraries() == ["peft @ git+https://example.org/peft@abc", "trl==1.2"]
+
+
+def test_a_library_that_pip_refuses_is_left_out_and_tried_again(tmp_path, monkeypatch):
+    unavailable, installs = {"b==1"}, []
+
+    def run(command, _, problem):
+        if "venv" in command:
+            (command[-1] / "lib/python3/site-packages").mkdir(parents=True)
+        elif "pip" in command:
+            installs.append(command[-1])
+            if unavailable.intersection(command):
+                raise agent.Problem(problem)
+        return json.dumps(command[3:]) if "-c" in command else ""
+
+    def install(libraries, extras=()):
+        installs.clear()
+        torch = {"folder": "/there", "beside": [], "requirement": "torch==2.1"}
+        done, refused = agent.Installation()._install(torch, ["grpcio"], libraries, list(extras), EMPTY_ZIP)
+        return sorted(done["imports"]), list(refused), done["extras"]
+
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+    monkeypatch.setattr(agent, "_run", run)
+    assert install(["a==1", "b==1", "c==1"]) == (["a", "c"], ["b==1"], [])
+    unavailable.clear()
+    assert install(["a==1", "b==1", "c==1"]) == (["a", "b", "c"], [], [])
+    assert install(["a==1", "b==1", "c==1"]) == (["a", "b", "c"], [], []) and not installs
+    install(["a==1", "b==1"], ["a==1", "B==0.5"])
+    assert install(["a==2", "b==2"]) == (["a", "b"], [], ["B==0.5", "a==2"])

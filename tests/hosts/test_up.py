@@ -9,6 +9,7 @@ import sys
 import pytest
 import torch
 
+from planner.hosts import software
 from tests.support import testbed
 from tests.support.sshd import SSHD, Logins
 from tests.support.testbed import Host, Testbed
@@ -38,6 +39,9 @@ def test_the_tutorial_and_what_goes_wrong_around_it(tmp_path):
         ]
         workers, key = logins.processes(), json.loads((tmp_path / "cluster.up.key").read_text())["private_key"]
         assert len(workers) == 4 and not any("PRIVATE" in " ".join(each.cmdline()) for each in workers)
+        allowed = {each.partition("==")[0].replace("-", "_") for each in software.libraries()}
+        assert "transformers" in allowed and sum(allowed <= set(each.cmdline()) for each in workers) == 2
+        assert not any("test" in each.cmdline() for each in workers)  # torchao ships a package of that name.
 
         run(launch.replace("launch", "launch --use-all-devices"))
         torch.testing.assert_close(torch.load(tmp_path / "trained.pt"), expected)

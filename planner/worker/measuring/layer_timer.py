@@ -11,26 +11,27 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 
-from planner.errors import ConfigError
 from planner.program import optimizers
+from planner.program.integrations import bitsandbytes
 from planner.program.settings import apply_settings
 from planner.program.weight_gradients import WeightGradients
+from planner.protocol.errors import LACKS_MEMORY, STEP_FAILS, Aborted
 from planner.protocol.job_messages import AddLayer
 from planner.worker.compiling.compiler import Compiler
 from planner.worker.context import JobContext
 from planner.worker.devices import Device
 from planner.worker.measuring.footprint import layer_bytes, storages
 from planner.worker.measuring.stopwatch import Stopwatch, sustained, typical
-from planner.worker.measuring.trial import Trial, idle_layer
+from planner.worker.measuring.trial import Trial, idle_layer, in_words
 
 Figures = dict[str, Any]
 
 _MOST_TURNS = 30
-_UNSUPPORTED = ("not implemented for", "does not support bfloat16", "_STATUS_NOT_SUPPORTED", "_STATUS_ARCH_MISMATCH")
 
 
 @dataclass
@@ -55,14 +56,19 @@ class LayerTimer:
         context = self._context
         # A CPU that runs out kills the process rather than raise, so the estimate has to be believed.
         if request.estimated_bytes > context.device.free_bytes():
-            return "it needs more memory than is free"
+            return LACKS_MEMORY
         apply_settings(request.layer.settings)
+        stepping = False
 
         def prepare() -> None:
+            nonlocal stepping
             trial = Trial(request.layer, context.device.torch, context.may_import, self._weights)
             figures: Figures = layer_bytes(trial, context.device)
             if request.optimizer and any(weight.grad is not None for weight in trial.weights.values()):
+                context.device.wait()
+                stepping = True
                 figures |= self._step_figures(trial, request.optimizer)
+                stepping = False
                 figures["temporary_bytes"] = max(figures["temporary_bytes"], figures.pop("step_bytes", 0))
             if request.compiled:  # Its memory was counted uncompiled, since a kernel's allocations cannot be seen.
                 trial.loaded.compile(self._compiler)
@@ -70,7 +76,8 @@ class LayerTimer:
                 figures |= {"fell_back": True} if self._compiler.fell_back else {}
             self._entries[request.microbatch_size][request.key] = _Timed(trial, figures)
 
-        return _why_unfit(prepare, context.device)
+        reason = _why_unfit(prepare, context.device)
+        return f"{STEP_FAILS}: {reason}" if stepping else reason
 
     def _step_figures(self, trial: Trial, description: optimizers.Description) -> Figures:
         """Layers with like weights, such as an embedding and its head, have like steps."""
@@ -88,9 +95,16 @@ class LayerTimer:
         spent_s, turns, watch = [0.0] * len(groups), [0] * len(groups), Stopwatch(self._context.device)
         while waiting := [i for i, n in enumerate(turns) if not n or (n < _MOST_TURNS and sum(spent_s) < most_s)]:
             at, began_s = min(waiting, key=spent_s.__getitem__), time.perf_counter()
-            if reason := _why_unfit(lambda: self._turn([*groups[at].values(), calls[at]]), self._context.device):  # noqa: B023
-                found |= {key: {"unfit": reason} for key in groups[at]}
-                groups[at] = {}
+            if reason := _why_unfit(partial(self._turn, [*groups[at].values(), calls[at]]), self._context.device):
+                failed, groups[at] = groups[at], {}
+                if len(failed) == 1:
+                    found |= {key: {"unfit": reason} for key in failed}
+                else:  # Each is tried alone, to find the one to blame.
+                    groups += [{key: _Timed(entry.trial, entry.figures)} for key, entry in failed.items()]
+                    calls += [_Timed(idle, {}) for _ in failed]
+                    spent_s += [0.0] * len(failed)
+                    turns += [0] * len(failed)
+                del failed
             spent_s[at] += time.perf_counter() - began_s
             turns[at] += 1
             self._context.tick()
@@ -138,16 +152,24 @@ def _seconds(entry: _Timed, call: _Timed, stretch: float) -> Figures:
     }
 
 
-def _why_unfit(attempt: Callable[[], None], device: Device) -> str | None:
+def _why_unfit(attempt: Callable[[], object], device: Device) -> str | None:
+    """The words of whatever an attempt raises, unless that has left the device useless."""
     try:
         attempt()
-    except (ConfigError, NotImplementedError) as error:
-        return str(error).partition("\n")[0]
-    except (RuntimeError, MemoryError) as error:
-        if not device.is_out_of_memory(error) and not any(words in str(error) for words in _UNSUPPORTED):
+        device.wait()
+    except Aborted:
+        raise
+    except Exception as error:
+        if device.failure():
             raise
-        return str(error).partition("\n")[0] or "it ran out of memory"
+        return LACKS_MEMORY if device.is_out_of_memory(error) else in_words(error)
     return None
+
+
+def _suits(description: optimizers.Description, weights: dict[str, torch.Tensor]) -> bool:
+    """Whether an optimizer is known to take these weights, so that an error of its step is its kernel's."""
+    takes_any = optimizers.is_elementwise(description) or bitsandbytes.is_separable(optimizers.find_class(description))
+    return takes_any and all(weight.grad is not None and not weight.grad.is_sparse for weight in weights.values())
 
 
 def _optimizer(trial: Trial, description: optimizers.Description, context: JobContext) -> Figures:
@@ -158,7 +180,7 @@ def _optimizer(trial: Trial, description: optimizers.Description, context: JobCo
     try:
         optimizers.step(description, weights, states, context.may_import)
     except (RuntimeError, ValueError, KeyError) as error:  # It may suit only some parameters, or need state up front.
-        if context.device.is_out_of_memory(error):
+        if context.device.is_out_of_memory(error) or (isinstance(error, RuntimeError) and _suits(description, weights)):
             raise
         return {"optimizer_s": 0.0}
     context.device.take_peak_bytes()

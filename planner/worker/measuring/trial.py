@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from planner.errors import PlannerError
 from planner.program.batch import Values
 from planner.program.compare import PERIOD, NoRandomness, pattern
 from planner.program.graph import Graph, Node, ref
@@ -20,6 +21,16 @@ from planner.protocol.job_messages import TrialLayer
 from planner.worker.stage import Activation, LoadedStage
 
 _SKETCH_ELEMENTS = 4096
+_MOST_CHARACTERS = 400
+
+
+def in_words(error: Exception) -> str:
+    """An error on one line. A compiler's begins with a heading and a listing, and has its cause at the end."""
+    if isinstance(error, PlannerError):
+        return " ".join(str(error).split())
+    first, *rest = [line.strip() for line in str(error).splitlines() if line.strip(" ^")] or [""]
+    words = " ".join([first, *rest[-1:]]) if first.endswith(":") else first
+    return f"{type(error).__name__}: {words[:_MOST_CHARACTERS]}".removesuffix(": ")
 
 
 def made_up(shape: list[int], dtype: torch.dtype, device: torch.device, scale: float = 1.0) -> torch.Tensor:
@@ -90,7 +101,7 @@ def sketch(layer: TrialLayer, device: torch.device, may_import: MayImport = anyt
             plain = _sketch_run(trial, None)
             deferred = _sketch_run(trial, WeightGradients(trial.loaded.separable, defers=True))
     except Exception as error:
-        return f"{type(error).__name__}: {error}"
+        return in_words(error)
     return plain | {f"{name}, with weight gradients deferred,": value for name, value in deferred.items()}
 
 

@@ -1,0 +1,35 @@
+"""An operator that fails on chosen workers, as a kernel does on a card that is too old for it."""
+
+import os
+from pathlib import Path
+
+import torch
+
+WORDS = "this card has no such instruction"
+_backwards = []
+
+
+class CompilerError(Exception):
+    """Like Triton's errors, it is no RuntimeError."""
+
+
+def _fail(folder, phase):
+    """A file named by a process's id says when: in the forward, in the backward, or in any but the first run."""
+    path = Path(folder, str(os.getpid()))
+    when = path.read_text() if path.exists() else None
+    if when == phase or (when == "again" and folder in _backwards):
+        raise CompilerError(WORDS)
+    _backwards.extend([folder] * (phase == "backward"))
+
+
+@torch.library.custom_op("planner_tests::picky", mutates_args=())
+def picky(x: torch.Tensor, folder: str, phase: str = "forward") -> torch.Tensor:
+    _fail(folder, phase)
+    return x.clone()
+
+
+picky.register_fake(lambda x, folder, phase="forward": torch.empty_like(x))
+picky.register_autograd(
+    lambda ctx, gradient: (picky(gradient, ctx.folder, "backward"), None, None),
+    setup_context=lambda ctx, inputs, output: setattr(ctx, "folder", inputs[1]),
+)
