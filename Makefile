@@ -10,13 +10,24 @@ LOWEST = .venv-lowest
 # The tests start hundreds of processes, each of which would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-hosts test-libraries test-lowest lint
+.PHONY: demo test test-gpu test-hosts test-libraries test-lowest lint
 
 demo: $(VENV)/.installed
 	$(BIN)/planner run examples/gpt/model.py examples/gpt/cluster.json --steps 40
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder
+
+# First the tests that make emulated cards of their own sizes. Then others, with models, batches and workers on this
+# machine's cards, or on two emulated ones.
+CARDS = $(shell $(BIN)/python -c "import torch; print(torch.cuda.device_count())")
+EMULATOR = $(if $(filter 0,$(CARDS)),$(BIN)/python -m tests.support.emulated_gpu 8.6:4096$(COMMA)8.9:4096)
+COMMA = ,
+ON_CARDS = tests/libraries/test_jobs.py tests/libraries/test_example.py tests/driver/test_recovery.py \
+	tests/driver/test_faults.py tests/frontend/test_generated_loops.py tests/frontend/test_one_gpu.py tests/test_cuda.py
+test-gpu: $(VENV)/.installed-libraries
+	$(BIN)/pytest --numprocesses $(JOBS) tests/gpu
+	PLANNER_TEST_DEVICE=cuda:0 $(EMULATOR) $(BIN)/pytest --numprocesses $(JOBS) $(ON_CARDS)
 
 test-hosts: $(VENV)/.installed-dev
 	$(BIN)/pytest --numprocesses $(JOBS) tests/hosts

@@ -7,7 +7,7 @@ import tempfile
 import pytest
 import torch
 
-from tests.support import tiny
+from tests.support import device, tiny
 from tests.support.parity import compare
 from tests.support.workers import Worker, cluster_of, revive
 
@@ -35,7 +35,7 @@ def key(tmp_path_factory):
 @pytest.fixture(scope="session")
 def workers(key):
     """Three listening workers, shared by all tests. A test may kill or freeze them."""
-    started = [Worker(key) for _ in range(3)]
+    started = [Worker(key, options=device.of_worker(index)) for index in range(3)]
     try:
         revive(started)
         yield started

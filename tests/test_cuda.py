@@ -1,18 +1,17 @@
-"""Skipped without a GPU. PLANNER_TEST_GPU=cpu rehearses them."""
+"""Workers and models on GPUs."""
 
-import os
-
-import psutil
 import pytest
 import torch
+from torch import distributed
 
 import planner
 from planner.driver.session import Session
 from tests.support import tiny, zoo
+from tests.support.device import DEVICE, needs_a_card
 from tests.support.parity import adamw, assert_same, compare, sgd
 
-GPU = os.environ.get("PLANNER_TEST_GPU", "cuda:0")
-pytestmark = pytest.mark.skipif(GPU != "cpu" and not torch.cuda.is_available(), reason="needs a CUDA device")
+GPU = str(DEVICE)
+pytestmark = needs_a_card
 
 
 @pytest.fixture
@@ -28,17 +27,24 @@ def machines(cluster):
     "options", [{"stages": 3}, {"stages": 1, "use_all_devices": True}, {"stages": 2, "recompute": True}]
 )
 def test_cpu_and_gpu_mixed(options, machines):
-    compare(tiny.language(), tiny.train, machines(GPU, "cpu", GPU), optimizer=adamw, microbatch_size=2, **options)
+    def loop(model, optimizer):
+        for seed in range(3):
+            optimizer.zero_grad()
+            (loss := model(**{name: value.cpu() for name, value in tiny.words(seed).items()})["loss"]).backward()
+            optimizer.step()
+        return loss
+
+    compare(tiny.language().cpu(), loop, machines(GPU, "cpu", GPU), optimizer=adamw, microbatch_size=2, **options)
 
 
 def test_a_model_that_starts_on_the_gpu(machines):
     def loop(model, optimizer):
         for seed in range(3):
-            model(**{name: value.to(GPU) for name, value in tiny.words(seed).items()})["loss"].backward()
+            model(**tiny.words(seed))["loss"].backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
 
-    compare(tiny.language().to(GPU), loop, machines(GPU, "cpu"), stages=2, microbatch_size=2)
+    compare(tiny.language(), loop, machines(GPU, "cpu"), stages=2, microbatch_size=2)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "t5", "vit", "lstm"])
@@ -68,12 +74,14 @@ def test_dropout_is_the_same_under_recomputation(machines):
 def test_the_profile_has_the_gpus_memory_and_times(machines):
     model = tiny.language()
     profile = planner.profile(model, (), tiny.words(0), machines(GPU), optimizer=adamw(model.parameters()))
-    total_bytes = psutil.virtual_memory().total if GPU == "cpu" else torch.cuda.get_device_properties(GPU).total_memory
+    total_bytes = torch.cuda.get_device_properties(GPU).total_memory
     assert 0 < profile.devices[0].free_memory_bytes < total_bytes
     assert all(min(timing.forward_s + timing.backward_s) > 0 for timing in profile.timings)
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs two GPUs")
+@pytest.mark.skipif(
+    torch.cuda.device_count() < 2 or not distributed.is_nccl_available(), reason="needs NCCL and two GPUs"
+)
 @pytest.mark.parametrize("options", [{"stages": 2}, {"stages": 1, "use_all_devices": True}])
 def test_transfers_and_sums_over_nccl(options, machines):
     cluster = machines("cuda:0", "cuda:1") | {"default_link": {"transport": "torch.distributed"}}

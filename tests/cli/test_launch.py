@@ -14,7 +14,6 @@ from safetensors.torch import load_file
 from planner.frontend.launch.imports import after_import
 from tests.support.launched import GAN, write
 from tests.support.parity import assert_same
-from tests.support.pretend_cuda import pretend_cuda
 
 
 def same_as_plain(launch, body, flags="", tolerance=1e-5):
@@ -210,26 +209,6 @@ def test_a_library_is_met_when_the_script_imports_it(tmp_path, monkeypatch):
         assert not met
         importlib.import_module("launch_library")
     assert met == [7] and sys.meta_path == finders
-
-
-def test_a_model_that_fits_no_gpu_stays_and_a_frozen_one_that_fits_moves(launch):
-    write("""
-        torch.manual_seed(0)
-        device = sys.argv[1]
-        teacher, model = Net(width=1024).requires_grad_(False).to(device), Net(width=4096).to(device)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-        with torch.no_grad():
-            output = model(torch.ones(4, 8).to(device))
-        print(*(tensor.device.type for tensor in (teacher.a.weight, model.a.weight, output)))
-        train(lambda x, _: F.mse_loss(model(x.to(device)), teacher(x.to(device))), optimizer)
-    """)
-    with mock.patch.object(sys, "argv", ["train.py", "cpu"]):
-        expected = runpy.run_path("train.py")["model"].state_dict()
-    with pretend_cuda(200_000):
-        ran = launch(arguments="cuda")
-    assert ran.status == 0 and ran.out.endswith("cuda cpu cuda\n"), ran.err
-    assert "Net stays on the CPU" in ran.err and "Parallelizing Net" in ran.err
-    assert_same(sys.modules["__main__"].model.state_dict(), expected, 1e-5)
 
 
 def test_the_script_is_run_as_python_would(launch, tmp_path):

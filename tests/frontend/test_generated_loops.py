@@ -47,7 +47,7 @@ def test_rounding_alone_raises_no_alarm(monkeypatch):
 
     def noisy(seed, rows):
         x, labels = exact(seed, rows)
-        return x + 1e-14 * torch.randn(x.shape, dtype=x.dtype, generator=generator), labels
+        return x + 1e-14 * torch.randn(x.shape, dtype=x.dtype, generator=generator).to(x), labels
 
     monkeypatch.setattr(state, "batch", noisy)
     tally = Tally()

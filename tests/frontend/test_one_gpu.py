@@ -1,13 +1,13 @@
-"""Scripts that were written for one GPU, as far as they can be tried without one."""
+"""Scripts that were written for one GPU."""
 
 import copy
+import gc
 from unittest import mock
 
 import pytest
 import torch
 import transformers
 from torch import nn
-from torch._subclasses import FakeTensorMode
 
 import planner
 from planner.capture.precision import precision_of_a_capture
@@ -17,11 +17,37 @@ from planner.frontend.moves import off_the_gpu
 from planner.frontend.optimizers.state import place_steps
 from planner.spec.profile import Timing
 from tests.support import tiny
+from tests.support.device import DEVICE, EMULATED, ON_A_CARD, needs_a_card
 from tests.support.parity import adamw, assert_same, compare, hand_plan, sgd
-from tests.support.pretend_cuda import CUDA, pretend_cuda
 from tests.support.tiny import CHAIN, Custom, numbers, words
 
 pytestmark = pytest.mark.usefixtures("workers")
+
+
+class Card:
+    """The script's card, counted from the start of a test."""
+
+    def __init__(self, patch):
+        gc.collect()
+        self._patch, self._before_bytes = patch, torch.cuda.memory_allocated()
+
+    @property
+    def used_bytes(self):
+        return torch.cuda.memory_allocated() - self._before_bytes
+
+    def limit(self, size_bytes):
+        """Leave the script so much, as if workers had taken the rest."""
+        allowed, total = self._before_bytes + size_bytes, torch.cuda.get_device_properties(0).total_memory
+        torch.cuda.empty_cache()
+        self._patch.setattr(torch.cuda, "mem_get_info", lambda _=0: (allowed - torch.cuda.memory_reserved(), total))
+        if EMULATED:  # A real allocator's segments are larger than these models.
+            torch.cuda.set_per_process_memory_fraction(allowed / total)
+
+
+@pytest.fixture
+def card(monkeypatch, pair):
+    yield Card(monkeypatch)
+    torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 def wide():
@@ -47,7 +73,7 @@ def pair(cluster):
     optimizer = sgd(plain.parameters())
     for rows in (4, 1):
         train(plain, optimizer, "cpu", rows)
-    plan = hand_plan(model, (numbers(4, 256),), cluster(), CHAIN)
+    plan = hand_plan(model, (numbers(4, 256).cpu(),), cluster(), CHAIN)
     return plain.state_dict(), (model, sgd(model.parameters())), {"cluster": cluster(), "plan": plan}
 
 
@@ -55,7 +81,8 @@ def on_cpu(model):
     return {name: value.cpu() for name, value in model.state_dict().items()}
 
 
-def test_a_model_on_the_gpu_leaves_it_to_the_workers_and_comes_back(pair):
+@needs_a_card
+def test_a_model_on_the_gpu_leaves_it_to_the_workers_and_comes_back(pair, card):
     expected, (model, optimizer), where = pair
     seen, open_session = [], Session.open
 
@@ -63,66 +90,71 @@ def test_a_model_on_the_gpu_leaves_it_to_the_workers_and_comes_back(pair):
         seen.append(card.used_bytes)
         return open_session(*args, **kwargs)
 
-    with pretend_cuda() as card, mock.patch.object(Session, "open", opening):
-        model.cuda()
-        assert card.used_bytes == WEIGHT_BYTES
-        with planner.parallelize(model, optimizer, **where):
-            train(model, optimizer, CUDA)
-            assert model[0].weight.device == CUDA and max(card.used_bytes, *seen) < WEIGHT_BYTES / 10
-            card.total_bytes = WEIGHT_BYTES // 2  # A worker has taken the rest, and now comes a second capture.
-            with pytest.warns(planner.PlannerWarning, match="not compared .* too large for the free memory of cuda:0"):
-                train(model, optimizer, CUDA, rows=1)
-            card.total_bytes = 2**30
-        assert model[0].weight.device == CUDA
-        assert_same(on_cpu(model), expected)
+    model.cuda()
+    assert card.used_bytes == WEIGHT_BYTES
+    with mock.patch.object(Session, "open", opening), planner.parallelize(model, optimizer, **where):
+        train(model, optimizer, DEVICE)
+        assert model[0].weight.device == DEVICE and max(card.used_bytes, *seen) < WEIGHT_BYTES / 10
+        card.limit(WEIGHT_BYTES // 2)  # A worker has taken the rest, and now comes a second capture.
+        with pytest.warns(planner.PlannerWarning, match="not compared .* too large for the free memory of cuda:0"):
+            train(model, optimizer, DEVICE, rows=1)
+        card.limit(2**30)
+    assert model[0].weight.device == DEVICE
+    assert_same(on_cpu(model), expected)
 
 
+@needs_a_card
 def test_autocasts_cache_keeps_no_weight_on_the_gpu():
     model = wide().float()
-    with pretend_cuda(), torch.autocast("cpu"):
+    with torch.autocast("cuda"):
         model.cuda()(numbers(1, 256).float())
         with off_the_gpu(dict(model.named_parameters())) as homes:
             assert len(homes) == 6
 
 
+@needs_a_card
 def test_a_fused_optimizers_steps_come_home_beside_its_parameters():
-    with pretend_cuda():
-        optimizer = adamw([weight := nn.Parameter(torch.ones(2).cuda())], capturable=True)
-        optimizer.state[weight] = {"step": torch.tensor(3.0)}
-        place_steps(optimizer)
-        assert optimizer.state[weight]["step"].is_cuda
+    optimizer = adamw([weight := nn.Parameter(torch.ones(2).cuda())], capturable=True)
+    optimizer.state[weight] = {"step": torch.tensor(3.0)}
+    place_steps(optimizer)
+    assert optimizer.state[weight]["step"].is_cuda
 
 
+@needs_a_card
 def test_a_capture_on_a_gpu_is_checked_without_tf32():
-    with mock.patch("torch.cuda.is_available"), precision_of_a_capture(CUDA, None):
+    with precision_of_a_capture(DEVICE, None):
         assert not torch.backends.cudnn.allow_tf32
     assert torch.backends.cudnn.allow_tf32
 
 
-def test_a_model_that_does_not_fit_the_gpu_stays_where_it_is(pair):
+@needs_a_card
+@pytest.mark.filterwarnings("ignore::planner.PlannerWarning")
+def test_a_model_that_does_not_fit_the_gpu_is_moved_there_and_trains(pair, card):
     expected, (model, optimizer), where = pair
-    with pretend_cuda(WEIGHT_BYTES // 2) as card, planner.parallelize(model, optimizer, **where):
-        with pytest.warns(planner.PlannerWarning, match="stays on cpu, since cuda:0 has too little room"):
-            assert model.to("cuda") is model
+    card.limit(WEIGHT_BYTES // 2)
+    with planner.parallelize(model, optimizer, **where):
+        assert model.to("cuda") is model
         for rows in (4, 1):
-            train(model.cuda(), optimizer, CUDA, rows)
+            train(model.cuda(), optimizer, DEVICE, rows)
         assert card.used_bytes < WEIGHT_BYTES / 10
-    assert_same(model.state_dict(), expected)
+    assert_same(on_cpu(model), expected)
 
 
-def test_a_model_may_move_between_steps_and_comes_home_to_where_it_fits(pair):
+@needs_a_card
+def test_a_model_may_move_between_steps_and_comes_home_to_where_it_fits(pair, card):
     expected, (model, optimizer), where = pair
-    with pretend_cuda() as card, planner.parallelize(model, optimizer, **where) as pipe:
+    with planner.parallelize(model, optimizer, **where) as pipe:
         train(model, optimizer, "cpu")
-        train(model.cuda(), optimizer, CUDA, rows=1)
-        assert model[0].weight.device == CUDA
-        card.total_bytes = WEIGHT_BYTES
+        train(model.cuda(), optimizer, DEVICE, rows=1)
+        assert model[0].weight.device == DEVICE
+        card.limit(WEIGHT_BYTES)
         with pytest.warns(planner.PlannerWarning, match="come back on the CPU"):
             pipe.close()
         assert not model[0].weight.is_cuda and not optimizer.state[model[0].weight]["momentum_buffer"].is_cuda
     assert_same(model.state_dict(), expected)
 
 
+@needs_a_card
 def test_cudas_autocast_counts_for_a_model_on_the_cpu_and_so_do_its_own_regions(cluster):
     def forward(m, x, kind):
         hidden = m.b(m.a(x))
@@ -130,26 +162,24 @@ def test_cudas_autocast_counts_for_a_model_on_the_cpu_and_so_do_its_own_regions(
             return hidden, m.c(hidden.float())
 
     def loop(model, optimizer, kind="cuda"):
-        with mock.patch("torch.cuda.is_available"), mock.patch("torch.cuda.is_bf16_supported"):
-            context = torch.autocast(kind, torch.bfloat16)
-        with context:
+        with torch.autocast(kind, torch.bfloat16):
             hidden, output = model(x, kind)
         assert (hidden.dtype, output.dtype) == (torch.bfloat16, torch.float32)
         output.sum().backward()
         return output
 
-    model, x = Custom(forward).float(), numbers(4, 4).float()
+    model, x = Custom(forward).float().cpu(), numbers(4, 4).float().cpu()
     plan = hand_plan(model, (x, "cpu"), cluster(), CHAIN, microbatch_size=4)
     compare(model, loop, cluster(), plain_loop=lambda *pair: loop(*pair, "cpu"), plan=plan, tolerance=0.02)
 
 
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_step_with_a_loss_scale_moves_no_gradient_through_the_driver(fused, cluster):
-    model, moved, scales = wide().float(), [], []
-    outside = nn.Parameter(torch.ones(()))
+    model, moved, scales = wide().to(DEVICE, torch.float32), [], []
+    outside = nn.Parameter(torch.ones((), device=DEVICE))
 
     def loop(model, optimizer):
-        scaler, head = torch.amp.GradScaler("cpu", init_scale=2.0**8), copy.deepcopy(outside)
+        scaler, head = torch.amp.GradScaler(DEVICE.type, init_scale=2.0**8), copy.deepcopy(outside)
         optimizer.add_param_group({"params": [head]})
         for step in range(4):
             optimizer.zero_grad()
@@ -186,9 +216,12 @@ def test_the_trainer_in_bf16_converts_outputs_that_were_not_kept(cluster, tmp_pa
             return output | {"logits": output["logits"].repeat(1, 1, 1500)}
 
     torch.manual_seed(0)
-    model, batch = Wordy(), words(0, rows=16)
-    data = [{name: value[row] for name, value in batch.items()} for row in range(16)]
-    arguments = transformers.TrainingArguments(tmp_path, bf16=True, use_cpu=True, max_steps=2, save_strategy="no")
+    model, batch = Wordy().to(DEVICE), words(0, rows=16)
+    data = [{name: value[row].cpu() for name, value in batch.items()} for row in range(16)]
+    arguments = transformers.TrainingArguments(
+        tmp_path, bf16=True, use_cpu=not ON_A_CARD, max_steps=2, save_strategy="no"
+    )
+    arguments._n_gpu = int(ON_A_CARD)  # Or the plain run uses `DataParallel`.
 
     def loop(model, optimizer):
         return transformers.Trainer(model, arguments, train_dataset=data, optimizers=(optimizer, None)).train()[1]
@@ -199,12 +232,12 @@ def test_the_trainer_in_bf16_converts_outputs_that_were_not_kept(cluster, tmp_pa
     assert id(pipe._job) not in variant.watch._seen
 
 
+@needs_a_card
 def test_with_two_gpus_the_trainer_acts_as_on_one_and_data_parallel_is_refused(cluster, tmp_path):
     model = Custom(lambda m, x: m.chain(x))
     with mock.patch("torch.cuda.device_count", return_value=2), planner.parallelize(model, cluster=cluster()):
         arguments = transformers.TrainingArguments(tmp_path)
-        assert arguments.device.type == "cpu"
-        arguments._n_gpu = 2
+        assert arguments.n_gpu == 2
         trainer = transformers.Trainer(model, arguments)
         assert (arguments.train_batch_size, trainer.place_model_on_device) == (8, False)
         assert vars(copy.deepcopy(model)).keys() == vars(Custom(None)).keys()
@@ -213,10 +246,8 @@ def test_with_two_gpus_the_trainer_acts_as_on_one_and_data_parallel_is_refused(c
     assert not hasattr(model, "hf_device_map")
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="tests/test_cuda.py does this with real tensors")
-def test_a_model_of_fake_cuda_tensors_is_captured_and_planned_as_on_the_cpu():
-    trains = torch.backends.cuda.is_built()  # Otherwise autograd ends the process.
-
+@needs_a_card
+def test_a_model_on_the_gpu_is_captured_and_planned_as_on_the_cpu():
     class Net(nn.Module):
         def __init__(self):
             super().__init__()
@@ -226,18 +257,11 @@ def test_a_model_of_fake_cuda_tensors_is_captured_and_planned_as_on_the_cpu():
             hidden = self.words(ids) + self.places(torch.arange(ids.shape[1], device=ids.device))
             return nn.functional.cross_entropy(self.head(hidden.tanh()).flatten(0, 1), labels.flatten())
 
-    def described(model, batch):
-        return describe(model, batch, None, sgd(model.parameters()) if trains else None)[0]
+    def described(device):
+        model, batch = Net().to(device), [torch.zeros(4, 5, dtype=torch.long, device=device) for _ in range(2)]
+        return describe(model, batch, None, sgd(model.parameters()))[0]
 
-    model = Net().requires_grad_(trains)
-    expected = described(model, [torch.zeros(4, 5, dtype=torch.long) for _ in range(2)])
-    with mock.patch.multiple(torch.cuda, _lazy_init=mock.Mock(), get_rng_state=mock.Mock(), set_rng_state=mock.Mock()):
-        with FakeTensorMode(allow_non_fake_inputs=True):
-            for module in model.children():
-                for name, weight in list(module.named_parameters()):
-                    setattr(module, name, nn.Parameter(torch.empty(weight.shape, device="cuda"), trains))
-            batch = [torch.zeros(4, 5, dtype=torch.long, device="cuda") for _ in range(2)]
-        profile = described(model, batch)
+    profile, expected = described(DEVICE), described("cpu")
     assert profile.layers == expected.layers and len(profile.layers) > 1
     ones = (1e-3,) * len(profile.layers)
     timed = profile.model_copy(

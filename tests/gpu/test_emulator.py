@@ -81,3 +81,10 @@ for layer in nn.LSTM(4, 5, 2), nn.GRU(4, 5, 2), nn.GRU(4, 5, bias=False), nn.Con
 
 def test_fused_kernels_give_the_cpus_values_and_attention_keeps_no_scores_where_cuda_keeps_none(python_on):
     python_on("8.6:64,6.1:64", "-c", KERNELS)
+
+
+def test_a_process_sees_the_cards_that_cuda_visible_devices_names(machine, python_on):
+    env, script = machine("8.6:64,6.1:32"), "import torch; print(torch.cuda.device_count())"
+    assert python_on(env | {"CUDA_VISIBLE_DEVICES": ""}, "-c", script) == "0\n"
+    assert python_on(env | {"CUDA_VISIBLE_DEVICES": "1"}, "-c", f"{script}; torch.ones(2, device=0)") == "1\n"
+    assert list(peaks(env).values()) == [[0, 8]]

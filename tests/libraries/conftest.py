@@ -9,10 +9,11 @@ pytest.register_assert_rewrite("tests.libraries.runs")
 @pytest.fixture(scope="session")
 def workers(key):
     """Two listening workers that may import the libraries."""
+    from tests.support import device
     from tests.support.workers import Worker, revive
 
     allowed = [word for package in ("bitsandbytes", "trl") for word in ("--allow-import", package)]
-    started = [Worker(key, options=allowed) for _ in range(2)]
+    started = [Worker(key, options=[*allowed, *device.of_worker(index)]) for index in range(2)]
     try:
         revive(started)
         yield started

@@ -22,6 +22,7 @@ from planner.cli.main import main
 from planner.frontend.optimizers.stepping import parameters_of
 from planner.frontend.variant_cache import VariantCache
 from planner.program.optimizers import is_rebuilt
+from tests.support.device import ON_A_CARD
 
 OPTIONS = {"stages": 2, "microbatch_size": 4}
 FLOAT32, BF16, BF16_WEIGHTS = 1e-3, 0.03, 0.08
@@ -42,11 +43,11 @@ class Run:
 
     def before_step(self, optimizer, *_):
         if not is_rebuilt(optimizer):
-            self.first |= {p: p.detach().clone() for p in parameters_of(optimizer) if p not in self.first}
+            self.first |= {p: p.detach().cpu().clone() for p in parameters_of(optimizer) if p not in self.first}
 
     def after_step(self, optimizer, *_):
         if not is_rebuilt(optimizer):
-            self.gradients.append({p: p.grad.clone() for p in parameters_of(optimizer) if p.grad is not None})
+            self.gradients.append({p: p.grad.cpu().clone() for p in parameters_of(optimizer) if p.grad is not None})
 
 
 @contextlib.contextmanager
@@ -73,6 +74,7 @@ def _watched(script, arguments, folder):
         patch.setitem(sys.modules, "__main__", sys.modules["__main__"])
         patch.setattr(planner.Pipeline, "__init__", lambda pipe, *args: make(pipe, *args) or run.pipes.append(pipe))
         patch.setattr(VariantCache, "add", counting)
+        patch.setattr(torch.cuda, "device_count", lambda: int(ON_A_CARD))  # Or a plain Trainer uses `DataParallel`.
         patch.setattr(command, "say", run.told.append)
         try:
             yield run
@@ -146,7 +148,7 @@ def _training(run, model):
     module = eval(model, run.variables)
     names = {parameter: name for name, parameter in module.named_parameters()}
     gradients = [{names[p]: gradient for p, gradient in step.items()} for step in run.gradients]
-    moves = {names[p]: p.detach().double() - run.first[p].double() for step in run.gradients for p in step}
+    moves = {names[p]: p.detach().cpu().double() - run.first[p].double() for step in run.gradients for p in step}
     trained = {name for name, p in module.named_parameters(remove_duplicate=False) if names[p] in moves}
     return gradients, moves, {name: x for name, x in module.state_dict().items() if name not in trained}
 

@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from planner.frontend import capturing
+from tests.support.device import DEVICE
 from tests.support.parity import compare, hand_plan
 
 VOCAB, WIDTH = 11, 8
@@ -37,13 +38,14 @@ class Language(nn.Module):
 
 def language(**options):
     torch.manual_seed(0)
-    return Language(**options).double()
+    return Language(**options).to(DEVICE, torch.float64)
 
 
 def words(seed, rows=6, length=5):
     generator = torch.Generator().manual_seed(seed)
     ids = torch.randint(VOCAB, (rows, length), generator=generator)
-    return {"ids": ids, "labels": ids.masked_fill(torch.rand(rows, length, generator=generator) < 0.3, -100)}
+    labels = ids.masked_fill(torch.rand(rows, length, generator=generator) < 0.3, -100)
+    return {"ids": ids.to(DEVICE), "labels": labels.to(DEVICE)}
 
 
 class Custom(nn.Module):
@@ -56,7 +58,7 @@ class Custom(nn.Module):
         self.function = forward
         for name, member in members.items():
             setattr(self, name, member)
-        self.double()
+        self.to(DEVICE, torch.float64)
 
     def chain(self, x):
         return self.c(self.b(self.a(x).tanh()).tanh())
@@ -66,7 +68,7 @@ class Custom(nn.Module):
 
 
 def numbers(*shape, seed=0):
-    return torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
+    return torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(seed)).to(DEVICE)
 
 
 def train(model, optimizer, seeds=range(3), **sizes):

@@ -1,4 +1,4 @@
-"""The CUDA path, on workers whose stand-in GPUs copy late and fail in CUDA's words."""
+"""What the emulated cards lack: workers whose stand-in GPUs copy late and fail in CUDA's words."""
 
 from pathlib import Path
 
@@ -89,14 +89,6 @@ def test_the_host_never_waits_in_a_micro_batch_and_seldom_in_a_step(microbatch_s
     # The sums, the norms and the report. The last stage also sees that each result has arrived.
     assert waits[:2] == [["between them"] * 3] * 2
     assert set(waits[2]) == {"between them"} and len(waits[2]) == 3 + 6 // microbatch_size
-
-
-def test_a_profile_is_timed_by_events_and_tells_of_a_card_without_bf16(late):
-    model, one = tiny.language().float(), late | {"devices": late["devices"][:1]}
-    with torch.autocast("cpu", torch.bfloat16), pytest.warns(planner.PlannerWarning, match=r"w0 \(Late.* has no bf16"):
-        profile = planner.profile(model, (), tiny.words(0), one, optimizer=adamw(model.parameters()), microbatch_size=2)
-    assert all(min(timing.forward_s + timing.backward_s) > 0 and not timing.unfit for timing in profile.timings)
-    assert 3.4 * 2**30 < profile.devices[0].free_memory_bytes < 3.75 * 2**30  # Of 4 GiB.
 
 
 def test_nccl_is_driven_by_one_thread_one_transfer_at_a_time(late, started, open_session):

@@ -18,7 +18,7 @@ DEADLINE_S = 200
 def start(bench, index, count):
     env = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
     env |= {} if bench.all_cards is None else {"CUDA_VISIBLE_DEVICES": bench.all_cards}
-    env["PLANNER_TEST_GPU"] = "cuda:0" if bench.on_gpu else "cpu"
+    env["PLANNER_TEST_DEVICE"] = "cuda:0" if bench.on_gpu else "cpu"
     report = bench.scratch / f"shard-{index}.xml"
     command = [sys.executable, "-m", "pytest", "tests/test_cuda.py", "-q", "--tb=short", f"--junitxml={report}"]
     command += ["-p", "no:cacheprovider", "-p", "benchmarks.gpu.shard", "--shard", str(index), str(count)]

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from torch.utils.data import DataLoader
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, DataCollatorWithPadding, get_scheduler
 
-accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+accelerator = Accelerator(cpu=tiny.ON_CPU, gradient_accumulation_steps=2)
 name = tiny.bert()
 tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModelForSequenceClassification.from_pretrained(name)
 rows = [tokenizer(row["text"]) | {"label": index % 2} for index, row in enumerate(tiny.texts(40))]

@@ -1,5 +1,6 @@
 """A LoRA on the U-Net of a text-to-image model, as diffusers' training script has it."""
 
+import tiny
 import torch
 from accelerate import Accelerator
 from diffusers import DDPMScheduler, UNet2DConditionModel
@@ -8,7 +9,7 @@ from peft.utils import get_peft_model_state_dict
 from torch.nn import functional as F
 
 torch.manual_seed(0)
-accelerator, noise_scheduler = Accelerator(cpu=True), DDPMScheduler()
+accelerator, noise_scheduler = Accelerator(cpu=tiny.ON_CPU), DDPMScheduler()
 unet = UNet2DConditionModel(
     sample_size=8,
     down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
@@ -27,8 +28,9 @@ losses = []
 
 unet.train()
 for _ in range(3):
-    latents, noise, captions = torch.randn(8, 4, 8, 8), torch.randn(8, 4, 8, 8), torch.randn(8, 5, 8)
-    timesteps = torch.randint(noise_scheduler.config.num_train_timesteps, (8,))
+    latents, noise = torch.randn(2, 8, 4, 8, 8, device=accelerator.device)
+    captions = torch.randn(8, 5, 8, device=accelerator.device)
+    timesteps = torch.randint(noise_scheduler.config.num_train_timesteps, (8,), device=accelerator.device)
     predicted = unet(noise_scheduler.add_noise(latents, noise, timesteps), timesteps, captions, return_dict=False)[0]
     loss = F.mse_loss(predicted.float(), noise.float())
     accelerator.backward(loss)

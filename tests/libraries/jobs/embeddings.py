@@ -5,7 +5,7 @@ from datasets import Dataset
 from sentence_transformers import SentenceTransformer, SentenceTransformerTrainer, SentenceTransformerTrainingArguments
 from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
-model = SentenceTransformer(tiny.bert(), device="cpu")
+model = SentenceTransformer(tiny.bert(), device=tiny.DEVICE)
 pairs = [{"anchor": tiny.text(seed, 3 + seed % 5), "positive": tiny.text(seed, 5 + seed % 7)} for seed in range(24)]
 trainer = SentenceTransformerTrainer(
     model,

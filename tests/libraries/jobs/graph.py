@@ -2,6 +2,7 @@
 
 import sys
 
+import tiny
 import torch
 from torch.nn import functional as F
 from torch_geometric.data import Data
@@ -38,12 +39,13 @@ def predict(data):
 
 torch.manual_seed(0)
 of_nodes = {"nodes": True, "graphs": False}[sys.argv[1]]
-model = Nodes() if of_nodes else Graphs()
+model = (Nodes() if of_nodes else Graphs()).to(tiny.DEVICE)
 batches = [graph(30, 30)] * 3 if of_nodes else DataLoader([graph(5 + i % 7, 1) for i in range(22)], batch_size=8)
 optimizer = torch.optim.Adam(model.parameters(), lr=0.01, weight_decay=5e-4)
 
 model.train()
 for data in batches:
+    data = data.to(tiny.DEVICE)
     optimizer.zero_grad()
     F.cross_entropy(predict(data), data.y).backward()
     optimizer.step()

@@ -1,6 +1,7 @@
 """Lightning, with logging, a validation and its checkpoint."""
 
 import lightning as L
+import tiny
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -33,7 +34,8 @@ class Classifier(L.LightningModule):
 L.seed_everything(0)
 model = Classifier()
 train, val = (DataLoader(TensorDataset(torch.randn(16, 8), torch.randint(3, (16,))), batch_size=8) for _ in range(2))
-trainer = L.Trainer(max_epochs=2, accelerator="cpu", logger=False, enable_progress_bar=False)
+accelerator = "cpu" if tiny.ON_CPU else "gpu"
+trainer = L.Trainer(max_epochs=2, accelerator=accelerator, logger=False, enable_progress_bar=False)
 trainer.fit(model, train, val)
 saved = Classifier.load_from_checkpoint(trainer.checkpoint_callback.best_model_path)
 result = {"logged": dict(trainer.callback_metrics), "saved": saved.state_dict()}

@@ -1,5 +1,6 @@
 """What the jobs would download: tiny checkpoints with random weights, written to the working folder, and data."""
 
+import os
 import random
 
 import torch
@@ -9,7 +10,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 WORDS = ["<pad>", "<eos>", "<image>", "<unk>", *"abcdefghijklmn"]
 TOKENS = {"vocab_size": len(WORDS), "pad_token_id": 0, "eos_token_id": 1}
 SIZES = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
-QUIET = {"use_cpu": True, "max_steps": 3, "logging_steps": 1, "report_to": [], "disable_tqdm": True}
+DEVICE = os.environ.get("PLANNER_TEST_DEVICE", "cpu")
+ON_CPU = DEVICE == "cpu"
+QUIET = {"use_cpu": ON_CPU, "max_steps": 3, "logging_steps": 1, "report_to": [], "disable_tqdm": True}
 """All that the jobs change in a trainer's arguments."""
 
 

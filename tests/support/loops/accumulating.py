@@ -7,6 +7,7 @@ import threading
 import time
 
 import planner
+from tests.support.device import ON_A_CARD
 from tests.support.loops.registry import SKIPPED, operation
 
 READS = ["never", "never", "before", "after", "one_behind"]
@@ -52,6 +53,8 @@ def accumulate_past_an_error(side, count, read):
     def bad_call():
         x, labels = side.next_batch(2)
         labels[-1] = 99
+        if ON_A_CARD and not side.pipe:  # A device-side assert would end this process's use of the card.
+            return
         with contextlib.suppress(IndexError, planner.WorkerError):
             side.model(x, labels).backward()
 

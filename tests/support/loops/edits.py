@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from tests.support.device import ON_A_CARD
 from tests.support.loops.registry import SKIPPED, operation
 from tests.support.loops.state import numbers
 
@@ -43,6 +44,8 @@ REFERENCES = {
     "view_with_gradients": _view_with_gradients,
     "numpy": lambda t: t.detach().numpy(),
 }
+if ON_A_CARD:  # Its tensors have no arrays.
+    del EDITS["numpy"], REFERENCES["numpy"]
 
 
 @operation(50, EDITS, TARGETS, WHICH)

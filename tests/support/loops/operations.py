@@ -9,6 +9,7 @@ import torch
 from torch.nn import functional as F
 
 import planner
+from tests.support.device import ON_A_CARD
 from tests.support.loops.optimizers import OPTIMIZERS, SEPARABLE, Averaging, Guarded, StepRefused, Trusting
 from tests.support.loops.registry import SKIPPED, operation
 from tests.support.loops.state import LAYOUTS, batch, numbers
@@ -319,6 +320,8 @@ def copy_model(side, how):
 def bad_label(side, rows):
     x, labels = side.next_batch(rows)
     labels[-1] = 99
+    if ON_A_CARD and not side.pipe:  # A device-side assert would end this process's use of the card.
+        return "raised"
     try:
         return side.model(x, labels).item()
     except (IndexError, planner.WorkerError):
@@ -333,7 +336,7 @@ def refused_step(side, index):
     backward(side, "last", 1.0)
     parameters = side.optimizers[-1].param_groups[0]["params"]
     p = parameters[index]
-    p.grad = torch.full(p.shape, 1e6, dtype=p.dtype)
+    p.grad = torch.full(p.shape, 1e6, dtype=p.dtype, device=p.device)
     result = step(side, "last")
     p.grad = None
     return result

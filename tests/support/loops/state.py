@@ -13,6 +13,7 @@ from torch.nn import functional as F
 import planner
 from planner.spec.profile import Form
 from tests.support import functions
+from tests.support.device import DEVICE
 from tests.support.parity import hand_plan
 
 WIDTH = 3
@@ -40,11 +41,11 @@ REWRITES = {
 
 
 def numbers(seed, *shape):
-    return torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
+    return torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(seed)).to(DEVICE)
 
 
 def batch(seed, rows):
-    return numbers(seed, rows, WIDTH), (torch.arange(rows) + seed) % WIDTH
+    return numbers(seed, rows, WIDTH), (torch.arange(rows, device=DEVICE) + seed) % WIDTH
 
 
 class Net(nn.Module):
@@ -60,7 +61,7 @@ class Net(nn.Module):
         self.counts = False
         self.function = None
         """The name of a custom autograd Function to apply between the layers."""
-        self.double()
+        self.to(DEVICE, torch.float64)
 
     def forward(self, x, labels=None):
         hidden = self.b(self.a(x).tanh())
@@ -107,7 +108,7 @@ class Side:
 
     def __init__(self, arena=None, leader=None):
         self.arena, self.leader = arena, leader
-        self.model, self.outside = Net(), nn.Linear(WIDTH, WIDTH, bias=False).double()
+        self.model, self.outside = Net(), nn.Linear(WIDTH, WIDTH, bias=False).to(DEVICE, torch.float64)
         self.pipe = None
         self.parallel = self.called = False
         """Whether `parallelize`, and after it the model, were called. They are the same on both sides."""

@@ -44,16 +44,14 @@ class Event(Stream):
         return 1000 * (later.at_s - self.at_s)
 
 
-def install(native):
+def install(native, visible):
+    """`visible` has the cards that this process sees, by their places in the machine."""
     state = os.environ["EMULATED_GPUS_STATE"]
-    cards = [
-        _properties(card, uuid=f"{os.path.basename(state)}-{number}")
-        for number, card in enumerate(os.environ["EMULATED_GPUS"].split(","))
-    ]
+    cards = [_properties(card, uuid=f"{os.path.basename(state)}-{place}") for place, card in visible.items()]
     generators = tuple(torch.Generator() for _ in cards)
-    for number, (card, generator) in enumerate(zip(cards, generators, strict=True)):
+    for number, (place, card, generator) in enumerate(zip(visible, cards, generators, strict=True)):
         free_bytes = ctypes.c_int64(card.total_memory - TAKEN_BYTES)
-        native.add_card(number, 10 * card.major + card.minor, free_bytes, ctypes.c_void_p(generator._cdata))
+        native.add_card(number, place, 10 * card.major + card.minor, free_bytes, ctypes.c_void_p(generator._cdata))
     native.install(os.open(state, os.O_RDWR))
     emulated_kernels.install()
     emulated_attention.install()
@@ -75,7 +73,7 @@ def install(native):
     torch.Tensor.record_stream = lambda tensor, stream: None
     torch.backends.cudnn.is_acceptable = lambda tensor: False  # Or each RNN warns that there is no cuDNN.
     _teach_storages(native)
-    # Without its CUDA kernels, bitsandbytes uses those that it has written in torch.
+    # device.cpp has the kernels that this module would register.
     sys.modules["bitsandbytes.backends.cuda.ops"] = types.ModuleType("ops")
 
 

@@ -2,15 +2,22 @@
 
 import ctypes
 import importlib.util
+import itertools
 import os
 import sys
+
+
+def visible_cards():
+    cards = {str(place): card for place, card in enumerate(os.environ["EMULATED_GPUS"].split(","))}
+    asked = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(cards)).split(",")
+    return {int(place): cards[place] for place in itertools.takewhile(cards.__contains__, asked)}
 
 
 class OnImportOfTorch:
     busy = False
 
     def find_spec(self, name, path=None, target=None):
-        if name != "torch" or self.busy:
+        if name != "torch" or self.busy or not visible_cards():
             return None
         self.busy = True
         spec = importlib.util.find_spec(name)
@@ -21,7 +28,7 @@ class OnImportOfTorch:
             run(torch)
             import emulated_cuda
 
-            emulated_cuda.install(native)
+            emulated_cuda.install(native, visible_cards())
 
         spec.loader.exec_module = exec_module
         return spec
