@@ -16,6 +16,7 @@ from planner.driver.command_queue import CommandQueue
 from planner.driver.joining import starting_workers
 from planner.driver.session import Session
 from planner.errors import warn
+from planner.frontend.integrations import hub_kernels
 from planner.frontend.meta import hollow
 from planner.frontend.moves import off_the_gpu
 from planner.frontend.optimizers.adoption import find_optimizers, planned_for
@@ -46,6 +47,7 @@ def capture_example(
 ) -> tuple[Variant, Callable[[str], torch.Tensor]]:
     """One capture, and a reader of the model's buffers. The model may be on the meta device."""
     args = tuple(args) if isinstance(args, (tuple, list)) else (args,)
+    hub_kernels.undo_swaps(model)
     with hollow(model) as without_values, torch.set_grad_enabled(trains):
         tensors = weights_of(model)
         refuse_foreign_tensors(tensors, None)

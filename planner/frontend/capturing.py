@@ -18,6 +18,7 @@ from planner.capture.memory import device_of, free_bytes, size_bytes
 from planner.capture.reads import Reads
 from planner.driver.interrupts import uninterrupted
 from planner.errors import CaptureError
+from planner.frontend.integrations import hub_kernels
 from planner.frontend.job import JobState
 from planner.frontend.moves import off_the_gpu
 from planner.frontend.planning import Planner
@@ -51,10 +52,12 @@ class Capturer:
         self._planned: Variant | None = None
         """What the plan was made for, if that was less than a call of the whole model."""
         self._saw_training = False
+        hub_kernels.undo_swaps(job.model)  # Or a `train()` before the first call would download more.
 
     def capture(self, describe: Callable[[], Call]) -> Variant:
         """Capture a call. It is described anew whenever its forward turns out to keep more."""
         self._saver.release_replaced()
+        hub_kernels.undo_swaps(self._job.model)
         overwritten: frozenset[int] = frozenset()
         while True:
             call, reads, found = replace(describe(), overwritten=overwritten), Reads(), ()

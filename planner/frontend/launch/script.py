@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from planner.errors import PlannerError
+from planner.frontend.integrations import hub_kernels
 
 _LAUNCH = Path(__file__).parent
 _INTERRUPTED = 130
@@ -31,6 +32,7 @@ def run_as_main(script: str, arguments: Sequence[str], say: Callable[[str], None
 
     It remains `__main__` afterwards, for its threads and exit handlers.
     """
+    hub_kernels.prevent_swaps()
     file = Path(script).absolute()
     main = ModuleType("__main__")
     loader = SourceFileLoader("__main__", str(file))
