@@ -57,6 +57,7 @@ def _progress(setting: Setting, layout: Layout) -> list[float]:
     progress: list[float] = []
     for stage in layout.stages:
         forward, backward = setting.tables.work(setting.machines[stage.devices[0]].kind, size)[:2, slice(*stage.layers)]
-        passed_s = np.cumsum(backward[::-1])[::-1] + forward.sum() * stage.recompute
+        again_s = forward * (np.arange(len(forward)) < len(stage.recomputed))
+        passed_s = np.cumsum((backward + again_s)[::-1])[::-1]
         progress += (passed_s / passed_s[0]).tolist() if passed_s[0] else [1.0] * len(passed_s)
     return progress

@@ -78,6 +78,13 @@ class Setting:
         """For each stage, what the link to the next carries for one sample."""
         return [wire_bytes(self.profile.layers[stage.layers[1] - 1], stage.compress) for stage in layout.stages[:-1]]
 
+    def recomputing_s(self, stage: PlannedStage, kind: str, size: int) -> float:
+        """What the forwards that run again add to a stage's backward."""
+        if not stage.recompute or self.profile.mode == "inference":
+            return 0.0
+        table, layers = self.tables.work(kind, size), stage.recomputed
+        return float(table[0, layers.start : layers.stop].sum() + table[6, 0])
+
     def ranges(self, layout: Layout) -> Ranges:
         """The stages' ranges. Layouts that are scored in a row mostly share their cuts."""
         cuts = [stage.layers for stage in layout.stages]

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from planner.cost.devices import Machine
 from planner.cost.layout import Layout, Setting
+from planner.cost.offload import spills
 from planner.cost.ranges import Ranges, Stack, split_batch
 from planner.schedule.orders import deal, in_flight, shares_of, windows
 from planner.schedule.reduction import BUCKET_BYTES
 from planner.schedule.topology import Floats
-from planner.spec.plan import Plan
-from planner.spec.profile import Profile
+from planner.spec.plan import AT_ONCE, Plan, PlannedStage
+from planner.spec.profile import MAX_LAYERS, Profile
 
 
 class Footprint(NamedTuple):
@@ -26,8 +30,16 @@ class Footprint(NamedTuple):
     each_bytes: Floats
 
 
-def footprint(ranges: Ranges, kind: str, size: int, turns: int, *, recompute: bool, replicated: bool) -> Footprint:
-    """The memory of a device that runs `turns` micro-batches of a step."""
+def ways_to_recompute(recompute: bool, layers: int | None = None) -> tuple[int, ...]:
+    """The values of `footprint`'s `recompute` that a stage may run with. It takes the one that needs least memory."""
+    return (0,) if not recompute else (layers,) if layers else (MAX_LAYERS, AT_ONCE)
+
+
+def footprint(ranges: Ranges, kind: str, size: int, turns: int, *, recompute: int, replicated: bool) -> Footprint:
+    """The memory of a device that runs `turns` micro-batches of a step.
+
+    `recompute` is the number of layers that recompute one at a time, or `AT_ONCE`.
+    """
     profile = ranges.profile
     fixed = (
         ranges.weight_bytes + ranges.trainable_bytes * (1 + profile.optimizer_state_ratio) - ranges.resting_bytes(kind)
@@ -37,13 +49,18 @@ def footprint(ranges: Ranges, kind: str, size: int, turns: int, *, recompute: bo
         return Footprint(fixed, np.zeros_like(fixed))
     received, sent = ranges.received_bytes * size, ranges.sent_bytes * size
     # The driver sends all inputs at once, and a message from each neighbour may wait in the mailbox.
-    fixed += ranges.work(kind, size).temporary_bytes + turns * size * ranges.input_bytes + received + sent
-    live = (ranges.saved_bytes + ranges.result_bytes) * size + sent
+    temporary = ranges.work(kind, size).temporary_bytes
+    fixed += temporary + turns * size * ranges.input_bytes + received + sent
+    live = ranges.saved_bytes(kind, size) + ranges.result_bytes * size + sent
     if not ranges.trains:
         # Nothing holds back a quicker stage before this one.
         return Footprint(fixed + live + (turns - 1) * received, np.zeros_like(fixed))
+    if recompute > 0:
+        # By the time that a layer recomputes, the backward has freed what the later ones kept.
+        inputs, kept, running = ranges.by_layer(kind, size, recompute)
+        return Footprint(fixed + np.maximum(running - temporary - kept, 0), kept + inputs * (not spills(profile, kind)))
     if turns == 1:
-        fixed = fixed - ranges.freed_bytes(size)
+        fixed = fixed - ranges.freed_bytes(kind, size)
     return Footprint(fixed + live, received) if recompute else Footprint(fixed, live)
 
 
@@ -58,7 +75,7 @@ def stacking_bytes(ranges: Ranges, kind: str, size: int, turns: int, stack: Stac
         change = change + offloaded.share * (repeated + trainable * (state_ratio - 1))
     if turns == 1 and ranges.trains:
         # One stage's gradients are made while the others still hold their activations.
-        freed = ranges.freed_bytes(size)
+        freed = ranges.freed_bytes(kind, size)
         change = change + sum(freed[at] for at in stack)
     return change + temporary.max(axis=0) - temporary.sum(axis=0)
 
@@ -81,13 +98,23 @@ def held_microbatches(setting: Setting, layout: Layout) -> list[list[int]]:
     ]
 
 
-def layout_memory(setting: Setting, layout: Layout) -> dict[str, int]:
-    """The peak bytes of each device of a layout."""
+class Use(NamedTuple):
+    """The memory of one stage on one of its devices."""
+
+    stage: int
+    device: str
+    nbytes: float
+    host_bytes: float
+    """The activations that rest in the host's memory."""
+    recompute: int
+    """As for `footprint`."""
+
+
+def stage_uses(setting: Setting, layout: Layout) -> Iterator[Use]:
+    """The memory of each stage on each of its devices, and the way in which it recomputes there."""
     count, size = split_batch(setting.profile, layout.microbatch_size)
     ranges, held = setting.ranges(layout), held_microbatches(setting, layout)
-    sizes = stage_windows(setting, layout)
-    footprints: dict[tuple[str, int, bool, bool], Footprint] = {}
-    memory = dict.fromkeys(layout.devices, 0.0)
+    sizes, footprints = stage_windows(setting, layout), cache(partial(footprint, ranges))
     for index, stage in enumerate(layout.stages):
         turns = Counter(deal(shares_of(stage), count))
         # A deeper warm-up before this stage lets more messages wait here.
@@ -95,19 +122,30 @@ def layout_memory(setting: Setting, layout: Layout) -> dict[str, int]:
         if index and layout.stages[index - 1].warmup:
             ahead = math.ceil(max(sizes[index - 1] - sizes[index] - 1, 0) / len(stage.devices))
         for replica, name in enumerate(stage.devices):
-            key = (setting.machines[name].kind, turns[replica], stage.recompute, len(stage.devices) > 1)
-            if key not in footprints:
-                footprints[key] = footprint(ranges, key[0], size, key[1], recompute=key[2], replicated=key[3])
-            fixed, each = footprints[key]
+            kind, window, uses = setting.machines[name].kind, held[index][replica], []
             waiting = min(ahead, turns[replica]) * ranges.received_bytes[index] * size
-            live = held[index][replica] * each[index]
-            if stage.defer is not None and ranges.trains and turns[replica]:
-                # Each backward leaves its weights' work behind, and towards the end no forward follows it.
-                done = np.arange(turns[replica])
-                holding = np.minimum(held[index][replica], turns[replica] - done) * each[index]
-                owing = np.minimum(done, stage.defer) * ranges.deferred_bytes[index] + ranges.growth_bytes[index]
-                live = (holding + owing * size).max() + (ranges.freed_bytes(size)[index] if len(done) == 1 else 0)
-            memory[name] += fixed[index] + live + waiting
+            for way in ways_to_recompute(stage.recompute and ranges.trains, stage.recomputed_layers):
+                fixed, each = footprints(kind, size, turns[replica], recompute=way, replicated=len(stage.devices) > 1)
+                live, host_bytes = window * each[index], 0.0
+                if stage.defer is not None and ranges.trains and turns[replica]:
+                    # Each backward leaves its weights' work behind, and towards the end no forward follows it.
+                    done, deferred = np.arange(turns[replica]), ranges.deferred_bytes[index] * size
+                    holding = np.minimum(window, turns[replica] - done) * each[index]
+                    growth = deferred if way > 0 else ranges.growth_bytes(kind, size)[index]
+                    live = (holding + np.minimum(done, stage.defer) * deferred + growth).max()
+                    live += ranges.freed_bytes(kind, size)[index] if len(done) == 1 and way <= 0 else 0
+                if way > 0 and spills(setting.profile, kind):
+                    host_bytes = window * ranges.by_layer(kind, size, way).inputs[index]
+                uses.append(Use(index, name, fixed[index] + live + waiting, host_bytes, way))
+            yield min(uses, key=lambda use: use.nbytes)
+
+
+def layout_memory(setting: Setting, layout: Layout) -> dict[str, int]:
+    """The peak bytes of each device of a layout."""
+    count, size = split_batch(setting.profile, layout.microbatch_size)
+    ranges, memory = setting.ranges(layout), dict.fromkeys(layout.devices, 0.0)
+    for use in stage_uses(setting, layout):
+        memory[use.device] += use.nbytes
     for name, stack in layout.stacks.items():
         if len(stack) > 1:
             memory[name] += float(stacking_bytes(ranges, setting.machines[name].kind, size, count, stack))
@@ -122,12 +160,6 @@ def resting_bytes(plan: Plan) -> dict[str, float]:
         name: float(np.broadcast_to(ranges.resting_bytes(setting.machines[name].kind), count)[stack].sum())
         for name, stack in layout.stacks.items()
     }
-
-
-def thrifty(plan: Plan) -> Plan:
-    """The plan as it runs a call that would not fit: every stage recomputes, and none defers."""
-    stages = tuple(stage.model_copy(update={"recompute": True, "defer": None}) for stage in plan.stages)
-    return plan.model_copy(update={"stages": stages})
 
 
 def excess(machines: Mapping[str, Machine], memory: Mapping[str, int]) -> dict[str, tuple[int, int]]:
@@ -147,10 +179,57 @@ def excess(machines: Mapping[str, Machine], memory: Mapping[str, int]) -> dict[s
     return over
 
 
+def layout_excess(setting: Setting, layout: Layout) -> dict[str, tuple[int, int]]:
+    """The bytes needed and offered, for each device, pool or host that is too small for a layout."""
+    over, offloaded = excess(setting.machines, layout_memory(setting, layout)), setting.profile.offloaded
+    if any(each.activation_bytes for each in offloaded.values()):
+        uses = list(stage_uses(setting, layout))
+        for name, each in offloaded.items():
+            if (needed := math.ceil(sum(use.host_bytes for use in uses if use.device == name))) > each.activation_bytes:
+                over[f"the host of {name}"] = needed, each.activation_bytes
+    return over
+
+
 def memory_excess(
     plan: Plan, profile: Profile | None = None, microbatch_size: int | None = None
 ) -> dict[str, tuple[int, int]]:
-    """The bytes needed and offered, for each device or pool that is too small; if need be for another batch."""
+    """The same for a plan; if need be for another batch."""
     setting = Setting(profile or plan.profile, plan.cluster, plan.devices)
-    layout = Layout(plan.stages, microbatch_size or plan.microbatch_size, plan.schedule)
-    return excess(setting.machines, layout_memory(setting, layout))
+    return layout_excess(setting, Layout(plan.stages, microbatch_size or plan.microbatch_size, plan.schedule))
+
+
+def thrifty(layout: Layout) -> Layout:
+    """The layout as it needs least memory: every layer recomputes, and no stage defers."""
+    changes = {"recompute": True, "recomputed_layers": None, "defer": None}
+    return replace(layout, stages=tuple(stage.model_copy(update=changes) for stage in layout.stages))
+
+
+def place_of(stage: PlannedStage, device: str) -> str:
+    """A name for some layers on a device, which means the same under any plan."""
+    return f"{device} {stage.layers[0]}:{stage.layers[1]}"
+
+
+def recomputation(setting: Setting, layout: Layout) -> dict[str, int]:
+    """For each `place_of` a layout, the layers that recompute one at a time, or `AT_ONCE`."""
+    return {place_of(layout.stages[use.stage], use.device): use.recompute for use in stage_uses(setting, layout)}
+
+
+def with_recomputed(layout: Layout, index: int, layers: int) -> Layout:
+    """The layout in which so many layers of one stage recompute."""
+    stages = list(layout.stages)
+    some = layers if 0 < layers < len(range(*stages[index].layers)) else None
+    stages[index] = stages[index].model_copy(update={"recompute": layers > 0, "recomputed_layers": some})
+    return replace(layout, stages=tuple(stages))
+
+
+def least_recomputation(setting: Setting, layout: Layout, floor: Layout | None = None) -> Layout:
+    """A layout that fits, with no more layers recomputing than its memory demands, and no fewer than in `floor`."""
+    for index, stage in enumerate(layout.stages):
+        counts = range(len(floor.stages[index].recomputed) if floor else 0, len(stage.recomputed))
+
+        def fits(layers: int) -> bool:
+            return not layout_excess(setting, with_recomputed(layout, index, layers))  # noqa: B023
+
+        if counts and (at := 0 if fits(counts[0]) else bisect_left(counts, True, 1, key=fits)) < len(counts):
+            layout = with_recomputed(layout, index, counts[at])
+    return layout

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from planner.cost.offload import with_fetches
+from planner.cost.offload import spills, with_fetches
 from planner.errors import ConfigError
 from planner.schedule.topology import Floats, Ints
 from planner.spec.compression import Compression, packed_bytes
@@ -55,6 +55,17 @@ class Overlap(NamedTuple):
     """Trainable, and also read on another device."""
 
 
+class ByLayer(NamedTuple):
+    """The bytes of one micro-batch, in ranges that run a layer at a time."""
+
+    inputs: Floats
+    """Of the layers that recompute."""
+    kept: Floats
+    """All that the other layers hold."""
+    running: Floats
+    """The most that one layer needs while it recomputes, its temporary memory included."""
+
+
 class Tables:
     """A profile's layers as arrays. Activation sizes are for one sample."""
 
@@ -65,7 +76,7 @@ class Tables:
                 (
                     layer.parameter_bytes,
                     layer.frozen_bytes,
-                    layer.saved_bytes_per_sample,
+                    layer.function_bytes,
                     layer.input_bytes_per_sample,
                     layer.result_bytes_per_sample,
                     not layer.replicable,
@@ -82,13 +93,24 @@ class Tables:
         self.wire_bytes = np.array([0.0, *(wire_bytes(layer, compress) for layer in profile.layers[:-1]), 0.0])
         """The same, if every cut is compressed as far as is allowed."""
         self._work: dict[tuple[str, int], Floats] = {}
+        self._saved: dict[str, Floats] = {}
+
+    def saved_bytes(self, kind: str, size: int) -> Floats:
+        """What each layer holds from a micro-batch's forward to its backward, unless it recomputes."""
+        hardware, offloaded = self.profile.hardware_of(kind)
+        if hardware not in self._saved:
+            own = (t.saved_bytes_per_sample for t in self.profile.timings if t.kind == hardware)
+            rows = list(filter(None, own)) or [tuple(layer.saved_bytes_per_sample for layer in self.profile.layers)]
+            self._saved[hardware] = np.max(rows, axis=0)
+        fetched = offloaded.share * self.layers[2] if offloaded else 0
+        return (self._saved[hardware] * size + fetched) * (self.profile.mode != "inference")
 
     def work(self, kind: str, size: int) -> Floats:
         """A kind's figures: a column for each layer, rows as in `RangeWork`, and a last row with the time of a call."""
         if (kind, size) not in self._work:
             hardware, offloaded = self.profile.hardware_of(kind)
             table = _interpolate(self.profile, hardware, size)
-            self._work[kind, size] = with_fetches(table, self.profile, offloaded) if offloaded else table
+            self._work[kind, size] = with_fetches(table, self.profile, offloaded, size) if offloaded else table
         return self._work[kind, size]
 
 
@@ -99,13 +121,10 @@ class Ranges:
         self.tables, self.profile = tables, tables.profile
         self.start, self.end = np.asarray(start, dtype=np.int64), np.asarray(end, dtype=np.int64)
         self.trains = self.profile.mode != "inference"
-        weights, frozen, saved, inputs, results, single, deferred = tables.layers
+        weights, frozen, _, inputs, results, single, deferred = tables.layers
         self._layer_trainable = np.maximum(weights - frozen, 0) * self.trains
         self.weight_bytes, self.trainable_bytes = self._sum(weights), self._sum(self._layer_trainable)
-        self.saved_bytes = self._sum(saved) * self.trains
         self.deferred_bytes = self._sum(deferred) * self.trains
-        self.growth_bytes = self._sum(np.maximum(deferred - saved, 0)) * self.trains
-        """The most by which a backward that defers adds to what is held."""
         self.input_bytes, self.result_bytes = self._sum(inputs), self._sum(results)
         self.replicable = self._sum(single) == 0
         self.received_bytes, self.sent_bytes = tables.crossing_bytes[self.start], tables.crossing_bytes[self.end]
@@ -163,22 +182,42 @@ class Ranges:
         return np.maximum(total_s, 0.0)
 
     def _sum(self, values: Floats) -> Floats:
-        running = np.concatenate([[0.0], np.cumsum(values)])
-        return running[self.end] - running[self.start]
+        return _sum(values, self.start, self.end)
 
-    def freed_bytes(self, size: int) -> Floats:
+    def saved_bytes(self, kind: str, size: int) -> Floats:
+        """What each range saves for one micro-batch, on this kind of device."""
+        return self._sum(self.tables.saved_bytes(kind, size))
+
+    def growth_bytes(self, kind: str, size: int) -> Floats:
+        """The most by which a backward that defers adds to what is held."""
+        deferred = self.tables.layers[6] * size * self.trains
+        return self._sum(np.maximum(deferred - self.tables.saved_bytes(kind, size), 0))
+
+    def by_layer(self, kind: str, size: int, count: int) -> ByLayer:
+        """The activations of one micro-batch, where the first `count` layers of each range recompute one at a time."""
+        tables, middle = self.tables, np.minimum(self.start + count, self.end)
+        crossing = tables.crossing_bytes * size
+        alive = tables.saved_bytes(kind, size) + crossing[1:] + tables.layers[4] * size
+        running = alive + tables.work(kind, size)[3] + crossing[:-1] * spills(self.profile, kind)
+        return ByLayer(
+            _sum(crossing[:-1], self.start, middle),
+            _sum(alive, middle, self.end) + crossing[middle] * (middle < self.end),
+            _most(running, self.start, middle),
+        )
+
+    def freed_bytes(self, kind: str, size: int) -> Floats:
         """By how much the peak of a step's only backward is below all activations and all gradients together.
 
         It frees the one as it makes the other. A layer's output is counted with the next layer, which stays too.
         """
-        saved, gradients = (np.cumsum([0, *row]) for row in (self.tables.layers[2] * size, self._layer_trainable))
+        own = self.tables.saved_bytes(kind, size)
+        saved, gradients = (np.cumsum([0, *row]) for row in (own, self._layer_trainable))
         at_layer = np.append(saved[2:], saved[-1]) - gradients[:-1]
         peak = self._most(at_layer) - saved[self.start] + gradients[self.end]
-        return np.maximum(self.saved_bytes * size + self.trainable_bytes - peak, 0)
+        return np.maximum(self._sum(own) + self.trainable_bytes - peak, 0)
 
     def _most(self, values: Floats) -> Floats:
-        bounds = np.stack([self.start, self.end], axis=1).ravel()
-        return np.maximum.reduceat(np.append(values, 0), bounds)[::2]
+        return _most(values, self.start, self.end)
 
     def work(self, kind: str, size: int) -> RangeWork:
         """The times and temporary memory of each range, on this kind at this micro-batch size."""
@@ -197,6 +236,15 @@ class Ranges:
                 self._sum(np.minimum(weight, backward)) * self.trains,
             )
         return self._work[kind, size]
+
+
+def _sum(values: Floats, start: Ints, end: Ints) -> Floats:
+    running = np.concatenate([[0.0], np.cumsum(values)])
+    return running[end] - running[start]
+
+
+def _most(values: Floats, start: Ints, end: Ints) -> Floats:
+    return np.maximum.reduceat(np.append(values, 0), np.stack([start, end], axis=1).ravel())[::2]
 
 
 def _copies(readers: Ints, stack: Stack) -> Ints:

@@ -61,9 +61,8 @@ def fingerprint(plan: Plan) -> str:
     """A digest of the problem, a dash, and a digest of the plan's choices."""
     problem = [part.model_dump_json(exclude_defaults=True) for part in (plan.profile, plan.cluster, plan.options)]
     # Stored digests must still match, so fields that older plans lack count only where they are set.
-    stages = [
-        s.model_dump_json(exclude={f for f in ("defer", "compress") if getattr(s, f) is None}) for s in plan.stages
-    ]
+    later = ("recomputed_layers", "defer", "compress")
+    stages = [s.model_dump_json(exclude={f for f in later if getattr(s, f) is None}) for s in plan.stages]
     choices = [plan.microbatch_size, plan.schedule, *stages]
     return "-".join(hashlib.sha256(repr(part).encode()).hexdigest()[:12] for part in (problem, choices))
 
@@ -74,18 +73,19 @@ def predict(setting: Setting, layout: Layout, step: SimulatedStep) -> Predicted:
     ranges, net, held = setting.ranges(layout), setting.network, held_microbatches(setting, layout)
     costs = []
     for index, stage in enumerate(layout.stages):
-        works = [ranges.work(kind, size) for kind in {setting.machines[name].kind for name in stage.devices}]
+        kinds = {setting.machines[name].kind for name in stage.devices}
+        works = [ranges.work(kind, size) for kind in kinds]
         following = [net.index[name] for later in layout.stages[index + 1 : index + 2] for name in later.devices]
         transfers_s = [
             net.latency_s[pair] + net.byte_s[pair] * setting.sent_bytes(layout)[index] * size
             for pair in step.wire_s
             if pair[1] in following and pair[0] != net.driver and net.names[pair[0]] in stage.devices
         ]
-        again = stage.recompute and ranges.trains
+        again_s = [setting.recomputing_s(stage, kind, size) for kind in kinds]
         costs.append(
             StageCost(
                 forward_s=max(work.forward_s[index] for work in works),
-                backward_s=max(work.backward_s[index] + again * work.forward_s[index] for work in works),
+                backward_s=max(work.backward_s[index] + s for work, s in zip(works, again_s, strict=True)),
                 transfer_s=max(transfers_s, default=0),
                 sync_s=max(step.sync_s[net.index[name]] for name in stage.devices),
                 optimizer_s=max(work.optimizer_s[index] for work in works),

@@ -152,10 +152,11 @@ class SimulatedStep:
     def _times(self, at: int, device: int, size: int) -> _Times:
         stage, work = self._layout.stages[at], self._ranges.work(self._kind(device), size)
         forward_s, pauses_s = float(work.forward_s[at]), [0.0]
+        again_s = self._setting.recomputing_s(stage, self._kind(device), size)
         if stage.defer is not None:
             table = self._setting.tables.work(self._kind(device), size)[:, slice(*stage.layers)]
             pauses_s = np.cumsum(np.minimum(table[5], table[1])[::-1]).tolist()
-        return _Times(forward_s, float(work.backward_s[at]) + forward_s * stage.recompute - pauses_s[-1], pauses_s)
+        return _Times(forward_s, float(work.backward_s[at]) + again_s - pauses_s[-1], pauses_s)
 
     def _optimizer_time(self, device: int) -> float:
         stages = [lane.stage for lane in self._lanes[device]]

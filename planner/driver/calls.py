@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from planner.driver.driver import Outcome
-from planner.driver.entries import JournalEntry, Pieces, RunBackward, RunCall
+from planner.driver.entries import JournalEntry, Pieces, Recomputation, RunBackward, RunCall
 from planner.errors import CaptureError, ConfigError
 from planner.program.batch import Batch, Ends
 from planner.program.model import Program
@@ -101,15 +101,15 @@ class PendingCall:
         settings: CallSettings,
         mode: Mode,
         *,
-        recompute: bool = False,
+        recompute: Recomputation | None = None,
         scale_matters: bool = False,
         buffers: dict[str, torch.Tensor] | None = None,
         before_backward: Callable[[], None] = lambda: None,
-        refit: Callable[[], tuple[Sequence[int], bool]] | None = None,
+        refit: Callable[[], tuple[Sequence[int], Recomputation | None]] | None = None,
     ) -> None:
         """`scale_matters` says that gradients may not be in proportion to the loss's scale. `buffers` are what a
         stateful program needs to run again. `before_backward` brings the versions of `state` up to date. For a
-        call that was fitted for inference, `refit` gives the rows of each micro-batch and whether to recompute."""
+        call that was fitted for inference, `refit` gives the rows of each micro-batch and what to recompute."""
         self._state, self._apply, self._ends, self._batch, self._settings = state, apply, ends, batch, settings
         self._scale_matters, self._before_backward, self._refit = scale_matters, before_backward, refit
         fed, count = dict.fromkeys(name for stage in ends.program.stages for name in stage.feeds), len(batch.parts)
@@ -228,7 +228,7 @@ class PendingCall:
         found = outcome.input_gradients
         return [self._batch.gather_gradient(n, found[n]) * scale if n in found else None for n in self._leaves]
 
-    def _split_anew(self, parts: Sequence[int], recompute: bool) -> None:
+    def _split_anew(self, parts: Sequence[int], recompute: Recomputation | None) -> None:
         feeds = self._entry.feeds
         if parts != self._batch.parts:
             self._batch = self._batch.resplit(feeds, parts)

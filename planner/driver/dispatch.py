@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from planner.cost.memory import thrifty
+from planner.cost.layout import Layout, Setting
+from planner.cost.memory import place_of, recomputation, thrifty
 from planner.driver.command_queue import CommandQueue
 from planner.driver.entries import Pieces, RunCall
 from planner.driver.session import PendingReply
@@ -68,18 +69,35 @@ class Dispatcher:
         self._queue, self._plan, self.numbers = queue, plan, itertools.count()
         self._shards = Shards(plan.profile.form)
         self._layouts: dict[tuple[int, Mode, bool, int], tuple[Owners, Counter[tuple[str, int]]]] = {}
+        self._recomputation: dict[bool, dict[str, int]] = {}
 
     def follow(self, plan: Plan) -> None:
         """Run later calls as another plan with the same stages does."""
-        self._plan, self._layouts = plan, {}
+        self._plan, self._layouts, self._recomputation = plan, {}, {}
 
     def _layout(self, run: RunCall) -> tuple[Owners, Counter[tuple[str, int]]]:
-        known = run.microbatches, run.mode, run.recompute, run.calls
+        known = run.microbatches, run.mode, (defers := self._defers(run)), run.calls
         if known not in self._layouts:
-            plan = thrifty(self._plan) if run.recompute else self._plan
+            stages = self._plan.stages if defers else thrifty(Layout.of(self._plan)).stages
+            plan = self._plan.model_copy(update={"stages": stages})
             validate(schedule := build_schedule(plan, run.calls * run.microbatches, run.mode, run.calls))
             self._layouts[known] = schedule.owners, _windows(schedule)
         return self._layouts[known]
+
+    def _defers(self, run: RunCall) -> bool:
+        return run.recompute is None or run.recompute.defers
+
+    def _recomputed(self, run: RunCall, device: str, index: int) -> int:
+        plan, given = self._plan, run.recompute
+        place = place_of(plan.stages[index], device)
+        if given and place in given.layers:
+            return given.layers[place]
+        if not (given or plan.stages[index].recompute):
+            return 0
+        if (foreign := given is not None) not in self._recomputation:
+            layout = thrifty(Layout.of(plan)) if foreign else Layout.of(plan)
+            self._recomputation[foreign] = recomputation(Setting(plan.profile, plan.cluster, plan.devices), layout)
+        return self._recomputation[foreign][place]
 
     def owners(self, run: RunCall, turn: int = 0) -> Owners:
         """The devices of a call that follows so many others in its step. Calls go to replicas in turn."""
@@ -88,14 +106,16 @@ class Dispatcher:
 
     def _stage_program(self, run: RunCall, owners: Owners, device: str, index: int) -> StageProgram:
         stages, train, count = self._plan.stages, run.mode != "inference", owners[index].count(device)
+        offloaded = self._plan.profile.offloaded.get(device)
         return StageProgram(
             index,
             count,
             before=Neighbour(owners[index - 1], stages[index - 1].compress) if index else None,
             after=Neighbour(owners[index + 1], stages[index].compress) if index + 1 < len(stages) else None,
             window=max(self._layout(run)[1][device, index], count if run.mode == "outputs" else 1),
-            recompute=train and (run.recompute or stages[index].recompute),
-            defer=stages[index].defer if train and not run.recompute else None,
+            recompute=self._recomputed(run, device, index) if train else 0,
+            defer=stages[index].defer if train and self._defers(run) else None,
+            spills=bool(offloaded and offloaded.activation_bytes),
         )
 
     def forwards(

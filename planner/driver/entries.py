@@ -19,6 +19,15 @@ Pieces = dict[str, list[Any]]
 """For each value, its part in each micro-batch."""
 
 
+class Recomputation(Message):
+    """How much of one call is computed twice, to fit it into the memory."""
+
+    layers: dict[str, int]
+    """As `cost.memory.recomputation` gives them. In a place of another plan, every layer recomputes."""
+    defers: bool
+    """Whether weight gradients are deferred as the plan says."""
+
+
 class RunCall(Message):
     """Runs a program. In mode `outputs` it stops after the forwards, and `RunBackward` goes on from there."""
 
@@ -28,8 +37,8 @@ class RunCall(Message):
     feeds: Pieces
     gradients: Pieces
     """Of the results, in mode `loss`."""
-    recompute: bool
-    """On every stage, and with nothing deferred, whatever the plan says."""
+    recompute: Recomputation | None = None
+    """In the place of the plan's."""
     calls: int = 1
     """There is memory for it to overlap as it would in a step of so many like it."""
 

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
-from planner.cost.memory import memory_excess, thrifty
+from planner.cost.layout import Layout, Setting
+from planner.cost.memory import layout_excess, least_recomputation, recomputation, thrifty
+from planner.cost.scaling import for_inference, rescaled, with_gradients
+from planner.driver.entries import Recomputation
 from planner.errors import CaptureError, InfeasibleError
 from planner.frontend.variants import Variant
 from planner.schedule.actions import Mode
-from planner.spec.plan import Plan
+from planner.spec.plan import Plan, PlannedStage
 from planner.spec.profile import Profile
 from planner.spec.units import format_bytes
 
-_MEASURED = ("saved_bytes_per_sample", "deferred_bytes_per_sample")
+Stages = tuple[PlannedStage, ...]
 
 
 class Fit(NamedTuple):
@@ -21,7 +25,9 @@ class Fit(NamedTuple):
     parts: list[int]
     """The rows of each micro-batch."""
     mode: Mode
-    recompute: bool
+    recompute: Recomputation | None
+    stages: Stages
+    """The plan's, as this call recomputes and defers in them."""
     note: str | None
     as_planned: bool
     """Whether the call is as much work as the plan's times are for."""
@@ -29,38 +35,25 @@ class Fit(NamedTuple):
     """There is memory for it to overlap as it would in a step of so many like it."""
 
 
-def _scaled(
-    plan: Plan, variant: Variant, symbols: dict[str, int], unwanted: frozenset[str], *, trains: bool
+def scaled(
+    profile: Profile, variant: Variant, symbols: dict[str, int], unwanted: frozenset[str], *, trains: bool
 ) -> Profile:
-    """The plan's profile, for this capture at these sizes."""
-    old, layers = plan.profile, variant.layers(plan.profile).without(unwanted)
+    """A profile, for this capture at these sizes. The weights stay the profile's, unless the call `trains`."""
+    layers = variant.layers(profile).without(unwanted)
     described = layers.describe(symbols, unwanted)
-    factors = [
-        new["computed_bytes_per_sample"] / layer.computed_bytes_per_sample if layer.computed_bytes_per_sample else 1
-        for layer, new in zip(old.layers, described, strict=True)
-    ]
-    if not trains:  # The optimizer's state stays on the workers all the same.
-        described = [{k: v for k, v in new.items() if k.endswith("_per_sample")} for new in described]
-    scaled = [
-        layer.model_copy(update=new | {name: (was := getattr(layer, name)) and was * factor for name in _MEASURED})
-        for layer, new, factor in zip(old.layers, described, factors, strict=True)
-    ]
-    timings = [
-        timing.model_copy(
-            update={"temporary_bytes": tuple(int(b * f) for b, f in zip(timing.temporary_bytes, factors, strict=True))}
-        )
-        if timing.temporary_bytes
-        else timing
-        for timing in old.timings
-    ]
-    update = {"layers": tuple(scaled), "timings": tuple(timings), "batch_size": variant.whole.interface.rows(symbols)}
-    return old.model_copy(update=update | ({"shared_weights": layers.shared_weights()} if trains else {}))
+    if not trains:
+        described = [{k: v for k, v in new.items() if not k.endswith("_bytes")} for new in described]
+    update = {"batch_size": variant.whole.interface.rows(symbols)}
+    found = rescaled(profile, described, layers.cast_bytes(), trains=trains)
+    return found.model_copy(update=update | ({"shared_weights": layers.shared_weights()} if trains else {}))
 
 
 def has_room_for_state(plan: Plan, ratio: float) -> bool:
     """Whether the workers can hold optimizer state of `ratio` times the size of the trainable weights."""
-    wanted = plan.profile.model_copy(update={"optimizer_state_ratio": ratio})
-    return ratio <= plan.profile.optimizer_state_ratio or not memory_excess(plan, wanted)
+    if ratio <= plan.profile.optimizer_state_ratio:
+        return True
+    setting = Setting(plan.profile.model_copy(update={"optimizer_state_ratio": ratio}), plan.cluster, plan.devices)
+    return not all(layout_excess(setting, layout) for layout in (Layout.of(plan), thrifty(Layout.of(plan))))
 
 
 def _amounts(profile: Profile) -> list[float]:
@@ -73,6 +66,10 @@ def _overlaps(plan: Plan, microbatches: int) -> list[int]:
     return list(dict.fromkeys([planned if planned * microbatches >= depth else depth, planned, 1]))
 
 
+def _recomputes_more(stages: Stages, than: Stages) -> bool:
+    return any(len(one.recomputed) > len(other.recomputed) for one, other in zip(stages, than, strict=True))
+
+
 def fit(
     plan: Plan,
     variant: Variant,
@@ -82,19 +79,26 @@ def fit(
     *,
     accumulating: bool,
     only_size: int | None = None,
+    floor: Stages | None = None,
 ) -> Fit:
-    """The plan's way if that fits; else recomputation, and then smaller micro-batches.
+    """The plan's way if that fits; else more recomputation, and then smaller micro-batches.
 
-    A call that returns outputs can also drop its activations, and run again when their gradients come.
+    No more layers recompute than memory demands, and no fewer than in `floor`. A call that returns outputs can also
+    drop its activations, and run again when their gradients come.
     """
     interface, trains = variant.whole.interface, mode != "inference"
-    profile = _scaled(plan, variant, symbols, unwanted, trains=trains)
-    if accumulating and trains:  # The gradients so far stand beside the pending ones.
-        profile = profile.model_copy(update={"optimizer_state_ratio": profile.optimizer_state_ratio + 1})
-    recomputing = thrifty(plan)
-    ways: list[tuple[Mode, Mode, bool]] = [(mode, mode, False), *([(mode, mode, True)] if trains else [])]
+    profile = scaled(plan.profile, variant, symbols, unwanted, trains=trains)
+    same = _amounts(profile) == _amounts(plan.profile) and mode == plan.profile.mode
+    if not trains:
+        profile = for_inference(profile, accumulating=accumulating)
+    else:
+        profile = (with_gradients(profile) if accumulating else profile).model_copy(update={"mode": mode})
+    setting, usual = Setting(profile, plan.cluster, plan.devices), Layout.of(plan)
+    least = replace(usual, stages=floor) if floor else None
+    layouts = [least if least and _recomputes_more(least.stages, plan.stages) else usual, thrifty(usual)]
+    ways: list[tuple[Mode, Mode, Layout]] = [(mode, mode, layout) for layout in layouts[: 1 + trains]]
     if mode == "outputs" and not variant.whole.stateful:
-        ways += [("inference", "loss", False), ("inference", "loss", True)]
+        ways += [("inference", "loss", layout) for layout in layouts]
     planned = only_size or max(plan.microbatch_size, interface.least_rows)
     # Smaller micro-batches would change what BatchNorm computes.
     fixed = only_size or variant.captured.accumulates
@@ -110,24 +114,30 @@ def fit(
                     f"than for the whole batch. Remove that test, or pass `microbatch_size={interface.rows(symbols)}`."
                 )
             continue
-        for runs, costs, recompute in ways:
+        for runs, costs, most in ways:
+            layout = replace(most, microbatch_size=parts[0])
             for calls in _overlaps(plan, len(parts)) if runs != "inference" else [1]:
-                given = profile.model_copy(update={"mode": costs, "calls_per_step": calls})
-                if not (excess := memory_excess(recomputing if recompute else plan, given, parts[0])):
+                given = setting.with_loop(mode=costs, calls_per_step=calls)
+                if not (excess := layout_excess(given, layout)):
                     break
             if not excess:
+                layout = least_recomputation(given, layout, least) if trains else layout
                 changes = [
                     *([f"micro-batches of {size}"] if size != planned else []),
-                    *(["recomputation"] if recompute or runs != mode else []),
+                    *(["recomputation"] if _recomputes_more(layout.stages, plan.stages) or runs != mode else []),
                 ]
                 note = f"A call outgrows the planned memory, so it runs more slowly, with {' and '.join(changes)}."
-                same = not changes and _amounts(profile) == _amounts(plan.profile) and mode == plan.profile.mode
-                return Fit(parts, runs, recompute, note if changes else None, same, calls)
+                own = _recomputation(plan, given, layout) if trains else None
+                same = same and not changes and layout.stages == plan.stages
+                return Fit(parts, runs, own, layout.stages, note if changes else None, same, calls)
     device, (needed, offered) = max(excess.items(), key=lambda item: item[1][0] - item[1][1])
-    cause = " Gradients from earlier calls are part of that: call `zero_grad()` before the model." * (
-        accumulating and trains
-    )
     raise InfeasibleError(
-        f"This call would need {format_bytes(needed)} on {device}, which offers {format_bytes(offered)}, so it was not "
-        f"run.{cause} Make the first call with the largest batch, so that the plan fits it, or use smaller inputs."
+        f"This call would need {format_bytes(needed)} on {device}, which offers {format_bytes(offered)}."
     )
+
+
+def _recomputation(plan: Plan, setting: Setting, layout: Layout) -> Recomputation | None:
+    defers = [stage.defer for stage in layout.stages] == [stage.defer for stage in plan.stages]
+    if defers and not any(stage.recompute for stage in (*plan.stages, *layout.stages)):
+        return None
+    return Recomputation(recomputation(setting, layout), defers)

@@ -25,6 +25,7 @@ from planner.errors import CaptureError, InfeasibleError
 from planner.frontend.budget import Fit
 from planner.frontend.capturing import Capturer
 from planner.frontend.following import Follower
+from planner.frontend.growing import Need
 from planner.frontend.integrations.trl import drop_repeated_hooks
 from planner.frontend.job import JobState
 from planner.frontend.keeping import Keeper
@@ -154,8 +155,6 @@ class Caller:
         keep = job.options.keep_outputs or variant.number in job.calls.reads_outputs
         keep = keep or mode == "inference" or not planner.trains
         unwanted = frozenset() if keep else variant.unwanted(symbols)
-        if keep and not job.options.keep_outputs:
-            unwanted = self._without_room(variant, symbols, mode)
         self._tape.play()
         if mode != "inference" and not job.within_step:
             self.follower.step_begins()
@@ -166,6 +165,8 @@ class Caller:
         try:
             if variant.staying and self._fits_whole(match):
                 return self._start_whole(variant, symbols, values)
+            if keep and not job.options.keep_outputs:
+                unwanted = self._without_room(variant, symbols, values, mode)
             return self._start(variant, symbols, values, mode, unwanted)
         except KernelAssert as error:
             if error.explained:
@@ -173,27 +174,22 @@ class Caller:
             error.args = (f"{variant.out_of_range(values, symbols) or ''} {error}".lstrip(),)
             raise
 
-    def _without_room(self, variant: Variant, symbols: dict[str, int], mode: Mode) -> frozenset[str]:
+    def _without_room(self, variant: Variant, symbols: dict[str, int], values: Values, mode: Mode) -> frozenset[str]:
         """The logits, if the plan needs none and has no room for them. Most loops never read them."""
+        planner, whole = self._planner, Need(variant, symbols, mode, frozenset())
+        if variant.changes or planner.holds(whole):
+            return frozenset()
+        planner.make_room(least := whole._replace(unwanted=None), values)
         assert self._job.driver.plan is not None
-        on_demand = variant.on_demand(self._job.driver.plan.profile)
-        if on_demand and not variant.changes:
-            try:
-                self._planner.fit(variant, symbols, mode, frozenset())
-            except InfeasibleError:
-                return on_demand
-        return frozenset()
+        return frozenset() if planner.holds(whole) else least.left_out(self._job.driver.plan.profile)
 
     def _fetch(self, pending: PendingCall, variant: Variant, symbols: dict[str, int], name: str, label: str) -> Any:
         assert self._job.driver.plan is not None
         if variant.on_demand(self._job.driver.plan.profile):
             try:
-                self._planner.fit(variant, symbols, "inference", frozenset(), pending.largest_part)
+                self._planner.make_room(Need(variant, symbols, "inference", frozenset(), pending.largest_part))
             except InfeasibleError as error:
-                raise InfeasibleError(
-                    f"The loop reads `{label}`, which the plan was made without. {error} To plan for it, pass "
-                    "`keep_outputs=True`."
-                ) from None
+                raise InfeasibleError(f"The loop reads `{label}`, which the plan was made without. {error}") from None
         return pending.fetch(name, label)
 
     def _fits_whole(self, match: Match) -> bool:
@@ -203,9 +199,7 @@ class Caller:
         checked, limit = self._room.get(variant.number, (None, 0))
         if checked is not plan or size > limit:
             rows = variant.whole.interface.rows(match.symbols)
-            try:
-                self._planner.fit(variant, match.symbols, "inference", frozenset(), rows)
-            except InfeasibleError:
+            if not self._planner.holds(Need(variant, match.symbols, "inference", frozenset(), rows)):
                 return False
             self._room[variant.number] = plan, size * _GROWTH
         return True
@@ -230,6 +224,7 @@ class Caller:
         settings = call_settings(variant.number, variant.whole, variant.trainable, unwanted)
         placeholders = {name: variant.placeholder(name, symbols) for name in unwanted}
         while True:
+            planner.make_room(Need(variant, symbols, mode, unwanted), values)
             way = planner.fit(variant, symbols, mode, unwanted)
             job.driver.recorder.call_begins(as_planned=way.as_planned)
             with contextlib.suppress(MicrobatchSizeChanged):
@@ -248,7 +243,7 @@ class Caller:
                     scale_matters=variant.scale_matters,
                     buffers=self._buffers_for_a_repeat(variant) if variant.differentiable else None,
                     before_backward=job.weights.flush,
-                    refit=partial(planner.refit, variant, symbols, way) if mode == "inference" else None,
+                    refit=partial(planner.refit, variant, symbols, values, way) if mode == "inference" else None,
                 )
                 if isinstance(pending, OverlappingCall):
                     pending.overlapping(self._surroundings(variant, symbols, values, way, unwanted), way.calls)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,14 +11,21 @@ import torch
 
 from planner.capture.call import weights_of
 from planner.driver.command_queue import CommandQueue
+from planner.driver.entries import Recomputation
+from planner.driver.reconnecting import is_fault
+from planner.driver.replanning import relaxed
 from planner.driver.session import Session
-from planner.errors import ConfigError, InfeasibleError
-from planner.frontend.budget import Fit, fit
+from planner.driver.sharing import Solve
+from planner.errors import ConfigError, InfeasibleError, WorkerError
+from planner.frontend.budget import Fit, Stages
+from planner.frontend.growing import Growth, Need
 from planner.frontend.integrations.accumulation import loop_of_trainer
 from planner.frontend.job import JobState
 from planner.frontend.optimizers.adoption import Adopted, planned_for
 from planner.frontend.solving import ample_sizes, choose_plan, measure_subject, subject_of
 from planner.frontend.variants import Variant
+from planner.program.batch import Values
+from planner.program.nested import map_tensors
 from planner.schedule.actions import Mode
 from planner.spec.cluster import Cluster
 from planner.spec.options import Options
@@ -25,6 +33,8 @@ from planner.spec.plan import Plan
 from planner.spec.profile import Profile
 
 _MAX_FITS = 1024
+_ATTEMPTS = 3
+"""At a new plan for one call, if workers fail meanwhile."""
 
 
 class Planner:
@@ -39,9 +49,16 @@ class Planner:
         self.on_first_backward: Callable[[], None] = lambda: None
         """Called if that is how it becomes known that the job trains."""
         self.replanned = False
-        """Whether the user has asked for another plan than the first."""
+        """Whether the user has asked for another plan than the first, or a call has needed one."""
         self._variant: Variant | None = None
-        self._fits: dict[Any, Fit] = {}
+        self._grown: tuple[Variant, Values, dict[str, int]] | None = None
+        """The call that is measured in the place of that capture's own, since it outgrew a plan."""
+        self._outgrown: Need | None = None
+        """The last call without gradients that did."""
+        self._floor: Stages | None = None
+        """What the last training call recomputed."""
+        self._fits: dict[Any, Fit | InfeasibleError] = {}
+        self._refusals: dict[Any, InfeasibleError] = {}
         self._fits_plan: Plan | None = None
         self._driver.share.name, self._driver.take_snapshot = type(job.model).__name__, snapshot
 
@@ -118,13 +135,27 @@ class Planner:
         self._variant = variant
 
     def _solve(
-        self, queue: CommandQueue, variant: Variant, options: Options, *, trains: bool, refresh: bool = False
+        self,
+        queue: CommandQueue,
+        variant: Variant,
+        options: Options,
+        *,
+        trains: bool,
+        refresh: bool = False,
+        growth: Growth | None = None,
     ) -> Plan:
         model, given, snapshot = self._job.model, self._job.options, self._driver.journal.snapshot
         read: Any = (lambda key: snapshot.entry(key)["weight"]) if snapshot else weights_of(model).__getitem__
         known = [optimizer for optimizer, _ in self._adopted]
         stepping = planned_for(known, given.step_on) if trains else None
         subject = subject_of(model, stepping, variant, read, keep_outputs=given.keep_outputs, compiled=given.compile)
+        if self._grown and self._grown[0] is variant:
+            unwanted = variant.unwanted(self._grown[2]) if trains and not given.keep_outputs else frozenset()
+            subject = replace(subject.at(*self._grown[1:]), unwanted=unwanted)
+        choose: Solve = partial(choose_plan, ample_sizes(subject))
+        if growth:
+            unwanted = (growth.need.unwanted or frozenset()) if growth.measured else subject.unwanted
+            subject, choose = replace(subject, unwanted=unwanted, short_of_memory=True), partial(growth.solve, choose)
         session, share, refresh = queue.session, self._driver.share, refresh or given.refresh
 
         def measure() -> Profile:
@@ -136,7 +167,7 @@ class Planner:
         def solve(profile: Profile) -> Plan:
             asked = options.model_copy(update={"exclude": ()})
             with self._job.display.phase("Solving"):
-                return share.solve(session, profile, session.cluster, asked, partial(choose_plan, ample_sizes(subject)))
+                return share.solve(session, profile, session.cluster, asked, choose)
 
         def solve_for_any_optimizer(profile: Profile) -> Plan:
             try:
@@ -166,28 +197,107 @@ class Planner:
         self, variant: Variant, symbols: dict[str, int], mode: Mode, unwanted: frozenset[str], size: int | None = None
     ) -> Fit:
         """How a call runs within the plan's memory. `size` fixes that of its micro-batches."""
+        way = self._fit(Need(variant, symbols, mode, unwanted, size))
+        if isinstance(way, InfeasibleError):
+            raise InfeasibleError(f"{way}{self._driver.share.company()}")
+        notes = [*variant.captured.notes, *variant.captured.exceptions * (len(way.parts) > 1), way.note]
+        for note in filter(None, notes):
+            self._job.tell(note)
+        self._floor = way.stages if mode != "inference" else self._floor
+        return way
+
+    def _fit(self, need: Need) -> Fit | InfeasibleError:
         plan, accumulating = self._driver.share.budget(), self._job.weights.has_gradients
         if self._fits_plan is not plan or len(self._fits) > _MAX_FITS:
-            self._fits, self._fits_plan = {}, plan
-        known = variant.number, tuple(symbols.values()), mode, unwanted, accumulating, size
-        if known not in self._fits:
+            self._fits, self._refusals, self._fits_plan, self._floor = {}, {}, plan, None
+        need, floor = need._replace(unwanted=need.left_out(plan.profile)), None
+        if need.mode != "inference":
+            # A stage empties before it recomputes in another way, so the calls that overlap only ever add to that.
+            floor = self._floor if self._driver.overlap.unsettled and len(plan.stages) > 1 else None
+            floor = floor or (plan.stages if self._job.options.plan or self._driver.options.recompute else None)
+        if (known := (*self._key(need), floor)) not in self._fits:
             try:
-                way = fit(plan, variant, symbols, mode, unwanted, accumulating=accumulating, only_size=size)
+                self._fits[known] = need.fit(plan, accumulating=accumulating, floor=floor)
             except InfeasibleError as error:
-                raise InfeasibleError(f"{error}{self._driver.share.company()}") from None
-            self._fits[known] = way
-            notes = [*variant.captured.notes, *variant.captured.exceptions * (len(way.parts) > 1), way.note]
-            for note in filter(None, notes):
-                self._job.tell(note)
+                self._fits[known] = error.with_traceback(None)
         return self._fits[known]
 
-    def refit(self, variant: Variant, symbols: dict[str, int], way: Fit) -> tuple[list[int], bool]:
-        """The micro-batches for the backward of a call that ran as inference, and whether they recompute."""
+    def _key(self, need: Need) -> tuple[Any, ...]:
+        return need.variant.number, tuple(need.symbols.values()), *need[2:], self._job.weights.has_gradients
+
+    def holds(self, need: Need) -> bool:
+        """Whether the plan has room for a call."""
+        return isinstance(self._fit(need), Fit)
+
+    def make_room(self, need: Need, values: Values | None = None) -> None:
+        """Plan the whole cluster again, unless the plan holds this call. With its `values`, it can be measured."""
+        if isinstance(shortfall := self._fit(need), Fit):
+            return
+        if self._key(need) not in self._refusals:
+            try:
+                return self._grow(need, values)
+            except InfeasibleError as error:
+                self._refusals[self._key(need)] = error.with_traceback(None)
+        advice = " Gradients from earlier calls are part of that, unless you call `zero_grad()` before the model."
+        advice *= self._job.weights.has_gradients
+        reason = self._refusals[self._key(need)]
+        raise InfeasibleError(f"{shortfall}{advice} It was not run, since no other plan holds it either. {reason}")
+
+    def _grow(self, need: Need, values: Values | None) -> None:
+        driver, variant, trains, before = self._driver, self._variant, self.for_training, self._grown
+        assert variant is not None
+        # A cache that is on the workers cannot be measured with, and a part of the model does not stand for the whole.
+        whole = set(variant.keys) <= set(need.variant.keys) and not need.variant.staying
+        measured = values is not None and whole and trains == (need.mode != "inference")
+        if measured:
+            variant = need.variant
+            self._grown = variant, map_tensors(lambda tensor: tensor.detach().clone(), values), need.symbols
+        try:
+            for attempts_left in reversed(range(_ATTEMPTS)):
+                try:
+                    self._move_for(need, variant, measured=measured)
+                    break
+                except WorkerError as error:
+                    if not (attempts_left and is_fault(error)):
+                        raise
+                    driver.ask(lambda _: None)  # This recovers, and so finds out who is left.
+        except BaseException:
+            self._grown = before
+            raise
+        self._variant, self.replanned = variant, self.replanned or self._job.options.plan is not None
+        self._outgrown = need if need.mode == "inference" and not measured else self._outgrown
+        assert driver.plan is not None
+        self._job.display.show(driver.plan)
+        self._job.tell("A call outgrew the plan, so the cluster was planned again for it, with room to grow.")
+
+    def _move_for(self, need: Need, variant: Variant, *, measured: bool) -> None:
+        self._snapshot()
+        driver, claim = self._driver, self._driver.share.claim
+        assert claim is not None
+        options, present = driver.options, set(claim.demand.places)
+        if lost := [d.name for d in driver.cluster.devices if d.name not in {*present, *options.exclude}]:
+            options = relaxed(options, claim.plan, driver.cluster.without(*lost))[1]
+            options = options.model_copy(update={"microbatch_size": driver.options.microbatch_size})
+        if driver.updates_buffers and not variant.whole.updates:  # The profile cannot tell which layers do.
+            options = options.model_copy(update={"max_replicas": 1})
+        size = claim.plan.microbatch_size if self._job.variants.depends_on_size else None
+        size = size or (need.size if need.mode != "inference" else None)
+        others = [self._outgrown] if self._outgrown else []
+        growth = Growth(need, measured, others, self._job.weights.has_gradients, size)
+        solve = partial(self._solve, variant=variant, options=options, trains=self.for_training, growth=growth)
+        with torch.enable_grad():
+            driver.move(driver.cluster, driver.options, solve, present)
+
+    def refit(
+        self, variant: Variant, symbols: dict[str, int], values: Values, way: Fit
+    ) -> tuple[list[int], Recomputation | None]:
+        """The micro-batches for the backward of a call that ran as inference, and what they recompute."""
         if not self.for_training:
             self._move(variant, self._driver.cluster, self._driver.options, trains=True)
         if not self.trains:
             self.on_first_backward()
         self.trains = True
-        size = None if variant.splits_freely else way.parts[0]
-        again = self.fit(variant, symbols, "loss", variant.unwanted(symbols), size)
+        size, unwanted = None if variant.splits_freely else way.parts[0], variant.unwanted(symbols)
+        self.make_room(Need(variant, symbols, "loss", unwanted, size), values)
+        again = self.fit(variant, symbols, "loss", unwanted, size)
         return way.parts if size else again.parts, again.recompute

@@ -212,7 +212,10 @@ class Variant:
     def cut(self, plan: Plan) -> Program:
         """This capture as the stages of a plan."""
         positions = self._positions(plan.profile)
-        return self._chain(plan.profile.form).program([positions[stage.layers[0] - 1] for stage in plan.stages[1:]])
+        program = self._chain(plan.profile.form).program([positions[stage.layers[0] - 1] for stage in plan.stages[1:]])
+        if not self.differentiable:
+            return program
+        return self.layers(plan.profile).put_into(program, [stage.layers for stage in plan.stages])
 
     def vet(self, plan: Plan, queue: CommandQueue, read: Callable[[str], torch.Tensor]) -> None:
         """Raise unless each worker that is unlike the driver computes its stage as the driver does."""

@@ -32,10 +32,12 @@ _MOST_SHARDS = 32
 
 
 def is_tight(profile: Profile, machines: Mapping[str, Machine]) -> bool:
-    """Whether weights and state take so much of the devices' memory that offloading could matter."""
+    """Whether weights, state and a recomputed row take so much of the memory that offloading could matter."""
     pools = {machine.pool or name: machine.pool_bytes for name, machine in machines.items()}
     offered = min(sum(machine.memory_bytes for machine in machines.values()), sum(pools.values()))
-    return sum(_held_bytes(profile)) > _CROWDING * offered
+    inputs = sum(layer.output_bytes_per_sample for layer in profile.layers) * (profile.mode != "inference")
+    row = inputs + max(layer.saved_bytes_per_sample for layer in profile.layers)
+    return sum(_held_bytes(profile)) + row > _CROWDING * offered
 
 
 def _held_bytes(profile: Profile) -> list[float]:
@@ -51,16 +53,18 @@ def other_forms(
     options: Options,
     *,
     elementwise: bool,
+    short: bool = False,
 ) -> list[Form]:
     """The forms to try beside the plain one, whose profile is given. The thriftiest is last.
 
-    Unless the optimizer is `elementwise`, only frozen weights are split.
+    Unless the optimizer is `elementwise`, only frozen weights are split. Where memory is known to be `short`, any
+    head is tried in chunks.
     """
     division, forms = captured.chain.division, []
     one_row = division.program.interface.with_rows(captured.symbols, 1)
     logits = [layers.trace.values[head.loss.reads[0]].nbytes(one_row) for head in find_heads(division)]
     least_bytes = min(machine.memory_bytes for machine in machines.values())
-    notable = _COPIES_OF_LOGITS * max(logits, default=0) > _NOTABLE_LOGITS * least_bytes
+    notable = short or _COPIES_OF_LOGITS * max(logits, default=0) > _NOTABLE_LOGITS * least_bytes
     if chunks := bool(logits) and (notable if options.chunk_loss is None else options.chunk_loss):
         forms.append(Form(chunk_loss=True))
     names = [name for name in splittable(division) if elementwise or name not in layers.trace.roots]

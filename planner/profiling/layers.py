@@ -18,14 +18,15 @@ from planner.capture.forms import in_form
 from planner.program.batch import Batch, Values
 from planner.program.graph import Graph, Node, free_names, renamed
 from planner.program.head import CHUNKS, HEAD_TERMS
-from planner.program.model import Stage
+from planner.program.model import Program, Stage
 from planner.program.nested import map_tensors
 from planner.program.operators import base_name, named_arguments
 from planner.program.settings import current_settings
 from planner.program.sizes import evaluate
 from planner.protocol.job_messages import TrialLayer
-from planner.spec.profile import Form, Layer, SharedWeight
+from planner.spec.profile import Attention, Form, Layer, SharedWeight
 
+_ATTENTION = "aten.scaled_dot_product_attention.default"
 _GIVEN_BUFFER_BYTES = 4 * 2**20
 """Up to this size a buffer is sent as it is, since it may hold indices or variances that cannot be made up."""
 
@@ -46,6 +47,15 @@ class Layers:
     def _with_logits(self) -> Layers:
         assert self.chain.with_logits is not None
         return Layers(self.chain.with_logits, self.chain.positions_with_logits(self._positions))
+
+    def put_into(self, program: Program, ranges: Sequence[tuple[int, int]]) -> Program:
+        """Give each stage of a program its layers, which are these ranges of them."""
+        plain = [layer.model_copy(update={"with_logits": None}) for layer in self.program.stages]
+        full, stages = self.program.with_logits.stages, []
+        for stage, (start, end) in zip(program.stages, ranges, strict=True):
+            other = stage.with_logits and stage.with_logits.model_copy(update={"layers": full[start:end]})
+            stages.append(stage.model_copy(update={"layers": tuple(plain[start:end]), "with_logits": other}))
+        return Program(**{field: getattr(program, field) for field in Program.model_fields} | {"stages": stages})
 
     def _nbytes(self, names: Iterable[str], symbols: dict[str, int]) -> int:
         return sum(self.trace.values[name].nbytes(symbols) for name in names if name in self.trace.values)
@@ -68,6 +78,39 @@ class Layers:
         words = 3 * weight.size({})[0] // CHUNKS if node.op == HEAD_TERMS else 0
         return terms.nbytes(symbols) // 2 * (source.size(symbols)[-1] + words)
 
+    def _attention(self, stage: Stage, symbols: dict[str, int]) -> Attention | None:
+        values, masks, scores, kernels = self.trace.values, 0, 0, []
+        for node in (node for node in stage.graph.nodes if node.op == _ATTENTION):
+            given = named_arguments(node)
+            query, key = (values[given[name]["ref"]] for name in ("query", "key"))
+            assert query.dtype is not None
+            if mask := given["attn_mask"]:  # The mask itself, and its copy in the query's dtype.
+                masks += math.prod(values[mask["ref"]].size(symbols)) * (1 + query.dtype.itemsize)
+            pairs = math.prod(query.size(symbols)[:-1]) * key.size(symbols)[-2]
+            # Unfused, they are in float32 at least. Dropout keeps its mask and its output too.
+            scores += pairs * max(query.dtype.itemsize, 4) * (3 if given["dropout_p"] else 1)
+            switches = (bool(given.get(name)) for name in ("attn_mask", "dropout_p", "enable_gqa"))
+            kernels.append((self.trace.autocast, query.dtype, query.size(symbols)[-1], *switches))
+        if not kernels:
+            return None
+        return Attention(mask_bytes_per_sample=masks, score_bytes_per_sample=scores, arguments=repr(kernels))
+
+    def _function_bytes(self, stage: Stage) -> int:
+        """Of the frozen weights that a custom Function reads, itself or through a view."""
+        values = self.trace.values
+        read = {s for node in stage.graph.nodes if node.function for name in node.reads for s in values[name].storages}
+        frozen = stage.weights.keys() - self.trace.roots - stage.anchored
+        return self._nbytes((name for name in frozen if values[name].storages & read), {})
+
+    def cast_bytes(self) -> list[int]:
+        """For each layer, the most that the copies of its weights take which autocast makes."""
+        return [
+            self._nbytes((name for name in stage.weights if self.trace.values[name].floating), {})
+            if self.trace.autocast or any(node.autocast for node in stage.graph.nodes)
+            else 0
+            for stage in self.program.stages
+        ]
+
     def describe(self, symbols: dict[str, int], unwanted: Iterable[str] = ()) -> list[dict[str, Any]]:
         """The fields of each Layer that follow from shapes."""
         one_row, unwanted = self.program.interface.with_rows(symbols, 1), set(unwanted)
@@ -86,6 +129,8 @@ class Layers:
                     "result_bytes_per_sample": self._nbytes(set(stage.results) - unwanted, one_row),
                     "computed_bytes_per_sample": self._computed_bytes(index, one_row),
                     "anchored_bytes": self._nbytes(stage.anchored, {}),
+                    "function_bytes": self._function_bytes(stage),
+                    "attention": self._attention(stage, one_row),
                 }
             )
             fed.update(stage.feeds)

@@ -9,7 +9,7 @@ import json
 import math
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -48,6 +48,15 @@ class Subject:
     unwanted: frozenset[str]
     model_digest: str
     compiled: bool = False
+    example: tuple[Values, dict[str, int]] | None = None
+    """The values and symbols of a smaller call, which is enough for a proof."""
+    short_of_memory: bool = False
+    """Whether a call has outgrown a plan, so that all is worth measuring that might save memory."""
+
+    def at(self, values: Values, symbols: dict[str, int]) -> Subject:
+        """The same capture, with another call's inputs."""
+        example = self.example or (self.values, self.captured.symbols)
+        return replace(self, captured=replace(self.captured, symbols=symbols), values=values, example=example)
 
     @property
     def mode(self) -> Mode:
@@ -68,7 +77,9 @@ class Subject:
         """The forms that are worth trying beside the plain one, whose layers and profile are given."""
         elementwise = self.optimizer is None or is_elementwise(self.optimizer)
         machines = resolve_devices(profile, cluster, tuple(device.name for device in profile.devices))
-        return other_forms(self.captured, layers, profile, machines, options, elementwise=elementwise)
+        return other_forms(
+            self.captured, layers, profile, machines, options, elementwise=elementwise, short=self.short_of_memory
+        )
 
     def admitted_sizes(self) -> list[int]:
         """Micro-batch sizes worth a measurement. The smallest is among them, for when memory is short."""
@@ -158,7 +169,8 @@ def measure(
     for kind in kinds:
         warn_of_unfit(kind, thriftiest.profile.layers, thriftiest.figures)
     machines = resolve_devices(plain.profile, session.cluster, tuple(session.workers))
-    if is_tight(plain.profile, machines) if options.offload is None else options.offload:
+    tight = subject.short_of_memory or is_tight(plain.profile, machines)
+    if tight if options.offload is None else options.offload:
         groups = rounds(session, list(session.workers))
         backings = {n: b for group in groups for n, b in queue.ask_one(dict.fromkeys(group, MeasureBacking())).items()}
         measured = {name: backing and Backing.model_validate(backing) for name, backing in backings.items()}
@@ -186,13 +198,12 @@ def _strike_out_unproved(
     """Mark the layers that a device of a kind computes otherwise than the driver. One that fits at no size is not
     tried, since that could take its worker down."""
     captured = subject.captured
+    values, symbols = subject.example or (subject.values, captured.symbols)
     for kind in kinds:
         rows = [row for (name, _), row in figures.items() if name == kind.name]
         fitting = [at for at, layer in enumerate(zip(*rows, strict=True)) if not all("unfit" in f for f in layer)]
         for device in kind.devices:
-            faults = prover.faults(
-                device, layers, fitting, subject.values, captured.symbols, subject.read, captured.device
-            )
+            faults = prover.faults(device, layers, fitting, values, symbols, subject.read, captured.device)
             for row, (index, reason) in itertools.product(rows, faults.items()):
                 row[index] = {"unfit": reason}
 
@@ -242,14 +253,20 @@ def _switches(settings: dict[str, Any]) -> list[Any]:
     return [(name, bool(value)) for name, value in settings.items() if name not in ("params", "lr", "initial_lr")]
 
 
+def _saved_bytes(row: list[Figures], index: int) -> int:
+    """What a layer saves. A value that it saves as its output, and the next layer as its input, is there once."""
+    own, following = row[index], row[index + 1] if index + 1 < len(row) else {}
+    twice = min(own.get("saved_output_bytes", 0), following.get("saved_input_bytes", 0))
+    return own.get("saved_bytes", 0) - twice
+
+
 def _with_bytes(index: int, layer: Layer, figures: dict[tuple[str, int], list[Figures]]) -> Layer:
-    """Add the measured bytes. A value that one layer saves as its output and the next as its input is there once."""
-    measured = []
-    for (_, size), row in figures.items():
-        own, following = row[index], (*row, {})[index + 1]
-        if "unfit" not in own:
-            twice = min(own["saved_output_bytes"], following.get("saved_input_bytes", 0))
-            measured.append(((own["saved_bytes"] - twice) / size, own["deferred_bytes"] / size))
+    """Add the most that was measured on any kind of device."""
+    measured = [
+        (_saved_bytes(row, index) / size, row[index]["deferred_bytes"] / size)
+        for (_, size), row in figures.items()
+        if "unfit" not in row[index]
+    ]
     most = map(max, zip(*measured, strict=True))
     return layer.model_copy(
         update=dict(zip(("saved_bytes_per_sample", "deferred_bytes_per_sample"), most, strict=False))
@@ -264,6 +281,8 @@ def _timing(kind: str, size: int, row: list[Figures]) -> Timing:
         microbatch_size=size,
         call_s=statistics.median([layer["call_s"] for layer in row if "call_s" in layer] or [0.0]),
         temporary_bytes=tuple(int(layer.get("temporary_bytes", 0)) for layer in row),
+        saved_bytes_per_sample=tuple(_saved_bytes(row, index) / size for index in range(len(row))),
+        fused_attention=tuple(index for index, layer in enumerate(row) if layer.get("fused_attention")),
         unfit=tuple(index for index, layer in enumerate(row) if "unfit" in layer),
         why_unfit=tuple(layer["unfit"] for layer in row if "unfit" in layer) or None,
         **times,

@@ -111,12 +111,13 @@ class Stage(Record):
     """The feeds and received values that need gradients."""
     with_logits: Stage | None = None
     """Where the loss needs no whole logits, the stage for a call that does."""
+    layers: tuple[Stage, ...] = ()
+    """The same work as a stage for each layer, so that they can recompute one at a time."""
 
     @cached_property
     def anchored(self) -> frozenset[str]:
-        """The weights that cannot rest off the device: those that change, and those that a Function may keep."""
-        kept = (name for node in self.graph.nodes if node.function for name in node.reads)
-        return frozenset({*kept, *self.overwrites}.intersection(self.weights))
+        """The weights that cannot rest off the device: those that change."""
+        return frozenset(self.overwrites).intersection(self.weights)
 
 
 class Program(Document):

@@ -204,8 +204,11 @@ class StageProgram(Message):
     after: Neighbour | None
     window: int
     """The most micro-batches, of all calls, whose activations it may hold."""
-    recompute: bool
+    recompute: int
+    """How many of its first layers recompute one at a time, or `AT_ONCE`."""
     defer: int | None
+    spills: bool = False
+    """Whether the inputs of those layers wait in the host's memory."""
 
 
 class DeviceProgram(Message):

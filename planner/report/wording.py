@@ -116,7 +116,8 @@ def stage_rows(plan: Plan) -> list[tuple[str, ...]]:
             key=lambda name: predicted.memory_bytes.get(name, 0) / (predicted.offered_bytes.get(name) or 2**60),
         )
         layers = f"[{stage.layers[0]}, {stage.layers[1]}) {layer_names(plan, stage)}"
-        layers += ", recomputed" if stage.recompute else ""
+        if again := len(stage.recomputed):
+            layers += f", {again} recomputed" if stage.recomputed_layers else ", recomputed"
         layers += f", sent as {stage.compress}" if stage.compress else ""
         memory = (
             memory_of(plan, fullest) if first.setdefault(fullest, index) == index else f"with stage {first[fullest]}"
@@ -179,6 +180,8 @@ def rewrites(plan: Plan) -> list[str]:
     form, resting = plan.profile.form, resting_bytes(plan) if plan.profile.offloaded else {}
     shards = [f"{key} into {counted(len(bounds) - 1, 'shard')}" for key, bounds in form.split.items()]
     amounts = [f"{format_bytes(nbytes)} from {name}" for name, nbytes in resting.items() if nbytes]
+    spilling = [name for name, each in plan.profile.offloaded.items() if each.activation_bytes and name in resting]
+    amounts += [f"the inputs of recomputed layers from {name}" for name in spilling]
     return [
         *["The head and its loss run in chunks."] * form.chunk_loss,
         *([f"Split: {listed(shards)}."] if shards else []),

@@ -52,7 +52,7 @@ def _useless(problem: Problem, layout: Layout, name: str) -> str | None:
     runs = ~single.work(machine.kind, size).unfit
     if not runs.any():
         return "It can run none of the layers."
-    least = sum(footprint(single, machine.kind, size, 1, recompute=False, replicated=False))
+    least = sum(footprint(single, machine.kind, size, 1, recompute=0, replicated=False))
     if (needed := float(np.min(least, where=runs, initial=np.inf))) > machine.memory_bytes:
         return f"It offers {format_bytes(machine.memory_bytes)}, and the smallest layer needs {format_bytes(needed)}."
     if np.isinf(net.latency_s[net.index[name], [net.index[other] for other in layout.devices]]).all():

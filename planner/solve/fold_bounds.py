@@ -49,7 +49,8 @@ class FoldBounds:
         self._call_s = 2 * tables[:, 6, 0]
         self._speeds = np.array([problem.speed(machine.name, costs.microbatch_size) for machine in costs.machines])
         self._own_bytes = self._unshared_bytes()
-        self._saved_bytes = problem.setting.tables.layers[2] * formula.size * (formula.count > 1)
+        saved = (problem.setting.tables.saved_bytes(machine.kind, formula.size) for machine in costs.machines)
+        self._saved_bytes = [own * (formula.count > 1) for own in saved]
         self._rests: dict[int, _Rest] = {}
         self._runnings: dict[tuple[int, int, bool], _Running] = {}
         self._reaches: dict[float, list[Ints]] = {}
@@ -173,10 +174,10 @@ class FoldBounds:
 
     def running(self, device: int, window: int, recompute: bool) -> _Running:
         """The running sums of a device's time and memory, in a stage with so many in flight."""
-        key = device, 1 if recompute else window, recompute
+        key = device, 0 if recompute else window, recompute
         if key not in self._runnings:
             seconds = self._layer_s[device] + self._forward_s[device] * recompute
-            nbytes = self._own_bytes + key[1] * self._saved_bytes
+            nbytes = self._own_bytes + key[1] * self._saved_bytes[device]
             self._runnings[key] = _Running(self._at_cuts(seconds), self._at_cuts(nbytes))
         return self._runnings[key]
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from planner.cost.memory import Footprint, footprint, stacking_bytes
+from planner.cost.memory import Footprint, footprint, stacking_bytes, ways_to_recompute
 from planner.cost.objective import Formula, Load
 from planner.schedule.topology import Floats, Ints
 from planner.solve.folds import Fold, Orders
@@ -53,7 +54,7 @@ class FoldCosts:
         self.least_bytes = ranges.weight_bytes + ranges.trainable_bytes * (1 + ratio) - resting
         """For each range, what its layers take of the devices that run them, however those share them out."""
         self._loads: dict[tuple[int, bool], Load] = {}
-        self._footprints: dict[tuple[str, bool], Footprint] = {}
+        self._footprints: dict[tuple[str, bool], list[Footprint]] = {}
         self._runs: dict[int, NDArray[np.bool_]] = {}
 
     def windows(self, fold: Fold, level: int) -> list[int]:
@@ -82,14 +83,16 @@ class FoldCosts:
         )
         for recompute in self.problem.recomputes:
             if (kind, recompute) not in self._footprints:
-                self._footprints[kind, recompute] = footprint(
-                    ranges, kind, size, count, recompute=recompute, replicated=False
-                )
+                self._footprints[kind, recompute] = [
+                    footprint(ranges, kind, size, count, recompute=way, replicated=False)
+                    for way in ways_to_recompute(recompute)
+                ]
         common = stacking_bytes(ranges, kind, size, count, stack) if len(stack) > 1 else np.zeros(len(stack[0]))
         peaks = []
         for flags in ways:
             parts = zip((self._footprints[kind, flag] for flag in flags), stack, windows, strict=True)
-            peaks.append(common + sum(fixed[which] + window * each[which] for (fixed, each), which, window in parts))
+            needs = ([fixed[which] + window * each[which] for fixed, each in own] for own, which, window in parts)
+            peaks.append(common + sum(reduce(np.minimum, own) for own in needs))
         return peaks
 
     def place(self, fold: Fold, device: int, stack: Sequence[Ints], flags: Sequence[bool]) -> Placed:

@@ -6,10 +6,11 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from planner.cost.devices import resolve_devices
 from planner.cost.layout import Layout, Setting
-from planner.cost.memory import excess, layout_memory, resting_bytes
+from planner.cost.memory import layout_excess, resting_bytes
 from planner.solve.infeasible import NoPlan
 from planner.spec.cluster import Cluster
 from planner.spec.options import Options
@@ -23,6 +24,15 @@ _WORTH_IT = 0.03
 """What a rewritten form, or offloading, must gain over a plainer plan."""
 _SHARES = 16
 """A device offloads a whole number of so many parts."""
+_SHARE_OF_HOST = 0.25
+"""Of its free memory, for activations. Pinned buffers are rounded up to twice their size at most."""
+
+
+class _Resting(NamedTuple):
+    """What one device is to offload."""
+
+    share: float
+    activations: bool
 
 
 def best_plan(profile: Profile, cluster: Cluster, options: Options, search: Search) -> Plan | NoPlan:
@@ -43,9 +53,9 @@ def best_plan(profile: Profile, cluster: Cluster, options: Options, search: Sear
     tried = [attempt(form) for form in resident]
     best = _best(tried)
     for form in () if not able else [best.profile] if best else forms:
-        tried.append(most := attempt(_offloading(form, cluster, dict.fromkeys(able, 1.0))))
+        tried.append(most := attempt(_offloading(form, cluster, dict.fromkeys(able, _Resting(1.0, True)))))
         if isinstance(most, Plan):
-            if not options.offload and (shares := _least_shares(most, able)):
+            if not options.offload and (shares := _least_resting(most, able)):
                 tried[-1:] = [attempt(_offloading(form, cluster, shares, most)), most]
             break
     return _best(tried) or next(each for each in reversed(tried) if isinstance(each, NoPlan))
@@ -70,42 +80,51 @@ def _best(tried: list[Plan | NoPlan]) -> Plan | None:
     return best
 
 
-def _offloading(profile: Profile, cluster: Cluster, shares: Mapping[str, float], like: Plan | None = None) -> Profile:
-    """The profile with these shares offloaded. How much that is follows from a plan `like` the one to come."""
+def _offloading(
+    profile: Profile, cluster: Cluster, wanted: Mapping[str, _Resting], like: Plan | None = None
+) -> Profile:
+    """The profile with this offloaded. How much that is follows from a plan `like` the one to come."""
     machines, ratio = resolve_devices(profile, cluster), profile.optimizer_state_ratio
     whole = sum(layer.frozen_bytes + (layer.parameter_bytes - layer.frozen_bytes) * ratio for layer in profile.layers)
     amounts, on_host = resting_bytes(like) if like else {}, Counter(machine.host for machine in machines.values())
+    # The search does not count the host's memory, so that must hold a call's layer inputs for each device.
+    inputs_bytes = sum(layer.output_bytes_per_sample for layer in profile.layers[:-1]) * profile.batch_size
+    inputs_bytes *= min(profile.calls, len(machines))
     offloaded = {}
     for device in profile.devices:
-        if (share := shares.get(device.name)) and (backing := device.backing):
-            machine, nbytes = machines[device.name], share * amounts.get(device.name, whole)
-            spare_bytes = backing.host_bytes / on_host[machine.host] - backing.one_pool * machine.memory_bytes
-            if room := min(backing.disk_bytes / on_host[machine.host] / max(nbytes, 1), 1):
+        if device.name in wanted and (backing := device.backing):
+            machine, (share, activations) = machines[device.name], wanted[device.name]
+            nbytes, host_bytes = share * amounts.get(device.name, whole), backing.host_bytes / on_host[machine.host]
+            activations = activations and not backing.one_pool and profile.mode != "inference"
+            activations = activations and inputs_bytes <= _SHARE_OF_HOST * host_bytes
+            spare_bytes = host_bytes - backing.one_pool * machine.memory_bytes - activations * inputs_bytes
+            share *= min(backing.disk_bytes / on_host[machine.host] / max(nbytes, 1), 1)
+            if share or activations:
                 offloaded[device.name] = Offloaded(
-                    share=share * room,
+                    share=share,
                     state_ratio=ratio,
                     host_bytes_per_s=backing.host_bytes_per_s,
                     disk_bytes_per_s=backing.disk_bytes_per_s if nbytes > spare_bytes else None,
+                    activation_bytes=activations * int(_SHARE_OF_HOST * host_bytes),
                 )
     return profile.model_copy(update={"offloaded": offloaded})
 
 
-def _least_shares(plan: Plan, able: set[str]) -> dict[str, float]:
-    """For each device, the least share with which the plan's stages fit, and one part more for calls that grow."""
-    offloaded, layout = (
-        {name: each for name, each in plan.profile.offloaded.items() if name in plan.devices},
-        Layout.of(plan),
-    )
+def _least_resting(plan: Plan, able: set[str]) -> dict[str, _Resting]:
+    """For each device, the least with which the plan's stages fit, and one part more for calls that grow."""
+    offloaded = {name: each for name, each in plan.profile.offloaded.items() if name in plan.devices}
 
     def fits(trial: dict[str, Offloaded]) -> bool:
         setting = Setting(plan.profile.model_copy(update={"offloaded": trial}), plan.cluster, plan.devices)
-        return not excess(setting.machines, layout_memory(setting, layout))
+        return not layout_excess(setting, Layout.of(plan))
 
     for name in sorted(able & offloaded.keys()):
         most = offloaded.pop(name)
         if not fits(offloaded):
-            parts = range(1, math.floor(most.share * _SHARES))
+            if fits(offloaded | {name: (without := most.model_copy(update={"activation_bytes": 0}))}):
+                most = without
+            parts = range(math.floor(most.share * _SHARES))
             trials = ((part, most.model_copy(update={"share": part / _SHARES})) for part in parts)
             least = next((part for part, trial in trials if fits(offloaded | {name: trial})), _SHARES)
-            offloaded[name] = most.model_copy(update={"share": min((least + 1) / _SHARES, most.share)})
-    return {name: each.share for name, each in offloaded.items()}
+            offloaded[name] = most.model_copy(update={"share": min((least + bool(least)) / _SHARES, most.share)})
+    return {name: _Resting(each.share, bool(each.activation_bytes)) for name, each in offloaded.items()}

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from planner.cost.layout import Layout
-from planner.cost.memory import footprint
+from planner.cost.memory import footprint, ways_to_recompute
 from planner.cost.objective import Formula, Team, Wires
 from planner.schedule.orders import in_flight
 from planner.schedule.topology import Floats, Ints
@@ -186,11 +186,13 @@ class StageGraph:
             allowed &= fill_s + steady_s + tail_s < cutoff_s
             if not allowed.any():
                 break
-            deepest, each, pool = self._memory(team, recompute, held, pooled)
+            deepest, pool_uses = self._memory(team, recompute, held, pooled)
             keep = np.flatnonzero(allowed & (deepest >= len(team.devices)) & (deepest > reached))
             labels = np.full(len(keep), group), np.full(len(keep), recompute)
-            columns: list[Any] = [column[keep] for column in (fill_s, steady_s, tail_s, deepest, each, pool)]
-            parts.append(Arcs(self._spans[0][keep], self._spans[1][keep], *labels, *columns))
+            # The ways to recompute take equally long. Which leaves more of a pool depends on the depth.
+            for each, pool in pool_uses[: None if pooled.any() else 1]:
+                columns: list[Any] = [column[keep] for column in (fill_s, steady_s, tail_s, deepest, each, pool)]
+                parts.append(Arcs(self._spans[0][keep], self._spans[1][keep], *labels, *columns))
             # Recomputing is slower, so it is of use only where it saves memory that may be short.
             if not pooled.any():
                 reached = deepest
@@ -199,30 +201,35 @@ class StageGraph:
 
     def _memory(
         self, team: Team, recompute: bool, held: Ints, pooled: NDArray[np.bool_]
-    ) -> tuple[Ints, Floats, Floats]:
-        ranges, machines = self.problem.ranges, self.problem.setting.machines
-        deepest = np.full(len(ranges.start), self.reach)
-        pool = np.zeros((len(deepest), len(self.pool_caps)))
+    ) -> tuple[Ints, list[tuple[Floats, Floats]]]:
+        """The greatest depth at which each range fits, and for each way to recompute, what it takes of the pools: for
+        each micro-batch in flight, and besides."""
+        ranges, machines, size = self.problem.ranges, self.problem.setting.machines, self.formula.size
+        deepest, ways = np.full(len(ranges.start), self.reach), ways_to_recompute(recompute)
+        pool_uses = [(np.zeros(len(deepest)), np.zeros((len(deepest), len(self.pool_caps)))) for _ in ways]
         alike: dict[tuple[str, int, float, bytes], list[int]] = {}
         for replica, name in enumerate(team.devices):
             key = (machines[name].kind, team.turns[replica], machines[name].memory_bytes, held[:, replica].tobytes())
             alike.setdefault(key, []).append(replica)
         for (kind, turns, cap, _), replicas in alike.items():
-            fixed, each = footprint(
-                ranges, kind, self.formula.size, turns, recompute=recompute, replicated=len(team.devices) > 1
-            )
-            if self._periodic:
-                # A deeper warm-up in the stage before lets one more message wait here.
-                fixed = fixed + ranges.received_bytes * self.formula.size
-            levels = held[:, replicas[0]]
-            if len(self.pool_caps):
-                pool += np.outer(fixed, pooled[replicas].sum(axis=0))
-            if (fixed + levels[-1] * each).max() > cap:
-                room = np.divide(cap - fixed, each, out=np.where(fixed > cap, -1, np.inf), where=each > 0)
-                fitting = np.searchsorted(levels, room, side="right") - 1
-                last = ranges.end == len(self.problem.profile.layers)
-                deepest = np.minimum(deepest, np.where(last & (fitting >= 0), self.reach, fitting))
-        return deepest, each, pool
+            levels, reached = held[:, replicas[0]], np.full(len(deepest), -1)
+            for way, (most_each, pool) in zip(ways, pool_uses, strict=True):
+                fixed, each = footprint(ranges, kind, size, turns, recompute=way, replicated=len(team.devices) > 1)
+                if self._periodic:
+                    # A deeper warm-up in the stage before lets one more message wait here.
+                    fixed = fixed + ranges.received_bytes * size
+                np.maximum(most_each, each, out=most_each)
+                if len(self.pool_caps):
+                    pool += np.outer(fixed, pooled[replicas].sum(axis=0))
+                if (fixed + levels[-1] * each).max() > cap:
+                    room = np.divide(cap - fixed, each, out=np.where(fixed > cap, -1, np.inf), where=each > 0)
+                    fitting = np.searchsorted(levels, room, side="right") - 1
+                    last = ranges.end == len(self.problem.profile.layers)
+                    reached = np.maximum(reached, np.where(last & (fitting >= 0), self.reach, fitting))
+                else:
+                    reached[:] = self.reach
+            deepest = np.minimum(deepest, reached)
+        return deepest, pool_uses
 
     def pool_use(self, arcs: Ints, depth: Ints) -> Floats:
         """The bytes that arcs take of each pool, `[arc, pool]`, at a depth that counts the arc's own devices."""

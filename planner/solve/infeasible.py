@@ -45,7 +45,7 @@ def oversized_layer(problem: Problem) -> str | None:
     single = Ranges(setting.tables, layers, layers + 1)
     alike = {(m.kind, m.memory_bytes): m for m in map(setting.machines.__getitem__, reversed(problem.devices))}
     cases = [(machine, split_batch(problem.profile, size)[1]) for machine in alike.values() for size in problem.sizes]
-    needs = np.array([sum(footprint(single, m.kind, size, 1, recompute=False, replicated=False)) for m, size in cases])
+    needs = np.array([sum(footprint(single, m.kind, size, 1, recompute=0, replicated=False)) for m, size in cases])
     needs[np.array([single.work(machine.kind, size).unfit for machine, size in cases])] = np.inf
     short = needs - np.array([min(machine.memory_bytes, 1e30) for machine, _ in cases])[:, None]
     worst = int(short.min(axis=0).argmax())

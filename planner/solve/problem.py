@@ -13,7 +13,7 @@ from itertools import groupby
 import numpy as np
 
 from planner.cost.layout import Layout, Setting
-from planner.cost.memory import excess, footprint, layout_memory
+from planner.cost.memory import footprint, layout_excess
 from planner.cost.objective import Team
 from planner.cost.ranges import Ranges, split_batch
 from planner.cost.simulate import unfit_layer
@@ -282,7 +282,7 @@ class Problem:
     def fits(self, layout: Layout) -> bool:
         """Whether each layer can run where the layout puts it, within the memory of every device and pool."""
         setting = self.setting
-        return not (unfit_layer(setting, layout) or excess(setting.machines, layout_memory(setting, layout)))
+        return not (unfit_layer(setting, layout) or layout_excess(setting, layout))
 
     @cached_property
     def pools(self) -> dict[str, float]:
@@ -300,9 +300,9 @@ class Problem:
                 count, size = split_batch(self.profile, microbatch_size)
                 held = min(count, len(self.devices) * self.stack) if self.windowed else self.window(count)
                 crossing = self.stack * (2 + 2 * count) * size * self.setting.tables.crossing_bytes.max()
-                needs = [footprint(whole, m.kind, size, count, recompute=False, replicated=True) for m in machines]
+                needs = [footprint(whole, m.kind, size, count, recompute=0, replicated=True) for m in machines]
                 # A layer's activations for one micro-batch are on one device only.
-                activations = min(held * len(names), count) * needs[0].each_bytes[0]
+                activations = min(held * len(names), count) * max(need.each_bytes[0] for need in needs)
                 most = max(most, activations + sum(need.fixed_bytes[0] + crossing for need in needs))
             if len(names) > 1 and min(most, sum(m.memory_bytes for m in machines)) > machines[0].pool_bytes:
                 tight[pool] = machines[0].pool_bytes

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from planner.cost.layout import Layout
+from planner.cost.memory import least_recomputation
 from planner.cost.ranges import split_batch
 from planner.cost.step import SimulatedStep
 from planner.errors import ConfigError
@@ -74,7 +75,9 @@ class Ranking:
         best = min(tuned[:ties], key=lambda scored: (float(f"{scored.step_s:.9g}"), len(scored.layout.devices)))
         if self.problem.options.objective == "bottleneck":
             return best
-        rival = self._nudge(min([*tuned, *plain, *others], key=lambda scored: scored.step_s))
+        best, rivals = self.lightened(best), [*tuned, *plain, *others]
+        rivals += [self.lightened(scored) for scored in rivals if not self.late]
+        rival = self._nudge(min(rivals, key=lambda scored: scored.step_s))
         if self.problem.defers and len(rival.layout.stages) > 1:
             trials = [self.tune(layout) for layout in self._alternatives(usual(rival.layout)) if not self.spent]
             rival = min([rival, *map(self._nudge, trials)], key=lambda scored: scored.step_s)
@@ -158,6 +161,13 @@ class Ranking:
             if scored.step_s < best.step_s * (1 - WORTH_MEMORY):
                 best = scored
         return best
+
+    def lightened(self, best: Scored) -> Scored:
+        """Have only as many layers of each stage recompute as its memory demands."""
+        if len(self.problem.recomputes) == 1 or best.step_s == math.inf:
+            return best
+        scored = self.score(least_recomputation(self.problem.setting, best.layout))
+        return scored if scored.step_s <= best.step_s else best
 
     def uncompressed(self, best: Scored) -> Scored:
         """Take compression off each cut where it saves too little time."""

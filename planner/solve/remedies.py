@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from planner.cost.layout import Setting
+from planner.cost.scaling import enlarged
 from planner.errors import PlannerError
 from planner.solve.problem import Problem
 from planner.spec.cluster import Cluster, DeviceSpec, LinkSpeed
@@ -19,7 +20,7 @@ _MOSTLY = 0.5
 def smaller_problems(problem: Problem) -> Iterator[Ladder]:
     """Quantizing, shorter inputs, and one more device."""
     profile, cluster = problem.profile, problem.setting.cluster
-    frozen = sum(layer.frozen_bytes - layer.anchored_bytes for layer in profile.layers)
+    frozen = sum(map(_quantizable_bytes, profile.layers))
     if frozen > _MOSTLY * sum(layer.parameter_bytes for layer in profile.layers):
         sizes = {2: "half their size, as from 16 bits to 8", 4: "a quarter of their size, as from 16 bits to 4"}
         yield _ladder(
@@ -27,9 +28,9 @@ def smaller_problems(problem: Problem) -> Iterator[Ladder]:
             {f"quantize the frozen weights to {w}": (_quantized(profile, by), cluster) for by, w in sizes.items()},
         )
     lengths = {2: "half", 4: "a quarter"}
-    yield _ladder(
-        problem, {f"make the inputs {w} as long": (_shortened(profile, by), cluster) for by, w in lengths.items()}
-    )
+    # Activations are taken to be in proportion to the length. Temporaries, which may be of weights, stay.
+    shorter = {w: enlarged(profile, 1 / by, temporaries=False) for by, w in lengths.items()}
+    yield _ladder(problem, {f"make the inputs {w} as long": (each, cluster) for w, each in shorter.items()})
     largest = max((problem.setting.machines[name] for name in problem.devices), key=lambda each: each.memory_bytes)
     if largest.memory_bytes < float("inf"):
         name = "+".join(["one", *(device.name[:1] for device in cluster.devices)])[:90]
@@ -50,21 +51,15 @@ def _ladder(problem: Problem, changes: dict[str, tuple[Profile, Cluster]]) -> La
             continue
 
 
+def _quantizable_bytes(layer: Layer) -> int:
+    return max(layer.frozen_bytes - layer.anchored_bytes - layer.function_bytes, 0)
+
+
 def _quantized(profile: Profile, factor: int) -> Profile:
     def smaller(layer: Layer) -> Layer:
-        saved = max(layer.frozen_bytes - layer.anchored_bytes, 0) * (factor - 1) // factor
+        saved = _quantizable_bytes(layer) * (factor - 1) // factor
         sizes = {"parameter_bytes": layer.parameter_bytes - saved, "frozen_bytes": layer.frozen_bytes - saved}
-        return layer.model_copy(update=sizes | {"anchored_bytes": layer.frozen_bytes - saved})
+        return layer.model_copy(update=sizes | {"function_bytes": layer.frozen_bytes - saved})
 
     shared = (w if w.trainable else w.model_copy(update={"bytes": w.bytes // factor}) for w in profile.shared_weights)
     return profile.model_copy(update={"layers": tuple(map(smaller, profile.layers)), "shared_weights": tuple(shared)})
-
-
-def _shortened(profile: Profile, factor: int) -> Profile:
-    """Activations are taken to be in proportion to the length. Temporaries, which may be of weights, stay."""
-
-    def shorter(layer: Layer) -> Layer:
-        sizes = {name: size and size / factor for name, size in layer if name.endswith("_per_sample")}
-        return layer.model_copy(update=sizes)
-
-    return profile.model_copy(update={"layers": tuple(map(shorter, profile.layers))})

@@ -103,7 +103,7 @@ def _solve(problem: Problem) -> Plan | NoPlan:
         best = fastest
         unused, fastest = explain_unused(problem, best, ranking)
 
-    layout = ranking.uncompressed(best).layout if chosen.objective == "step" else best.layout
+    layout = ranking.uncompressed(ranking.lightened(best)).layout if chosen.objective == "step" else best.layout
     step = ranking.step(layout)
     return Plan(
         microbatch_size=layout.microbatch_size,
@@ -170,6 +170,8 @@ def _choose(problem: Problem, searched: _Searched, folded: Sequence[Candidate], 
         chain = ranking.choose(chains, plain, searched.others)
     layouts = [*(c.layout for c in folded[:1]), *(f for f in further if f.folded), *(c.layout for c in folded)]
     fold = None if chain and ranking.late else Climb(problem, ranking.deadline).fastest(layouts)
+    if problem.options.objective == "step":
+        chain, fold = chain and ranking.lightened(chain), fold and ranking.lightened(fold)
     if chain and fold:
         agrees = folded and chains and folded[0].value_s < chains[0].value_s
         return fold if fold.step_s < chain.step_s * (1 - (WORTH_MEMORY if agrees else WORTH_IT)) else chain

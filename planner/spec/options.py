@@ -80,7 +80,7 @@ class Options(Record):
     split: bool | None = None
     """Whether the largest matrices are split into shards, which different devices may hold."""
     offload: bool | None = None
-    """Whether frozen weights and optimizer state rest outside the devices' memory."""
+    """Whether frozen weights, optimizer state and the inputs of recomputed layers rest outside the devices' memory."""
 
     @classmethod
     def of(cls, **options: Any) -> Options:

@@ -14,6 +14,8 @@ from planner.spec.options import Objective, Options, ScheduleName
 from planner.spec.profile import Profile
 
 BaselineName = Literal["single device", "data parallel", "even split", "split by memory"]
+AT_ONCE = -1
+"""In the place of a number of layers that recompute one at a time: all recompute together, from their stage's input."""
 
 
 class PlannedStage(Record):
@@ -24,6 +26,10 @@ class PlannedStage(Record):
     layers: tuple[NonNegativeInt, NonNegativeInt]
     """A half-open range."""
     recompute: bool = False
+    """Whether layers run their forward again in the backward, so that only their inputs are kept until then."""
+    recomputed_layers: PositiveInt | None = None
+    """With `recompute`, how many do, from the stage's first on and one at a time. By default all do: one at a time, or
+    all at once from the stage's input where that needs less memory."""
     shares: tuple[PositiveFloat, ...] | None = None
     """The replicas' relative shares of the micro-batches; equal by default."""
     warmup: PositiveInt | None = None
@@ -34,13 +40,18 @@ class PlannedStage(Record):
     compress: Compression | None = None
     """For what the stage sends to the next, and the gradients that come back. It changes the result."""
 
+    @property
+    def recomputed(self) -> range:
+        """The layers whose forward runs twice."""
+        return range(*self.layers)[: self.recomputed_layers if self.recompute else 0]
+
 
 class StageCost(Record):
     """What a stage is predicted to take. Times are for one micro-batch on its slowest replica."""
 
     forward_s: float
     backward_s: float
-    """With the repeated forward, where the stage recomputes."""
+    """With the repeated forward of the layers that recompute."""
     transfer_s: float
     """From sending one micro-batch to its arrival at the next stage; 0 on the last."""
     sync_s: float

@@ -14,6 +14,17 @@ MAX_LAYERS = 10_000
 MAX_MICROBATCHES = 2**16
 """In a step."""
 _OFFLOADING = ", offloading on "
+_FOR_EACH_LAYER = ("forward_s", "backward_s", "weight_s", "optimizer_s", "temporary_bytes", "saved_bytes_per_sample")
+
+
+class Attention(Record):
+    """What a layer's `scaled_dot_product_attention` makes for each pair of positions."""
+
+    mask_bytes_per_sample: NonNegativeFloat
+    score_bytes_per_sample: NonNegativeFloat
+    """A fused kernel needs none of these."""
+    arguments: str
+    """What torch's choice of a kernel depends on, besides the device."""
 
 
 class Layer(Record):
@@ -23,18 +34,23 @@ class Layer(Record):
     parameter_bytes: NonNegativeInt
     """Every parameter and buffer that the layer reads, shared ones included."""
     saved_bytes_per_sample: NonNegativeFloat
+    """On a kind of device whose timings have no figure of their own."""
     output_bytes_per_sample: NonNegativeFloat
     """Everything that crosses a cut after this layer."""
     frozen_bytes: NonNegativeInt = 0
     """The part of `parameter_bytes` that has neither gradient nor optimizer state."""
     anchored_bytes: NonNegativeInt = 0
     """The part of `parameter_bytes` that cannot be offloaded."""
+    function_bytes: NonNegativeInt = 0
+    """The frozen weights that a custom `autograd.Function` reads. Once fetched, they stay until its backward."""
     input_bytes_per_sample: NonNegativeFloat = 0
     """Batch inputs that the driver sends to this layer."""
     result_bytes_per_sample: NonNegativeFloat = 0
     """Outputs that this layer returns to the driver."""
     computed_bytes_per_sample: NonNegativeFloat = 0
     """All values that the layer computes. It tells how memory scales to a batch of another shape."""
+    attention: Attention | None = None
+    """What grows with the square of the length, and is not among those values."""
     deferred_bytes_per_sample: NonNegativeFloat | None = None
     """What its weights' gradients need while they wait. By default as much as it saves."""
     output_floats_per_sample: NonNegativeFloat | None = None
@@ -71,6 +87,10 @@ class Timing(Record):
     """One optimizer step over the layer's trainable parameters, shared ones included."""
     temporary_bytes: tuple[NonNegativeInt, ...] | None = None
     """The most that the layer needs while it runs, beyond its weights, their gradients and what it saves."""
+    saved_bytes_per_sample: tuple[NonNegativeFloat, ...] | None = None
+    """What each layer saves on this kind. The most of its micro-batch sizes counts for all."""
+    fused_attention: tuple[NonNegativeInt, ...] = ()
+    """The layers whose attention ran in a fused kernel."""
     unfit: tuple[NonNegativeInt, ...] = ()
     """Layers that this kind cannot run at this size, for lack of memory or of a kernel. Their times mean nothing."""
     why_unfit: tuple[str, ...] | None = None
@@ -98,12 +118,14 @@ class Backing(Record):
 class Offloaded(Record):
     """What rests outside one device's memory, and how fast it comes back."""
 
-    share: Annotated[float, Field(gt=0, le=1)]
+    share: Annotated[float, Field(ge=0, le=1)]
     """Of its frozen weights, and of its optimizer state."""
     state_ratio: NonNegativeFloat
     host_bytes_per_s: PositiveFloat
     disk_bytes_per_s: PositiveFloat | None = None
     """None where the host's memory holds it all."""
+    activation_bytes: NonNegativeInt = 0
+    """The room in the host's memory for the inputs of recomputed layers. With none, they stay on the device."""
 
 
 class MeasuredDevice(Record):
@@ -257,7 +279,7 @@ def _check_timings(form: OtherForm) -> None:
         if (timing.kind, timing.microbatch_size) in seen:
             raise ValueError(f"{where} is given twice. Remove one")
         seen.add((timing.kind, timing.microbatch_size))
-        for field in ("forward_s", "backward_s", "weight_s", "optimizer_s", "temporary_bytes"):
+        for field in _FOR_EACH_LAYER:
             values = getattr(timing, field)
             if values is not None and len(values) != count:
                 raise ValueError(f"{where} has {len(values)} values of {field} for {count} layers. Give one each")

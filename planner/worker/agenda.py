@@ -41,10 +41,15 @@ class _Lane:
     weights: deque[_Task] = field(default_factory=deque)
     held: int = 0
     """The micro-batches whose activations it has."""
+    way: object = None
+    """The `Execution.way` of those. The plan has no memory for a mix."""
+
+    def _has_room(self, execution: Execution) -> bool:
+        return self.held < execution.own.window and (not self.held or self.way == execution.way)
 
     def allowed(self) -> Iterator[_Task]:
         """The actions that may run once their input is there."""
-        if self.forwards and (not (execution := self.forwards[0].execution).keeps or self.held < execution.own.window):
+        if self.forwards and (not (execution := self.forwards[0].execution).keeps or self._has_room(execution)):
             yield self.forwards[0]
         if self.backwards and self.backwards[0].action.microbatch in self.backwards[0].execution.activations:
             yield self.backwards[0]
@@ -101,7 +106,7 @@ class Agenda:
 
     def owes(self, weight: torch.Tensor) -> bool:
         """Whether a piece of this weight's gradient still waits."""
-        return any(execution.weight_gradients.owes(weight) for execution in list(self._owing))
+        return any(execution.owes(weight) for execution in list(self._owing))
 
     def advance(self, called_away: Callable[[], bool], idles: Callable[[], None]) -> None:
         """Run one action; or fill the time, or wait, until one is ready or the worker is `called_away`.
@@ -133,7 +138,8 @@ class Agenda:
             if action.kind is Kind.FORWARD:
                 lane.forwards.popleft()
                 execution.forward(action.microbatch, values)
-                lane.held += execution.keeps
+                if execution.keeps:
+                    lane.held, lane.way = lane.held + 1, execution.way
                 return
             lane.backwards.popleft()
             sums = self._reducer is not None and not self.queued

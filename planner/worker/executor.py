@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
+
+import torch
 
 from planner.program.batch import Values
 from planner.program.interpret import Draws, failed_node
@@ -15,6 +18,7 @@ from planner.schedule.actions import Action, Kind
 from planner.worker import compression
 from planner.worker.context import JobContext
 from planner.worker.measuring.meter import Meter
+from planner.worker.recomputation import LayerActivations, forward_by_layer
 from planner.worker.stage import Activation, LoadedStage
 from planner.worker.store import Store
 
@@ -45,10 +49,13 @@ class Execution:
                 self._weights[name] = context.device.upload(call.buffers[key])
         self._before = {name: self._weights[name].clone() for name in loaded.stage.once}
         self._offloader = store.offloader if store.offloader.share else None
-        self.activations: dict[int, Activation] = {}
+        self.activations: dict[int, Activation | LayerActivations] = {}
+        self._going_back: LayerActivations | None = None
         self.forwards_left, self.failed = own.microbatches, False
         self.keeps = program.train
         """Whether a backward may follow."""
+        self.way = [(each.recompute, each.defer) for each in program.stages]
+        """How it uses the device's memory."""
         self.results: Downloads = {}
         self.input_gradients: Downloads = {}
         self._device = device = context.device
@@ -89,17 +96,8 @@ class Execution:
         inputs = here | self._device.upload(sent | self._receive(Kind.FORWARD, microbatch))
         with self._meter.timing("forward", own.index, program.first + microbatch):
             weights = self._weights | {name: value.clone() for name, value in self._before.items() if microbatch}
-            draws, apart = Draws(program.call.seed, microbatch), self.weight_gradients if self._apart else None
             try:
-                outputs, activation = self._loaded.forward(
-                    inputs,
-                    weights,
-                    draws,
-                    train=program.train,
-                    recompute=own.recompute,
-                    weight_gradients=apart,
-                    offloader=self._offloader,
-                )
+                outputs, activation = self._run(inputs, weights, Draws(program.call.seed, microbatch))
             except Exception:  # The buffers are left as far as this forward got, not as an earlier one left them.
                 for name in self._before:
                     self._weights[name].copy_(weights[name])
@@ -112,12 +110,32 @@ class Execution:
         if self.keeps:
             self.activations[microbatch] = activation
 
+    def _run(self, inputs: Values, weights: Values, draws: Draws) -> tuple[Values, Activation | LayerActivations]:
+        own, loaded = self.own, self._loaded
+        how: Any = {"weight_gradients": self.weight_gradients if self._apart else None, "offloader": self._offloader}
+        if own.recompute > 0 and loaded.stage.layers:
+            return forward_by_layer(
+                loaded, inputs, weights, draws, self._device, recomputed=own.recompute, spills=own.spills, **how
+            )
+        return loaded.forward(inputs, weights, draws, train=self.program.train, recompute=bool(own.recompute), **how)
+
+    def owes(self, weight: torch.Tensor) -> bool:
+        """Whether a part of this weight's gradient is still to come: a deferred piece, or an earlier layer's."""
+        return self.weight_gradients.owes(weight) or bool(self._going_back and self._going_back.owes(weight))
+
     def backward(self, microbatch: int, seeds: Values, *, summed_meanwhile: bool) -> None:
         """Run a micro-batch's backward, and pass the gradients of its inputs on."""
         given = self._device.upload([*self._receive(Kind.BACKWARD, microbatch).items(), *seeds.items()])
         with self._meter.timing("backward", self.own.index, self.program.first + microbatch):
             activation = self.activations.pop(microbatch)
-            gradients = self._loaded.backward(activation, given, summed_meanwhile=summed_meanwhile)
+            if isinstance(activation, LayerActivations):
+                self._going_back = activation
+                try:
+                    gradients = activation.backward(given, summed_meanwhile=summed_meanwhile)
+                finally:
+                    self._going_back = None
+            else:
+                gradients = self._loaded.backward(activation, given, summed_meanwhile=summed_meanwhile)
         self._send(Kind.BACKWARD, microbatch, {n: g for n, g in gradients.items() if n in self._stage.receives})
         if of_feeds := {name: gradient for name, gradient in gradients.items() if name in self._stage.feeds}:
             self.input_gradients[microbatch] = self._device.download(of_feeds)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -70,6 +70,7 @@ class LoadedStage:
         self._may_share = _may_share(stage, self.separable)
         self._may_import = may_import
         self._regions: dict[str, Callable[..., torch.Tensor]] = {}
+        self._compiler: Compiler | None = None
         self._full = stage.with_logits and LoadedStage(stage.with_logits, constants, precision, device, may_import)
 
     @property
@@ -77,8 +78,19 @@ class LoadedStage:
         """The stage for a call that needs all results."""
         return self._full or self
 
+    @cached_property
+    def layers(self) -> list[LoadedStage]:
+        """The stage's layers, each loaded by itself."""
+        parts = self._constants, self._precision, self.device, self._may_import
+        layers = [LoadedStage(layer, *parts) for layer in self.stage.layers]
+        for layer in layers:
+            if self._compiler:
+                layer.compile(self._compiler)
+        return layers
+
     def compile(self, compiler: Compiler) -> None:
         """From now on run the stage's regions compiled. Each is compiled when it first runs."""
+        self._compiler = compiler
         graph, regions = find_regions(self.stage, self._may_import)
         self._interpreter = Interpreter(graph, self.device, self._may_import)
         self._regions = {name: compiler.operator(region) for name, region in regions.items()}
@@ -108,6 +120,13 @@ class LoadedStage:
                 operators[node.name] = partial(fetcher.call, operators.get(node.name, function))
         return fetcher.saving() if resting else nullcontext()
 
+    def as_leaves(self, inputs: Values) -> Values:
+        """Detach the inputs, and have autograd collect the gradients of those that need one."""
+        inputs = map_tensors(torch.Tensor.detach, inputs)
+        for name in self.stage.differentiable:
+            inputs[name].requires_grad_()
+        return inputs
+
     def forward(
         self,
         inputs: Values,
@@ -120,10 +139,7 @@ class LoadedStage:
         offloader: Offloader | None = None,
     ) -> tuple[Values, Activation]:
         """Run one micro-batch. Returns its detached outputs, and what its backward needs."""
-        inputs = map_tensors(torch.Tensor.detach, inputs)
-        if train:
-            for name in self.stage.differentiable:
-                inputs[name].requires_grad_()
+        inputs = self.as_leaves(inputs) if train else map_tensors(torch.Tensor.detach, inputs)
         activation = Activation(inputs, weights, draws, weight_gradients, offloader)
         later = replace(activation, weights=self.with_buffers_copied(weights)) if recompute else activation
         with torch.set_grad_enabled(train and not recompute):
@@ -139,6 +155,12 @@ class LoadedStage:
         """
         if activation.weight_gradients:
             activation.weight_gradients.begin_backward()
+        return self.propagate(activation, gradients, summed_meanwhile=summed_meanwhile)
+
+    def propagate(
+        self, activation: Activation, gradients: list[tuple[str, torch.Tensor]], *, summed_meanwhile: bool
+    ) -> dict[str, torch.Tensor]:
+        """Run this stage's part of a backward that has begun."""
         if not gradients:
             return {}
         with torch.enable_grad():

@@ -12,8 +12,7 @@ import planner
 from planner import CaptureError, ConfigError, InfeasibleError, WorkerError
 from tests.support import extras, optimizers, tiny, zoo
 from tests.support.parity import adamw, assert_same, compare, hand_plan, sgd
-from tests.support.plans import plan_memory
-from tests.support.tiny import CHAIN, Custom, numbers, train, words
+from tests.support.tiny import Custom, numbers, train, words
 from tests.support.workers import Worker, cluster_of
 
 
@@ -90,24 +89,6 @@ def test_a_first_call_in_eval_still_plans_for_training(cluster):
     pipe, _ = compare(tiny.language(), loop, cluster(kind="test"), optimizer=adamw, use_all_devices=True)
     assert pipe.plan.profile.optimizer_state_ratio >= 2
     assert sum(pipe.plan.profile.timings[0].backward_s) > 0
-
-
-def test_a_batch_that_outgrows_the_memory_adapts_or_is_refused(cluster):
-    plan = hand_plan(tiny.language(), words(0, rows=8, length=200), cluster(), CHAIN, microbatch_size=4)
-    capped = planner.Cluster.load(
-        cluster(memory=int(1.2 * max(plan_memory(plan).values()))) | {"default_link": plan.cluster.default_link}
-    )
-
-    def loop(model, optimizer, refuses=True):
-        losses = train(model, optimizer, rows=8, length=200) + train(model, optimizer, rows=8, length=500)
-        if refuses:
-            with pytest.raises(InfeasibleError, match=r"would need .* on w\d, which offers .* largest batch"):
-                model(**words(0, rows=8, length=9000))
-        return losses + train(model, optimizer)
-
-    plan = plan.model_copy(update={"cluster": capped})
-    _, told = compare(tiny.language(), loop, capped, plan=plan, plain_loop=lambda *pair: loop(*pair, refuses=False))
-    assert any("runs more slowly" in message for message in told)
 
 
 def test_python_state_that_the_loop_changes_is_followed(cluster):

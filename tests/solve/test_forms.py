@@ -71,7 +71,7 @@ def test_no_more_is_offloaded_than_the_disk_holds():
 
 def test_the_remedies_are_those_that_would_fit():
     with pytest.raises(planner.InfeasibleError) as caught:
-        planner.solve(frozen(toy_profile()), toy_cluster("a", memory="259MB"))
+        planner.solve(frozen(toy_profile()), toy_cluster("a", memory="243MB"))
     for remedy in ("quantize the frozen weights to half", "inputs half as long", "one more device like a", "give a "):
         assert remedy in str(caught.value)
     with pytest.raises(planner.InfeasibleError, match="to a quarter") as caught:

@@ -92,7 +92,7 @@ class Cache:
         takes = {name: _lease_of(values[name]).resident for name in fed if self.holds(values[name])}
         # Copies, since the loop may refill its tensors before the call has to run again.
         feeds = {n: [v.clone() if torch.is_tensor(v := values[n]) else v] for n in fed if n not in takes}
-        entry = RunCall(call_settings(number, program, (), staying), "inference", 1, feeds, {}, recompute=False)
+        entry = RunCall(call_settings(number, program, (), staying), "inference", 1, feeds, {})
         run = Run(entry, takes, partial(self._state.is_at, self._state.versions))
         run.leaves.update({name: Resident(run) for name in staying})
         results = self.driver.ask(lambda driver: driver.residents.run(run))

@@ -34,10 +34,12 @@ class _Allocations(TorchDispatchMode):
         super().__init__()
         self._live: dict[int, tuple[int, list[weakref.ref[torch.Tensor]]]] = {}
         self.peak_bytes = 0
+        self.fused_attention = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._live = {at: entry for at, entry in self._live.items() if any(ref() is not None for ref in entry[1])}
         result, known = func(*args, **(kwargs or {})), storages(args)
+        self.fused_attention |= "_scaled_dot_product_" in (name := func.__name__) and "math" not in name
 
         def note(tensor: torch.Tensor) -> None:
             for address, nbytes in storages(tensor).items():
@@ -88,6 +90,7 @@ def layer_bytes(trial: Trial, device: Device) -> dict[str, int]:
     saved_bytes = _total(saved, saved.keys() - shared.keys())
     return {
         "saved_bytes": saved_bytes,
+        "fused_attention": allocations.fused_attention,
         "saved_input_bytes": _total(saved, received),
         "saved_output_bytes": _total(saved, made),
         # A weight's new gradient counts, unless it is added in place: it stands beside the sum so far.

@@ -37,7 +37,7 @@ def made_up(shape: list[int], dtype: torch.dtype, device: torch.device, scale: f
     """A tensor of fixed values without structure. Whole numbers are zero, which is a valid index everywhere."""
     tensor = torch.zeros(shape, dtype=dtype, device=device)
     if (dtype.is_floating_point or dtype.is_complex) and not tensor.is_meta:
-        flat, period = tensor.view(-1), pattern([PERIOD], tensor) * scale
+        flat, period = tensor.view(-1), pattern([min(tensor.numel(), PERIOD)], tensor) * scale
         for start in range(0, len(flat), PERIOD):
             flat[start : start + PERIOD] = period[: len(flat) - start]
     return tensor
