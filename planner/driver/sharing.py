@@ -46,7 +46,9 @@ class Claim:
 
     @cached_property
     def use(self) -> Amounts:
-        return self.demand.use(memory_of(self.plan))
+        """What the plan takes. The solver's own figure may include room for calls to grow."""
+        claimed = self.plan.predicted.memory_bytes if self.solve else {}
+        return self.demand.use({name: max(n, claimed.get(name, 0)) for name, n in memory_of(self.plan).items()})
 
 
 class MemoryShare:

@@ -75,7 +75,8 @@ def forward_by_layer(
 ) -> tuple[Values, LayerActivations]:
     """As `LoadedStage.forward` for training, with the first layers `recomputed`. If it `spills`, their inputs wait
     in the host's memory."""
-    passes, results = [], {}
+    passes: list[_Pass] = []
+    results: Values = {}
     crossing = {name: inputs[name] for name in loaded.stage.receives}
     for index, layer in enumerate(loaded.layers):
         stage, recomputes = layer.stage, index < recomputed

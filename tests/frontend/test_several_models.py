@@ -116,7 +116,7 @@ def test_an_earlier_model_is_planned_again_between_its_forward_and_its_backward(
 def test_a_killed_worker_is_survived_by_all_in_the_memory_that_is_left(cluster, workers, whole_bytes):
     """The critic recovers first, and spreads over both survivors. The generator then needs one of them whole."""
     pairs, plain = gan(WIDTH, sgd), gan(WIDTH, sgd)
-    machines = cluster(kind="test", memory=int(1.4 * whole_bytes))
+    machines = cluster(kind="test", memory=int(1.28 * whole_bytes))
     machines["devices"][2]["memory"] = 4 * whole_bytes
     options = {"max_replicas": 1, "microbatch_size": 2, "timeout": 2}
     with (
