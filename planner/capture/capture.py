@@ -43,6 +43,7 @@ class Captured:
     symbols: dict[str, int]
     """Of the batch that was captured."""
     device: torch.device
+    """Where the script has the model."""
     notes: tuple[str, ...]
     """What the user should be told once."""
     exceptions: tuple[str, ...]
@@ -53,9 +54,14 @@ class Captured:
         return bool(self.exceptions)
 
 
-def capture(call: Call, *, microbatch_size: int | None = None, skip: str | None = None) -> Captured:
-    """Trace and check a call, under the current grad mode. `skip` is a reason not to compare it."""
-    with precision_of_a_capture(call.device, call.autocast), settled_layers(call.model):
+def capture(
+    call: Call, *, microbatch_size: int | None = None, skip: str | None = None, for_gpu: bool = False
+) -> Captured:
+    """Trace and check a call, under the current grad mode. `skip` is a reason not to compare it.
+
+    `for_gpu` says that the model is on the host only for this, and that its code may name a GPU.
+    """
+    with precision_of_a_capture(call.device, call.autocast, for_gpu=for_gpu), settled_layers(call.model):
         return _capture(call, microbatch_size, skip)
 
 

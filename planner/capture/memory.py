@@ -1,4 +1,4 @@
-"""The memory of the device on which the driver has its model."""
+"""The memory of the host, and of the GPU on which a script sees its model."""
 
 from __future__ import annotations
 
@@ -24,11 +24,3 @@ def size_bytes(tensors: Iterable[torch.Tensor]) -> int:
 def device_of(tensors: Iterable[torch.Tensor]) -> torch.device:
     """The device of the first tensor, or the CPU."""
     return next((tensor.device for tensor in tensors), torch.device("cpu"))
-
-
-def without_values(like: torch.Tensor) -> torch.Tensor:
-    """A tensor that takes no memory, for tracing. Its values must not be read."""
-    tensor = torch.empty(like.shape, dtype=like.dtype, device=like.device)
-    if tensor.is_cuda:  # The host's memory is only taken once it is touched.
-        tensor.untyped_storage().resize_(0)
-    return tensor

@@ -39,17 +39,21 @@ class WeightSource(Record):
         """Whether both stand for the same tensor, wherever they find it."""
         return (self.dtype, self.shape, self.checksum) == (other.dtype, other.shape, other.checksum)
 
-    def read(self, key: str, folder: Path) -> torch.Tensor:
-        """Map the weight, and check it. Writing to the tensor leaves the file as it is."""
-        path, dtype = folder / self.path, torch_value("dtype", self.dtype)
+    def mapped(self, folder: Path) -> torch.Tensor:
+        """Map the weight, without reading it. Writing to the tensor leaves the file as it is."""
+        dtype = torch_value("dtype", self.dtype)
         end = self.offset + prod(self.shape) * dtype.itemsize
+        storage = torch.UntypedStorage.from_file(str(folder / self.path), False, end)[self.offset : end]
+        return torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(self.shape).detach()
+
+    def read(self, key: str, folder: Path) -> torch.Tensor:
+        """Map the weight, and check it."""
         with contextlib.suppress(OSError, RuntimeError):  # It is gone, or too short.
-            storage = torch.UntypedStorage.from_file(str(path), False, end)[self.offset : end]
-            tensor = torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(self.shape).detach()
-            if checksum(tensor) == self.checksum:
+            if checksum(tensor := self.mapped(folder)) == self.checksum:
                 return tensor
         raise ConfigError(
-            f"The frozen weight {key} came from {path}, which has changed or gone since. Put that file back."
+            f"The frozen weight {key} came from {folder / self.path}, which has changed or gone since. Put that file "
+            "back."
         )
 
 
@@ -105,6 +109,11 @@ class Sources:
         """The sources whose weights and files are as they were."""
         whole = {path for path, state in self._files.items() if _state_of(self.folder / path) == state}
         return {key: each for key, each in self._sources.items() if each.path in whole and key not in self.changing}
+
+    def valid_for(self, key: str) -> WeightSource | None:
+        """The source of one weight, if it is among the valid ones."""
+        source = None if key in self.changing else self._sources.get(key)
+        return source if source and _state_of(self.folder / source.path) == self._files[source.path] else None
 
     def keep(self, sources: Mapping[str, WeightSource]) -> None:
         """Drop all but these, and the notes of other files."""

@@ -11,14 +11,16 @@ import torch
 from torch import nn
 
 from planner.capture.call import call_of, weights_of
-from planner.capture.capture import NOTHING_RUNS, capture
+from planner.capture.capture import NOTHING_RUNS
 from planner.driver.command_queue import CommandQueue
 from planner.driver.joining import starting_workers
 from planner.driver.session import Session
 from planner.errors import warn
+from planner.frontend.capture_place import capture_off_the_gpu
 from planner.frontend.integrations import hub_kernels
+from planner.frontend.integrations.accelerate import undispatch
 from planner.frontend.meta import hollow
-from planner.frontend.moves import off_the_gpu
+from planner.frontend.moves import Batches, off_the_gpu
 from planner.frontend.optimizers.adoption import find_optimizers, planned_for
 from planner.frontend.solving import check_switch, default_cluster, measure_subject, subject_of
 from planner.frontend.tensors.weights import refuse_foreign_tensors
@@ -48,12 +50,13 @@ def capture_example(
     """One capture, and a reader of the model's buffers. The model may be on the meta device."""
     args = tuple(args) if isinstance(args, (tuple, list)) else (args,)
     hub_kernels.undo_swaps(model)
+    undispatch(model)
     with hollow(model) as without_values, torch.set_grad_enabled(trains):
         tensors = weights_of(model)
         refuse_foreign_tensors(tensors, None)
         skip = skip or ("it is on the meta device" if without_values else None)
-        call = call_of(model, forward or model.forward, args, dict(kwargs or {}))
-        captured = capture(call, microbatch_size=microbatch_size, skip=skip)
+        call = call_of(model, forward or model.forward, args, dict(kwargs or {}), Batches(model).inward)
+        captured = capture_off_the_gpu(call, microbatch_size=microbatch_size, skip=skip)
         return Variant(0, call, captured, tensors.__getitem__), tensors.__getitem__
 
 
@@ -98,7 +101,7 @@ def profile(
         for note in variant.captured.notes:
             warn(note)
         subject = subject_of(model, stepping, variant, read, name=name, compiled=compile)
-        with off_the_gpu(weights_of(model)), Session.open(machines) as session:
+        with off_the_gpu(model), Session.open(machines) as session:
             found = measure_subject(subject, CommandQueue(session), options, refresh=refresh, progress=progress)
     return found.model_copy(update={"calls_per_step": options.calls_per_step or 1})
 

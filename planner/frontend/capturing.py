@@ -12,15 +12,16 @@ import torch
 
 from planner.capture import tree
 from planner.capture.call import Call, call_of, weights_of
-from planner.capture.capture import WHOLE, capture
+from planner.capture.capture import WHOLE
 from planner.capture.effects import KeepsTensors, Kept, Overwrites
-from planner.capture.memory import device_of, free_bytes, size_bytes
+from planner.capture.memory import size_bytes
 from planner.capture.reads import Reads
 from planner.driver.interrupts import uninterrupted
 from planner.errors import CaptureError
+from planner.frontend.capture_place import capture_off_the_gpu
 from planner.frontend.integrations import hub_kernels
 from planner.frontend.job import JobState
-from planner.frontend.moves import off_the_gpu
+from planner.frontend.moves import vacate_gpus
 from planner.frontend.planning import Planner
 from planner.frontend.saving import Saver
 from planner.frontend.tensors.cached import Cached, with_values
@@ -31,13 +32,6 @@ from planner.program.torch_internals import derived_attributes
 
 _NEGLIGIBLE = 0.1
 """A plan need not have been made for such a share of the weights."""
-
-
-def reason_not_to_compare(handles: Collection[torch.Tensor]) -> str | None:
-    """Why the weights that the workers hold cannot come back for a comparison. On the host, a file can hold them."""
-    device = device_of(handles)
-    fits = device.type != "cuda" or size_bytes(handles) <= 0.7 * free_bytes(device)
-    return None if fits else f"it is too large for the free memory of {device}"
 
 
 class Capturer:
@@ -56,6 +50,7 @@ class Capturer:
 
     def capture(self, describe: Callable[[], Call]) -> Variant:
         """Capture a call. It is described anew whenever its forward turns out to keep more."""
+        vacate_gpus(self._job.model)
         self._saver.release_replaced()
         hub_kernels.undo_swaps(self._job.model)
         overwritten: frozenset[int] = frozenset()
@@ -84,16 +79,15 @@ class Capturer:
     def _capture(self, call: Call, reads: Reads) -> Variant:
         job, tensors = self._job, weights_of(self._job.model)
         refuse_foreign_tensors(tensors, job.weights)
-        skip = reason_not_to_compare(job.weights.tensors.values())
         # Only the user can accept that a batch is never split, so the solver's own choice does not count.
         size = WHOLE if any(isinstance(each, Cached) for each in call.tensors) else job.driver.options.microbatch_size
-        guesses = replace(call.guesses, weights_at_hand=skip is None)
+        guesses = replace(call.guesses, weights_at_hand=True)
         call = replace(call, tensors=list(map(with_values, call.tensors)), guesses=guesses)
         self.busy = True
         try:
-            with job.display.phase("Capturing the model"), job.weights.at_home(values=skip is None):
+            with job.display.phase("Capturing the model"), job.weights.at_home():
                 with reads.recording(job.model):
-                    captured = capture(call, microbatch_size=size, skip=skip)
+                    captured = capture_off_the_gpu(call, microbatch_size=size, skip=None)
                 return Variant(next(self._numbers), call, captured, tensors.__getitem__, reads)
         finally:
             self.busy = False
@@ -103,16 +97,15 @@ class Capturer:
         job, tensors = self._job, weights_of(self._job.model)
         new = [key for key in variant.keys if key not in job.weights.tensors]
         subject = self._to_plan_for(variant)
-        with off_the_gpu(tensors) as homes:
-            self._plan(subject, variant, part=part)
-            if new or job.driver.journal.snapshot is None:
-                self._saver.snapshot()  # Workers are filled from a snapshot, so there is one from the start.
-            sizes = {key: tensors[key].nbytes for key in new}
-            with job.display.counting("Sending weights", sizes) as sending, uninterrupted():
-                job.driver.load(variant.number, variant, new, sending)
-                job.weights.adopt({key: tensors[key] for key in new}, homes)
-                guard_wrappers(job.model)
-                job.variants.add(variant)
+        self._plan(subject, variant, part=part)
+        if new or job.driver.journal.snapshot is None:
+            self._saver.snapshot()  # Workers are filled from a snapshot, so there is one from the start.
+        sizes = {key: tensors[key].nbytes for key in new}
+        with job.display.counting("Sending weights", sizes) as sending, uninterrupted():
+            job.driver.load(variant.number, variant, new, sending)
+            job.weights.adopt({key: tensors[key] for key in new})
+            guard_wrappers(job.model)
+            job.variants.add(variant)
         job.display.show(job.driver.plan)
         job.driver.recorder.restart()
         if derived := [f"{path}.{own}" for path, each in job.model.named_modules() for own in derived_attributes(each)]:

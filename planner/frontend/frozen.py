@@ -11,6 +11,7 @@ from planner.capture.memory import size_bytes
 from planner.driver.checkpoint import Checkpoint, write_frozen
 from planner.driver.sources import WeightSource, mapped_sources
 from planner.frontend.job import JobState
+from planner.frontend.tensors.host_backed import on_host
 from planner.protocol.job_messages import WeightParts
 
 _LEAST_BYTES = 2**16
@@ -28,7 +29,7 @@ def frozen_sources(
         and not (tensor.requires_grad or key in sources.changing or outlines[key]["grad"] is not None)
     ]
     # The script may write to those that are still on the driver, and leave no trace.
-    here = {key: tensors[key].detach() for key in frozen if not job.weights.key_of(tensors[key])}
+    here = {key: on_host(tensors[key]) for key in frozen if not job.weights.key_of(tensors[key])}
     valid = sources.valid()
     known = {key: valid[key] for key in frozen if key in valid and (key not in here or _holds(valid[key], here[key]))}
     new = mapped_sources({key: tensor for key, tensor in here.items() if key not in known})

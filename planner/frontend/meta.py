@@ -45,11 +45,16 @@ def map_weights(model: nn.Module, source: str | os.PathLike[str]) -> None:
     for tensor, name in found:
         value = files[name].to(tensor.dtype)
         if tensor.is_meta:
-            torch.utils.swap_tensors(
-                tensor, nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
-            )
+            fill_meta(tensor, value)
         else:
             tensor.detach().copy_(value)
+
+
+def fill_meta(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    """Give a tensor on the meta device a value's memory, in place, so that what holds it keeps holding it."""
+    value = value.detach()
+    filled = nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
+    torch.utils.swap_tensors(tensor, filled)
 
 
 @contextmanager

@@ -1,27 +1,157 @@
 """Lets a script that was written for one GPU move its model and its batches as it always did.
 
-The model's own device says only where the script sees its tensors, and where the model is captured.
+The model's own device says only where the script sees its tensors. Their memory is the host's, and so is that of a
+call's inputs and large outputs.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
+import psutil
 import torch
 from torch import nn
 
 from planner.capture.call import weights_of
-from planner.capture.memory import device_of, free_bytes, size_bytes
+from planner.capture.memory import device_of, size_bytes
+from planner.capture.quantized import wrappers
 from planner.capture.state import Unwatched
 from planner.errors import ConfigError
+from planner.frontend.optimizers.loading import keep_loaded_state_on_the_host
+from planner.frontend.tensors.aliases import aliased
+from planner.frontend.tensors.cached import Cached
 from planner.frontend.tensors.handles import Handle
+from planner.frontend.tensors.host_backed import (
+    SMALL_BYTES,
+    HostBacked,
+    assign,
+    has_room,
+    leave_gpu,
+    on_host,
+    real_device,
+    show,
+)
 from planner.frontend.tensors.later import ordinary
-from planner.program.torch_internals import MODULE_CONVERSION, convert_module, in_graph, storage_users
+from planner.frontend.tensors.not_kept import NotKept, also_shown
+from planner.program.integrations.bitsandbytes import awaits_quantization
+from planner.program.torch_internals import (
+    MODULE_CONVERSION,
+    convert_module,
+    in_graph,
+    inside,
+    leaves,
+    own_tensors,
+)
 
-_SHARE_OF_A_GPU = 0.175
-"""The rest is for comparing the model with its capture, and for a worker that shares the GPU."""
+_DRIVERS_SHARE_BYTES = 2**25
+"""Modules may really be on a GPU while all that this process has there is less."""
+
+
+def _is_small(tensors: Iterable[torch.Tensor], device: torch.device) -> bool:
+    return torch.cuda.memory_allocated(device) + size_bytes(tensors) <= _DRIVERS_SHARE_BYTES
+
+
+def _unwrapped_weights(model: nn.Module) -> list[torch.Tensor]:
+    """All weights but those inside quantized wrappers, which work on them with subclasses switched off."""
+    wrapped = {id(tensor) for wrapper in wrappers(model).values() for tensor in inside(wrapper).values()}
+    return [tensor for tensor in weights_of(model).values() if id(tensor) not in wrapped]
+
+
+def _states(optimizers: Iterable[torch.optim.Optimizer]) -> list[torch.Tensor]:
+    return [leaf for each in optimizers for leaf in leaves(list(each.state.values())) if torch.is_tensor(leaf)]
+
+
+def move_wrappers(model: nn.Module, device: torch.device) -> None:
+    """Really move a model's quantized wrappers. They are frozen, so nothing needs them to stay the same objects."""
+    moved = {
+        id(wrapper): nn.Parameter(wrapper.to(device), requires_grad=False)
+        for wrapper in wrappers(model).values()
+        if wrapper.device != device and not wrapper.requires_grad
+    }
+    for table in (own_tensors(module)[0] for module in model.modules()) if moved else ():
+        table.update({name: moved[id(each)] for name, each in table.items() if id(each) in moved})
+
+
+def show_weights(model: nn.Module, device: torch.device) -> None:
+    """Let the weights that a model has in the host's memory report a GPU."""
+    keep_loaded_state_on_the_host()
+    for tensor in _unwrapped_weights(model):
+        if real_device(tensor).type == "cpu" and not isinstance(tensor, Handle):
+            show(tensor, device)
+
+
+def vacate_gpus(model: nn.Module, optimizers: Iterable[torch.optim.Optimizer] = ()) -> list[torch.Tensor]:
+    """Move weights and optimizer state from GPUs to the host's memory, and give them. The script sees no change.
+
+    One stays whose memory the script also has through another tensor, or which an autograd graph needs.
+    """
+    if not any(real_device(tensor).type == "cuda" for tensor in weights_of(model).values()):
+        return []
+    keep_loaded_state_on_the_host()
+    torch.clear_autocast_cache()  # It holds the weights, and a copy of each.
+    move_wrappers(model, torch.device("cpu"))
+    tensors = [*_unwrapped_weights(model), *_states(optimizers)]
+    own = {id(t): t for t in tensors if t.is_cuda and not isinstance(t, (Handle, HostBacked))}
+    held = aliased(own)
+    moved = [tensor for number, tensor in own.items() if number not in held and leave_gpu(tensor, shared=True)]
+    torch.cuda.empty_cache()
+    return moved
+
+
+def _enter_gpus(tensors: Iterable[torch.Tensor]) -> None:
+    for tensor in tensors:
+        for each in (tensor, tensor.grad) if tensor.grad is not None else (tensor,):
+            assign(each, on_host(each).to(each.device))
+
+
+def return_to_gpus(model: nn.Module, optimizers: Iterable[torch.optim.Optimizer]) -> None:
+    """Really put a small model, and its optimizers' state, on the GPUs that they report."""
+    backed = [each for each in (*weights_of(model).values(), *_states(optimizers)) if isinstance(each, HostBacked)]
+    if backed and _is_small(backed, backed[0].device):
+        held = aliased(dict(enumerate(backed)))
+        _enter_gpus(each for number, each in enumerate(backed) if number not in held and not in_graph(each))
+    if backed and has_room(backed[0].device, size_bytes(weights_of(model).values())):
+        move_wrappers(model, backed[0].device)
+
+
+@contextmanager
+def off_the_gpu(model: nn.Module) -> Iterator[None]:
+    """Keep a model's weights in the host's memory for a while, since a worker may share their GPU."""
+    device, moved = device_of(wrappers(model).values()), vacate_gpus(model)
+    try:
+        yield
+    finally:
+        _enter_gpus(moved)
+        move_wrappers(model, device)
+
+
+def _shared_with_the_script(tensors: list[torch.Tensor]) -> set[int]:
+    """The ids of those whose memory something else can write to: another tensor, or the array that it came from."""
+    found = aliased({id(tensor): tensor for tensor in tensors})
+    if borrowed := [tensor for tensor in tensors if not tensor.untyped_storage().resizable()]:
+        maps = psutil.Process().memory_maps(grouped=False)
+        files = [range(*(int(end, 16) for end in each.addr.split("-"))) for each in maps if each.path.startswith("/")]
+        found |= {id(tensor) for tensor in borrowed if not any(tensor.data_ptr() in file for file in files)}
+    return found
+
+
+def _move_in_name_only(model: nn.Module, device: torch.device) -> None:
+    """Do what moving a model to a GPU does, but leave its memory on the host."""
+    for parameter in filter(awaits_quantization, model.parameters()):
+        parameter.to(device if has_room(device, size_bytes([parameter])) else "cpu")
+        for tensor in weights_of(nn.ParameterList([parameter])).values():
+            leave_gpu(tensor)
+    vacate_gpus(model)
+    # A real move copies. What the script has taken from the model before must not follow its training.
+    for table in (own_tensors(module)[1] for module in model.modules()):
+        table.update({name: each.clone() for name, each in table.items() if each is not None and each.is_cpu})
+    parameters = [each for each in model.parameters() if each.is_cpu and not inside(each)]
+    shared = _shared_with_the_script(parameters)
+    for parameter in parameters:
+        parameter.data = parameter.data.clone() if id(parameter) in shared else parameter.data
+    show_weights(model, device)
 
 
 class Conversion(Unwatched):
@@ -30,30 +160,38 @@ class Conversion(Unwatched):
     def __init__(
         self,
         model: nn.Module,
-        release: Callable[[], None],
-        tell: Callable[[str], None],
+        release: Callable[[], None] | None,
         fits: Callable[[list[torch.Tensor], torch.device], bool] = lambda *_: False,
     ) -> None:
-        """`release` makes all of the model's tensors ordinary ones again. `fits` may let weights move to a GPU that
-        has no room to compare them with a capture."""
-        self._model, self._release, self._tell, self._fits = model, release, tell, fits
+        """`release` makes the tensors of a model that runs as a pipeline ordinary ones again. Any other module really
+        goes to a GPU if it is small, or if it `fits`."""
+        self._model, self._release, self._fits = model, release, fits
 
     def __call__(self, convert: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kwargs: Any) -> nn.Module:
-        def converted(like: torch.Tensor) -> torch.Tensor:
-            return convert(torch.empty(0, dtype=like.dtype, device=like.device))
-
-        weights = list(weights_of(self._model).values())
-        here, there = device_of(weights), device_of(map(converted, weights))
-        to_gpu = there != here and there.type == "cuda"
-        if to_gpu and size_bytes(weights) > _SHARE_OF_A_GPU * free_bytes(there) and not self._fits(weights, there):
-            self._tell(
-                f"The model stays on {here}, since {there} has too little room for it. The workers compute all the "
-                f"same, and batches on {there} give outputs there."
-            )
-            return convert_module(self._model, lambda tensor: tensor.to(converted(tensor).dtype), *args, **kwargs)
-        if there != here:
+        weights = _unwrapped_weights(self._model) or list(wrappers(self._model).values())
+        here = {tensor.device for tensor in weights}
+        there = {convert(torch.empty(0, device=device)).device for device in here}
+        if there == here:
+            return convert_module(self._model, self._sparing_wrappers(convert), *args, **kwargs)
+        [device] = there
+        if self._release is not None:
             self._release()
-        return convert_module(self._model, convert, *args, **kwargs)
+        elif device.type == "cuda" and (_is_small(weights, device) or self._fits(weights, device)):
+            return convert_module(self._model, convert, *args, **kwargs)
+        if device.type == "cuda":
+            _move_in_name_only(self._model, device)
+        return convert_module(self._model, self._sparing_wrappers(convert), *args, **kwargs)
+
+    def _sparing_wrappers(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> Callable[..., torch.Tensor]:
+        """A wrapper cannot be on a GPU in name only. It goes there if it may still be called in this process."""
+
+        def sparing(tensor: torch.Tensor) -> torch.Tensor:
+            if not inside(tensor) or (there := convert(torch.empty(0)).device).type != "cuda":
+                return convert(tensor)
+            stays = self._release or not has_room(there, size_bytes(weights_of(self._model).values()))
+            return tensor if stays else convert(tensor)
+
+        return sparing
 
     def __reduce__(self) -> Any:
         return getattr, (self._model, MODULE_CONVERSION)
@@ -70,42 +208,36 @@ class NoReplicas(Unwatched):
 
 
 class Batches:
-    """Brings the tensors of one call to the model's device, and its outputs back to theirs."""
+    """Brings the tensors of one call to the host, and its outputs back to the GPU that they came from."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._home = device_of(model.parameters())
-        self._origin: torch.device | None = None
+        home = device_of(model.parameters())
+        self._home, self._origin = (home if home.type == "cuda" else None), None
+        self._room_bytes = 4 * SMALL_BYTES
+        if self._home and torch.cuda.memory_reserved(home) - torch.cuda.memory_allocated(home) > _DRIVERS_SHARE_BYTES:
+            torch.cuda.empty_cache()  # What the script has freed is of no use to a worker until then.
 
     def inward(self, tensor: torch.Tensor) -> torch.Tensor:
-        """An argument as an ordinary tensor that the model can take."""
+        """An argument as an ordinary tensor on the host. One that stands for a cache on the workers stays that."""
         tensor = tensor.clone() if isinstance(tensor, Handle) else ordinary(tensor)
-        if not tensor.is_cuda or tensor.device == self._home:
+        self._home = None
+        if not tensor.is_cuda:
             return tensor
         self._origin = self._origin or tensor.device
-        return tensor.to(self._home)
+        return tensor if isinstance(tensor, Cached) else tensor.cpu()
 
     def outward(self, value: Any) -> Any:
-        """An output on the device that the arguments came from."""
-        return value.to(self._origin) if self._origin and torch.is_tensor(value) else value
-
-
-@contextmanager
-def off_the_gpu(tensors: Mapping[str, torch.Tensor]) -> Iterator[dict[str, torch.device]]:
-    """Keep weights in the host's memory while workers are measured and filled, since one may share their GPU.
-
-    Yields the device of each that was moved. Those that have not become handles by the end go back there.
-    """
-    homes: dict[str, torch.device] = {}
-    torch.clear_autocast_cache()  # It holds the weights, and a copy of each.
-    try:
-        for key, tensor in tensors.items():
-            on_gpu = not isinstance(tensor, Handle) and tensor.is_cuda
-            if on_gpu and tensor.grad is None and storage_users(tensor) == 1 and not in_graph(tensor):
-                homes[key], tensor.data = tensor.device, tensor.data.cpu()
-        torch.cuda.empty_cache()
-        yield homes
-    finally:
-        for key, device in homes.items():
-            if not isinstance(tensors[key], Handle):
-                tensors[key].data = tensors[key].data.to(device)
-        torch.cuda.empty_cache()
+        """An output on the GPU of the arguments, or else of the model. A large one is there in name only, unless the
+        script is to compute a loss from it and there is room."""
+        if (device := self._origin or self._home) is None or not torch.is_tensor(value) or value.is_cuda:
+            return value
+        nbytes = size_bytes([value])
+        if not isinstance(value, Cached):
+            if value.layout != torch.strided or nbytes <= min(SMALL_BYTES, self._room_bytes):
+                self._room_bytes -= nbytes
+                return value.to(device)
+            if value.requires_grad and not isinstance(value, NotKept) and has_room(device, nbytes):
+                return value.to(device)
+        if isinstance(value, NotKept):
+            return also_shown(value, device)
+        return show(value.view_as(value) if value.is_leaf else value, device)

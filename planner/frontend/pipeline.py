@@ -16,9 +16,10 @@ from planner.driver.recovery import RecoveringDriver
 from planner.errors import ConfigError
 from planner.frontend.calling import Caller
 from planner.frontend.integrations import transformers
+from planner.frontend.integrations.accelerate import undispatch
 from planner.frontend.job import JobOptions, JobState
 from planner.frontend.meta import map_weights
-from planner.frontend.moves import Conversion, NoReplicas
+from planner.frontend.moves import Conversion, NoReplicas, vacate_gpus
 from planner.frontend.optimizers.adoption import Adopted, find_optimizers, planned_for
 from planner.frontend.planning import Planner
 from planner.frontend.routing import Router
@@ -56,7 +57,7 @@ class Pipeline:
         self._planner.on_first_backward = self._caller.keeper.note_training
         job.driver.recorder.has_optimizer = bool(optimizers)
         stand_ins = {
-            MODULE_CONVERSION: Conversion(job.model, self._saver.release_all, job.tell),
+            MODULE_CONVERSION: Conversion(job.model, self._saver.release_all),
             MODULE_REPLICATION: NoReplicas(),
         }
         self._router = Router(job, self._caller, stand_ins | transformers.attributes(job.model))
@@ -206,9 +207,11 @@ def parallelize(
         _refuse_unusable_plan(given, model, machines, checked)
         if compile != given.profile.compiled:
             given = given.model_copy(update={"profile": given.profile.model_copy(update={"compiled": compile})})
+    undispatch(model)
     if weights is not None:
         map_weights(model, weights)
     refuse_foreign_tensors(weights_of(model), None)
+    vacate_gpus(model, [] if optimizer is None else find_optimizers(optimizer))
     asked = checked
     if given is not None:
         known = {device.name for device in machines.devices} - set(given.devices)

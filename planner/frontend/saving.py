@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import time
 from pathlib import Path
 from typing import Any
 
@@ -12,26 +11,23 @@ import torch
 from torch import nn
 
 from planner.capture.call import weights_of
-from planner.capture.memory import device_of, free_bytes, size_bytes
 from planner.capture.quantized import wrappers
 from planner.driver.checkpoint import MODEL_FILE, Checkpoint, remove_frozen, write_checkpoint
 from planner.driver.interrupts import uninterrupted
 from planner.errors import ConfigError, WorkerError
 from planner.frontend.frozen import already_loaded, frozen_sources
 from planner.frontend.job import JobState
+from planner.frontend.moves import return_to_gpus
 from planner.frontend.optimizers.adoption import Adopted
 from planner.frontend.optimizers.saved import SavedOptimizer, match, saved_optimizers
 from planner.frontend.randomness import random_state, set_random_state
+from planner.frontend.tensors.host_backed import beside
 from planner.frontend.tensors.wrappers import guard_wrappers
 from planner.program.integrations import bitsandbytes
-from planner.program.nested import map_tensors, outline
+from planner.program.nested import outline
 from planner.program.torch_internals import inside, own_tensors, unsaved_buffers
 from planner.protocol.errors import RemoteError
 from planner.protocol.job_messages import PARTS, ForgetWeights, WeightParts
-
-_SHARE_OF_A_GPU = 0.9
-_RELEASE_S = 3.0
-"""A worker gives its memory back a moment after its job has ended."""
 
 
 def all_names(model: nn.Module, *, persistent_only: bool) -> dict[int, list[str]]:
@@ -71,14 +67,7 @@ def _fill(tensor: torch.Tensor, entry: WeightParts) -> None:
     with torch.no_grad():
         tensor.copy_(entry["weight"])
     if isinstance(tensor, nn.Parameter):
-        tensor.grad = None if entry["grad"] is None else entry["grad"].to(tensor.device, tensor.dtype, copy=True)
-
-
-def _comes_free(device: torch.device, nbytes: int) -> bool:
-    deadline = time.monotonic() + _RELEASE_S
-    while not (fits := nbytes <= _SHARE_OF_A_GPU * free_bytes(device)) and time.monotonic() < deadline:
-        time.sleep(0.1)
-    return fits
+        tensor.grad = None if entry["grad"] is None else beside(tensor, entry["grad"].to(tensor.dtype, copy=True))
 
 
 class Saver:
@@ -216,21 +205,14 @@ class Saver:
             self._driver.keys.difference_update(keys)
 
     def _release(self, entries: dict[str, WeightParts]) -> None:
-        home, device = device_of(self._weights.tensors.values()), None
-        tensors: list[torch.Tensor] = []
-        map_tensors(tensors.append, entries)
-        if home.type == "cuda" and not _comes_free(home, size_bytes(tensors)):
-            device = torch.device("cpu")
         with uninterrupted():
             for _, stepper in self._adopted:
                 for key, entry in entries.items():
-                    stepper.state.receive(key, entry["state"], device)
+                    stepper.state.receive(key, entry["state"])
                 stepper.state.forget(entries)
             for key, entry in entries.items():
-                self._weights.release(key, entry, device)
+                self._weights.release(key, entry)
             guard_wrappers(self._model)
-        if device:
-            self._job.tell(f"The weights and their optimizer state come back on the CPU: {home} has too little room.")
 
     def close(self) -> None:
         """Leave an ordinary model and optimizers. If the workers are lost, they get the last snapshot's values."""
@@ -254,8 +236,10 @@ class Saver:
                 with contextlib.suppress(ConfigError):
                     self._load_optimizers(snapshot)
         self._job.calls.values_changed()
+        optimizers = [optimizer for optimizer, _ in self._adopted]
         self._adopted.close()
         driver.close()
+        return_to_gpus(self._model, optimizers)
         if driver.failure is not None and not failed_before:
             raise driver.failure
         if unheard is not None:
@@ -273,5 +257,5 @@ class Saver:
 
     def _bring_home(self) -> None:
         entries = self._driver.read(list(self._weights.tensors), PARTS)
-        self._driver.disconnect()  # A worker may have the GPU that the weights go back to.
+        self._driver.disconnect()
         self._release(entries)

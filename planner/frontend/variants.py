@@ -39,7 +39,7 @@ _TINY_OUTPUT_BYTES = 2**12
 
 def signature(call: Call) -> tuple[Any, ...]:
     """All that must be equal in two calls of one capture, apart from sizes and Python state."""
-    tensors = tuple((t.dtype, t.dim(), t.device, t.requires_grad and torch.is_grad_enabled()) for t in call.tensors)
+    tensors = tuple((t.dtype, t.dim(), t.requires_grad and torch.is_grad_enabled()) for t in call.tensors)
     return (
         call.forward,
         torch.is_grad_enabled(),
@@ -76,7 +76,7 @@ class Variant:
         self.branches = self.trace.branches
         self.signature, self.watch = signature(call), call.watch(captured.chain.trace.outside, reads)
         self.whole = self.chain.program([])
-        self.ends = Ends(self.whole, self.constants, captured.device)
+        self.ends = Ends(self.whole, self.constants, torch.device("cpu"))
         self.keys = [*dict.fromkeys([*self.whole.stages[0].weights.values(), *self.whole.head_weights.values()])]
         self.trainable = [key for name, key in self.whole.stages[0].weights.items() if name in self.trace.roots]
         foreign = any(node.package and node.name in self.chain.division.differentiable for node in self.trace.nodes)

@@ -19,7 +19,7 @@ from planner.worker.measuring import trial
 
 
 def is_foreign(info: WorkerInfo, device: torch.device) -> bool:
-    """Whether a worker has another torch, another version of a library or another type of device than the driver."""
+    """Whether a worker has another torch, version of a library or type of device than the script's model."""
     return info.torch_version != torch.__version__ or info.device_type != device.type or uses_unlike_version(info)
 
 
@@ -68,7 +68,9 @@ class Prover:
         theirs = self._queue.ask_one({worker: ProveLayer(request)})[worker]
         if isinstance(theirs, str):
             return with_remedy(theirs, self._queue.session.cluster, worker)
-        ours = trial.sketch(request, device)
+        ours = trial.sketch(request, torch.device("cpu"))
+        if isinstance(ours, str) and device.type != "cpu":  # Its operators may run only where the script has it.
+            ours = trial.sketch(request, device)
         if isinstance(ours, str):
             return f"the driver cannot run it for comparison ({ours})"
         difference = first_difference(ours, theirs, precision)

@@ -190,6 +190,19 @@ def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, importlib.import_module("torch._subclasses").FakeTensor)
 
 
+@contextmanager
+def untraced() -> Iterator[None]:
+    """A context in which operators on real tensors run at once, though an export is under way."""
+    with torch.utils._python_dispatch._disable_current_modes():
+        yield
+
+
+def without_memory(like: Tensor, device: torch.device) -> Tensor:
+    """A tensor on a GPU that takes none of its memory, for tracing. Its values must not be read."""
+    storage = torch._C._construct_storage_from_data_pointer(0, device, like.numel() * like.element_size())
+    return torch.empty(0, dtype=like.dtype, device=device).set_(storage, 0, like.shape)
+
+
 def unbatched(tensor: Tensor) -> Tensor:
     """The tensor that `vmap` has wrapped in this one. Any other is returned as it is."""
     while torch._C._functorch.is_batchedtensor(tensor):
@@ -425,6 +438,8 @@ NEEDED: dict[str, Callable[[], object]] = {
         importlib.import_module("torch.export._trace").produce_guards_and_solve_constraints
     ),
     "torch._functorch.apis.vmap_impl": lambda: importlib.import_module("torch._functorch.apis").vmap_impl,
+    "torch.utils._python_dispatch._disable_current_modes": lambda: torch.utils._python_dispatch._disable_current_modes,
+    "torch._C._construct_storage_from_data_pointer": lambda: torch._C._construct_storage_from_data_pointer,
     "SymNode._expr": _knows_sizes,
     "torch._ops.OpOverload": lambda: is_operator(torch.ops.aten.neg.default),
     "OpOverload._schema": lambda: schema(torch.ops.aten.neg.default).arguments,

@@ -14,6 +14,7 @@ def attributes(model: nn.Module) -> dict[str, Any]:
 
     It would wrap the model in `DataParallel` and multiply the batch size, unless a device map has several entries.
     """
-    if "transformers" not in sys.modules or torch.cuda.device_count() < 2 or hasattr(model, "hf_device_map"):
+    several = len(set(getattr(model, "hf_device_map", {}).values())) > 1
+    if "transformers" not in sys.modules or torch.cuda.device_count() < 2 or several:
         return {}
     return {"hf_device_map": {f"stage {index}": index for index in range(torch.cuda.device_count())}}

@@ -13,25 +13,24 @@ from unittest import mock
 import torch
 from torch import nn
 
-from planner.capture import tree
 from planner.capture.call import weights_of
-from planner.capture.memory import free_bytes, size_bytes
+from planner.capture.memory import device_of, free_bytes, size_bytes
 from planner.frontend.integrations import transformers
 from planner.frontend.launch.imports import after_import
-from planner.frontend.moves import Batches, Conversion
-from planner.program.torch_internals import MODULE_CONVERSION, leaves
+from planner.frontend.launch.loading import Loading
+from planner.frontend.moves import Conversion
+from planner.program.torch_internals import MODULE_CONVERSION
 
 _SHARE_OF_A_GPU = 0.5
 """A frozen module may take this much of a card's free memory."""
 
 
 class Placement:
-    """Keeps on the CPU the modules that are too large for the GPU, and brings their batches to them."""
+    """Keeps in the host's memory the modules that a script loads onto a GPU, or moves there."""
 
-    def __init__(self, stack: ExitStack, say: Callable[[str], None]) -> None:
+    def __init__(self, stack: ExitStack) -> None:
         """`stack` undoes all that this puts in place."""
-        self._stack, self._say = stack, say
-        self._stayed: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self._stack, self._loading = stack, Loading(stack)
         self._autocasts: dict[int, tuple[weakref.ref[nn.Module], Callable[[], AbstractContextManager[Any]]]] = {}
         for name in ("to", "cuda"):
             stack.enter_context(mock.patch.object(nn.Module, name, self._guarded(getattr(nn.Module, name))))
@@ -44,21 +43,13 @@ class Placement:
             lazy = any(map(nn.parameter.is_lazy, weights_of(module).values()))
             if lazy or MODULE_CONVERSION in vars(module):
                 return move(module, *args, **kwargs)
-            conversion = Conversion(module, lambda: None, lambda _: self._stay(module), fits=_frozen_and_small)
-            vars(module)[MODULE_CONVERSION] = conversion
+            vars(module)[MODULE_CONVERSION] = Conversion(module, None, _frozen_and_small)
             try:
                 return move(module, *args, **kwargs)
             finally:
                 del vars(module)[MODULE_CONVERSION]
 
         return guarded
-
-    def _stay(self, module: nn.Module) -> None:
-        self._say(
-            f"{type(module).__name__} stays on the CPU, since the GPU has too little room for it. Batches on the GPU "
-            "still give outputs there. Calls that are not parallelized run on the CPU."
-        )
-        self._stayed.update({id(part): part for part in module.modules()})
 
     def _meet_trainer(self, library: ModuleType) -> None:
         trainer = library.Trainer
@@ -77,7 +68,8 @@ class Placement:
     def _as_on_one_gpu(self, model: Any) -> Any:
         if isinstance(model, nn.Module) and (attributes := transformers.attributes(model)):
             vars(model).update(attributes)
-            self._stayed.update({id(part): part for part in model.modules()})  # The Trainer will not move it.
+            if device_of(model.parameters()).type == "cpu":
+                model.cuda()  # The Trainer will not.
         return model
 
     def _meet_accelerator(self, library: ModuleType) -> None:
@@ -98,16 +90,6 @@ class Placement:
         """
         known = self._autocasts.get(id(model))
         return known[1]() if known and known[0]() is model else nullcontext()
-
-    def call(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Run a call of a module in this process, wherever the script has put its arguments."""
-        if id(module) not in self._stayed or not any(torch.is_tensor(x) and x.is_cuda for x in leaves((args, kwargs))):
-            return run(*args, **kwargs)
-        batches = Batches(module)
-        tensors, shape = tree.flatten((args, kwargs))
-        args, kwargs = tree.unflatten(shape, map(batches.inward, tensors))
-        tensors, shape = tree.flatten(run(*args, **kwargs))
-        return tree.unflatten(shape, map(batches.outward, tensors))
 
 
 def _frozen_and_small(weights: list[torch.Tensor], device: torch.device) -> bool:

@@ -117,7 +117,7 @@ class Watcher:
             self._passed_over.clear()
 
         with self._stack as stack:
-            self._placement = Placement(stack, self._say)
+            self._placement = Placement(stack)
             stack.enter_context(mock.patch.object(nn.Module, "__call__", __call__))
             stack.enter_context(mock.patch.object(Optimizer, "add_param_group", noting))
             stack.enter_context(register_module_module_registration_hook(self._meet_parent))
@@ -200,7 +200,7 @@ class Watcher:
             return run(*args, **kwargs)
         place.in_module, place.in_model = True, model is not None
         try:
-            placed = functools.partial(self._placement.call, module, run, args, kwargs)
+            placed = functools.partial(run, *args, **kwargs)
             if model is None:
                 return placed()
             # A step may call the children outside the forward, and so outside its autocast.

@@ -11,6 +11,7 @@ import torch
 from torch.optim import Optimizer
 
 from planner.driver.recovery import RecoveringDriver
+from planner.frontend.tensors.host_backed import beside, on_host
 from planner.frontend.tensors.weights import Weights
 from planner.program.files import checksum
 from planner.program.nested import map_tensors
@@ -45,15 +46,12 @@ for _name in ("__iter__", "__len__", "__repr__", "__eq__", "items", "keys", "val
 
 
 def _signature(state: dict[str, Any]) -> Any:
-    return map_tensors(lambda tensor: (tensor.shape, checksum(tensor)), state)
+    return map_tensors(lambda tensor: (tensor.shape, checksum(on_host(tensor))), state)
 
 
-def put_state(
-    table: dict[Any, Any], parameter: torch.Tensor, state: dict[str, Any], device: torch.device | None = None
-) -> dict[str, Any]:
-    """Enter a parameter's state in an optimizer's table, by default on its device, without fetching anything."""
-    device = device or parameter.device
-    state = {k: v if k == "step" else map_tensors(lambda t: t.to(device), v) for k, v in state.items()}
+def put_state(table: dict[Any, Any], parameter: torch.Tensor, state: dict[str, Any]) -> dict[str, Any]:
+    """Enter a parameter's state in an optimizer's table, on its device, without fetching anything."""
+    state = {k: v if k == "step" else map_tensors(lambda t: beside(parameter, t), v) for k, v in state.items()}
     if state:
         dict.__setitem__(table, parameter, state)
     else:
@@ -101,10 +99,10 @@ class RemoteState:
             for key, entry in self._driver.read([key for key in keys if key not in self._fetched], ["state"]).items():
                 self.receive(key, entry["state"])
 
-    def receive(self, key: str, state: dict[str, Any], device: torch.device | None = None) -> None:
+    def receive(self, key: str, state: dict[str, Any]) -> None:
         """Take the workers' state for a parameter, if it is this optimizer's and is not here yet."""
         if key in self._keys and key not in self._fetched and (table := self._table()) is not None:
-            self._fetched[key] = _signature(put_state(table, self._weights.tensors[key], state, device))
+            self._fetched[key] = _signature(put_state(table, self._weights.tensors[key], state))
 
     def bring_back(self, keys: Iterable[str]) -> None:
         """Keep the state of these parameters on the driver from now on."""

@@ -12,6 +12,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from planner.frontend.tensors.host_backed import own_class
 from planner.program.torch_internals import is_fake, storage_users, view_base
 
 K = TypeVar("K")
@@ -58,7 +59,7 @@ def aliased(tensors: Mapping[K, torch.Tensor]) -> set[K]:
     gc.collect()
     holders: dict[int, list[torch.Tensor]] = defaultdict(list)
     for item in gc.get_objects():
-        if type(item) in (torch.Tensor, nn.Parameter):
+        if own_class(item) in (torch.Tensor, nn.Parameter):
             with contextlib.suppress(RuntimeError):  # Some have no storage.
                 holders[item.untyped_storage().data_ptr()].append(item)
     return {

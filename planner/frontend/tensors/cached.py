@@ -16,7 +16,8 @@ from planner.driver.recovery import RecoveringDriver
 from planner.driver.residents import Resident, Run, Selection
 from planner.errors import PlannerError
 from planner.frontend.tensors.handles import placeholder
-from planner.frontend.tensors.not_kept import PENDING, NotKept, filled
+from planner.frontend.tensors.host_backed import shown_device
+from planner.frontend.tensors.not_kept import PENDING, NotKept, also_shown, filled
 from planner.program.batch import Values
 from planner.program.model import Program
 
@@ -48,7 +49,7 @@ class Cached(NotKept):
         resident = Resident(Selection(lease.resident, dim, index.to("cpu", copy=True)))
         lease.cache.driver.ask(lambda driver: driver.residents.select(resident))
         like = torch.empty(shape, dtype=self.dtype, device="meta")
-        return lease.cache.stand_in(resident, placeholder(like, lease.device))
+        return also_shown(lease.cache.stand_in(resident, placeholder(like, lease.device)), shown_device(self))
 
 
 def _lease_of(tensor: Cached) -> _Lease:

@@ -20,6 +20,7 @@ import torch
 from planner.driver.interrupts import uninterrupted
 from planner.errors import CaptureError, PlannerError
 from planner.frontend.tensors.aliases import overlaps
+from planner.frontend.tensors.host_backed import on_host, own_class
 from planner.program.files import checksum
 from planner.program.torch_internals import in_graph, storage_users
 from planner.spec.units import format_bytes
@@ -87,7 +88,7 @@ class Copies:
 
     def share(self, slot: Slot, current: torch.Tensor, *, addressed: bool = False) -> torch.Tensor:
         """The memory of a slot's copy, for the script to hold. `current` is its value, and becomes the copy."""
-        copy = self._copies.get(slot) or self._add(slot, _Copy(current.data, checksum(current)))
+        copy = self._copies.get(slot) or self._add(slot, _Copy(current.data, checksum(on_host(current))))
         copy.shared, copy.addressed = True, copy.addressed or addressed
         return copy.value.data
 
@@ -118,7 +119,9 @@ class Copies:
     def write_back(self, slots: Iterable[Slot] | None = None) -> None:
         """Send what was written to these copies, or to any."""
         copies = self._copies if slots is None else {slot: self._copies[slot] for slot in slots if slot in self._copies}
-        now = {slot: checksum(copy.value) for slot, copy in copies.items() if copy.shared or copy.checksum is None}
+        now = {
+            slot: checksum(on_host(copy.value)) for slot, copy in copies.items() if copy.shared or copy.checksum is None
+        }
         if changed := [slot for slot in now if now[slot] != copies[slot].checksum]:
             self._write({slot: copies[slot].value for slot in changed})
             for slot in changed:
@@ -165,7 +168,7 @@ class Copies:
 
     def _refresh(self, slots: Collection[Slot]) -> None:
         for slot, value in self._read(slots).items():
-            copy, now = self._copies[slot], checksum(value)
+            copy, now = self._copies[slot], checksum(on_host(value))
             if copy.checksum != now:
                 copy.value.copy_(value)
                 copy.checksum = now
@@ -201,5 +204,8 @@ class Copies:
 def _is_untouched(tensor: torch.Tensor, value: torch.Tensor) -> bool:
     """Whether a lent tensor is still no more than another name for the value."""
     return (
-        type(tensor) is torch.Tensor and tensor.is_set_to(value) and not tensor.requires_grad and not in_graph(tensor)
+        own_class(tensor) is torch.Tensor
+        and tensor.is_set_to(value)
+        and not tensor.requires_grad
+        and not in_graph(tensor)
     )

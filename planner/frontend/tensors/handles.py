@@ -17,20 +17,26 @@ from torch import nn
 
 from planner.errors import CaptureError, ConfigError
 from planner.frontend.tensors.copies import Copies, Slot
-from planner.program.files import tensor_bytes
+from planner.frontend.tensors.host_backed import (
+    ABOUT_THE_TENSOR,
+    CONVERSIONS,
+    VIEW_PROPERTIES,
+    accessor_of,
+    ask_about,
+    assign,
+    differ,
+    on_host,
+    own_class,
+    real_device,
+    show,
+    shown_device,
+)
 from planner.program.nested import map_tensors
-from planner.program.torch_internals import unhandled, unscale_gradients
+from planner.program.torch_internals import unscale_gradients
 from planner.protocol.job_messages import GRADIENT_EDITS
 
 TARGET = "_planner_target"
 
-ABOUT_THE_TENSOR = frozenset(
-    {"size", "dim", "ndimension", "numel", "nelement", "element_size", "is_floating_point", "is_complex", "is_signed"}
-    | {"__len__", "__hash__", "__dir__", "requires_grad_", "get_device", "is_inference", "is_shared", "is_pinned"}
-    | {"_has_compatible_shallow_copy_type", "__get__", "__set__", "is_conj", "is_neg", "has_names", "_is_view"}
-)
-VIEW_PROPERTIES = frozenset({"T", "mT", "H", "mH", "real", "imag"})
-CONVERSIONS = frozenset({"to", "cpu", "cuda", "float", "double", "half", "bfloat16"})
 _RAW_MEMORY = frozenset(
     {"data_ptr", "untyped_storage", "storage", "_typed_storage", "numpy", "__array__", "__dlpack__"}
 )
@@ -56,6 +62,7 @@ class Owner(Protocol):
     def edit_grad(self, edit: str, arguments: tuple[Any, ...], key: str) -> None: ...
     def grad_norm(self, key: str, order: float) -> float: ...
     def alias(self, target: Target) -> torch.Tensor: ...
+    def detach(self, slot: Slot) -> torch.Tensor: ...
     def tell(self, message: str) -> None: ...
 
 
@@ -85,14 +92,15 @@ def placeholder(like: torch.Tensor, device: torch.device | None = None) -> torch
     """A tensor of this shape and dtype that has one element of memory, by default on the same device."""
     fill = math.nan if like.is_floating_point() else 0
     with torch.inference_mode(False):
-        return torch.full((), fill, dtype=like.dtype, device=device or like.device).expand(like.shape)
+        empty = torch.full((), fill, dtype=like.dtype, device=device or real_device(like)).expand(like.shape)
+    return show(empty, shown_device(like))
 
 
 def make_handle(tensor: torch.Tensor, target: Target) -> torch.Tensor:
     """Change a tensor's class in place, so that optimizers and all else that holds it keep holding it."""
     vars(tensor)[TARGET] = target
     if isinstance(tensor, nn.Parameter):
-        tensor.__class__ = ParameterHandle if tensor.__class__ is nn.Parameter else SubclassHandle
+        tensor.__class__ = ParameterHandle if own_class(tensor) is nn.Parameter else SubclassHandle
     else:
         tensor.__class__ = Handle
     return tensor
@@ -102,7 +110,7 @@ def make_ordinary(handle: torch.Tensor, value: torch.Tensor, cls: type[torch.Ten
     """Turn a handle back into a tensor of class `cls`, on the memory of `value`."""
     handle.__class__ = cls
     del vars(handle)[TARGET]
-    handle.data = value
+    assign(handle, value)
 
 
 class _Fetch(torch.autograd.Function):
@@ -124,11 +132,13 @@ class _Fetch(torch.autograd.Function):
         ):
             ctx.handle.grad.add_(gradient)  # The script may be looking at that memory.
             return None, None
-        return gradient, None
+        return gradient.to(real_device(ctx.handle)), None
 
 
 class Handle(torch.Tensor):
     """A buffer, a gradient, or another name for a value on the workers."""
+
+    has_no_values = True
 
     @property
     def data(self) -> torch.Tensor:
@@ -155,24 +165,24 @@ class Handle(torch.Tensor):
     def _ordinary(self) -> torch.Tensor:
         target = vars(self)[TARGET]
         value = target.fetch().clone()
+        device, value = shown_device(value), on_host(value)
         if isinstance(self, nn.Parameter):
             value = nn.Parameter(value, self.requires_grad)
             value.__class__ = target.owner.class_of(target.slot.key)
         vars(value).update({name: item for name, item in vars(self).items() if name != TARGET})
-        return value
+        return show(value, device)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         first = target_of(args[0]) if args else None
-        if name in ABOUT_THE_TENSOR and not (name == "__get__" and func.__self__.__name__ in VIEW_PROPERTIES):
-            with unhandled():
-                return func(*args, **kwargs)
+        if name in ABOUT_THE_TENSOR and accessor_of(func) not in VIEW_PROPERTIES:
+            return ask_about(func, args, kwargs)
         _refuse_unservable(func, name)
         if first and name == "detach":
             if first.slot.part == "grad" or first.detached:  # `nn.Parameter` insists that the class is kept.
                 return first.owner.alias(first._replace(detached=True))
-            return first.owner.copies.lend(first.slot)
+            return first.owner.detach(first.slot)
         if first and name in CONVERSIONS and not any(map(torch.is_tensor, args[1:])):
             probe = torch.empty(0, dtype=args[0].dtype, device=args[0].device)
             if "memory_format" not in kwargs and func(probe, *args[1:], **kwargs) is probe:
@@ -253,7 +263,7 @@ def _refuse_unservable(func: Any, name: str) -> None:
 
 def _number(value: Any) -> Any:
     """Raises TypeError for what is more than a number."""
-    if type(value) is torch.Tensor and value.dim() == 0 and not value.is_complex():
+    if own_class(value) is torch.Tensor and value.dim() == 0 and not value.is_complex():
         return value.item()
     if value is None or isinstance(value, (int, float)):
         return value
@@ -331,7 +341,7 @@ def _on_fetched_values(func: Callable[..., Any], name: str, args: Any, kwargs: d
     result = _call_on(values, func, args, kwargs)
     if any(values[at].shape != old.shape for at, old in before.items()):
         raise ConfigError(f"`{name}` cannot resize a tensor that is on a worker. Give it an `out=` of the right shape.")
-    changed = [at for at in targets if at == blank or tensor_bytes(values[at]) != tensor_bytes(before[at])]
+    changed = [at for at in targets if at == blank or differ(values[at], before[at])]
     for owner, slot in changed:
         owner.copies.update(slot, values[owner, slot])
     if not changed and (viewed := _viewed(values, result)):  # A view must be of memory that stays true.
@@ -355,7 +365,7 @@ def _call_on(values: dict[tuple[Owner, Slot], torch.Tensor], func: Callable[...,
 
     args, kwargs = map_tensors(stand_in, (args, kwargs))
     result = func(*args, **kwargs)
-    if type(result) in (torch.Tensor, list, tuple):
+    if own_class(result) in (torch.Tensor, list, tuple):
         return map_tensors(lambda tensor: handles.get(id(tensor), tensor), result)
     return result
 

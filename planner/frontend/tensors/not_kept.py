@@ -8,7 +8,17 @@ from typing import Any
 
 import torch
 
-from planner.frontend.tensors.handles import ABOUT_THE_TENSOR, CONVERSIONS, VIEW_PROPERTIES, placeholder
+from planner.frontend.tensors.handles import placeholder
+from planner.frontend.tensors.host_backed import (
+    ABOUT_THE_TENSOR,
+    CONVERSIONS,
+    SHOWN,
+    VIEW_PROPERTIES,
+    accessor_of,
+    ask_about,
+    show,
+    shown_device,
+)
 from planner.program.torch_internals import leaves, unhandled
 
 PENDING = "_planner_pending"
@@ -34,6 +44,8 @@ class NotKept(torch.Tensor):
     Converting does not count as reading, since libraries do that to all outputs.
     """
 
+    has_no_values = True
+
     @classmethod
     def of(cls, tensor: torch.Tensor, name: str, fetch: Callable[[], torch.Tensor]) -> torch.Tensor:
         """Make one of a placeholder, in place."""
@@ -53,10 +65,8 @@ class NotKept(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        accessor = getattr(func.__self__, "__name__", "") if name in ("__get__", "__set__") else ""
-        if name in ABOUT_THE_TENSOR and accessor not in {*VIEW_PROPERTIES, "data"}:
-            with unhandled():
-                return func(*args, **kwargs)
+        if name in ABOUT_THE_TENSOR and accessor_of(func) not in {*VIEW_PROPERTIES, "data"}:
+            return ask_about(func, args, kwargs)
         plainly = not any(map(torch.is_tensor, args[1:])) and kwargs.keys() <= {"dtype", "device", "non_blocking"}
         if name in {*CONVERSIONS, "detach"} and plainly:
             return _converted(args[0], lambda tensor: func(tensor, *args[1:], **kwargs), detaches=name == "detach")
@@ -65,14 +75,22 @@ class NotKept(torch.Tensor):
         return func(*args, **kwargs)
 
 
+def also_shown(tensor: torch.Tensor, device: torch.device | None) -> torch.Tensor:
+    """Let an output that has no values yet report a GPU. Its values will be in the host's memory."""
+    vars(tensor).update({SHOWN: device} if device else {})
+    return tensor
+
+
 def _converted(
     original: torch.Tensor, convert: Callable[[torch.Tensor], torch.Tensor], *, detaches: bool
 ) -> torch.Tensor:
     probe = torch.empty(0, dtype=original.dtype, device=original.device)
     if (like := convert(probe)) is probe:
         return original
+    shown = like.is_cuda and shown_device(original) is not None
     with unhandled():
-        tensor = original.detach() if detaches else _Converted.apply(original, like)
+        tensor = original.detach() if detaches else _Converted.apply(original, like.cpu() if shown else like)
+    also_shown(tensor, like.device if shown else None)
     name, _, followers = vars(original)[PENDING]
     followers.append(weakref.ref(tensor))
     return NotKept.of(tensor, name, lambda: convert(filled(original).detach()))
@@ -87,6 +105,7 @@ def filled(tensor: Any) -> Any:
         if vars(tensor).pop(PENDING, None):  # Its original may have filled it meanwhile.
             tensor.__class__ = torch.Tensor  # type: ignore[assignment]
             tensor.data = value
+            show(tensor, vars(tensor).get(SHOWN))
             for follower in followers:
                 filled(follower())
     return tensor

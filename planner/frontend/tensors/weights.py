@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from planner.capture.memory import without_values
 from planner.driver.interrupts import uninterrupted
 from planner.driver.recovery import RecoveringDriver
 from planner.errors import CaptureError, ConfigError
@@ -26,12 +25,22 @@ from planner.frontend.tensors.handles import (
     show_backward_to_handles,
     target_of,
 )
+from planner.frontend.tensors.host_backed import (
+    assign,
+    beside,
+    leave_gpu,
+    on_host,
+    own_class,
+    real_device,
+    shown_device,
+)
 from planner.program.torch_internals import has_gradient_hooks, in_graph, unhandled
 from planner.protocol.job_messages import GRADIENT_EDITS, WeightParts
 
 _DATA: Any = torch.Tensor.data
 _GRAD: Any = torch.Tensor.grad
 """What a handle really has, behind the properties of its class."""
+_SMALL_BYTES = 2**16
 
 
 class Weights:
@@ -59,7 +68,8 @@ class Weights:
         self._aliases = defaultdict(weakref.WeakValueDictionary)
         self._held_grads: weakref.WeakValueDictionary[str, torch.Tensor] = weakref.WeakValueDictionary()
         """The ordinary tensors that were gradients, or were made so. They stay that while the script holds them."""
-        self._buffers: dict[str, torch.Tensor] = {}
+        self._unchanged: dict[str, torch.Tensor] = {}
+        """Small buffers and frozen weights, whose values are known here until they next change."""
         self._norms: dict[float, dict[str, float]] = {}
 
     @property
@@ -81,8 +91,8 @@ class Weights:
         """The class that a handle had as an ordinary tensor."""
         return self._classes[key]
 
-    def adopt(self, tensors: Mapping[str, torch.Tensor], homes: Mapping[str, torch.device]) -> None:
-        """Make handles of tensors whose values and gradients the workers have been given. Some belong in `homes`."""
+    def adopt(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Make handles of tensors whose values and gradients the workers have been given."""
         for key in aliased(tensors):
             self.copies.share(Slot(key, "weight"), tensors[key])
         for key, tensor in tensors.items():
@@ -90,8 +100,10 @@ class Weights:
                 self.with_grad.add(key)
                 self._held_grads[key] = grad = tensor.grad.to_dense()
                 self.copies.share(Slot(key, "grad"), grad)
-            self.tensors[key], self._keys[id(tensor)], self._classes[key] = tensor, key, type(tensor)
-            self._placeholders[key] = placeholder(tensor, homes.get(key))
+            self.tensors[key], self._keys[id(tensor)], self._classes[key] = tensor, key, own_class(tensor)
+            self._placeholders[key] = placeholder(tensor)
+            if not tensor.requires_grad and tensor.nbytes < _SMALL_BYTES:
+                self._unchanged[key] = on_host(tensor).to("cpu", copy=True)
             self._make_handle(key)
 
     def _make_handle(self, key: str) -> None:
@@ -102,7 +114,7 @@ class Weights:
             if tensor.requires_grad:
                 self._watch_accumulation(key)
         else:
-            tensor.data = self._placeholders[key]
+            assign(tensor, self._placeholders[key])
         make_handle(tensor, Target(self, Slot(key, "weight")))
 
     def _watch_accumulation(self, key: str) -> None:
@@ -135,17 +147,18 @@ class Weights:
         self._held_grads.pop(key, None)
         self._in_graphs.discard(key)
         make_ordinary(self.tensors[key], weight, self._classes[key])
+        if grad is not None and shown_device(grad) and not shown_device(weight):  # The script has assigned `.data`.
+            grad = beside(weight, grad)
         self.tensors[key].grad = grad
 
-    def release(self, key: str, entry: WeightParts, device: torch.device | None = None) -> None:
-        """Make a tensor ordinary for good, by default on its own device. `entry` has its values, unless it is on the
-        driver already."""
+    def release(self, key: str, entry: WeightParts) -> None:
+        """Make a tensor ordinary for good. `entry` has its values, unless it is on the driver already."""
         tensor, values = self.tensors[key], []
         for part in ("weight", "grad"):
             memory, value = self.copies.pop(Slot(key, part)), entry[part]
             if key not in self.on_driver and value is not None:
-                value = value.to(device or tensor.device)
-                if memory is not None and memory.device == value.device:
+                value = beside(self._placeholders[key], value)
+                if memory is not None:
                     value = memory if torch.equal(memory, value) else memory.copy_(value)
             values.append(value)
         if key not in self.on_driver:
@@ -153,27 +166,24 @@ class Weights:
         del self.tensors[key], self._keys[id(tensor)], self._classes[key], self._placeholders[key]
         self.on_driver.discard(key)
         self.with_grad.discard(key)
-        self._buffers.pop(key, None)
+        self._unchanged.pop(key, None)
 
     @contextmanager
-    def at_home(self, *, values: bool) -> Iterator[None]:
-        """Give a capture an ordinary model. Without `values`, parameters are memory that is never touched."""
+    def at_home(self) -> Iterator[None]:
+        """Give a capture an ordinary model."""
         self.flush()
-        fetched = self._read(
-            [Slot(key, "weight") for key, t in self.tensors.items() if values or not isinstance(t, nn.Parameter)]
-        )
+        fetched = self._read([Slot(key, "weight") for key in self.tensors])
         with unhandled():
             before = {key: _DATA.__get__(tensor) for key, tensor in self.tensors.items()}
         try:
             for key, tensor in self.tensors.items():
-                value = fetched.pop(Slot(key, "weight"), None)
-                make_ordinary(tensor, without_values(tensor) if value is None else value, self._classes[key])
+                make_ordinary(tensor, fetched.pop(Slot(key, "weight")), self._classes[key])
             yield
         finally:
             with uninterrupted():
                 for key, tensor in self.tensors.items():
                     if not isinstance(tensor, Handle):
-                        tensor.data = before[key]
+                        assign(tensor, beside(self._placeholders[key], before[key]))
                         make_handle(tensor, Target(self, Slot(key, "weight")))
 
     def bring_to_driver(self, keys: Iterable[str]) -> None:
@@ -231,7 +241,7 @@ class Weights:
             self.copies.settle()
         self._norms.clear()
         for key in weights:
-            self._buffers.pop(key, None)
+            self._forget_value(key)
         slots = (Slot(key, part) for part, keys in (("weight", weights), ("grad", grads)) for key in keys)
         with self.copies.changing(slots, perhaps=(Slot(key, "grad") for key in weights)):
             yield
@@ -248,7 +258,7 @@ class Weights:
             found = {key: grad for key in keys if (grad := _GRAD.__get__(self.tensors[key])) is not None}
         for key, grad in found.items():
             if key not in self.on_driver:
-                slot, total = Slot(key, "grad"), grad.detach().to_dense()
+                slot, total = Slot(key, "grad"), beside(self._placeholders[key], grad.to_dense())
                 total = total + self.copies.fetch([slot])[slot] if key in self.with_grad else total
                 with uninterrupted(), unhandled():
                     self.copies.update(slot, total)
@@ -256,20 +266,41 @@ class Weights:
                     _GRAD.__set__(self.tensors[key], None)
 
     def _read(self, slots: Collection[Slot]) -> dict[Slot, torch.Tensor]:
-        values = {}
+        known = [key for key, part in slots if part == "weight" and key in self._unchanged]
+        with torch.inference_mode(False):
+            values = {Slot(key, "weight"): self._unchanged[key].clone() for key in known}
         for part in {part for _, part in slots}:
-            for key, entry in self._driver.read([key for key, own in slots if own == part], [part]).items():
-                with torch.inference_mode(False):
-                    values[Slot(key, part)] = entry[part].to(self._placeholders[key].device)
-        return values
+            wanted = [slot.key for slot in slots if slot.part == part and slot not in values]
+            values |= {Slot(key, part): entry[part] for key, entry in self._driver.read(wanted, [part]).items()}
+        with torch.inference_mode(False):
+            return {slot: beside(self._placeholders[slot.key], value) for slot, value in values.items()}
+
+    def _forget_value(self, key: str) -> None:
+        """Drop what is known here of a weight that is about to change."""
+        self._unchanged.pop(key, None)
+        for alias in list(self._aliases.get(Slot(key, "weight"), {}).values()):
+            if target_of(alias):
+                with unhandled():
+                    _DATA.__set__(alias, self._placeholders[key])
+
+    def detach(self, slot: Slot) -> torch.Tensor:
+        """What `state_dict` has of a weight. For a frozen one that a file holds, nothing travels until it is read."""
+        sources = self._driver.journal.sources
+        if slot in self.copies or (source := sources.valid_for(slot.key)) is None:
+            return self.copies.lend(slot)
+        handle = self.alias(Target(self, slot, detached=True))
+        if real_device(handle).type == "cpu":
+            with unhandled(), torch.inference_mode(False):  # For code that reads its memory behind torch's back.
+                _DATA.__set__(handle, source.mapped(sources.folder))
+        return handle
 
     def _write(self, values: Mapping[Slot, torch.Tensor]) -> None:
         entries: dict[str, WeightParts] = defaultdict(dict)
         self._norms.clear()
         for (key, part), value in values.items():
-            entries[key][part] = value
+            entries[key][part] = on_host(value)
             if part == "weight":
-                self._buffers.pop(key, None)
+                self._forget_value(key)
                 self._changed(isinstance(self.tensors[key], nn.Parameter))
         self._driver.write(entries)
 
@@ -281,9 +312,9 @@ class Weights:
     def buffer(self, key: str) -> torch.Tensor:
         """A small buffer that the driver computes with at every call."""
         self.copies.write_back([slot := Slot(key, "weight")])
-        if key not in self._buffers:
-            self._buffers[key] = self._read([slot])[slot]
-        return self._buffers[key]
+        if key not in self._unchanged:
+            self._unchanged[key] = on_host(self._read([slot])[slot]).cpu()
+        return self._unchanged[key]
 
     def rebind(self, slot: Slot, value: torch.Tensor | None, *, same_tensor: bool) -> None:
         """Carry out `.data = value` or `.grad = value`. What was taken from the old one keeps its values."""
@@ -293,6 +324,8 @@ class Weights:
         if value is not None:
             self._refuse_conversion(slot.key, value)
         value = target.share() if target else value
+        if value is not None and shown_device(self._placeholders[slot.key]):
+            leave_gpu(value)
         if self._aliases.get(slot):
             self._detach_aliases(slot, self.fetch([slot])[slot], only_detached=same_tensor)
         if slot.part == "grad" and not same_tensor:
@@ -332,7 +365,7 @@ class Weights:
                 del aliases[number]
 
     def _make_alias(self, tensor: torch.Tensor, slot: Slot) -> None:
-        tensor.data = self._placeholders[slot.key]
+        assign(tensor, self._placeholders[slot.key])
         self._aliases[slot][id(tensor)] = make_handle(tensor, Target(self, slot, detached=True))
 
     def alias(self, target: Target) -> torch.Tensor:
@@ -383,7 +416,10 @@ def refuse_foreign_tensors(tensors: dict[str, torch.Tensor], owner: Weights | No
         if isinstance(tensor, Handle) and (owner is None or owner.key_of(tensor) is None):
             raise ConfigError(f"{name} already belongs to another pipeline. Call `close()` on that one first.")
         if tensor.is_meta:
-            raise ConfigError(f"{name} is on the meta device. Pass `weights=` with its safetensors files.")
+            raise ConfigError(
+                f"{name} is on the meta device. Load its values before the first call, or pass `weights=` to "
+                "`parallelize` with its safetensors files."
+            )
     for pair in overlaps({name: tensor for name, tensor in tensors.items() if not isinstance(tensor, Handle)}):
         if any(isinstance(tensors[name], nn.Parameter) for name in pair):
             raise CaptureError(

@@ -12,7 +12,8 @@ import torch
 from torch import nn
 
 from planner.capture.quantized import wrappers
-from planner.frontend.tensors.handles import ABOUT_THE_TENSOR, target_of
+from planner.frontend.tensors.handles import target_of
+from planner.frontend.tensors.host_backed import ABOUT_THE_TENSOR
 from planner.program.nested import map_tensors
 from planner.program.torch_internals import OWN_CLASS, inside, unhandled
 

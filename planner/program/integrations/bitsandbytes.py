@@ -107,3 +107,8 @@ def complete(optimizer: torch.optim.Optimizer, weights: Mapping[str, Tensor]) ->
     overrides = {id(weights[key]): config for key, config in own.pop("overrides").items() if key in weights}
     own.update(args=SimpleNamespace(**own["args"]), mng=SimpleNamespace(pid2config=overrides, index2config={}))
     own.update(initialized=True, is_paged=False, name2qmap={})
+
+
+def awaits_quantization(parameter: Tensor) -> bool:
+    """Whether this is a 4-bit weight that is still in full precision. Moving it quantizes it, in place."""
+    return vars(parameter).get("bnb_quantized") is False and not parameter.is_meta

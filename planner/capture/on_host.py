@@ -1,0 +1,89 @@
+"""Runs on the host the code that a script wrote for its GPU, whose memory belongs to a worker."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from planner.program.nested import map_tensors
+from planner.program.torch_internals import is_fake, leaves, untraced
+
+_CUDA_CASTS_TO_FLOAT32 = frozenset(
+    {"acos", "asin", "cosh", "sinh", "tan", "erfinv", "exp", "expm1", "log", "log10", "log1p", "log2", "logsumexp"}
+    | {"pow", "square", "rsqrt", "reciprocal", "softplus", "softmax", "log_softmax", "softmin", "cosine_similarity"}
+    | {"sum", "cumsum", "cumprod", "norm", "normalize", "renorm", "dist", "pdist", "layer_norm", "group_norm"}
+    | {"rms_norm", "linalg_norm", "linalg_vector_norm", "interpolate"}
+    | {"__pow__", "__rpow__", "__rdiv__", "__rtruediv__"}
+)
+"""The functions that CUDA's autocast runs in float32, and the CPU's leaves in half precision."""
+_HALF = (torch.float16, torch.bfloat16)
+
+
+def cast_as_on_cuda(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The arguments of a function that runs under the CPU's autocast, with the casts that only CUDA's would make."""
+    if name not in _CUDA_CASTS_TO_FLOAT32 or not torch.is_autocast_enabled("cpu"):
+        return args, kwargs
+    if kwargs.get("out") is not None or any(isinstance(each, torch.dtype) for each in (*args, *kwargs.values())):
+        return args, kwargs
+    return map_tensors(lambda tensor: tensor.float() if tensor.dtype in _HALF else tensor, (args, kwargs))
+
+
+def named_gpu(device: Any) -> torch.device | None:
+    """The GPU that a `device` argument names, with its index. None for any other value."""
+    if isinstance(device, bool) or not isinstance(device, (int, str, torch.device)):
+        return None
+    found = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    if found.type != "cuda":
+        return None
+    return torch.device("cuda", torch.cuda.current_device() if found.index is None else found.index)
+
+
+class _GpuAsHost(TorchFunctionMode):
+    """Makes on the host what the code asks for on a GPU, and reads tensors that are on one through copies."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name in ("__get__", "__set__"):
+            return func(*args, **kwargs)
+        if any(map(_is_on_a_gpu, leaves((args, kwargs)))):
+            args, kwargs = map_tensors(_copy_on_the_host, (args, kwargs))
+        if name == "cuda":
+            return args[0]
+        if name == "to" and len(args) > 1 and named_gpu(args[1]):
+            args = (args[0], "cpu", *args[2:])
+        if named_gpu(kwargs.get("device")):
+            kwargs = kwargs | {"device": "cpu"}
+        args, kwargs = cast_as_on_cuda(name, args, kwargs)
+        return func(*args, **kwargs)
+
+
+def _is_on_a_gpu(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not is_fake(value) and value.is_cuda
+
+
+def _copy_on_the_host(tensor: torch.Tensor) -> torch.Tensor:
+    if not _is_on_a_gpu(tensor):
+        return tensor
+    with untraced():
+        return tensor.cpu()
+
+
+@contextmanager
+def gpu_as_host() -> Iterator[None]:
+    """A context in which `cuda` means the host: in a function's arguments, and in a region of autocast."""
+
+    def on_the_cpu(method: Any) -> Any:
+        def run(region: torch.autocast, *args: Any) -> Any:
+            with mock.patch.object(region, "device", "cpu" if region.device == "cuda" else region.device):
+                return method(region, *args)
+
+        return run
+
+    methods = {name: on_the_cpu(getattr(torch.autocast, name)) for name in ("__enter__", "__exit__")}
+    with mock.patch.multiple(torch.autocast, **methods), _GpuAsHost():
+        yield

@@ -1,0 +1,76 @@
+"""Captures a model on the host, wherever the script has it. Only code that cannot run there is captured on a GPU."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from planner.capture.call import Call, weights_of
+from planner.capture.capture import Captured, capture
+from planner.capture.memory import free_bytes, size_bytes
+from planner.capture.quantized import wrappers
+from planner.errors import PlannerError
+from planner.frontend.moves import move_wrappers
+from planner.frontend.tensors.host_backed import not_shown
+from planner.program.torch_internals import own_tensors, without_memory
+
+_CPU = torch.device("cpu")
+_SHARE_OF_A_GPU = 0.5
+"""The rest is for the comparison's gradients and activations."""
+_OF_A_DEVICE = re.compile("cuda|cpu|gpu|triton", re.IGNORECASE)
+
+
+def capture_off_the_gpu(call: Call, *, microbatch_size: int | None, skip: str | None) -> Captured:
+    """Capture a call whose tensors are on the host. The result has the device on which the script sees the model."""
+    device, parameters = call.device, set(map(id, call.model.parameters()))
+    if device.type != "cuda":
+        return capture(call, microbatch_size=microbatch_size, skip=skip)
+    try:
+        with _really_on(call.model, _CPU, lambda tensor: tensor.cpu()):
+            return replace(capture(call, microbatch_size=microbatch_size, skip=skip, for_gpu=True), device=device)
+    except Exception as error:
+        if not _needs_a_gpu(error):
+            raise
+    fits = size_bytes(weights_of(call.model).values()) <= _SHARE_OF_A_GPU * free_bytes(device)
+    skip = skip or (None if fits else f"its code runs only on a GPU, and {device} has no room for its weights")
+    hollow = {id(t): skip is not None and id(t) in parameters for t in weights_of(call.model).values()}
+    tensors = [tensor.detach().to(device).requires_grad_(tensor.requires_grad) for tensor in call.tensors]
+    call = replace(call, tensors=tensors, guesses=replace(call.guesses, weights_at_hand=skip is None))
+    with _really_on(call.model, device, lambda t: without_memory(t, device) if hollow.get(id(t)) else t.to(device)):
+        captured = capture(call, microbatch_size=microbatch_size, skip=skip)
+    constants = captured.chain.trace.constants
+    constants.update({name: tensor.cpu() for name, tensor in constants.items()})
+    return captured
+
+
+def _needs_a_gpu(error: BaseException) -> bool:
+    """Whether the model's code, and not a check of it, has raised for being on the host."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    named = isinstance(error, AssertionError) or _OF_A_DEVICE.search(str(error))
+    return bool(named) and not isinstance(error, PlannerError)
+
+
+@contextmanager
+def _really_on(model: nn.Module, device: torch.device, moved: Callable[[torch.Tensor], torch.Tensor]) -> Iterator[None]:
+    """A context in which a model's weights are ordinary tensors on a device, with the values that `moved` gives."""
+    tables = [(table, dict(table)) for table in (own_tensors(module)[0] for module in model.modules()) if table]
+    with not_shown(weights_of(model).values()):
+        move_wrappers(model, device)
+        before = [(tensor, tensor.data) for tensor in weights_of(model).values() if tensor.device != device]
+        try:
+            for tensor, _ in before:
+                tensor.data = moved(tensor).detach()
+            yield
+        finally:
+            for tensor, data in before:
+                tensor.data = data
+            for table, own in tables if wrappers(model) else ():
+                table.update(own)
+            if device.type == "cuda":
+                torch.cuda.empty_cache()
