@@ -6,7 +6,7 @@ call's inputs and large outputs.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -127,7 +127,7 @@ def off_the_gpu(model: nn.Module) -> Iterator[None]:
         move_wrappers(model, device)
 
 
-def _shared_with_the_script(tensors: list[torch.Tensor]) -> set[int]:
+def _shared_with_the_script(tensors: Sequence[torch.Tensor]) -> set[int]:
     """The ids of those whose memory something else can write to: another tensor, or the array that it came from."""
     found = aliased({id(tensor): tensor for tensor in tensors})
     if borrowed := [tensor for tensor in tensors if not tensor.untyped_storage().resizable()]:
@@ -212,7 +212,8 @@ class Batches:
 
     def __init__(self, model: nn.Module) -> None:
         home = device_of(model.parameters())
-        self._home, self._origin = (home if home.type == "cuda" else None), None
+        self._home = home if home.type == "cuda" else None
+        self._origin: torch.device | None = None
         self._room_bytes = 4 * SMALL_BYTES
         if self._home and torch.cuda.memory_reserved(home) - torch.cuda.memory_allocated(home) > _DRIVERS_SHARE_BYTES:
             torch.cuda.empty_cache()  # What the script has freed is of no use to a worker until then.

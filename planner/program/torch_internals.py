@@ -200,7 +200,7 @@ def untraced() -> Iterator[None]:
 def without_memory(like: Tensor, device: torch.device) -> Tensor:
     """A tensor on a GPU that takes none of its memory, for tracing. Its values must not be read."""
     storage = torch._C._construct_storage_from_data_pointer(0, device, like.numel() * like.element_size())
-    return torch.empty(0, dtype=like.dtype, device=device).set_(storage, 0, like.shape)
+    return torch.empty(0, dtype=like.dtype, device=device).set_(storage).view(like.shape).detach()
 
 
 def unbatched(tensor: Tensor) -> Tensor:

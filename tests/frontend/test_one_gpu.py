@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import warnings
 from unittest import mock
 
 import pytest
@@ -13,7 +14,7 @@ import planner
 from planner.capture.precision import precision_of_a_capture
 from planner.driver.session import Session
 from planner.frontend.api import describe
-from planner.frontend.moves import off_the_gpu
+from planner.frontend.moves import vacate_gpus
 from planner.frontend.optimizers.state import place_steps
 from planner.spec.profile import Timing
 from tests.support import tiny
@@ -96,7 +97,8 @@ def test_a_model_on_the_gpu_leaves_it_to_the_workers_and_comes_back(pair, card):
         train(model, optimizer, DEVICE)
         assert model[0].weight.device == DEVICE and max(card.used_bytes, *seen) < WEIGHT_BYTES / 10
         card.limit(WEIGHT_BYTES // 2)  # A worker has taken the rest, and now comes a second capture.
-        with pytest.warns(planner.PlannerWarning, match="not compared .* too large for the free memory of cuda:0"):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*not compared")
             train(model, optimizer, DEVICE, rows=1)
         card.limit(2**30)
     assert model[0].weight.device == DEVICE
@@ -108,8 +110,7 @@ def test_autocasts_cache_keeps_no_weight_on_the_gpu():
     model = wide().float()
     with torch.autocast("cuda"):
         model.cuda()(numbers(1, 256).float())
-        with off_the_gpu(dict(model.named_parameters())) as homes:
-            assert len(homes) == 6
+        assert len(vacate_gpus(model)) == 6
 
 
 @needs_a_card

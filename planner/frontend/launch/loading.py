@@ -90,7 +90,7 @@ class Loading:
         @functools.wraps(quantize)
         def convert(operation: Any, tensors: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
             """The GPU quantizes one tensor at a time: it is quicker, and may round otherwise than the CPU."""
-            model = kwargs.get("model")
+            model: Any = kwargs.get("model")
             if model not in self._asked or (gpu := _gpu_of(_as_dict(self._asked[model]))) is None:
                 return quantize(operation, tensors, *args, **kwargs)
             tensors = map_tensors(lambda each: each.to(gpu) if has_room(gpu, size_bytes([each])) else each, tensors)
@@ -119,7 +119,7 @@ def _loading_on_the_host(load: Any) -> Any:
     @functools.wraps(load)
     def loading(*args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(load).bind(*args, **kwargs)
-        named = given.arguments.get("kwargs", given.arguments)
+        named: Any = given.arguments.get("kwargs", given.arguments)
         asked = named.get("device_map")
         if asked is None or named.get("quantization_config") or not _is_for_the_host(_as_dict(asked)):
             return load(*args, **kwargs)

@@ -6,6 +6,7 @@ import functools
 import sys
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from planner.frontend.tensors.host_backed import not_shown, show, shown_device
@@ -17,6 +18,10 @@ def keep_loaded_state_on_the_host() -> None:
     _wrap_loading(Optimizer)
     if library := sys.modules.get("bitsandbytes.optim.optimizer"):
         _wrap_loading(library.Optimizer8bit)
+
+
+def _copy(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
+    return show(tensor.to("cpu", copy=True), device)
 
 
 @functools.cache
@@ -31,7 +36,7 @@ def _wrap_loading(cls: Any) -> None:
         for parameter, device in shown.items():
             state = optimizer.state.get(parameter, {})
             for name in state.keys() - {"step"}:  # A copy, as on a real GPU: the script may go on using its own.
-                state[name] = map_tensors(lambda t, device=device: show(t.to("cpu", copy=True), device), state[name])
+                state[name] = map_tensors(functools.partial(_copy, device), state[name])
         return result
 
     cls.load_state_dict = load_state_dict

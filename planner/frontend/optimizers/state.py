@@ -61,10 +61,18 @@ def put_state(table: dict[Any, Any], parameter: torch.Tensor, state: dict[str, A
 
 def place_steps(optimizer: Optimizer) -> None:
     """Put the counts of steps beside the parameters where torch wants them there. They come back on the CPU."""
-    for group in optimizer.param_groups:
-        for parameter in group["params"] if group.get("fused") or group.get("capturable") else ():
-            if torch.is_tensor((state := dict.get(optimizer.state, parameter, {})).get("step")):
-                state["step"] = state["step"].to(parameter.device)
+    for parameter in _with_steps_beside(optimizer):
+        _place_step(dict.get(optimizer.state, parameter, {}), parameter)
+
+
+def _with_steps_beside(optimizer: Optimizer) -> list[torch.Tensor]:
+    groups = (group for group in optimizer.param_groups if group.get("fused") or group.get("capturable"))
+    return [parameter for group in groups for parameter in group["params"]]
+
+
+def _place_step(state: dict[str, Any], parameter: torch.Tensor) -> None:
+    if torch.is_tensor(state.get("step")):
+        state["step"] = state["step"].to(parameter.device)
 
 
 class RemoteState:
@@ -74,6 +82,7 @@ class RemoteState:
         self._weights, self._driver = weights, driver
         self._table: Callable[[], _Fetching | None] = lambda: None
         self._keys: set[str] = set()
+        self._steps_beside: set[int] = set()
         self._fetched: dict[str, Any] = {}
         """The signature of each state that is on the driver as well, where the script may change it."""
 
@@ -102,7 +111,10 @@ class RemoteState:
     def receive(self, key: str, state: dict[str, Any]) -> None:
         """Take the workers' state for a parameter, if it is this optimizer's and is not here yet."""
         if key in self._keys and key not in self._fetched and (table := self._table()) is not None:
-            self._fetched[key] = _signature(put_state(table, self._weights.tensors[key], state))
+            state = put_state(table, parameter := self._weights.tensors[key], state)
+            if id(parameter) in self._steps_beside:
+                _place_step(state, parameter)
+            self._fetched[key] = _signature(state)
 
     def bring_back(self, keys: Iterable[str]) -> None:
         """Keep the state of these parameters on the driver from now on."""
@@ -122,6 +134,7 @@ class RemoteState:
             optimizer.state = table = _Fetching(dict, dict.items(optimizer.state))
             table.fetch, self._table = self._fetch, weakref.ref(table)
         here = [key for key in keys if key not in self._keys or key in self._fetched]
+        self._steps_beside = set(map(id, _with_steps_beside(optimizer))) if here else self._steps_beside
         states = {key: dict(dict.get(table, self._weights.tensors[key], {})) for key in here}
         self._driver.write({k: {"state": s} for k, s in states.items() if _signature(s) != self._fetched.get(k)})
         self.forget(here)

@@ -122,7 +122,7 @@ def leave_gpu(tensor: Tensor, *, shared: bool = False) -> bool:
 def not_shown(tensors: Iterable[Tensor]) -> Iterator[None]:
     """A context in which these tensors report the devices that they are on."""
     shown = [(tensor, device) for tensor in tensors if (device := shown_device(tensor))]
-    backed = [tensor for tensor, _ in shown if isinstance(tensor, HostBacked)]
+    backed: list[Tensor] = [tensor for tensor, _ in shown if isinstance(tensor, HostBacked)]
     try:
         for tensor in backed:
             tensor.__class__ = own_class(tensor)
@@ -355,7 +355,7 @@ class _Operation:
 @functools.cache
 def _draws(name: str) -> bool:
     """Whether torch has a random operator of this name."""
-    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() and not name.startswith("__") else None
+    packet: Any = getattr(torch.ops.aten, name, None) if name.isidentifier() and not name.startswith("__") else None
     overloads = [getattr(packet, each) for each in packet.overloads()] if hasattr(packet, "overloads") else []
     return any(torch.Tag.nondeterministic_seeded in overload.tags for overload in overloads)
 
