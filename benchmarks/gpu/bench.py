@@ -14,6 +14,7 @@ import torch
 import planner
 from benchmarks.gpu.results import MAX_PROFILES, PROFILES
 from planner.worker.devices import open_device
+from tests.support.device import EMULATED
 
 CHECKS = {}
 """Each check's function and deadline, in the order in which they run."""
@@ -21,12 +22,13 @@ _WORKERS_SHARE = 0.8
 _RECOVERY = "No work was lost"
 
 
-def check(deadline_s):
+def check(deadline_s, name=None):
     """Make a function of a `Bench` a check. It fails by raising, or by taking longer than `deadline_s` on a GPU."""
 
     def register(function):
-        assert function.__name__ not in CHECKS, f"two checks are named {function.__name__}"
-        CHECKS[function.__name__] = function, deadline_s
+        key = name or function.__name__
+        assert key not in CHECKS, f"two checks are named {key}"
+        CHECKS[key] = function, deadline_s
         return function
 
     return register
@@ -36,15 +38,15 @@ class Skip(Exception):
     """The device cannot do what the check is about."""
 
 
-def describe_machine(device):
+def describe_machine():
     """The hardware and software, with nothing that names the machine."""
-    if device != "cpu" and not torch.cuda.is_available():
+    if not torch.cuda.is_available():
         raise planner.ConfigError(f"torch {torch.__version__} sees no such GPU. Pass `--device cpu` to rehearse.")
-    facts = {"device": open_device(device).description()}
-    if device != "cpu":
-        card = torch.cuda.get_device_properties(device)
-        facts |= {"memory": f"{card.total_memory / 2**30:.1f} GiB", "compute capability": f"{card.major}.{card.minor}"}
-    return facts | {
+    card = torch.cuda.get_device_properties(0)
+    return {
+        "device": open_device("cuda:0").description(),
+        "memory": f"{card.total_memory / 2**30:.1f} GiB",
+        "compute capability": f"{card.major}.{card.minor}",
         "cores": psutil.cpu_count(),
         "Python": platform.python_version(),
         "torch": str(torch.__version__),
@@ -57,24 +59,29 @@ def describe_machine(device):
 class Bench:
     """One check's view of the run."""
 
-    def __init__(self, device, scratch, tell, *, cluster, supervisors, all_cards):
-        self.device, self.on_gpu, self.scratch = torch.device(device), device != "cpu", scratch
+    def __init__(self, scratch, tell, *, cluster, cards, all_cards):
+        self.device, self.rehearsal, self.scratch = torch.device("cuda:0"), EMULATED, scratch
+        self.cards = cards
+        """The card under test, and the second if there is one, as `CUDA_VISIBLE_DEVICES` names them."""
         self.all_cards = all_cards
         """The user's `CUDA_VISIBLE_DEVICES`, or None. This process sees only the card under test."""
         self.missed = []
-        self._tell, self._cluster, self._supervisors, self._recoveries = tell, cluster, supervisors, []
+        self._tell, self._cluster, self._recoveries = tell, cluster, []
 
     @property
     def has_bf16(self):
-        return not self.on_gpu or torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+
+    def needs_memory_of_its_own(self):
+        if torch.cuda.get_device_properties(self.device).is_integrated:
+            raise Skip("The GPU shares the host's memory, which a ballast would exhaust.")
 
     def free_bytes(self):
-        return torch.cuda.mem_get_info(self.device)[0] if self.on_gpu else psutil.virtual_memory().available
+        return torch.cuda.mem_get_info(self.device)[0]
 
     def wait(self):
         """Wait for this process's kernels."""
-        if self.on_gpu:
-            torch.cuda.synchronize(self.device)
+        torch.cuda.synchronize(self.device)
 
     def release_memory(self):
         gc.collect()
@@ -86,17 +93,13 @@ class Bench:
         cap = {"memory": int(_WORKERS_SHARE * self.free_bytes() / count)}
         return self._cluster | {"devices": [device | cap for device in self._cluster["devices"][:count]]}
 
-    def worker_process(self, index):
-        """The process that computes for a listening worker."""
-        return psutil.Process(self._supervisors[index]).children()[0]
-
     def report(self, figures):
         """Add named figures to the results. They are kept even if the check then crashes."""
         self._tell(figures=figures)
 
     def target(self, met, text):
         """Fail the check at its end if a target of speed or accuracy was missed. A rehearsal judges none."""
-        if self.on_gpu and not met:
+        if not (met or self.rehearsal):
             self.missed.append(text)
 
     def save_profile(self, profile):

@@ -34,7 +34,7 @@ def run(function, bench):
     return {"status": "passed", "reason": "", "usable": True}
 
 
-def main(device, scratch):
+def main(scratch):
     supervisor = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     faulthandler.enable()
@@ -50,7 +50,7 @@ def main(device, scratch):
         from benchmarks.gpu import checks  # noqa: F401
         from benchmarks.gpu.bench import CHECKS, Bench, describe_machine
 
-        machine = describe_machine(device)
+        machine = describe_machine()
     except Exception as error:
         traceback.print_exc()
         tell(error=str(error))
@@ -59,7 +59,7 @@ def main(device, scratch):
     setting = json.loads(input())
     for line in sys.stdin:
         function, _ = CHECKS[json.loads(line)["check"]]
-        tell(**run(function, Bench(device, Path(scratch), tell, **setting)))
+        tell(**run(function, Bench(Path(scratch), tell, **setting)))
 
 
 if __name__ == "__main__":

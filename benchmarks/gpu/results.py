@@ -30,7 +30,7 @@ class Results:
     def __init__(self, folder, scratch, *, rehearsal):
         self.problem = ""
         """Why the run ended early."""
-        self._folder, self._scratch, self._rehearsal = folder, scratch, rehearsal
+        self._folder, self._scratch, self.rehearsal = folder, scratch, rehearsal
         self._machine, self._outcomes, self._began_s = {}, {}, time.monotonic()
         (scratch / LOG).touch()
         self.write()
@@ -58,12 +58,12 @@ class Results:
     def summary(self):
         counts = Counter(outcome.status for outcome in self._outcomes.values())
         tally = ", ".join(f"{count} {status}" for status, count in counts.items()) or "No check ran"
-        caveat = "This was a rehearsal on a CPU, and no run on a GPU." * self._rehearsal
+        caveat = "This was a rehearsal on emulated cards, and no run on hardware." * self.rehearsal
         return " ".join(filter(None, [f"{tally}, in {time.monotonic() - self._began_s:.0f} s.", self.problem, caveat]))
 
     def write(self):
         facts = {
-            "rehearsal": self._rehearsal,
+            "rehearsal": self.rehearsal,
             "passed": self.passed,
             "summary": self.summary(),
             "machine": self._machine,

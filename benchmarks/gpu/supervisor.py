@@ -21,16 +21,13 @@ class DriverLost(Exception):
     """The process that runs the checks crashed, hung or could not start."""
 
 
-def environment(device, scratch):
-    """Shows only the chosen card, as `cuda:0`: the Trainer would spread the plain run over all that it sees."""
-    visible, card = os.environ.get("CUDA_VISIBLE_DEVICES"), ""
-    if device != "cpu":
-        index = int(device.partition(":")[2] or 0)
-        card = str(index) if visible is None else "".join(visible.split(",")[index : index + 1])
+def environment(card, scratch):
+    """Shows only the card under test, as `cuda:0`: the Trainer would spread the plain run over all that it sees."""
     return {
         "CUDA_VISIBLE_DEVICES": card,
         "PLANNER_CACHE_DIR": str(scratch / "cache"),
         "HF_HUB_OFFLINE": "1",
+        "USE_HUB_KERNELS": "0",
         "PYTHONUNBUFFERED": "1",
         "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
     }
@@ -39,13 +36,13 @@ def environment(device, scratch):
 class Driver:
     """A `benchmarks.gpu.driver` and its listening workers. They serve one check after another, while `usable`."""
 
-    def __init__(self, device, scratch):
+    def __init__(self, cards, scratch):
         self.usable = True
-        self._device, self._scratch = "cpu" if device == "cpu" else "cuda:0", scratch
-        self._env = environment(device, scratch)
+        self._cards, self._scratch = cards, scratch
+        self._env = environment(cards[0], scratch)
         if not (key := scratch / "cluster.key").exists():
             Credentials.generate().save(key)
-        options = ("--device", self._device, "--cache-limit", "0")
+        options = ("--device", "cuda:0", "--cache-limit", "0")
         self._workers = [Worker(key, options=options, env=self._env) for _ in range(WORKERS)]
         self._logged = [0] * WORKERS
         self._log = (scratch / LOG).open("a", buffering=1)
@@ -73,7 +70,7 @@ class Driver:
         for worker in self._workers:
             worker.start(wait=False)
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "benchmarks.gpu.driver", self._device, str(self._scratch)],
+            [sys.executable, "-m", "benchmarks.gpu.driver", str(self._scratch)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -91,9 +88,9 @@ class Driver:
         except RuntimeError:
             raise DriverLost("A worker did not start; the log says why.") from None
         self._send(
-            cluster=cluster_of(self._workers, device=self._device),
-            supervisors=[worker.process.pid for worker in self._workers],
-            all_cards=os.environ.get("CUDA_VISIBLE_DEVICES") if self._device != "cpu" else "",
+            cluster=cluster_of(self._workers, device="cuda:0"),
+            cards=self._cards,
+            all_cards=os.environ.get("CUDA_VISIBLE_DEVICES"),
         )
         return greeting
 

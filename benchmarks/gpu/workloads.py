@@ -33,7 +33,7 @@ _SIZE_BY_FREE_GIB = {40: Size(8, 1024, adamw), 18: Size(4, 512, adamw), 9: Size(
 
 def size_for(bench):
     """The batch and optimizer with which GPT-2 suits the device."""
-    if not bench.on_gpu:
+    if bench.rehearsal:
         return Size(4, 32, adamw)
     return next(size for least_gib, size in _SIZE_BY_FREE_GIB.items() if bench.free_bytes() >= least_gib * 2**30)
 
@@ -45,7 +45,7 @@ def gpt2(**config):
 
 def default_gpt2(bench):
     """GPT-2 (124M) with random weights and its default dropout. A rehearsal shrinks it."""
-    return gpt2() if bench.on_gpu else gpt2(**SMALL)
+    return gpt2(**SMALL) if bench.rehearsal else gpt2()
 
 
 def tokens(model, rows, length, device="cpu", seed=0):

@@ -81,7 +81,7 @@ def device_side_assert(bench):
         assert list(errors) == [STRUCK], f"batch {STRUCK} had the bad label, and {list(errors)} raised"
         bench.report({"seconds lost": time.perf_counter() - began_s})
         assert_ran_on_all(pipe)
-    error, cause = errors[STRUCK], "device-side assert" if bench.on_gpu else "out of bounds"
+    error, cause = errors[STRUCK], "out of bounds" if bench.rehearsal else "device-side assert"
     assert error.device == "w1" and cause in str(error), f"the error does not name w1 and {cause!r}: {error}"
     assert error.checkpoint is None, f"the job ended: {error}"
     bench.take_recoveries()

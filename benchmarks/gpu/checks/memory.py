@@ -5,12 +5,11 @@ import re
 import shutil
 import time
 
-import psutil
 import safetensors.torch
 import torch
 
 import planner
-from benchmarks.gpu.bench import Skip, check
+from benchmarks.gpu.bench import check
 from benchmarks.gpu.workloads import simulated
 from tests.support import tiny
 from tests.support.parity import assert_same, hand_plan, sgd
@@ -34,19 +33,6 @@ def ballast(bench, room_bytes):
         bench.release_memory()
 
 
-@contextlib.contextmanager
-def address_limit(bench, room_bytes):
-    """Let w0 grow by only `room_bytes`. Filling the host's memory would have the kernel kill whom it likes."""
-    worker = bench.worker_process(0)
-    before = worker.rlimit(psutil.RLIMIT_AS)
-    worker.rlimit(psutil.RLIMIT_AS, (worker.memory_info().vms + room_bytes, before[1]))
-    try:
-        yield
-    finally:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            worker.rlimit(psutil.RLIMIT_AS, before)
-
-
 def build():
     model = tiny.language(width=WIDTH)
     return model, sgd(model.parameters())
@@ -59,13 +45,12 @@ def train(model, optimizer, lengths, seeds):
 
 def run_out(bench, **options):
     """Train until a long batch finds no memory. Returns the error that ended the job, or None if it recovered."""
-    if bench.on_gpu and torch.cuda.get_device_properties(bench.device).is_integrated:
-        raise Skip("The GPU shares the host's memory, which a ballast would exhaust.")
+    bench.needs_memory_of_its_own()
     # The short batches leave next to nothing in the worker's allocator for the long one to reuse.
-    lengths = [8] * STRUCK + [2**15 if bench.on_gpu else 2**13, 8]
+    lengths = [8] * STRUCK + [2**13 if bench.rehearsal else 2**15, 8]
     (model, optimizer), cluster, error = build(), bench.cluster(1), None
     plan = simulated(hand_plan(model, tiny.words(0, ROWS, lengths[STRUCK]), cluster, [["w0"]], microbatch_size=ROWS))
-    squeeze = (ballast if bench.on_gpu else address_limit)(bench, int(ROOM * plan.predicted.memory_bytes["w0"]))
+    squeeze = ballast(bench, int(ROOM * plan.predicted.memory_bytes["w0"]))
     with planner.parallelize(model, optimizer, cluster, plan=plan, **options) as pipe:
         train(model, optimizer, lengths, [0])
         time.sleep(SNAPSHOT_AFTER_S)

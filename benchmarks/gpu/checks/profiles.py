@@ -17,7 +17,7 @@ WARMUP_STEPS, TIMED_STEPS = 3, 9
 
 def measure(bench, model, batch, optimizer, cluster, name, microbatch_size):
     """A profile in which the device can run every layer. It goes to the output folder."""
-    name = name if bench.on_gpu else f"rehearsal-{name}"
+    name = f"rehearsal-{name}" if bench.rehearsal else name
     options = {"optimizer": optimizer, "name": name, "microbatch_size": microbatch_size, "refresh": True}
     profile = planner.profile(model, (), batch, cluster, **options)
     bench.save_profile(profile)

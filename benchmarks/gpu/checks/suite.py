@@ -18,7 +18,7 @@ DEADLINE_S = 200
 def start(bench, index, count):
     env = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
     env |= {} if bench.all_cards is None else {"CUDA_VISIBLE_DEVICES": bench.all_cards}
-    env["PLANNER_TEST_DEVICE"] = "cuda:0" if bench.on_gpu else "cpu"
+    env["PLANNER_TEST_DEVICE"] = "cuda:0"
     report = bench.scratch / f"shard-{index}.xml"
     command = [sys.executable, "-m", "pytest", "tests/test_cuda.py", "-q", "--tb=short", f"--junitxml={report}"]
     command += ["-p", "no:cacheprovider", "-p", "benchmarks.gpu.shard", "--shard", str(index), str(count)]
@@ -34,7 +34,7 @@ def outcome(case):
 def cuda_tests(bench):
     count = max(1, min(MOST_SHARDS, os.cpu_count() // CORES_OF_A_SHARD, bench.free_bytes() // BYTES_OF_A_SHARD))
     shards = [start(bench, index, count) for index in range(count)]
-    statuses = [process.wait(DEADLINE_S * (1 if bench.on_gpu else REHEARSAL_PATIENCE)) for process, _ in shards]
+    statuses = [process.wait(DEADLINE_S * (REHEARSAL_PATIENCE if bench.rehearsal else 1)) for process, _ in shards]
     cases = [case for _, report in shards if report.exists() for case in ElementTree.parse(report).iter("testcase")]
     counts = Counter(map(outcome, cases))
     bench.report(dict(counts))

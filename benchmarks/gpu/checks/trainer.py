@@ -26,16 +26,12 @@ def train(bench, model, precision):
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
-        use_cpu=not bench.on_gpu,
         **{precision: True},
     )
     data = [{"input_ids": row, "labels": row} for row in tokens(model, ROWS * STEPS, LENGTH)["input_ids"]]
     trainer = transformers.Trainer(model, arguments, train_dataset=data)
     trainer.train()
-    if bench.on_gpu or precision == "bf16":
-        assert trainer.accelerator.native_amp, f"the Trainer did not use {precision}"
-    else:
-        bench.report({"precision": "fp32, since the Trainer ignores fp16 on a CPU"})
+    assert trainer.accelerator.native_amp, f"the Trainer did not use {precision}"
     logged = [entry for entry in trainer.state.log_history if "loss" in entry]
     assert len(logged) == STEPS, f"the Trainer logged {len(logged)} steps"
     losses = {f"loss {entry['step']}": torch.tensor(float(entry["loss"])) for entry in logged}

@@ -7,6 +7,7 @@ import importlib.metadata
 import importlib.util
 import os
 import re
+import shutil
 import struct
 import subprocess
 import tempfile
@@ -60,6 +61,8 @@ def _library():
         raise RuntimeError(
             "Emulated GPUs need torch's CPU build, and this one is built for CUDA. Install the CPU build."
         )
+    if not shutil.which("g++"):
+        raise RuntimeError("Emulated GPUs are compiled with g++. Install it, and put it on PATH.")
     digest = hashlib.sha256(f"{source.read_text()}{torch}{importlib.metadata.version('torch')}".encode()).hexdigest()
     library = platformdirs.user_cache_path("planner-tests", ensure_exists=True) / f"emulated-gpu-{digest[:16]}.so"
     with open(library.with_suffix(".lock"), "w") as lock:

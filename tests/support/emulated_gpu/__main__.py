@@ -8,5 +8,8 @@ from tests.support.emulated_gpu import machine
 
 if len(sys.argv) < 3:
     sys.exit(__doc__)
-with machine(sys.argv[1]) as variables:
-    sys.exit(subprocess.call(sys.argv[2:], env=os.environ | variables))
+try:
+    with machine(sys.argv[1]) as variables:
+        sys.exit(subprocess.call(sys.argv[2:], env=os.environ | variables))
+except (ValueError, RuntimeError, OSError) as error:
+    sys.exit(str(error))

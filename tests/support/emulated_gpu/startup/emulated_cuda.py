@@ -1,5 +1,6 @@
 """Makes `torch.cuda` answer for the emulated cards."""
 
+import atexit
 import contextlib
 import ctypes
 import os
@@ -73,6 +74,8 @@ def install(native, visible):
     torch.Tensor.record_stream = lambda tensor, stream: None
     torch.backends.cudnn.is_acceptable = lambda tensor: False  # Or each RNN warns that there is no cuDNN.
     _teach_storages(native)
+    # A card's autograd thread frees a backward after that has returned, and aborts a process that is ending by then.
+    atexit.register(time.sleep, 0.05)
     # device.cpp has the kernels that this module would register.
     sys.modules["bitsandbytes.backends.cuda.ops"] = types.ModuleType("ops")
 
