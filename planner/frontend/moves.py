@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from planner.capture.call import weights_of
-from planner.capture.memory import device_of, size_bytes
+from planner.capture.memory import device_of, free_bytes, size_bytes
 from planner.capture.quantized import wrappers
 from planner.capture.state import Unwatched
 from planner.errors import ConfigError
@@ -50,7 +50,8 @@ _DRIVERS_SHARE_BYTES = 2**25
 
 
 def _is_small(tensors: Iterable[torch.Tensor], device: torch.device) -> bool:
-    return torch.cuda.memory_allocated(device) + size_bytes(tensors) <= _DRIVERS_SHARE_BYTES
+    nbytes = size_bytes(tensors)
+    return torch.cuda.memory_allocated(device) + nbytes <= _DRIVERS_SHARE_BYTES and 2 * nbytes <= free_bytes(device)
 
 
 def _unwrapped_weights(model: nn.Module) -> list[torch.Tensor]:

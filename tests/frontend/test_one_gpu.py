@@ -142,17 +142,17 @@ def test_a_model_that_does_not_fit_the_gpu_is_moved_there_and_trains(pair, card)
 
 
 @needs_a_card
-def test_a_model_may_move_between_steps_and_comes_home_to_where_it_fits(pair, card):
+def test_a_model_may_move_between_steps_and_stays_off_a_full_card_when_it_comes_home(pair, card):
     expected, (model, optimizer), where = pair
     with planner.parallelize(model, optimizer, **where) as pipe:
         train(model, optimizer, "cpu")
         train(model.cuda(), optimizer, DEVICE, rows=1)
         assert model[0].weight.device == DEVICE
         card.limit(WEIGHT_BYTES)
-        with pytest.warns(planner.PlannerWarning, match="come back on the CPU"):
-            pipe.close()
-        assert not model[0].weight.is_cuda and not optimizer.state[model[0].weight]["momentum_buffer"].is_cuda
-    assert_same(model.state_dict(), expected)
+        pipe.close()
+        assert model[0].weight.is_cuda and optimizer.state[model[0].weight]["momentum_buffer"].is_cuda
+        assert card.used_bytes < WEIGHT_BYTES / 10
+    assert_same(on_cpu(model), expected)
 
 
 @needs_a_card

@@ -94,7 +94,7 @@ def language_plan(cluster, groups=CHAIN, **options):
 
 
 def counted_captures():
-    return mock.patch.object(capturing, "capture", wraps=capturing.capture)
+    return mock.patch.object(capturing, "capture_off_the_gpu", wraps=capturing.capture_off_the_gpu)
 
 
 def captures(model, loop, cluster, **options):
