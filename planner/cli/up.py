@@ -72,8 +72,7 @@ def up(
             with ProgressBars() as progress:  # Before the file is written, upon which a running job would take them.
                 findings = examine(machines, _CHECK_S, False, progress, busy_is_fine=True)
         finally:
-            if copy := file.save():
-                say(f"{cluster} was written anew, without its comments. What it had is in {copy}.")
+            file.save()
         failed = (host for host in hosts if host not in done)
         findings += [Finding("device", host, "problem", "It could not be set up; see above.") for host in failed]
         show_findings(console, findings)
@@ -83,18 +82,29 @@ def up(
         console.print(f"Next: planner launch{flag} YOUR_SCRIPT.py", soft_wrap=True)
 
 
-def down(hosts: Hosts = None, cluster: ClusterOption = CLUSTER) -> None:
+def down(
+    hosts: Hosts = None,
+    cluster: ClusterOption = CLUSTER,
+    remove_weights: Annotated[
+        bool, typer.Option("--remove-weights", help="Also delete the weights that the workers have cached.")
+    ] = False,
+) -> None:
     """Stop the workers that `planner up` started, and remove the key."""
     from planner.hosts import ssh
     from planner.hosts.cluster_file import ClusterFile
     from planner.report.wording import counted
+    from planner.spec.units import format_bytes
 
     file = ClusterFile(cluster)
     hosts = _chosen(hosts, file, "down")
     with results() as console:
-        done = dict(_on_each(hosts, lambda host: ssh.ask(host, "down", _ASK_S)))
+        done = dict(_on_each(hosts, lambda host: ssh.ask(host, "down", _ASK_S, remove_weights=remove_weights)))
         for host, answer in done.items():
             console.print(f"{host}: stopped {counted(answer['stopped'], 'worker')}, and left no key")
+            if answer["weight_bytes"]:
+                weights = f"{format_bytes(answer['weight_bytes'])} of cached weights"
+                stay = f"{weights} stay in {answer['cache']}. `planner down --remove-weights` deletes them."
+                console.print(f"{host}: {f'deleted {weights}' if remove_weights else stay}", soft_wrap=True)
         if done.keys() >= {*hosts, *file.hosts} and file.remove_key():
             console.print(f"Removed {file.key_path.name}. `planner up` makes a new key.")
     if len(done) < len(hosts):

@@ -287,15 +287,22 @@ class Installation:
                 raise Problem(f"Its worker for {device} does not start. {log} says:\n{said}")
             time.sleep(0.1)
 
-    def down(self) -> dict[str, Any]:
-        """Stop the workers, and remove the key. The environment stays, for the next time."""
-        if not self._own.exists():
-            return {"stopped": 0}
-        with self._locked():
-            for worker in (workers := self._running()).values():
-                _stop(worker)
-            shutil.rmtree(self._own)
-            return {"stopped": len(workers)}
+    def down(self, remove_weights: bool = False) -> dict[str, Any]:
+        """Stop the workers, remove the key, and give the size of the cached weights. The environment stays."""
+        workers = {}
+        if self._own.exists():
+            with self._locked():
+                for worker in (workers := self._running()).values():
+                    _stop(worker)
+                shutil.rmtree(self._own)
+        caches = Path(os.environ.get("XDG_CACHE_HOME", "").strip() or Path.home() / ".cache")
+        cache, nbytes = Path(os.environ.get("PLANNER_CACHE_DIR") or caches / "planner") / "weights", 0
+        for path in (*cache.glob("*.weight"), *cache.glob(".*.weight.*.tmp")):
+            with contextlib.suppress(FileNotFoundError):  # Hosts may share the folder.
+                nbytes += path.stat().st_size
+                if remove_weights:
+                    path.unlink()
+        return {"stopped": len(workers), "cache": str(cache), "weight_bytes": nbytes}
 
 
 def serve(action: str, arguments: dict[str, Any]) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import json
 import re
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from planner.protocol.transport import join_address
 from planner.spec.cluster import Cluster, split_address
 from planner.spec.files import replacing, write_text
 from planner.spec.jsonc import JsonFile
+from planner.spec.jsonc_edit import edited
 
 
 def _text(data: Mapping[str, Any]) -> str:
@@ -40,6 +40,7 @@ class ClusterFile:
         if path.exists():
             self.key_path = Path(Cluster.load(path).key or self.key_path)
             data = JsonFile.read(path, Cluster.max_file_bytes).parse()
+            self._typed = path.read_bytes()
             self._data, self._saved = data | {"key": data.get("key") or self._own_key.name}, _text(data)
 
     @property
@@ -111,12 +112,11 @@ class ClusterFile:
         except ConfigError as error:
             raise ConfigError(f"The workers run, but {self.path} cannot list them. {error}") from None
 
-    def save(self) -> Path | None:
-        """Write the file if its data has changed. If it was typed by hand, it is first copied, to the path returned."""
-        copy = None
-        if (text := _text(self._data)) != self._saved:
-            if self._saved is not None and self.path.read_bytes() != self._saved.encode():
-                with replacing(copy := self.path.with_name(f"{self.path.name}.bak")) as scratch:
-                    shutil.copyfile(self.path, scratch)
-            write_text(self.path, text)
-        return copy
+    def save(self) -> None:
+        """Write what has changed into the file. Its comments, layout, encoding and mode stay."""
+        if self._saved is None:
+            write_text(self.path, _text(self._data))
+        elif _text(self._data) != self._saved:
+            encoding = json.detect_encoding(self._typed)
+            with replacing(self.path) as scratch:
+                scratch.write_bytes(edited(self._typed.decode(encoding), self._data).encode(encoding))

@@ -68,7 +68,7 @@ class JsonFile:
         except UnicodeDecodeError as error:
             line = raw.count(b"\n", 0, error.start) + 1
             raise ConfigError(f"{path}, line {line}: this is not Unicode text. Save the file as UTF-8.") from None
-        return cls(path, _FILLER.sub(_blank, re.sub(r"\r+\n?", "\n", text)))
+        return cls(path, blanked(re.sub(r"\r+\n?", "\n", text)))
 
     def parse(self) -> Any:
         """Return the file's value. Raise `ConfigError` with the place and a remedy if it is not JSON."""
@@ -76,7 +76,7 @@ class JsonFile:
             raise ConfigError(f"{self.path} is empty. Write a JSON object in it.")
         self._check_depth()
         try:
-            return json.loads(_TRAILING_COMMA.sub(_blank, self.text), object_pairs_hook=_unique)
+            return value_of(self.text)
         except json.JSONDecodeError as error:
             remedy = next((text for start, text in _REMEDIES.items() if error.msg.startswith(start)), error.msg)
             if not self.text[error.pos :].strip():
@@ -139,6 +139,21 @@ class JsonFile:
             f"{self.path}, line {self._line_at(offset)}: the key {place[-1]!r} is given twice, first on line "
             f"{self._line_at(first[place])}. Remove one."
         )
+
+
+def blanked(text: str) -> str:
+    """A text of the same length, with spaces for its comments."""
+    return _FILLER.sub(_blank, text.replace("\r", "\n"))
+
+
+def value_of(text: str) -> Any:
+    """The value of a text without comments."""
+    return json.loads(_TRAILING_COMMA.sub(_blank, text), object_pairs_hook=_unique)
+
+
+def tokens(text: str) -> list[tuple[str, int, int]]:
+    """Each token of a text without comments, with its start and its end."""
+    return [(match[0], *match.span()) for match in _TOKEN.finditer(text)]
 
 
 def _blank(match: re.Match[str]) -> str:

@@ -1,6 +1,7 @@
 """What `planner up` decides before it calls a host. `tests/hosts` has the rest."""
 
 import json
+import random
 import subprocess
 import sys
 from importlib import metadata
@@ -12,6 +13,8 @@ from planner import ConfigError, WorkerError
 from planner.driver.joining import credentials_for
 from planner.hosts import agent, software, ssh
 from planner.hosts.cluster_file import ClusterFile
+from planner.spec.folders import cache_folder
+from planner.spec.jsonc import blanked, value_of
 
 EMPTY_ZIP = "UEsFBgAAAAAAAAAAAAAAAAAAAAAAAA=="
 OWN = {"version": "2.8.0", "installed_as": "2.8.0", "folder": "/there", "gpus": 1, "architectures": ["sm_75", "sm_87"]}
@@ -62,11 +65,48 @@ def test_a_file_keeps_all_that_its_user_typed(tmp_path):
     file = ClusterFile(path)
     assert file.note("me@desk.lan", "fd00::5", {"cuda:0": 7071}, ["cuda:0"]) == ["desk.2"]
     assert file.note("d", "d", {"cuda:0": 7070, "cuda:1": 7072}, []) == ["d", "d-1"]
-    assert file.save().read_text() == typed
-    assert [each.get("memory") or each["address"] for each in json.loads(path.read_text())["devices"]] == [
+    file.save()
+    assert path.read_text().startswith(typed.partition('7070"')[0]) and list(tmp_path.iterdir()) == [path]
+    assert [each.get("memory") or each["address"] for each in value_of(blanked(path.read_text()))["devices"]] == [
         *("8GB", "d:7070", "[fd00::5]:7071", "d:7072")
     ]
     assert (ClusterFile(path).hosts, ClusterFile(path).remove_key()) == (["d", "me@desk.lan"], False)
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-16", "\r\n")])
+def test_comments_and_mode_outlast_any_number_of_ups(encoding, newline, tmp_path):
+    typed = """// The lab.
+{
+  "devices": [
+    {"name": "here"}, # one
+    {"name": "d-1", /* two */ "address": "d:7071", "device": "cuda:1", "ssh": "d"} // three
+  ],
+}
+"""
+    (path := tmp_path / "cluster.json").write_text(typed, encoding=encoding, newline=newline)
+    path.chmod(0o640)
+    draw = random.Random(0)
+    for _ in range(30):
+        file, devices = ClusterFile(path), draw.sample(["cuda:0", "cuda:1", "cuda:2"], draw.randrange(1, 4))
+        file.note(host := draw.choice("de"), host, {each: draw.randrange(7000, 8000) for each in devices}, devices)
+        file.save()
+        assert ClusterFile(path).cluster() == file.cluster()
+    text = path.read_bytes().decode(encoding)
+    assert all(comment in text for comment in ("// The lab.", '{"name": "here"}, # one', "/* two */", "// three"))
+    assert (text.count("\n"), path.stat().st_mode & 0o777) == (text.count(newline), 0o640)
+
+
+def test_down_tells_of_the_cached_weights_and_removes_them_if_asked(planner, tmp_path, monkeypatch):
+    monkeypatch.delenv("PLANNER_CACHE_DIR")
+    for name in ("XDG_CACHE_HOME", "XDG_DATA_HOME"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setattr(ssh, "ask", lambda host, action, _, **given: agent.Installation().down(**given))
+    (folder := cache_folder("weights")).mkdir(parents=True)
+    for name in ("0.weight", "notes"):
+        (folder / name).write_bytes(bytes(2048))
+    assert f"KiB of cached weights stay in {folder}" in planner("down desk").out
+    assert "deleted 2" in planner("down desk --remove-weights").out
+    assert "weights" not in planner("down desk").out and list(folder.iterdir()) == [folder / "notes"]
 
 
 def test_after_down_the_remedy_is_up_and_no_other_key_is_removed(tmp_path):
@@ -97,7 +137,7 @@ def test_a_script_in_the_home_folder_does_not_shadow_python(tmp_path, monkeypatc
 
     (tmp_path / "signal.py").write_text("raise SystemExit(3)")
     monkeypatch.setattr(ssh, "_ssh", here)
-    assert ssh.ask("desk", "down", 60) == {"stopped": 0}
+    assert ssh.ask("desk", "down", 60)["stopped"] == 0
 
 
 def test_hosts_that_share_a_home_keep_their_own_torch_and_what_it_imports(tmp_path, monkeypatch):
