@@ -66,8 +66,7 @@ class Driver:
                     f"The model updates the buffer {key}, which the plan has on replicas. Pass `max_replicas=1`."
                 )
         loads: dict[str, list[Message]] = {
-            device: [] if self.programs else [messages.ExpectMemory(self._pool_bytes(device))]
-            for device in self.plan.devices
+            device: [] if self.programs else [self._expectation(device)] for device in self.plan.devices
         }
         compiled = self.plan.profile.compiled
         for index, (stage, placed) in enumerate(zip(program.stages, self.plan.stages, strict=True)):
@@ -82,9 +81,12 @@ class Driver:
         self.placement.place(self.layout.wanted_by(program), source)
         self.programs[number] = program
 
-    def _pool_bytes(self, device: str) -> int:
+    def _expectation(self, device: str) -> messages.ExpectMemory:
         pools = {name: self.queue.session.workers[name].memory_pool for name in self.plan.devices}
-        return sum(self.plan.predicted.memory_bytes.get(name, 0) for name in pools if pools[name] == pools[device])
+        planned = {
+            name: self.plan.predicted.memory_bytes.get(name, 0) for name in pools if pools[name] == pools[device]
+        }
+        return messages.ExpectMemory(sum(planned.values()), planned[device])
 
     def unload(self, number: int) -> None:
         """Drop a program's stages."""

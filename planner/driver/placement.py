@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 from planner.driver.command_queue import CommandQueue
+from planner.driver.interrupts import uninterrupted
 from planner.driver.weight_layout import MESSAGE_BYTES, WeightLayout
 from planner.program.files import digest, digest_of_all
 from planner.program.model import Program
+from planner.program.nested import map_tensors
 from planner.protocol.job_messages import (
     PARTS,
     ForgetWeights,
@@ -24,6 +27,7 @@ from planner.protocol.job_messages import (
 from planner.protocol.link_messages import Message
 
 _CACHED_FROM_BYTES = 2**18
+_PIECE_BYTES = 2**24
 
 
 class Placement:
@@ -137,7 +141,12 @@ class Placement:
 
     def write(self, entries: Mapping[str, WeightParts]) -> None:
         """Set parts of weights on all their holders."""
-        entries = self._shards.cut(entries)
+        first, *others = _in_pieces(self._shards.cut(entries))
+        with uninterrupted() if others else nullcontext():
+            for piece in (first, *others):
+                self._write(piece)
+
+    def _write(self, entries: Mapping[str, WeightParts]) -> None:
         devices = {device for key in entries for device in self._layout.holders[key]}
         for device in devices:
             own = {key: entry for key, entry in entries.items() if device in self._layout.holders[key]}
@@ -153,3 +162,27 @@ class Placement:
         """Drop weights from all their holders."""
         for key in self._shards.of(keys):
             self._queue.change(self._layout.holders.pop(key, ()), ForgetWeights([key]))
+
+
+def _in_pieces(entries: Mapping[str, WeightParts]) -> Iterator[Mapping[str, WeightParts]]:
+    """Writes with the same effect, none of which has a full device hold much of the new values beside the old."""
+    sizes: list[int] = []
+    map_tensors(lambda tensor: sizes.append(tensor.nbytes), dict(entries))
+    if sum(sizes) <= _PIECE_BYTES:
+        yield entries
+        return
+    cleared: WeightParts = {"grad": None, "state": {}}
+    yield {key: {part: cleared[part] for part in cleared if part in entry} for key, entry in entries.items()}
+    piece, piece_bytes = dict[str, WeightParts](), 0
+    for key, entry in entries.items():
+        if "weight" in entry and (weight := entry["weight"]).nbytes > _PIECE_BYTES:
+            rows = max(len(weight) * _PIECE_BYTES // weight.nbytes, 1)
+            yield from ({key: {"weight": weight[at : at + rows], "start": at}} for at in range(0, len(weight), rows))
+            entry = {part: value for part, value in entry.items() if part != "weight"}
+        sizes.clear()
+        map_tensors(lambda tensor: sizes.append(tensor.nbytes), entry)
+        piece[key], piece_bytes = entry, piece_bytes + sum(sizes)
+        if piece_bytes >= _PIECE_BYTES:
+            yield piece
+            piece, piece_bytes = {}, 0
+    yield piece

@@ -36,6 +36,8 @@ logger = logging.getLogger(__name__)
 K = TypeVar("K")
 
 _FAREWELL_S = 1.0
+_REOPEN_S, _RESTART_S = 20.0, 120.0
+"""For a worker's new process to open its port, and then to be ready."""
 
 
 @dataclass(eq=False)
@@ -94,17 +96,33 @@ class Session:
         """
         if not 0 < timeout_s < math.inf:
             raise ConfigError(f"A timeout of {timeout_s} s cannot be kept. Give a positive number of seconds.")
-        session = cls(Cluster.load(cluster), timeout_s, series)
-        atexit.register(session.close)
-        try:
-            session._join_all(job_module)
-            session._connect_mesh()
-            session._connect_direct()
-        except BaseException as error:
-            session._faulty.add(error.device if isinstance(error, LostError) else None)
-            session.close(returns=any(info.leftover_bytes for info in session.workers.values()))
-            raise
+        (session := cls(Cluster.load(cluster), timeout_s, series))._connect(job_module)
         return session
+
+    def _connect(self, job_module: str) -> None:
+        atexit.register(self.close)
+        try:
+            self._join_all(job_module)
+            self._connect_mesh()
+            self._connect_direct()
+        except BaseException as error:
+            self._faulty.add(error.device if isinstance(error, LostError) else None)
+            self.close(returns=any(info.leftover_bytes for info in self.workers.values()))
+            raise
+
+    def reopen(self) -> None:
+        """Begin a new job on the same workers, one of which is starting a new process. All that they held is lost."""
+        held = self.hold_processes()
+        try:
+            self.close(returns=True)
+            deadline = time.monotonic() + _REOPEN_S
+            while any(joining.visit(self.cluster, _RESTART_S, explain=False).values()) and time.monotonic() < deadline:
+                time.sleep(self._timeouts.beat_s / 2)
+            Session.__init__(self, self.cluster, self._timeouts.timeout_s, self._series)
+            self._connect(JOB_MODULE)
+        finally:
+            for process in held:
+                local_workers.release(process)
 
     def __enter__(self) -> Session:
         return self
@@ -231,13 +249,14 @@ class Session:
         infos = [attempt.result() for attempt in attempts]
         for info in infos:  # What is left over makes way for whatever the plan puts there.
             left_bytes = sum(each.leftover_bytes for each in infos if each.memory_pool == info.memory_pool)
-            self.workers[info.name] = info.model_copy(update={"free_memory_bytes": info.free_memory_bytes + left_bytes})
+            free, room = info.free_memory_bytes + left_bytes, info.room_bytes + info.leftover_bytes
+            self.workers[info.name] = info.model_copy(update={"free_memory_bytes": free, "room_bytes": room})
 
     def _join(self, device: DeviceSpec, credentials: Credentials, job_module: str) -> WorkerInfo:
         if endpoint := joining.endpoint_of(device, self._processes.get(device.name)):
             self._endpoints[device.name] = endpoint
         threads = local_workers.thread_counts(self.cluster).get(device.name, device.threads)
-        job = {"job": self._job, "series": self._series, "job_module": job_module}
+        job = {"job": self._job, "series": self._series, "job_module": job_module, "memory_bytes": device.memory_bytes}
         hello = joining.greeting(device, role="driver", threads=threads, timeout_s=self._timeouts.timeout_s, **job)
         link, welcome = joining.call(self.cluster, endpoint, credentials, hello, max(hello.timeout_s, 2.0))
         assert welcome.info is not None, "a driver's welcome describes the worker"
@@ -246,7 +265,7 @@ class Session:
                 link.close()
             else:
                 self._links[device.name], link.status = link, lambda: self.status
-                link.listen(partial(self._hear, device.name), partial(self._lose, device.name))
+                link.listen(partial(self._hear, device.name), partial(self._lose, device.name, link))
         return welcome.info
 
     def _connect_mesh(self) -> None:
@@ -353,12 +372,13 @@ class Session:
                     raise WireError("It is not one that a worker sends.")
             self._changed.notify_all()
 
-    def _lose(self, device: str, reason: str) -> None:
+    def _lose(self, device: str, link: Link, reason: str) -> None:
         process = self._processes.get(device)
         if process is not None and not self.closed and process.exited.wait(self._timeouts.beat_s / 2):
             reason = f"it {process.fate}"
         with self._changed:
-            self._record_loss(device, reason)
+            if self._links.get(device) is link:
+                self._record_loss(device, reason)
             self._changed.notify_all()
 
     def _record_loss(self, device: str, reason: str) -> None:

@@ -62,7 +62,7 @@ def packages_called(nodes: Iterable[Node], optimizer: Description | None = None)
 def find_kinds(queue: CommandQueue, packages: Collection[str] = ()) -> list[DeviceKind]:
     """Sort the workers by hardware, speed and their versions of the packages.
 
-    Each kind lists the device with the most free memory first.
+    Each kind lists the device with the most room first.
     """
     session = queue.session
     speeds: dict[str, float] = {}
@@ -70,7 +70,7 @@ def find_kinds(queue: CommandQueue, packages: Collection[str] = ()) -> list[Devi
         speeds |= queue.ask_one(dict.fromkeys(group, MeasureSpeed()))
     kinds: list[DeviceKind] = []
     counts = Counter(device.kind for device in session.cluster.devices)
-    for info in sorted(session.workers.values(), key=lambda info: -info.free_memory_bytes):
+    for info in sorted(session.workers.values(), key=lambda info: -info.room_bytes):
         given, hardware, speed = session.cluster.device(info.name).kind, hardware_of(info), speeds[info.name]
         libraries = "".join(f", {name} {version_on(info, name)}" for name in sorted(packages))
         for kind in kinds:

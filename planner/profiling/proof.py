@@ -12,6 +12,7 @@ from planner.driver.remedies import with_remedy
 from planner.profiling.layers import Layers
 from planner.program.batch import Batch, Values
 from planner.program.compare import first_difference
+from planner.protocol.errors import LACKS_MEMORY
 from planner.protocol.job_messages import ProveLayer, TrialLayer
 from planner.protocol.libraries import uses_unlike_version
 from planner.protocol.link_messages import WorkerInfo
@@ -44,22 +45,24 @@ class Prover:
         info, interface = self._queue.session.workers[worker], layers.program.interface
         if not is_foreign(info, device):
             return {}
-        rows = next(
-            rows
-            for rows in (2, interface.rows(symbols))
-            if rows <= interface.rows(symbols) and interface.admits(symbols, rows)
-        )
-        batch = Batch(layers.program, values, symbols, interface.split(symbols, rows))
-        small = interface.with_rows(symbols, batch.parts[0])
+        # One row proves less than two, and is for a device that has no room for those.
+        sizes = [rows for rows in (2, 1) if rows <= interface.rows(symbols) and interface.admits(symbols, rows)]
+        batches = [
+            Batch(layers.program, values, symbols, interface.split(symbols, rows))
+            for rows in sizes or [interface.rows(symbols)]
+        ]
         # The sketches are in fp32, whatever the model is in.
         precision = max(lowest_precision(layers.trace), torch.float32, key=lambda dtype: torch.finfo(dtype).eps)
         faults = {}
         for index in indices:
-            key, make_request = layers.trial(index, batch, small, read, train=bool(layers.trace.roots))
-            known = worker, key
-            if known not in self._verdicts:
-                self._verdicts[known] = self.verdict(worker, make_request(), device, precision)
-            if (verdict := self._verdicts[known]) is not None:
+            for batch in batches:
+                small = interface.with_rows(symbols, batch.parts[0])
+                key, make_request = layers.trial(index, batch, small, read, train=bool(layers.trace.roots))
+                if (known := (worker, key)) not in self._verdicts:
+                    self._verdicts[known] = self.verdict(worker, make_request(), device, precision)
+                if (verdict := self._verdicts[known]) != LACKS_MEMORY:
+                    break
+            if verdict is not None:
                 faults[index] = verdict
         return faults
 

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from planner.driver.command_queue import CommandQueue
+from planner.driver.failures import died_of_an_assert
 from planner.driver.remedies import with_remedy
 from planner.errors import warn
 from planner.profiling.cache import LayerCache
 from planner.profiling.devices import DeviceKind, rounds
-from planner.protocol.errors import LACKS_MEMORY, STEP_FAILS
+from planner.protocol.errors import KERNEL_ASSERT, LACKS_MEMORY, STEP_FAILS, KernelAssert, LostError, RemoteError
 from planner.protocol.job_messages import AddLayer, TimeLayers, TrialLayer
 from planner.spec.profile import Layer
 
 Progress = Callable[[str, int, int], None]
 Figures = dict[str, Any]
 
-_SHARE_OF_MEMORY = 0.25
+_SHARE_OF_MEMORY, _SHARE_OF_ROOM = 0.25, 0.5
 _MOST_BYTES = 2**31
 """Of layers that a worker times together."""
 _TIMING_S, _THROTTLED_TIMING_S = 4.0, 6.0
@@ -53,22 +55,15 @@ def measure_items(
     caches = {k.devices[0]: LayerCache(k.hardware + k.libraries, k.speed, refresh=refresh) for k in kinds}
     found = {device: {key: got for key in items if (got := cache.get(key))} for device, cache in caches.items()}
     limits = [session.workers[device].free_memory_bytes * _SHARE_OF_MEMORY for device in caches]
-    limits += [cap for device in caches if (cap := session.cluster.device(device).memory_bytes)]
-    done = 0
+    limits += [session.workers[device].room_bytes * _SHARE_OF_ROOM for device in caches]
+    done, crashes = 0, Counter[tuple[str, str]]()
     loads = list(_loads(items, min(_MOST_BYTES, *limits)))
     throttled = any(session.workers[device].cpu_share < 1 for device in caches)
     for keys in loads:
         timing = TimeLayers(max((_THROTTLED_TIMING_S if throttled else _TIMING_S) / len(loads), _LEAST_TIMING_S))
         for group in rounds(session, [device for device in caches if not found[device].keys() >= set(keys)]):
-            for key in keys:
-                if devices := [device for device in group if key not in found[device]]:
-                    item = items[key]
-                    request = AddLayer(
-                        item.make_request(), key, item.size, item.optimizer, item.estimated_bytes, item.compiled
-                    )
-                    reasons = queue.ask_one(dict.fromkeys(devices, request))
-                    for device in filter(reasons.get, devices):
-                        found[device][key] = {"unfit": with_remedy(reasons[device], session.cluster, device)}
+            while not _add_layers(keys, items, {device: found[device] for device in group}, queue, crashes):
+                pass
             for device, timed in queue.ask_one(dict.fromkeys(group, timing)).items():
                 found[device] |= timed
                 for key, figures in timed.items():
@@ -79,6 +74,41 @@ def measure_items(
         if progress:
             progress("Layers", done, len(items))
     return {kind.name: _with_failed_steps(found[kind.devices[0]], items) for kind in kinds}
+
+
+def _add_layers(
+    keys: Sequence[str],
+    items: dict[str, Item],
+    found: dict[str, dict[str, Figures]],
+    queue: CommandQueue,
+    crashes: Counter[tuple[str, str]],
+) -> bool:
+    """Set layers up on the devices of `found`, and note there which are unfit. False if all must be set up again,
+    since a kernel has ended a GPU's process. One that dies without a word has a second try."""
+    session = queue.session
+    for key in keys:
+        if not (devices := [device for device in found if key not in found[device]]):
+            continue
+        item = items[key]
+        request = AddLayer(item.make_request(), key, item.size, item.optimizer, item.estimated_bytes, item.compiled)
+        try:
+            reasons = queue.ask_one(dict.fromkeys(devices, request))
+        except (RemoteError, LostError) as error:
+            broken = isinstance(error, RemoteError) and error.broken and not isinstance(error, KernelAssert)
+            died = isinstance(error, LostError) and error.restarts and KERNEL_ASSERT not in str(error)
+            if not (broken or died) or (device := error.device) is None or device not in devices:
+                raise
+            session.reopen()
+            if session.workers[device].after_assert:  # The data is to blame.
+                raise died_of_an_assert(device) from None
+            crashes[device, key] += 1
+            if broken or crashes[device, key] > 1:
+                reason = f"it ends the worker's process. {str(error).splitlines()[0]}"
+                found[device] |= {each: {"unfit": reason} for each in items if items[each].layer == item.layer}
+            return False
+        for device in filter(reasons.get, devices):
+            found[device][key] = {"unfit": with_remedy(reasons[device], session.cluster, device)}
+    return True
 
 
 def _with_failed_steps(found: dict[str, Figures], items: dict[str, Item]) -> dict[str, Figures]:

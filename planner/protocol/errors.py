@@ -6,7 +6,7 @@ from planner.errors import PlannerError, WorkerError
 
 KERNEL_ASSERT = "device-side assert"
 """CUDA's words."""
-LACKS_MEMORY, STEP_FAILS = "it needs more memory than is free", "its optimizer's step fails"
+LACKS_MEMORY, STEP_FAILS = "it needs more memory than the device has for it", "its optimizer's step fails"
 """The reasons for which a layer is unfit that the driver tells from the others."""
 
 

@@ -18,7 +18,8 @@ from planner.spec.compression import Compression
 WeightParts = dict[str, Any]
 """Any of a weight's parts: `weight`, `grad` (a tensor or None) and `state` (the optimizer's dict for it).
 
-A gradient travels dense. The `sparse_indices` of one that is sparse can be read too."""
+A gradient travels dense. The `sparse_indices` of one that is sparse can be read too. With a `start`, a `weight` that
+is written is only the rows from there on."""
 
 PARTS = ("weight", "grad", "state")
 GRADIENT_EDITS: dict[str, Callable[..., torch.Tensor]] = {
@@ -90,7 +91,8 @@ class ProveLayer(Message):
 class ExpectMemory(Message):
     """Tells a worker, before its first stage, how much the plan will take of the memory that its device draws on."""
 
-    nbytes: int
+    pool_bytes: int
+    own_bytes: int
 
 
 class LoadStage(Message):

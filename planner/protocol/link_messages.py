@@ -71,6 +71,8 @@ class WorkerInfo(Record):
     memory_pool: str
     """Equal for devices that draw on the same free memory."""
     free_memory_bytes: int
+    room_bytes: int
+    """The part of that which the device's `memory` lets this job take."""
     dtypes: tuple[str, ...]
     lacks_bf16: bool = False
     backends: tuple[str, ...]
@@ -102,6 +104,7 @@ class Hello(Message):
     """Jobs that the caller has given up, which a worker behind a cut link may not know yet."""
     device: str | None = None
     threads: Annotated[int, Field(gt=0, le=4096)] | None = None
+    memory_bytes: Annotated[int, Field(ge=0)] | None = None
     job_module: str = JOB_MODULE
     owner: str = ""
     """Stands for the driver's process. Jobs of one owner may share a worker; a job without one shares with none."""

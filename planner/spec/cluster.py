@@ -123,7 +123,7 @@ class DeviceSpec(Record):
     host: Name | None = None
     """Devices of one host share its network interface. By default the host of the address."""
     memory_bytes: Bytes | None = Field(None, alias="memory")
-    """The most that a plan may use."""
+    """The most that its tensors may take."""
     threads: Count | None = None
     """The number of threads that a CPU computes with."""
     count: Count = Field(1, exclude=True)

@@ -33,6 +33,7 @@ from planner.worker import groups
 from planner.worker.compute_lock import ComputeSlot
 from planner.worker.context import JobContext
 from planner.worker.devices import open_device
+from planner.worker.devices.limit import MemoryLimit
 from planner.worker.introductions import Introductions
 from planner.worker.leftovers import Leftovers
 from planner.worker.peers import Peers
@@ -62,6 +63,7 @@ class Connection:
         slot: ComputeSlot,
         on_damage: Callable[[], None],
         leftovers: Leftovers,
+        limit: MemoryLimit,
     ) -> None:
         """`on_damage` is called when the device has failed, before any other job can meet that."""
         self.hello = hello
@@ -74,7 +76,7 @@ class Connection:
         """Whether the job has stopped, and only its memory is yet to be given back."""
         self.damaged = False
         """Whether this process is unfit for another job."""
-        self._settings = settings
+        self._settings, self._limit = settings, limit
         self._changed = threading.Condition()
         self._requests: deque[messages.Request | messages.Abort] = deque()
         self._running: Message | None = None
@@ -88,6 +90,15 @@ class Connection:
 
     def run(self) -> None:
         """Serve requests on the calling thread until the job ends."""
+        try:
+            self._serve()
+        finally:
+            with self.slot.computing():
+                self._limit.declared.pop(self.hello.job, None)
+                if self._limit.declared and not self.damaged:
+                    self.device.enforce_limit()
+
+    def _serve(self) -> None:
         try:
             with self.slot.computing():
                 self._context = self._prepare()
@@ -128,6 +139,7 @@ class Connection:
     def _prepare(self) -> JobContext:
         settings = self._settings
         self.device = device = open_device(self.hello.device or settings.device)
+        device.limit, self._limit.declared[self.hello.job] = self._limit, self.hello.memory_bytes or math.inf
         device.activate()
         self.peers.send_from(device)
         self.slot.threads = self.hello.threads or settings.threads or machine.usable_cores()
@@ -162,6 +174,7 @@ class Connection:
             machine_id=machine.machine_id(),
             memory_pool=device.memory_pool(),
             free_memory_bytes=device.free_bytes(),
+            room_bytes=device.room_bytes(),
             dtypes=tuple(wire.DTYPES),
             lacks_bf16=device.lacks_bf16(),
             backends=groups.backends(),

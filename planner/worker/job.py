@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
@@ -22,10 +21,11 @@ from planner.spec.folders import cache_folder
 from planner.worker.calls import Calls
 from planner.worker.compiling.compiler import Compiler
 from planner.worker.context import JobContext
-from planner.worker.measuring import stopwatch, trial
+from planner.worker.measuring import stopwatch
 from planner.worker.measuring.footprint import storages
 from planner.worker.measuring.layer_timer import LayerTimer
 from planner.worker.measuring.meter import Meter
+from planner.worker.measuring.proving import ROOM_TO_SPARE, in_memory, sketch_beside
 from planner.worker.offload import Offloader
 from planner.worker.stage import LoadedStage
 from planner.worker.store import Store
@@ -39,8 +39,6 @@ _BESIDE_QUEUED_WORK = (
     messages.EditGradients,
 )
 """Any other command waits for the forwards and backwards before it."""
-_ROOM_TO_SPARE = 4
-"""How many times a trial's size must be free, for leftovers to stay."""
 
 
 class Job:
@@ -51,7 +49,9 @@ class Job:
         torch.optim.SGD([torch.zeros(1)], lr=1).step()
         self._compiler = Compiler(context.device.torch, context.tick, context.tell)
         self._context, self._timer = context, LayerTimer(context, self._compiler)
-        self._store = Store(Offloader(context.device, context.cache_dir or cache_folder("offload")))
+        self._folder = context.cache_dir or cache_folder("offload")
+        self._store = Store(Offloader(context.device, self._folder))
+        context.device.limit.holders.append(self._held_bytes)
         self._cache = WeightCache(context.cache_dir, context.cache_limit_bytes)
         self._settings = current_settings()
         self._stages: dict[int, dict[int, LoadedStage]] = {}
@@ -59,6 +59,11 @@ class Job:
         self._failed_step: Exception | None = None
         self._applied = 0
         self._changes: Changes = []
+
+    def _held_bytes(self) -> int:
+        store = self._store
+        held = in_memory([store.weights, store.grads, store.states, store.resident], self._context.device)
+        return sum(storages(held).values()) + self._context.leftovers.nbytes
 
     @cached_property
     def _meter(self) -> Meter:
@@ -130,8 +135,8 @@ class Job:
                 self._step(command)
             case messages.TakeReport():
                 return self._report()
-            case messages.ExpectMemory(nbytes):
-                device.expect(nbytes)
+            case messages.ExpectMemory(pool_bytes, own_bytes):
+                device.expect(pool_bytes, own_bytes)
             case messages.LoadStage(program, stage, constants, autocast, index):
                 loaded = LoadedStage(stage, constants, autocast, device.torch, may_import)
                 if command.compiled:
@@ -163,14 +168,12 @@ class Job:
             case messages.MeasureBacking():
                 return store.offloader.measure()
             case messages.AddLayer():
-                self._context.leftovers.make_room(_ROOM_TO_SPARE * command.estimated_bytes)
+                self._context.leftovers.make_room(ROOM_TO_SPARE * command.estimated_bytes)
                 return self._timer.add(command)
             case messages.TimeLayers(seconds):
                 return self._timer.time(seconds)
             case messages.ProveLayer(layer):
-                nbytes = sum(math.prod(shape) * dtype.itemsize for dtype, shape in layer.made_up.values())
-                self._context.leftovers.make_room(_ROOM_TO_SPARE * nbytes)
-                return trial.sketch(layer, device.torch, may_import)
+                return sketch_beside(layer, [store.weights, store.grads, store.states], self._context, self._folder)
             case _:
                 raise ConfigError(f"A job cannot carry out a {type(command).__name__}. Use one release everywhere.")
         return None
@@ -202,6 +205,7 @@ class Job:
 
     def close(self) -> None:
         """Stop what still runs, and put torch's settings back."""
+        self._context.device.limit.holders.remove(self._held_bytes)
         self.abort()
         store, resting = self._store, self._store.offloader.resting_state
         store.offloader.reader.close()

@@ -36,7 +36,7 @@ class Leftovers:
 
     def make_room(self, nbytes: int) -> None:
         """Free all, unless so much is free beside them."""
-        if self._entries and self._device and self._device.free_bytes() < nbytes:
+        if self._entries and self._device and self._device.room_bytes() < nbytes:
             self.keep_only(())
 
     def take(self, key: str, digests: Mapping[str, str]) -> WeightParts:

@@ -111,7 +111,8 @@ class Offloader:
 
         def fetch() -> None:
             read_in(alias := borrowed(resting))
-            self.device.upload(alias)
+            for part in alias.split(_PROBE_BYTES // 8):  # The device may have no room for all of it.
+                self.device.upload(part)
             self.device.wait()
 
         return Backing(

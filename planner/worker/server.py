@@ -24,6 +24,7 @@ from planner.protocol.transport import Frames, HangUp
 from planner.worker.compute_lock import ComputeLock, ComputeSlot
 from planner.worker.connection import Connection
 from planner.worker.context import is_allowed
+from planner.worker.devices.limit import MemoryLimit
 from planner.worker.leftovers import Leftovers
 
 logger = logging.getLogger(__name__)
@@ -61,7 +62,7 @@ class Server:
         """By job. One that has ended stays until its memory is free."""
         self._left: dict[str, _Left] = {}
         """By series."""
-        self._compute = ComputeLock()
+        self._compute, self._limit = ComputeLock(), MemoryLimit()
         self._main_is_free = True
         self._modules = len(sys.modules)
         self._admitted: queue.SimpleQueue[Connection] = queue.SimpleQueue()
@@ -176,7 +177,8 @@ class Server:
         slot, on_damage = ComputeSlot(self._compute), partial(self._end_others, hello.job)
         leftovers = self._left.pop(hello.series).weights if hello.series in self._left else Leftovers()
         self._free_leftovers(older_than_s=0)
-        self._connections[hello.job] = connection = Connection(self._settings, hello, link, slot, on_damage, leftovers)
+        connection = Connection(self._settings, hello, link, slot, on_damage, leftovers, self._limit)
+        self._connections[hello.job] = connection
         self._settings = self._settings.model_copy(update={"after_assert": False})
         if self._main_is_free:
             self._main_is_free = False

@@ -37,7 +37,9 @@ class Store:
     def write(self, entries: Mapping[str, WeightParts]) -> None:
         """Set the parts that each entry gives. A gradient of None is removed."""
         for key, entry in entries.items():
-            if "weight" in entry and key in self.weights:
+            if "start" in entry:
+                self.weights[key].detach().narrow(0, entry["start"], len(entry["weight"])).copy_(entry["weight"])
+            elif "weight" in entry and key in self.weights:
                 self.weights[key].detach().copy_(entry["weight"])
             elif "weight" in entry:
                 self.weights[key] = self.offloader.place(key, entry["weight"])

@@ -76,6 +76,22 @@ except planner.InfeasibleError as error:
     plan = planner.solve(profile, {"devices": devices}, stages=2)
     print(json.dumps([plan.devices, [str(each.message) for each in told], str(error)]))
 """
+CRASH = """
+import pathlib, torch
+from tests.support import failing_kernels
+from tests.support.parity import compare
+from tests.support.tiny import Custom, numbers
+
+def loop(model, optimizer):
+    model(numbers(4, 4)).square().sum().backward()
+    optimizer.step()
+
+pathlib.Path("cuda:1").write_text("abort")
+model = Custom(lambda m, x: failing_kernels.picky(m.c(m.b(m.a(x))), "."))
+devices = [{"name": "new", "device": "cuda:0"}, {"name": "old", "device": "cuda:1"}]
+pipe, told = compare(model, loop, {"devices": devices}, stages=2, microbatch_size=2)
+print(pipe.plan.devices, told)
+"""
 
 
 def save_a_llama(folder):
@@ -109,3 +125,8 @@ def test_a_card_that_cannot_run_trls_loss_in_bf16_gets_the_other_layers(python_o
     assert devices == ["old", "new"]
     assert [words in each for each in told if "old cannot run layer" in each] == [True]
     assert "On old: RuntimeError" in error and words in error
+
+
+def test_so_does_one_on_which_a_kernel_ends_the_process(python_on):
+    said = python_on("8.6:512,6.1:512", "-c", CRASH)
+    assert said.startswith("('old', 'new')") and "old cannot run layer c" in said and "ended by signal 9" in said

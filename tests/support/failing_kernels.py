@@ -1,6 +1,7 @@
 """An operator that fails on chosen workers, as a kernel does on a card that is too old for it."""
 
 import os
+import signal
 from pathlib import Path
 
 import torch
@@ -13,10 +14,12 @@ class CompilerError(Exception):
     """Like Triton's errors, it is no RuntimeError."""
 
 
-def _fail(folder, phase):
-    """A file named by a process's id says when: in the forward, in the backward, or in any but the first run."""
-    path = Path(folder, str(os.getpid()))
+def _fail(folder, phase, device):
+    """A file named by a process's id, or by its card, says when: in the forward, the backward, or a second run."""
+    path = Path(folder, str(device) if device.type == "cuda" else str(os.getpid()))
     when = path.read_text() if path.exists() else None
+    if when == "abort":
+        os.kill(os.getpid(), signal.SIGKILL)
     if when == phase or (when == "again" and folder in _backwards):
         raise CompilerError(WORDS)
     _backwards.extend([folder] * (phase == "backward"))
@@ -24,7 +27,7 @@ def _fail(folder, phase):
 
 @torch.library.custom_op("planner_tests::picky", mutates_args=())
 def picky(x: torch.Tensor, folder: str, phase: str = "forward") -> torch.Tensor:
-    _fail(folder, phase)
+    _fail(folder, phase, x.device)
     return x.clone()
 
 

@@ -8,20 +8,24 @@ import math
 import platform
 import re
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 
+from planner.program.mapped import MappedMemory, borrowed
 from planner.program.nested import map_tensors
 from planner.protocol import machine
+from planner.worker.devices.limit import Ceiling, MemoryLimit
 
 Mark = Any
 """A point in a device's work. `Device.seconds` tells when it was reached."""
 
 _RESERVE_BYTES = 2**28
 """For messages, code and the allocator's slack. A process that runs out of the host's memory is killed."""
+_LEAST_LIMIT_BYTES = 2**26
+"""A trial may take as much as one message of weights does, however small a CPU's `memory`."""
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|can't allocate memory|not enough memory|_alloc(ation)?_failed|bad_alloc"
     # A Jetson's allocator fails while it asks NVML for the figures of its message.
@@ -41,7 +45,8 @@ class Device:
     """A smaller product ends before Python could take its backward apart."""
 
     def __init__(self, where: torch.device) -> None:
-        self.torch = where
+        self.torch, self.limit = where, MemoryLimit()
+        self._keeps_slack = True
 
     def activate(self) -> None:
         """Make this the device of the calling thread. Raises `ConfigError` if it cannot be used."""
@@ -63,6 +68,41 @@ class Device:
         free_bytes = machine.free_memory_bytes()
         return free_bytes - min(_RESERVE_BYTES, free_bytes // 4)
 
+    def room_bytes(self) -> int:
+        """What is free, as far as the declared `memory` lets jobs take it."""
+        return max(int(min(self.free_bytes(), max(self.limit.nbytes, _LEAST_LIMIT_BYTES) - self.limit.held_bytes())), 0)
+
+    def enforce_limit(self) -> None:
+        """Have the allocator refuse what goes beyond the declared `memory`, if it can."""
+
+    def may_try(self, estimated_bytes: int) -> bool:
+        """Whether it is safe to try work of about this size. A process that runs out of the host's memory is killed."""
+        return estimated_bytes <= self.free_bytes()
+
+    @contextmanager
+    def trying(self, estimated_bytes: float, taken_bytes: int = 0) -> Iterator[None]:
+        """A block that raises rather than go beyond the declared `memory`, of which earlier trials have taken some."""
+        if math.isinf(self.limit.nbytes) or estimated_bytes < (room_bytes := self.room_bytes() - taken_bytes) / 2:
+            yield
+            return
+        kept_slack = self._keeps_slack
+        self.keep_no_slack()
+        try:
+            with Ceiling(self.used_bytes, room_bytes) if estimated_bytes > room_bytes else nullcontext():
+                yield
+        finally:
+            self._keeps_slack = kept_slack
+            machine.keep_freed_memory(kept_slack)
+
+    @contextmanager
+    def set_aside(self, tensor: torch.Tensor, files: MappedMemory) -> Iterator[None]:
+        """A block in which a tensor's memory is free, and its values are in a file. Nothing may use it meanwhile."""
+        tensor.data = stored = files.store(tensor)
+        try:
+            yield
+        finally:
+            tensor.data = borrowed(stored).clone()
+
     def used_bytes(self) -> int:
         """What this process has allocated."""
         return machine.heap_bytes()
@@ -81,12 +121,27 @@ class Device:
         if platform.libc_ver()[0] == "glibc":
             ctypes.CDLL(None).malloc_trim(0)
 
-    def expect(self, nbytes: int) -> None:
-        """Prepare to hold so much. Where that is most of what is free, the allocator must keep no slack."""
+    def expect(self, pool_bytes: int, own_bytes: int) -> None:
+        """Prepare for a plan that takes so much. Where that is most of what it may, the allocator keeps no slack."""
         if self.memory_pool() == machine.memory_pool():
-            machine.keep_freed_memory(ample := nbytes < self.free_bytes() / 2)
-            if not ample:
+            if not math.isinf(self.limit.nbytes):
                 self.release_memory()
+            machine.keep_freed_memory()
+            self._keeps_slack = True
+            if pool_bytes >= self.free_bytes() / 2:
+                self.keep_no_slack()
+            self.note_use(own_bytes)
+
+    def note_use(self, nbytes: int) -> None:
+        """Hear what a job takes, which a longer batch may have raised above what was expected."""
+        if self._keeps_slack and nbytes >= max(self.limit.nbytes, _LEAST_LIMIT_BYTES) / 2:
+            self.keep_no_slack()
+
+    def keep_no_slack(self) -> None:
+        """Have the host's allocator give back what is freed, at the price of page faults."""
+        self._keeps_slack = False
+        machine.keep_freed_memory(False)
+        self.release_memory()
 
     def put(self, value: Any) -> Any:
         """Copy the tensors in a value to this device, and wait. It is for weights, which come once."""

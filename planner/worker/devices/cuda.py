@@ -19,6 +19,7 @@ from typing import Any
 import torch
 
 from planner.errors import ConfigError
+from planner.program.mapped import MappedMemory, borrowed
 from planner.program.nested import map_tensors
 from planner.program.torch_internals import free_pinned_memory
 from planner.protocol import machine
@@ -29,6 +30,7 @@ from planner.worker.devices.base import Device, Mark
 _WORKSPACE_BYTES = 256 * 2**20
 """For what no layer's peak shows: kernels that load at first use, cuDNN's plans, NCCL's buffers, a part of a step."""
 _FRAGMENTED_SHARE = 0.05
+_MATRIX_SIDE = 2048
 _APART_FLOPS_FOR_EACH_MULTIPROCESSOR = 2**28
 
 
@@ -36,7 +38,7 @@ class CudaDevice(Device):
     """An NVIDIA GPU. NVML, which fails on Jetsons, is not used."""
 
     runs_behind = True
-    matrix_side = 2048
+    matrix_side = _MATRIX_SIDE
 
     def __init__(self, where: torch.device, runtime: Any = torch.cuda) -> None:
         super().__init__(where)
@@ -68,6 +70,11 @@ class CudaDevice(Device):
         square = torch.ones(8, 8, device=self.torch, requires_grad=True)
         torch.nn.functional.linear(square, square, square[0]).sum().backward()
         self.wait()
+        if self.limit.own_bytes is None:
+            self.limit.own_bytes = cuda.memory_reserved(self.torch)
+        self.enforce_limit()
+        while self.matrix_side > Device.matrix_side and 16 * self.matrix_side**2 > self.limit.nbytes:
+            self.matrix_side //= 2
 
     def description(self) -> str:
         return self._properties().name
@@ -88,6 +95,46 @@ class CudaDevice(Device):
         free = machine.free_memory_bytes() if self._shares_host_memory() else self._cuda.mem_get_info(self.torch)[0]
         free += self._cuda.memory_reserved(self.torch) - self.used_bytes()
         return max(int((free - _WORKSPACE_BYTES) * (1 - _FRAGMENTED_SHARE)), 0)
+
+    def room_bytes(self) -> int:
+        taken_bytes = max(self.used_bytes() - (self.limit.own_bytes or 0), 0)
+        return max(int(min(self.free_bytes(), self.limit.nbytes - taken_bytes)), 0)
+
+    def enforce_limit(self) -> None:
+        """A plan may fill the limit with tensors, so the gaps between them come on top."""
+        self._allow(self.limit.nbytes * (1 + _FRAGMENTED_SHARE))
+
+    def _allow(self, nbytes: float) -> None:
+        if nbytes != self.limit.enforced_bytes:
+            fraction = (nbytes + (self.limit.own_bytes or 0)) / self._properties().total_memory
+            self._cuda.set_per_process_memory_fraction(min(fraction, 1.0), self.torch)
+            self.limit.enforced_bytes = nbytes
+
+    def may_try(self, estimated_bytes: int) -> bool:
+        return not self._shares_host_memory() or super().may_try(estimated_bytes)
+
+    @contextmanager
+    def trying(self, estimated_bytes: float, taken_bytes: int = 0) -> Iterator[None]:
+        self._allow(self.limit.nbytes)
+        try:
+            yield
+        finally:
+            self.enforce_limit()
+
+    @contextmanager
+    def set_aside(self, tensor: torch.Tensor, files: MappedMemory) -> Iterator[None]:
+        storage = tensor.untyped_storage()
+        stored = files.store(self._as_bytes(storage).cpu())
+        storage.resize_(0)
+        try:
+            yield
+        finally:
+            storage.resize_(len(stored))
+            self._as_bytes(storage).copy_(borrowed(stored))
+
+    def _as_bytes(self, storage: torch.UntypedStorage) -> torch.Tensor:
+        """A tensor of its own, so that autograd takes no write to it for a change."""
+        return torch.empty(0, dtype=torch.uint8, device=self.torch).set_(storage)
 
     def used_bytes(self) -> int:
         return self._cuda.memory_allocated(self.torch)

@@ -7,6 +7,7 @@ that a device whose speed wanders favours none of them.
 
 from __future__ import annotations
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -27,7 +28,7 @@ from planner.worker.context import JobContext
 from planner.worker.devices import Device
 from planner.worker.measuring.footprint import layer_bytes, storages
 from planner.worker.measuring.stopwatch import Stopwatch, sustained, typical
-from planner.worker.measuring.trial import Trial, idle_layer, in_words
+from planner.worker.measuring.trial import Trial, idle_layer, import_libraries, in_words
 
 Figures = dict[str, Any]
 
@@ -50,34 +51,45 @@ class LayerTimer:
         """By micro-batch size and key."""
         self._weights: dict[Any, torch.Tensor] = {}
         self._steps: dict[str, Figures] = {}
+        self._largest_bytes = 0
 
     def add(self, request: AddLayer) -> str | None:
         """Set a layer up and measure its memory. Returns the reason why this device cannot run it, if it cannot."""
-        context = self._context
-        # A CPU that runs out kills the process rather than raise, so the estimate has to be believed.
-        if request.estimated_bytes > context.device.free_bytes():
+        context, device = self._context, self._context.device
+        if not device.may_try(request.estimated_bytes):
             return LACKS_MEMORY
         apply_settings(request.layer.settings)
-        stepping = False
+        stepping, weights = False, dict(self._weights)
 
         def prepare() -> None:
             nonlocal stepping
-            trial = Trial(request.layer, context.device.torch, context.may_import, self._weights)
-            figures: Figures = layer_bytes(trial, context.device)
-            if request.optimizer and any(weight.grad is not None for weight in trial.weights.values()):
-                context.device.wait()
-                stepping = True
-                figures |= self._step_figures(trial, request.optimizer)
-                stepping = False
-                figures["temporary_bytes"] = max(figures["temporary_bytes"], figures.pop("step_bytes", 0))
+            import_libraries(request.layer, device.torch, context.may_import)
+            with device.trying(request.estimated_bytes, self._taken_bytes()):
+                trial = Trial(request.layer, device.torch, context.may_import, weights)
+                figures: Figures = layer_bytes(trial, device)
+                if request.optimizer and any(weight.grad is not None for weight in trial.weights.values()):
+                    device.wait()
+                    stepping = True
+                    figures |= self._step_figures(trial, request.optimizer)
+                    stepping = False
+                    figures["temporary_bytes"] = max(figures["temporary_bytes"], figures.pop("step_bytes", 0))
+                if request.estimated_bytes > device.room_bytes():  # Timing holds more, and nothing stops a CPU then.
+                    self._turn([_Timed(trial, {})])
             if request.compiled:  # Its memory was counted uncompiled, since a kernel's allocations cannot be seen.
                 trial.loaded.compile(self._compiler)
                 self._turn([_Timed(trial, {})])
                 figures |= {"fell_back": True} if self._compiler.fell_back else {}
-            self._entries[request.microbatch_size][request.key] = _Timed(trial, figures)
+            device.wait()
+            self._entries[request.microbatch_size][request.key], self._weights = _Timed(trial, figures), weights
+            self._largest_bytes = max(self._largest_bytes, request.estimated_bytes)
 
-        reason = _why_unfit(prepare, context.device)
+        reason = _why_unfit(prepare, device)
         return f"{STEP_FAILS}: {reason}" if stepping else reason
+
+    def _taken_bytes(self) -> int:
+        trials = [entry.trial for group in self._entries.values() for entry in group.values()]
+        held = [[trial.inputs, [(weight, weight.grad) for weight in trial.weights.values()]] for trial in trials]
+        return sum(storages(held).values())
 
     def _step_figures(self, trial: Trial, description: optimizers.Description) -> Figures:
         """Layers with like weights, such as an embedding and its head, have like steps."""
@@ -88,6 +100,16 @@ class LayerTimer:
 
     def time(self, most_s: float) -> dict[str, Figures]:
         """Time and drop every layer that was added, and return their figures."""
+        device, estimated_bytes, self._largest_bytes = self._context.device, self._largest_bytes, 0
+        with device.trying(min(estimated_bytes, device.room_bytes())):
+            found = self._time(most_s)
+        if math.isinf(device.limit.nbytes):
+            device.empty_cache()
+        else:
+            device.release_memory()
+        return found
+
+    def _time(self, most_s: float) -> dict[str, Figures]:
         groups, self._entries, self._weights = list(self._entries.values()), defaultdict(dict), {}
         found: dict[str, Figures] = {}
         idle = Trial(idle_layer(), self._context.device.torch, self._context.may_import)
@@ -111,8 +133,6 @@ class LayerTimer:
         stretch = watch.stop()
         for group, call in zip(groups, calls, strict=True):
             found |= {key: entry.figures | _seconds(entry, call, stretch) for key, entry in group.items()}
-        groups.clear()
-        self._context.device.empty_cache()
         return found
 
     def _turn(self, entries: list[_Timed]) -> None:

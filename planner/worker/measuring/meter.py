@@ -38,6 +38,7 @@ class Meter:
         self.record(kind, start, stage, microbatch)
         if self._samples and kind != "weight":
             self._peak_bytes = max(self._peak_bytes, self._device.used_bytes())
+            self._device.note_use(self._peak_bytes - self._base_bytes)
 
     def record(self, kind: str, start: Mark | None, stage: int | None = None, microbatch: int | None = None) -> None:
         """Note an event that ends with the work so far, unless it never began."""

@@ -17,10 +17,12 @@ from planner.program.nested import map_tensors
 from planner.program.operators import MayImport, anything, named_arguments, with_argument
 from planner.program.settings import current_settings, without_tf32
 from planner.program.weight_gradients import WeightGradients
+from planner.protocol.errors import LACKS_MEMORY
 from planner.protocol.job_messages import TrialLayer
+from planner.worker.devices import Device
 from planner.worker.stage import Activation, LoadedStage
 
-_SKETCH_ELEMENTS = 4096
+_SKETCH_ELEMENTS, _ELEMENTS_AT_ONCE = 4096, 2**18
 _MOST_CHARACTERS = 400
 
 
@@ -82,6 +84,11 @@ class Trial:
         return self._seeds
 
 
+def import_libraries(layer: TrialLayer, device: torch.device, may_import: MayImport) -> None:
+    """Import what a layer calls, so that a library's code does not count as the layer's memory."""
+    LoadedStage(layer.stage, {}, layer.autocast, device, may_import)
+
+
 def idle_layer() -> TrialLayer:
     """A layer that does next to nothing, and so shows what a call costs by itself."""
     graph = Graph(nodes=(Node(name="y", op="aten.neg.default", args=(ref("x"),)),), outputs=("y",))
@@ -101,7 +108,7 @@ def sketch(layer: TrialLayer, device: torch.device, may_import: MayImport = anyt
             plain = _sketch_run(trial, None)
             deferred = _sketch_run(trial, WeightGradients(trial.loaded.separable, defers=True))
     except Exception as error:
-        return in_words(error)
+        return LACKS_MEMORY if Device.is_out_of_memory(error) else in_words(error)
     return plain | {f"{name}, with weight gradients deferred,": value for name, value in deferred.items()}
 
 
@@ -133,7 +140,11 @@ def _sketch_run(trial: Trial, deferred: WeightGradients | None) -> Values:
 def _spread(tensor: torch.Tensor) -> torch.Tensor:
     """Sums over strides, so that no element goes unseen."""
     flat = tensor.detach().to_dense().reshape(-1)
-    flat = flat.to(torch.complex64 if flat.is_complex() else torch.float32)
-    if len(flat) > _SKETCH_ELEMENTS:
-        flat = torch.cat([flat, flat.new_zeros(-len(flat) % _SKETCH_ELEMENTS)]).view(-1, _SKETCH_ELEMENTS).sum(0)
-    return flat.cpu()
+    dtype = torch.complex64 if flat.is_complex() else torch.float32
+    if len(flat) <= _SKETCH_ELEMENTS:
+        return flat.to(dtype).cpu()
+    sums = flat.new_zeros(_SKETCH_ELEMENTS, dtype=dtype)
+    for part in flat.split(_ELEMENTS_AT_ONCE):
+        padded = torch.cat([part.to(dtype), sums.new_zeros(-len(part) % _SKETCH_ELEMENTS)])
+        sums += padded.view(-1, _SKETCH_ELEMENTS).sum(0)
+    return sums.cpu()
