@@ -19,7 +19,7 @@ from planner.capture.memory import device_of, free_bytes, size_bytes
 from planner.capture.quantized import wrappers
 from planner.capture.state import Unwatched
 from planner.errors import ConfigError
-from planner.frontend.optimizers.loading import keep_loaded_state_on_the_host
+from planner.frontend.optimizers.on_host import adapt_optimizers
 from planner.frontend.tensors.aliases import aliased
 from planner.frontend.tensors.cached import Cached
 from planner.frontend.tensors.handles import Handle
@@ -77,7 +77,7 @@ def move_wrappers(model: nn.Module, device: torch.device) -> None:
 
 def show_weights(model: nn.Module, device: torch.device) -> None:
     """Let the weights that a model has in the host's memory report a GPU."""
-    keep_loaded_state_on_the_host()
+    adapt_optimizers()
     for tensor in _unwrapped_weights(model):
         if real_device(tensor).type == "cpu" and not isinstance(tensor, Handle):
             show(tensor, device)
@@ -90,7 +90,7 @@ def vacate_gpus(model: nn.Module, optimizers: Iterable[torch.optim.Optimizer] = 
     """
     if not any(real_device(tensor).type == "cuda" for tensor in weights_of(model).values()):
         return []
-    keep_loaded_state_on_the_host()
+    adapt_optimizers()
     torch.clear_autocast_cache()  # It holds the weights, and a copy of each.
     move_wrappers(model, torch.device("cpu"))
     tensors = [*_unwrapped_weights(model), *_states(optimizers)]

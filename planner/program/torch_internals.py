@@ -114,6 +114,12 @@ def unscale_gradients(gradients: list[Tensor], found_inf: Tensor, inverse_scale:
     torch._amp_foreach_non_finite_check_and_unscale_(gradients, found_inf, inverse_scale)
 
 
+def around_grouping_by_device(handler: Callable[..., Any]) -> None:
+    """From now on, call `handler(plain, lists, with_indices)` where torch's optimizers sort tensors by device."""
+    plain = torch._C._group_tensors_by_device_and_dtype
+    vars(torch._C)["_group_tensors_by_device_and_dtype"] = lambda *args, **kwargs: handler(plain, *args, **kwargs)
+
+
 def step_hooks(optimizer: torch.optim.Optimizer) -> tuple[OrderedDict[int, Any], OrderedDict[int, Any]]:
     """The live tables of the hooks that run before and after an optimizer's step."""
     return optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks  # type: ignore[return-value]
@@ -440,6 +446,7 @@ NEEDED: dict[str, Callable[[], object]] = {
     "torch._functorch.apis.vmap_impl": lambda: importlib.import_module("torch._functorch.apis").vmap_impl,
     "torch.utils._python_dispatch._disable_current_modes": lambda: torch.utils._python_dispatch._disable_current_modes,
     "torch._C._construct_storage_from_data_pointer": lambda: torch._C._construct_storage_from_data_pointer,
+    "torch._C._group_tensors_by_device_and_dtype": lambda: torch._C._group_tensors_by_device_and_dtype,
     "SymNode._expr": _knows_sizes,
     "torch._ops.OpOverload": lambda: is_operator(torch.ops.aten.neg.default),
     "OpOverload._schema": lambda: schema(torch.ops.aten.neg.default).arguments,

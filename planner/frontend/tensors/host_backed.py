@@ -204,22 +204,23 @@ def _host_backed(cls: type[Tensor]) -> type[Tensor]:
     return type(cls.__name__, bases, {"own_class": cls, "__module__": cls.__module__})
 
 
-def _probe(tensor: Tensor) -> Tensor:
+def empty_like(tensor: Tensor) -> Tensor:
+    """A tensor of no elements that really is on the device which this one reports."""
     return torch.empty(0, dtype=tensor.dtype, device=tensor.device)
 
 
 def _changes_nothing(tensor: Tensor, args: Any, kwargs: dict[str, Any]) -> bool:
-    probe = _probe(tensor)
-    return "memory_format" not in kwargs and probe.to(*map_tensors(_probe, args), **kwargs) is probe
+    probe = empty_like(tensor)
+    return "memory_format" not in kwargs and probe.to(*map_tensors(empty_like, args), **kwargs) is probe
 
 
 def _converted(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Convert an empty tensor that really is on the GPU, and then make the same of the values."""
-    tensor, others = args[0], map_tensors(_probe, args[1:])
+    tensor, others = args[0], map_tensors(empty_like, args[1:])
     if not shown_device(tensor):
-        return func(tensor, *others, **map_tensors(_probe, kwargs))
+        return func(tensor, *others, **map_tensors(empty_like, kwargs))
     layout = {name: kwargs[name] for name in kwargs.keys() & {"memory_format"}}
-    probe = _probe(tensor)
+    probe = empty_like(tensor)
     like = func(probe, *others, **{name: value for name, value in kwargs.items() if name not in layout})
     if not isinstance(like, Tensor):
         return like

@@ -1,0 +1,108 @@
+"""A model that the script has on a GPU is captured on the host, and its large values stay there."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import planner
+from planner.frontend import capture_place
+from planner.frontend.tensors.host_backed import real_device
+from tests.frontend.test_one_gpu import bytes_through_the_driver
+from tests.support.device import DEVICE, needs_a_card
+from tests.support.parity import assert_same, compare, hand_plan, sgd
+from tests.support.tiny import CHAIN, Custom, numbers
+
+pytestmark = [needs_a_card, pytest.mark.usefixtures("workers")]
+
+
+def loop(model, optimizer, batch=lambda seed: numbers(4, 4, seed=seed)):
+    outputs = []
+    for seed in range(2):
+        optimizer.zero_grad()
+        outputs.append(model(batch(seed)))
+        sum(each.sum() for each in torch.atleast_1d(outputs[-1])).backward()
+        optimizer.step()
+    return outputs
+
+
+def test_a_forward_may_name_the_gpu_and_read_tensors_that_are_there(cluster):
+    scale = numbers(4, seed=7)
+
+    def forward(m, x):
+        shift = torch.arange(4, device="cuda") + torch.ones(4).cuda() + torch.ones(4).to(0) + m.table
+        return m.chain(x * scale + shift)
+
+    model = Custom(forward)
+    model.table = numbers(4, seed=8)
+    compare(model, loop, cluster(), stages=3)
+
+
+def test_the_dtypes_under_autocast_are_those_of_the_gpu(cluster):
+    def forward(m, x):
+        y = m.chain(x)
+        kept = y.softmax(1), y.exp(), y**2, y.square(), y.sum(1), y.cumsum(1), F.layer_norm(y, [4]), y.norm(dim=1)
+        return *kept, F.softplus(y), y.abs().rsqrt(), y.logsumexp(1), y.tanh(), y.mean(1), y.sum(1, dtype=y.dtype)
+
+    def casting(model, optimizer):
+        with torch.autocast("cuda", torch.bfloat16):
+            outputs = model(numbers(4, 4).float())
+        sum(each.sum() for each in outputs).backward()
+        return outputs
+
+    compare(Custom(forward).float(), casting, cluster(), stages=2, tolerance=0.05)
+
+
+@pytest.mark.parametrize("room", [True, False])
+def test_code_that_insists_on_a_gpu_is_captured_there(room, cluster, monkeypatch):
+    def forward(m, x):
+        assert x.is_cuda
+        return m.chain(x)
+
+    monkeypatch.setattr(capture_place, "free_bytes", lambda _: 2**30 * room)
+    _, notes = compare(Custom(forward), loop, cluster(), stages=2)
+    assert any("runs only on a GPU, and cuda:0 has no room" in note for note in notes) != room
+
+
+def test_moving_a_model_leaves_what_was_taken_from_it_behind(cluster):
+    model = Custom(Custom.chain).cpu()
+    before, expected = model.state_dict(), {name: value.clone() for name, value in model.state_dict().items()}
+    with planner.parallelize(model, optimizer := sgd(model.parameters()), cluster(), stages=2):
+        loop(model.cuda(), optimizer)
+        assert not torch.equal(model.a.weight.cpu(), expected["a.weight"])
+    assert_same(before, expected)
+
+
+def test_large_outputs_and_a_whole_state_dict_take_no_room_on_the_gpu(cluster):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 64), nn.Linear(64, 64), nn.Linear(64, 2**14)).double().to(DEVICE)
+    x = numbers(64, 4)
+    with torch.no_grad():
+        expected = model(x).cpu()
+    plan = hand_plan(model, (x,), cluster(), CHAIN, microbatch_size=64)
+    with planner.parallelize(model, cluster=cluster(), plan=plan), torch.no_grad():
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        output, state = model(x), model.state_dict()
+        assert output.device == state["2.weight"].device == DEVICE and real_device(output).type == "cpu"
+        assert_same(output.cpu(), expected)
+        assert torch.cuda.max_memory_allocated() - before < 2**20
+
+
+def test_saving_adapters_moves_no_frozen_weight(cluster):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 512), nn.Linear(512, 512), nn.Linear(512, 512)).double().to(DEVICE)
+    model[1:].requires_grad_(False)
+    frozen = model[1].weight.cpu()
+    plan = hand_plan(model, (numbers(4, 4),), cluster(), CHAIN)
+    with planner.parallelize(model, optimizer := sgd(model[0].parameters()), cluster(), plan=plan):
+        loop(model, optimizer)
+        adapter = model[0].weight.cpu()
+        before = bytes_through_the_driver(model)
+        state = model.state_dict()
+        assert_same(state["0.weight"].cpu(), adapter)
+        assert bytes_through_the_driver(model) - before < model[0].weight.nbytes + 2 * model[0].bias.nbytes
+        (other := torch.empty(0, dtype=torch.float64)).data = state["1.weight"]
+        assert_same(other, frozen)
+        state["1.weight"].mul_(2)
+        assert_same(model[1].weight.cpu(), 2 * frozen)
