@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
@@ -85,5 +85,6 @@ def gpu_as_host() -> Iterator[None]:
         return run
 
     methods = {name: on_the_cpu(getattr(torch.autocast, name)) for name in ("__enter__", "__exit__")}
-    with mock.patch.multiple(torch.autocast, **methods), _GpuAsHost():
+    default = torch.device("cpu") if torch.get_default_device().type == "cuda" else nullcontext()
+    with mock.patch.multiple(torch.autocast, **methods), default, _GpuAsHost():
         yield

@@ -45,13 +45,13 @@ from planner.program.torch_internals import (
     own_tensors,
 )
 
-_DRIVERS_SHARE_BYTES = 2**25
+DRIVERS_SHARE_BYTES = 2**25
 """Modules may really be on a GPU while all that this process has there is less."""
 
 
 def _is_small(tensors: Iterable[torch.Tensor], device: torch.device) -> bool:
     nbytes = size_bytes(tensors)
-    return torch.cuda.memory_allocated(device) + nbytes <= _DRIVERS_SHARE_BYTES and 2 * nbytes <= free_bytes(device)
+    return torch.cuda.memory_allocated(device) + nbytes <= DRIVERS_SHARE_BYTES and 2 * nbytes <= free_bytes(device)
 
 
 def _unwrapped_weights(model: nn.Module) -> list[torch.Tensor]:
@@ -216,7 +216,7 @@ class Batches:
         self._home = home if home.type == "cuda" else None
         self._origin: torch.device | None = None
         self._room_bytes = 4 * SMALL_BYTES
-        if self._home and torch.cuda.memory_reserved(home) - torch.cuda.memory_allocated(home) > _DRIVERS_SHARE_BYTES:
+        if self._home and torch.cuda.memory_reserved(home) - torch.cuda.memory_allocated(home) > DRIVERS_SHARE_BYTES:
             torch.cuda.empty_cache()  # What the script has freed is of no use to a worker until then.
 
     def inward(self, tensor: torch.Tensor) -> torch.Tensor:

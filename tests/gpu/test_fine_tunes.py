@@ -1,0 +1,86 @@
+"""Unedited fine-tunes on cards that their workers fill, against plain PyTorch on a large card."""
+
+import json
+
+import pytest
+import torch
+
+from tests.support.fine_tunes import AUTO, LORA, ON_THE_CARD, FineTune, llama
+
+LLAMA = llama(2, 768, 2048)
+"""57 MiB of weights, of which the largest has 6."""
+DRIVERS_BYTES = 24 * 2**20
+LAUNCH = ("-m", "planner", "launch")
+RESUMES = {"resume": True, "arguments": {"save_steps": 3}}
+
+
+@pytest.fixture
+def both_ways(python_on, tmp_path):
+    """Runs a recipe plainly, and then with `changes` through planner, whose driver must leave the cards alone."""
+
+    def run(cards, recipe, launcher=LAUNCH, changes=None):
+        plain, piped = FineTune((), LLAMA | recipe, 1e-4), FineTune((), LLAMA | recipe | (changes or {}))
+        python_on("8.6:4096", *plain.arguments("plain"))
+        python_on(cards, *launcher, *piped.arguments("piped"))
+        plain.compare(tmp_path / "piped", tmp_path / "plain")
+        expected, seen = (json.loads((tmp_path / name / "seen.json").read_text()) for name in ("plain", "piped"))
+        assert (seen["tokens"], seen["devices"]) == (expected["tokens"], ["cuda"])
+        assert seen["peak_bytes"] < DRIVERS_BYTES
+
+    return run
+
+
+def test_qlora_with_an_automatic_map_over_two_cards(both_ways):
+    both_ways("8.6:512,6.1:448", AUTO | LORA | RESUMES | {"four_bits": True, "prepare": True, "generate": True})
+
+
+def test_a_full_fine_tune_that_is_loaded_onto_a_card_saves_and_resumes(both_ways):
+    both_ways("8.6:560,6.1:560", ON_THE_CARD | RESUMES)
+
+
+def test_a_new_head_gets_the_draws_of_the_card_though_the_map_says_cpu_and_disk(both_ways):
+    places = {"model.embed_tokens": 0, "model.layers.0": "cpu", "model.layers.1": "disk", "score": 0}
+    both_ways("8.6:512", ON_THE_CARD | LORA | {"classify": True}, changes={"load": {"device_map": places}})
+
+
+def test_a_model_that_accelerate_has_spread_over_cards_cpu_and_disk_is_parallelized(both_ways):
+    places = {"model.embed_tokens": 0, "model.rotary_emb": 0, "model.layers.0": "cpu", "model.layers.1": "disk"}
+    loading = {"device_map": places | {"model.norm": 1, "lm_head": 1}, "offload_folder": "offloaded"}
+    both_ways("8.6:560,6.1:560", ON_THE_CARD, (), {"load": loading, "parallelize": True})
+
+
+OWN_LOOP = """
+import sys, torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+torch.manual_seed(0)
+model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(10))).to("cuda")
+optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+x, losses = torch.randn(2, 1024, device="cuda"), []
+with torch.no_grad():
+    losses.append(model(x).square().mean().item())
+for step in range(3):
+    optimizer.zero_grad()
+    (loss := model(x).square().mean()).backward()
+    optimizer.step()
+    losses.append(loss.item())
+    if step == 0:
+        torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "last.pt")
+        save_file(model.state_dict(), "last.safetensors")
+    if step == 1:
+        last = torch.load("last.pt", map_location="cuda")
+        assert last["model"]["0.weight"].is_cuda
+        model.load_state_dict(last["model"])
+        optimizer.load_state_dict(last["optimizer"])
+        model.load_state_dict(load_file("last.safetensors", device="cuda"))
+torch.save([losses, torch.cuda.max_memory_allocated()], sys.argv[1])
+"""
+
+
+def test_a_loop_of_ones_own_evaluates_first_saves_and_loads_onto_the_card(python_on, tmp_path):
+    (tmp_path / "train.py").write_text(OWN_LOOP)
+    python_on("8.6:4096", "train.py", "plain")
+    python_on("8.6:512", *LAUNCH, "train.py", "piped")
+    (expected, _), (losses, peak_bytes) = (torch.load(tmp_path / name) for name in ("plain", "piped"))
+    assert losses == pytest.approx(expected, rel=1e-4) and peak_bytes < DRIVERS_BYTES
