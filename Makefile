@@ -24,7 +24,8 @@ CARDS = $(shell $(BIN)/python -c "import torch; print(torch.cuda.device_count())
 EMULATOR = $(if $(filter 0,$(CARDS)),$(BIN)/python -m tests.support.emulated_gpu 8.6:4096$(COMMA)8.9:4096)
 COMMA = ,
 ON_CARDS = tests/libraries/test_jobs.py tests/libraries/test_example.py tests/driver/test_recovery.py \
-	tests/driver/test_faults.py tests/frontend/test_generated_loops.py tests/frontend/test_one_gpu.py tests/test_cuda.py
+	tests/driver/test_faults.py tests/frontend/test_generated_loops.py tests/frontend/test_one_gpu.py tests/test_cuda.py \
+	tests/frontend/tensors/test_host_backed.py tests/frontend/test_capture_place.py
 test-gpu: $(VENV)/.installed-libraries
 	$(BIN)/pytest --numprocesses $(JOBS) tests/gpu
 	PLANNER_TEST_DEVICE=cuda:0 $(EMULATOR) $(BIN)/pytest --numprocesses $(JOBS) $(ON_CARDS)

@@ -7,6 +7,7 @@ Opening a pipeline and capturing cost more than a whole loop, so runs of 1 to 70
 new weights and optimizers, and the output says how many had a new pipeline too. A loop that is drawn again counts once.
 
 The first failure is shrunk, printed, and ends the program. The exit status is 1 if any loop failed.
+With PLANNER_TEST_DEVICE=cuda:0, the models and batches are on that card.
 """
 
 import argparse
@@ -50,7 +51,7 @@ def started(checkout):
         stack.callback(os.chdir, os.getcwd())
         os.chdir(folder)  # A worker looks in its working directory first.
         os.environ["PLANNER_CACHE_DIR"] = str(Path(folder, "cache"))
-        env = {"PYTHONPATH": os.pathsep.join([folder, str(ROOT)])}
+        env = {"PYTHONPATH": os.pathsep.join(filter(None, [folder, str(ROOT), os.environ.get("PYTHONPATH")]))}
         key = Path(folder, "cluster.key")
         subprocess.run([sys.executable, "-m", "planner", "keygen", "-o", key], check=True, capture_output=True)
         workers = [Worker(key, env=env) for _ in range(3)]

@@ -17,6 +17,7 @@ from planner.driver.replanning import hopeless
 from planner.protocol.errors import LostError
 from planner.protocol.job_messages import CommitGradients, StepOptimizer, WriteWeights
 from tests.support import chaos, extras, tiny
+from tests.support.device import DEVICE, EMULATED, ON_A_CARD
 from tests.support.parity import adamw, assert_same, grads, hand_plan, sgd
 from tests.support.plans import plan_memory
 from tests.support.tiny import Custom, numbers, train, words
@@ -157,11 +158,12 @@ def test_a_worker_that_keeps_dying_is_left_out():
     assert (hopeless(faults[1:]), hopeless(faults)) == (set(), {"w1"})
 
 
+@pytest.mark.skipif(ON_A_CARD and not EMULATED, reason="a bad label is a device-side assert there")
 def test_what_no_replay_would_do_is_kept_and_replan_returns_to_the_users_options(cluster, workers):
     model = Custom(
         lambda m, x, y: torch.nn.functional.cross_entropy(m.c(m.b(m.norm(m.a(x)))), y), norm=torch.nn.BatchNorm1d(4)
     )
-    x, y = numbers(4, 4), torch.tensor([0, 1, 2, 3])
+    x, y = numbers(4, 4), torch.arange(4, device=DEVICE)
     machines = cluster(kind="test")
     machines["devices"].append({"name": "off", "address": "127.0.0.1:1"})
     options = {"stages": 3, "microbatch_size": 4, "exclude": "off", "timeout": 4}

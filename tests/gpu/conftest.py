@@ -10,6 +10,9 @@ import torch
 
 from tests.support import emulated_gpu
 
+OFFLINE = {"HF_HUB_OFFLINE": "1"}
+"""Or importing bitsandbytes asks the hub for a kernel."""
+
 
 @pytest.fixture
 def machine():
@@ -17,7 +20,7 @@ def machine():
     if torch.version.cuda or torch.version.hip:
         pytest.skip("Emulated cards need torch's CPU build.")
     with contextlib.ExitStack() as machines:
-        yield lambda cards: os.environ | machines.enter_context(emulated_gpu.machine(cards))
+        yield lambda cards: os.environ | OFFLINE | machines.enter_context(emulated_gpu.machine(cards))
 
 
 @pytest.fixture
