@@ -63,7 +63,7 @@ def find_heads(division: Division) -> Iterator[Head]:
 
 
 def _is_usual(node: Node, trace: Trace) -> bool:
-    return node.op.startswith("aten.") and node.grad and node.autocast is None and not trace.values[node.name].ragged
+    return node.op.startswith("aten.") and node.grad and not trace.values[node.name].ragged
 
 
 def _is_plain_loss(node: Node, trace: Trace) -> bool:

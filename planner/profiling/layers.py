@@ -25,8 +25,8 @@ from planner.program.settings import current_settings
 from planner.program.sizes import evaluate
 from planner.protocol.job_messages import TrialLayer
 from planner.spec.profile import Attention, Form, Layer, SharedWeight
+from planner.worker.attention import ATTENTION
 
-_ATTENTION = "aten.scaled_dot_product_attention.default"
 _GIVEN_BUFFER_BYTES = 4 * 2**20
 """Up to this size a buffer is sent as it is, since it may hold indices or variances that cannot be made up."""
 
@@ -60,15 +60,32 @@ class Layers:
     def _nbytes(self, names: Iterable[str], symbols: dict[str, int]) -> int:
         return sum(self.trace.values[name].nbytes(symbols) for name in names if name in self.trace.values)
 
-    def _computed_bytes(self, index: int, symbols: dict[str, int]) -> int:
-        """Of the values that a layer makes, without views, which take no room."""
-        values, nodes = self.trace.values, self.chain.nodes[slice(*self._bounds[index])]
+    def _made_bytes(self, nodes: Iterable[Node], symbols: dict[str, int]) -> int:
+        """Of the values that these nodes make, without views, which take no room."""
+        values = self.trace.values
         made = [
             node.name
             for node in nodes
             if not any(values[node.name].storages & values[read].storages for read in node.reads if read in values)
         ]
-        return self._nbytes(made, symbols) + sum(self._hidden_bytes(node, symbols) for node in nodes)
+        return self._nbytes(made, symbols)
+
+    def _computed_bytes(self, index: int, symbols: dict[str, int]) -> int:
+        nodes = self.chain.nodes[slice(*self._bounds[index])]
+        return self._made_bytes(nodes, symbols) + sum(self._hidden_bytes(node, symbols) for node in nodes)
+
+    @cached_property
+    def _first_layer(self) -> dict[str, int]:
+        """For each node, the first layer that runs it. Later ones rebuild it: a mask, say."""
+        stages = reversed(list(enumerate(self.program.stages)))
+        return {node.name: index for index, stage in stages for node in stage.graph.nodes}
+
+    def with_rebuilt_bytes(self, index: int, symbols: dict[str, int], temporary_bytes: float) -> int:
+        """A layer's temporary memory, with that of the values which it rebuilds and its trial was given."""
+        nodes = self.program.stages[index].graph.nodes
+        rebuilt = {node.name: node for node in nodes if self._first_layer[node.name] < index}
+        read = {name for node in nodes if node.name not in rebuilt for name in node.reads if name in rebuilt}
+        return int(max(temporary_bytes + self._nbytes(read, symbols), self._made_bytes(rebuilt.values(), symbols)))
 
     def _hidden_bytes(self, node: Node, symbols: dict[str, int]) -> int:
         """What the terms of a head are made from: a copy of their input, and a few chunks of logits at a time."""
@@ -80,7 +97,7 @@ class Layers:
 
     def _attention(self, stage: Stage, symbols: dict[str, int]) -> Attention | None:
         values, masks, scores, kernels = self.trace.values, 0, 0, []
-        for node in (node for node in stage.graph.nodes if node.op == _ATTENTION):
+        for node in (node for node in stage.graph.nodes if node.op == ATTENTION):
             given = named_arguments(node)
             query, key = (values[given[name]["ref"]] for name in ("query", "key"))
             assert query.dtype is not None
@@ -173,7 +190,7 @@ class Layers:
         `symbols` are those of the batch's first micro-batch.
         """
         trace, stage = self.trace, self.program.stages[index]
-        earlier = {node.name for before in self.program.stages[:index] for node in before.graph.nodes}
+        earlier = {node.name for node in stage.graph.nodes if self._first_layer[node.name] < index}
         own = [node for node in stage.graph.nodes if node.name not in earlier]
         free = free_names(own, stage.graph.outputs)
         timed = stage.model_copy(

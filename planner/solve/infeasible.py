@@ -46,6 +46,8 @@ def oversized_layer(problem: Problem) -> str | None:
     alike = {(m.kind, m.memory_bytes): m for m in map(setting.machines.__getitem__, reversed(problem.devices))}
     cases = [(machine, split_batch(problem.profile, size)[1]) for machine in alike.values() for size in problem.sizes]
     needs = np.array([sum(footprint(single, m.kind, size, 1, recompute=0, replicated=False)) for m, size in cases])
+    # Within a longer stage, the layer has no messages.
+    needs -= np.outer([size for _, size in cases], single.received_bytes + 2 * single.sent_bytes)
     needs[np.array([single.work(machine.kind, size).unfit for machine, size in cases])] = np.inf
     short = needs - np.array([min(machine.memory_bytes, 1e30) for machine, _ in cases])[:, None]
     worst = int(short.min(axis=0).argmax())

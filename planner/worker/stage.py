@@ -19,6 +19,7 @@ from planner.program.nested import map_tensors
 from planner.program.operators import MayImport, anything
 from planner.program.torch_internals import counts_storage_users, storage_users
 from planner.program.weight_gradients import Separable, WeightGradients, separable_operators
+from planner.worker.attention import ATTENTION, attend
 from planner.worker.compiling.compiler import Compiler
 from planner.worker.compiling.regions import find_regions
 from planner.worker.offload import Fetcher, Offloader
@@ -69,7 +70,9 @@ class LoadedStage:
         self.separable = separable_operators(stage)
         self._may_share = _may_share(stage, self.separable)
         self._may_import = may_import
-        self._regions: dict[str, Callable[..., torch.Tensor]] = {}
+        attending = [node.name for node in stage.graph.nodes if node.op == ATTENTION and device.type == "cuda"]
+        self._operators: dict[str, Callable[..., torch.Tensor]] = dict.fromkeys(attending, attend)
+        """What runs in the place of some nodes' own."""
         self._compiler: Compiler | None = None
         self._full = stage.with_logits and LoadedStage(stage.with_logits, constants, precision, device, may_import)
 
@@ -93,7 +96,7 @@ class LoadedStage:
         self._compiler = compiler
         graph, regions = find_regions(self.stage, self._may_import)
         self._interpreter = Interpreter(graph, self.device, self._may_import)
-        self._regions = {name: compiler.operator(region) for name, region in regions.items()}
+        self._operators |= {name: compiler.operator(region) for name, region in regions.items()}
 
     def with_buffers_copied(self, weights: Values) -> Values:
         """Copy the buffers that the stage changes, for a run that must not move BatchNorm's statistics or the like."""
@@ -104,7 +107,7 @@ class LoadedStage:
         copies = {name: inputs[name].clone() for name in self.stage.overwrites if name in inputs}
         values = {**self._constants, **activation.weights, **inputs, **copies}
         operators = activation.weight_gradients.operators() if activation.weight_gradients else {}
-        operators, saving = operators | self._regions, nullcontext()
+        operators, saving = operators | self._operators, nullcontext()
         if activation.offloader:
             saving = self._fetching(activation.offloader, activation.weights, operators)
         with autocast(self.device, self._precision), saving:

@@ -176,6 +176,19 @@ def test_only_a_known_way_from_head_to_loss_is_rewritten(cluster, name):
         compare(model, lambda model, _: model(*batch).backward(), cluster(), plan=plan)
 
 
+def test_a_head_is_chunked_under_an_autocast_inside_the_forward(cluster):
+    """That is where accelerate puts it."""
+
+    def forward(self, x, y):
+        with torch.autocast("cpu", torch.bfloat16):
+            return F.cross_entropy(self.chain(x).float().flatten(0, 1), y.flatten())
+
+    model, batch = tiny.Custom(forward).float(), (tiny.numbers(4, 5, 4).float(), torch.arange(20).view(4, 5) % 3)
+    assert list(find_heads(subject_to_estimate(model, batch, {}, sgd(model.parameters())).captured.chain.division))
+    plan = hand_plan(model, batch, cluster(), tiny.CHAIN, form=Form(chunk_loss=True), microbatch_size=4)
+    compare(model, lambda model, _: (loss := model(*batch), loss.backward())[0], cluster(), plan=plan, tolerance=2e-3)
+
+
 def test_any_other_use_of_a_split_matrix_gets_it_whole(cluster):
     def forward(self, x, odd):
         return self.chain(x @ self.c.weight.sin() if odd else x).square().mean()

@@ -1,8 +1,11 @@
 """A short run of generated loops from a fixed seed. `python -m benchmarks.loops` is the long one, and shrinks."""
 
+from unittest import mock
+
 import pytest
 import torch
 
+from planner.frontend.planning import Planner
 from tests.support.loops import state
 from tests.support.loops.machine import Failure, Tally, Twins, replay, search
 from tests.support.loops.registry import OPERATIONS
@@ -33,6 +36,19 @@ def test_custom_functions_in_one_loop(cluster, tmp_path):
         backwards = [("backward", which, 0.25) for which in ("last", "sum", "twice")]
         actions += [[("use_function", name), *backwards], [("train", "inside", 6)]]
     replay(state.Arena(cluster(), tmp_path), actions)
+
+
+@pytest.mark.parametrize("use", ["train", "evaluate"])
+def test_a_batch_outgrows_the_plan_within_a_step(cluster, tmp_path, use):
+    begin = [
+        ("start", 0, "adamw", "all", "sgd"),
+        ("parallelize", "tight", "1f1b", "first", None),
+        ("train", "inside", 4),
+    ]
+    burst = [("call", "outside", 4), ("accumulate_past_a_large_batch", 4, "one_behind", use), ("backward", "last", 1.0)]
+    with mock.patch.object(Planner, "_grow", autospec=True, side_effect=Planner._grow) as grow:
+        replay(state.Arena(cluster(), tmp_path), [begin, burst, [("step", "all")]])
+    assert grow.call_count == 1
 
 
 def test_a_backward_that_a_full_disk_stops_does_not_count_in_a_held_gradient(cluster, tmp_path):

@@ -10,8 +10,7 @@ import planner
 from planner import InfeasibleError
 from planner.driver.dispatch import Dispatcher
 from tests.support import zoo
-from tests.support.parity import adamw, assert_same, compare, grads, hand_plan
-from tests.support.plans import plan_memory
+from tests.support.parity import adamw, assert_same, compare, grads, hand_plan, tight
 from tests.support.tiny import numbers
 
 WIDTH, BLOCKS = 8, 6
@@ -60,15 +59,6 @@ def recomputed():
     counts, plain = [], Dispatcher._recomputed
     with mock.patch.object(Dispatcher, "_recomputed", lambda *args: counts.append(plain(*args)) or counts[-1]):
         yield counts
-
-
-def tight(plan, slack=1.1):
-    """The plan, as if its devices had little more memory than it needs. The cluster has more."""
-    devices = [
-        device.model_copy(update={"memory_bytes": int(slack * max(plan_memory(plan).values()))})
-        for device in plan.cluster.devices
-    ]
-    return plan.model_copy(update={"cluster": plan.cluster.model_copy(update={"devices": tuple(devices)})})
 
 
 def replans(told):

@@ -1,4 +1,4 @@
-"""The checks of `test_long_rows.py`, which run on a machine with emulated cards. argv: the name of one."""
+"""The checks of `test_long_rows.py`, which run on a machine with emulated cards. argv: their names."""
 
 import sys
 
@@ -11,6 +11,7 @@ import planner
 from planner.cost.ranges import Tables
 from planner.frontend.budget import scaled
 from planner.frontend.scripts.emit import capture_example
+from planner.worker.attention import attend
 from tests.support.parity import assert_same, grads, sgd
 
 MIB = 2**20
@@ -113,5 +114,22 @@ def each_card_has_its_own_bytes():
     assert (10 * saved["new"] < saved["old"]).all()
 
 
+def a_mask_is_copied_once():
+    """Its rows are of no length that the fused kernel can read, and one of them hides every key."""
+    mask = torch.rand(1, 1, 1001, 1001, generator=torch.Generator().manual_seed(0)).gt(0.5).cuda()
+    mask[..., 5, :] = False
+
+    def run(function):
+        heads = row(1001, 16)[None].requires_grad_()
+        torch.cuda.reset_peak_memory_stats()
+        (output := function(heads, heads, heads, mask)).square().sum().backward()
+        return (output, heads.grad), torch.cuda.max_memory_allocated()
+
+    (found, peak_bytes), (expected, plain_bytes) = run(attend), run(F.scaled_dot_product_attention)
+    assert_same(found, expected, 0)
+    assert peak_bytes < plain_bytes - 3 * mask.numel()
+
+
 if __name__ == "__main__":
-    globals()[sys.argv[1]]()
+    for name in sys.argv[1:]:
+        globals()[name]()

@@ -19,5 +19,5 @@ def test_four_bit_weights_are_offloaded_under_autocast(python_on, monkeypatch):
     python_on("8.6:2048", CHECKS, "four_bit_weights_are_offloaded")
 
 
-def test_saved_bytes_are_those_of_each_kind_of_card(python_on):
-    python_on("8.6:1024,6.1:1024", CHECKS, "each_card_has_its_own_bytes")
+def test_the_memory_of_attention_on_each_kind_of_card(python_on):
+    python_on("8.6:1024,6.1:1024", CHECKS, "a_mask_is_copied_once", "each_card_has_its_own_bytes")

@@ -11,6 +11,7 @@ from planner.frontend.api import subject_to_estimate
 from planner.profiling.profiler import unmeasured
 from planner.spec.plan import Plan, PlannedStage, Predicted, SolverResult
 from planner.spec.profile import Offloaded, Timing
+from tests.support.plans import plan_memory
 
 sgd = functools.partial(torch.optim.SGD, lr=0.05, momentum=0.9)
 adamw = functools.partial(torch.optim.AdamW, lr=0.01)
@@ -64,6 +65,13 @@ def hand_plan(
         profile=profile.model_copy(update={"timings": (timing,), "offloaded": resting}),
         cluster=planner.Cluster.load(cluster | {"default_link": {"bandwidth": "1Gbit/s", "latency": "0.1ms"}}),
     )
+
+
+def tight(plan, factor=1.1):
+    """The plan, as if its devices had only so many times the memory that it needs. The cluster has more."""
+    cap = {"memory_bytes": int(factor * max(plan_memory(plan).values()))}
+    devices = tuple(device.model_copy(update=cap) for device in plan.cluster.devices)
+    return plan.model_copy(update={"cluster": plan.cluster.model_copy(update={"devices": devices})})
 
 
 def compare(model, loop, cluster, *, optimizer=sgd, tolerance=1e-9, plain_loop=None, **options):

@@ -6,6 +6,8 @@ import signal
 import threading
 import time
 
+import torch
+
 import planner
 from tests.support.device import ON_A_CARD
 from tests.support.loops.registry import SKIPPED, operation
@@ -46,6 +48,20 @@ def _calls(side, count, read, between=lambda: None, guarded=lambda function: fun
 @operation(24, [2, 3, 5], READS)
 def accumulate(side, count, read):
     return _calls(side, count, read)
+
+
+@operation(2, [2, 4], READS, ["train", "evaluate"])
+def accumulate_past_a_large_batch(side, count, read, use):
+    """Under the layout `tight`, it outgrows the plan."""
+    losses = []
+
+    def large_call():
+        with torch.set_grad_enabled(use == "train"):
+            losses.append(side.model(*side.next_batch(120)))
+        if use == "train":
+            losses[0].backward()
+
+    return _calls(side, count, read, large_call), losses[0].detach()
 
 
 @operation(2, [2, 4], READS)

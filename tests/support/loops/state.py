@@ -11,10 +11,11 @@ from torch import nn
 from torch.nn import functional as F
 
 import planner
+from planner.spec.options import Options
 from planner.spec.profile import Form
 from tests.support import functions
 from tests.support.device import DEVICE
-from tests.support.parity import hand_plan
+from tests.support.parity import hand_plan, tight
 
 WIDTH = 3
 TOLERANCE = 1e-8
@@ -30,13 +31,19 @@ LAYOUTS = {
     "split": [["w0"], ["w1"], ["w2"], ["w0"], ["w1"], ["w2"]],
     "split and chunked": [["w0", "w1"], ["w2"]],
     "offloaded": [["w1"], ["w2"]],
+    "recomputed": [["w0", "w1"]],
+    "tight": [["w2"], ["w0"]],
 }
+UNREPLICATED = Options(max_replicas=1)
+"""For the plan that a growing batch brings, since replicas may not write to a buffer."""
 SHARDS = {"a.weight": (0, 1, WIDTH), "b.weight": (0, 2, WIDTH)}
 REWRITES = {
     "chunked": {"form": Form(chunk_loss=True)},
     "split": {"form": Form(split=SHARDS)},
     "split and chunked": {"form": Form(chunk_loss=True, split=SHARDS), "offloaded": {"w0": 1}},
     "offloaded": {"offloaded": {"w1": 1, "w2": 0.5}},
+    "recomputed": {"recompute": True, "recomputed_layers": 2},
+    "tight": {},
 }
 
 
@@ -96,7 +103,8 @@ class Arena:
                 self._rewritten[layout] = hand_plan(
                     Net(), batch(0, 6), self.cluster, LAYOUTS[layout], **REWRITES[layout]
                 )
-            return self._rewritten[layout].model_copy(update={"schedule": schedule})
+            plan = self._rewritten[layout].model_copy(update={"schedule": schedule})
+            return tight(plan, 3).model_copy(update={"options": UNREPLICATED}) if layout == "tight" else plan
         groups, count = LAYOUTS[layout], len(self._solved["profile"]["layers"])
         bounds = [count * index // len(groups) for index in range(len(groups) + 1)]
         stages = [{"devices": group, "layers": bounds[i : i + 2]} for i, group in enumerate(groups)]
