@@ -58,6 +58,8 @@ class MemoryShare:
         self._job = job
         self.name = "the model"
         self.claim: Claim | None = None
+        self.for_largest_call: Callable[[Solve], Solve] = lambda solve: solve
+        """Has a solver make room for the largest call so far, which a recovery may have to run again."""
         self._pools: dict[str, float] = {}
         """What all jobs together may take of each."""
         self._budget: tuple[list[Claim], Plan] | None = None
@@ -143,6 +145,7 @@ class MemoryShare:
 
         `relax` is given after a fault. The others then lose the workers that this job has lost.
         """
+        solve = self.for_largest_call(solve) if relax else solve
         demand = Demand(profile, cluster, options, _places(session))
         others = self._beside(demand.places.values())
         self._measure(session, others)

@@ -31,6 +31,8 @@ class Fit(NamedTuple):
     note: str | None
     as_planned: bool
     """Whether the call is as much work as the plan's times are for."""
+    computed_bytes: float
+    """A measure of its size."""
     calls: int = 1
     """There is memory for it to overlap as it would in a step of so many like it."""
 
@@ -54,6 +56,11 @@ def has_room_for_state(plan: Plan, ratio: float) -> bool:
         return True
     setting = Setting(plan.profile.model_copy(update={"optimizer_state_ratio": ratio}), plan.cluster, plan.devices)
     return not all(layout_excess(setting, layout) for layout in (Layout.of(plan), thrifty(Layout.of(plan))))
+
+
+def computed_bytes(profile: Profile) -> float:
+    """All values that a call's layers compute for one row."""
+    return sum(layer.computed_bytes_per_sample for layer in profile.layers)
 
 
 def _amounts(profile: Profile) -> list[float]:
@@ -129,7 +136,9 @@ def fit(
                 note = f"A call outgrows the planned memory, so it runs more slowly, with {' and '.join(changes)}."
                 own = _recomputation(plan, given, layout) if trains else None
                 same = same and not changes and layout.stages == plan.stages
-                return Fit(parts, runs, own, layout.stages, note if changes else None, same, calls)
+                return Fit(
+                    parts, runs, own, layout.stages, note if changes else None, same, computed_bytes(profile), calls
+                )
     device, (needed, offered) = max(excess.items(), key=lambda item: item[1][0] - item[1][1])
     raise InfeasibleError(
         f"This call would need {format_bytes(needed)} on {device}, which offers {format_bytes(offered)}."
@@ -138,6 +147,7 @@ def fit(
 
 def _recomputation(plan: Plan, setting: Setting, layout: Layout) -> Recomputation | None:
     defers = [stage.defer for stage in layout.stages] == [stage.defer for stage in plan.stages]
-    if defers and not any(stage.recompute for stage in (*plan.stages, *layout.stages)):
+    larger = computed_bytes(setting.profile) > computed_bytes(plan.profile)  # Another plan may not hold it as it is.
+    if defers and not (larger or any(stage.recompute for stage in (*plan.stages, *layout.stages))):
         return None
     return Recomputation(recomputation(setting, layout), defers)

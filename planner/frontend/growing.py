@@ -11,8 +11,8 @@ from planner.cost.layout import Layout, Setting
 from planner.cost.memory import least_recomputation
 from planner.cost.scaling import enlarged, with_gradients, with_room_for
 from planner.driver.sharing import Solve
-from planner.errors import InfeasibleError
-from planner.frontend.budget import Fit, Stages, fit, scaled
+from planner.errors import CaptureError, InfeasibleError
+from planner.frontend.budget import Fit, Stages, computed_bytes, fit, scaled
 from planner.frontend.variants import Variant
 from planner.schedule.actions import Mode
 from planner.spec.cluster import Cluster
@@ -71,6 +71,17 @@ class Growth(NamedTuple):
                 return self._solve(solve, profile, cluster, brief, room, self.others)
         # A plan that holds a call without gradients and not the training gives way again, at the next step.
         return self._solve(solve, profile, cluster, options, 1.0, (), alone=beside)
+
+    def preferred(self, solve: Solve) -> Solve:
+        """A solver whose plan holds a training call that is larger than the profile's, if any plan does."""
+
+        def either(profile: Profile, cluster: Cluster, options: Options) -> Plan:
+            with suppress(InfeasibleError, CaptureError):
+                if computed_bytes(self.need.scaled(profile)) > computed_bytes(profile):
+                    return self._solve(solve, profile, cluster, options, 1.0, ())
+            return solve(profile, cluster, options)
+
+        return either
 
     def _solve(
         self,

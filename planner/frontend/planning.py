@@ -55,6 +55,7 @@ class Planner:
         """The call that is measured in the place of that capture's own, since it outgrew a plan."""
         self._outgrown: Need | None = None
         """The last call without gradients that did."""
+        self._largest_bytes = 0.0
         self._floor: Stages | None = None
         """What the last training call recomputed."""
         self._fits: dict[Any, Fit | InfeasibleError] = {}
@@ -197,13 +198,17 @@ class Planner:
         self, variant: Variant, symbols: dict[str, int], mode: Mode, unwanted: frozenset[str], size: int | None = None
     ) -> Fit:
         """How a call runs within the plan's memory. `size` fixes that of its micro-batches."""
-        way = self._fit(Need(variant, symbols, mode, unwanted, size))
+        way = self._fit(need := Need(variant, symbols, mode, unwanted, size))
         if isinstance(way, InfeasibleError):
             raise InfeasibleError(f"{way}{self._driver.share.company()}")
         notes = [*variant.captured.notes, *variant.captured.exceptions * (len(way.parts) > 1), way.note]
         for note in filter(None, notes):
             self._job.tell(note)
-        self._floor = way.stages if mode != "inference" else self._floor
+        if mode != "inference":
+            self._floor = way.stages
+            if way.computed_bytes > self._largest_bytes:
+                largest = Growth(need, False, (), self._job.weights.has_gradients, None)
+                self._largest_bytes, self._driver.share.for_largest_call = way.computed_bytes, largest.preferred
         return way
 
     def _fit(self, need: Need) -> Fit | InfeasibleError:
@@ -264,6 +269,7 @@ class Planner:
         except BaseException:
             self._grown = before
             raise
+        self._largest_bytes = 0.0  # Another form computes other values.
         self._variant, self.replanned = variant, self.replanned or self._job.options.plan is not None
         self._outgrown = need if need.mode == "inference" and not measured else self._outgrown
         assert driver.plan is not None

@@ -80,12 +80,16 @@ class Layers:
         stages = reversed(list(enumerate(self.program.stages)))
         return {node.name: index for index, stage in stages for node in stage.graph.nodes}
 
-    def with_rebuilt_bytes(self, index: int, symbols: dict[str, int], temporary_bytes: float) -> int:
-        """A layer's temporary memory, with that of the values which it rebuilds and its trial was given."""
+    def with_rebuilt_bytes(
+        self, index: int, symbols: dict[str, int], temporary_bytes: float, saved_bytes: float
+    ) -> int:
+        """A layer's temporary memory, with that of the values which it rebuilds and its trial was given. Those are
+        made before it has saved anything."""
         nodes = self.program.stages[index].graph.nodes
         rebuilt = {node.name: node for node in nodes if self._first_layer[node.name] < index}
         read = {name for node in nodes if node.name not in rebuilt for name in node.reads if name in rebuilt}
-        return int(max(temporary_bytes + self._nbytes(read, symbols), self._made_bytes(rebuilt.values(), symbols)))
+        making_bytes = self._made_bytes(rebuilt.values(), symbols) - saved_bytes
+        return int(max(temporary_bytes + self._nbytes(read, symbols), making_bytes))
 
     def _hidden_bytes(self, node: Node, symbols: dict[str, int]) -> int:
         """What the terms of a head are made from: a copy of their input, and a few chunks of logits at a time."""

@@ -245,7 +245,7 @@ def _measure_layers(
         rows = {size: [found[kind.name][key] for key in keys[size]] for size in sizes}
         for size, row in rows.items():
             for index, layer in enumerate(row):
-                measured = interface.with_rows(symbols, size), layer.get("temporary_bytes", 0)
+                measured = interface.with_rows(symbols, size), layer.get("temporary_bytes", 0), _saved_bytes(row, index)
                 row[index] = layer | {"temporary_bytes": layers.with_rebuilt_bytes(index, *measured)}
         steps_s = [{"optimizer_s": layer.get("optimizer_s", 0.0)} for layer in rows[min(sizes)]]
         figures |= {(kind.name, size): [a | b for a, b in zip(row, steps_s, strict=True)] for size, row in rows.items()}

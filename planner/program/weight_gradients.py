@@ -84,14 +84,16 @@ class WeightGradients:
         add to a tied embedding, and so how it rounds. With `hand_over` no piece waits, and that hears of its weight.
         """
         self._hand_over = hand_over
-        self._separable, self._defers, self._least_flops = separable, defers, least_flops
+        self._separable = {each.node.name: each for each in separable}
+        self._defers, self._least_flops = defers, least_flops
         self._pieces: deque[deque[Piece]] = deque()
         self._lookups_last, self._last = lookups_last, deque[Piece]()
         self._owed: Counter[int] = Counter()
 
-    def operators(self) -> dict[str, Callable[..., Tensor]]:
-        """What to call in place of some nodes' own operators."""
-        return {each.node.name: self._operator(*each) for each in self._separable}
+    def operators(self, among: Sequence[Separable] | None = None) -> dict[str, Callable[..., Tensor]]:
+        """What to call in place of some nodes' own operators. One layer of the stage asks only `among` its own."""
+        names = self._separable if among is None else (each.node.name for each in among)
+        return {name: self._operator(*self._separable[name]) for name in names if name in self._separable}
 
     def _operator(self, node: Node, plain: Callable[..., Tensor], weight: str, may_wait: bool) -> Callable[..., Tensor]:
         if node.op == _LOOKUP:

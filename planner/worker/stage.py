@@ -106,7 +106,7 @@ class LoadedStage:
         inputs = activation.inputs
         copies = {name: inputs[name].clone() for name in self.stage.overwrites if name in inputs}
         values = {**self._constants, **activation.weights, **inputs, **copies}
-        operators = activation.weight_gradients.operators() if activation.weight_gradients else {}
+        operators = activation.weight_gradients.operators(self.separable) if activation.weight_gradients else {}
         operators, saving = operators | self._operators, nullcontext()
         if activation.offloader:
             saving = self._fetching(activation.offloader, activation.weights, operators)

@@ -101,6 +101,24 @@ def test_a_long_row_amid_overlapping_calls_gets_a_new_plan_unless_none_holds_it(
     assert replans(told) and len(pipe.plan.devices) > 1
 
 
+def test_the_plan_after_a_fault_holds_the_longest_row_so_far(cluster, workers):
+    """For the first row alone, the survivors' plan would have one stage, which could not replay the long one."""
+
+    def loop(model, optimizer, kill=workers[2].kill):
+        losses = steps([20], [130])(model, optimizer)
+        optimizer.zero_grad()
+        model(row(130)).backward()
+        kill()
+        optimizer.step()
+        return losses + steps([130])(model, optimizer)
+
+    plan = hand_plan(Deep(), (row(20),), cluster(), [["w0"], ["w1"], ["w2"]], microbatch_size=1)
+    plan = tight(plan, 3.73)
+    machines = cluster() | {"default_link": {"bandwidth": "1Gbit/s", "latency": "0.1ms"}}
+    pipe, told = compare(Deep(), loop, machines, plan=plan, timeout=2, plain_loop=lambda *pair: loop(*pair, lambda: 0))
+    assert len(pipe.plan.devices) == 2 and not replans(told)
+
+
 def test_a_call_that_waits_for_its_backward_outlives_a_new_plan(cluster):
     def loop(model, optimizer):
         (model(row(20)) + model(row(400))).backward()
