@@ -35,7 +35,7 @@ from planner.frontend.tensors.host_backed import (
 )
 from planner.frontend.tensors.later import ordinary
 from planner.frontend.tensors.not_kept import NotKept, also_shown
-from planner.program.integrations.bitsandbytes import awaits_quantization
+from planner.program.integrations.bitsandbytes import awaits_quantization, state_tensors
 from planner.program.torch_internals import (
     MODULE_CONVERSION,
     convert_module,
@@ -138,12 +138,22 @@ def _shared_with_the_script(tensors: Sequence[torch.Tensor]) -> set[int]:
     return found
 
 
+def quantize_for(gpu: torch.device, parameter: nn.Parameter, move: Callable[..., Any]) -> nn.Parameter:
+    """Quantize a 4-bit weight in place, by its class's `move`, and leave it in the host's memory.
+
+    The GPU does the work if it has room: it is quicker, and may round otherwise than the CPU.
+    """
+    move(parameter, gpu if has_room(gpu, size_bytes([parameter])) else "cpu")
+    for tensor in (parameter, *state_tensors(parameter).values()):
+        leave_gpu(tensor, shared=True)
+    show_weights(nn.ParameterList([parameter]), gpu)
+    return parameter
+
+
 def _move_in_name_only(model: nn.Module, device: torch.device) -> None:
     """Do what moving a model to a GPU does, but leave its memory on the host."""
     for parameter in filter(awaits_quantization, model.parameters()):
-        parameter.to(device if has_room(device, size_bytes([parameter])) else "cpu")
-        for tensor in weights_of(nn.ParameterList([parameter])).values():
-            leave_gpu(tensor)
+        quantize_for(device, parameter, type(parameter).to)
     vacate_gpus(model)
     # A real move copies. What the script has taken from the model before must not follow its training.
     for table in (own_tensors(module)[1] for module in model.modules()):

@@ -26,6 +26,7 @@ from planner.frontend.routing import Router
 from planner.frontend.saving import Saver
 from planner.frontend.solving import check_switch, default_cluster, refuse_other_models_plan
 from planner.frontend.stand_ins import Forward
+from planner.frontend.tensor_files import keep_files_off_the_gpus
 from planner.frontend.tensors.weights import refuse_foreign_tensors
 from planner.profiling.timing import Progress
 from planner.program.optimizers import StepOn
@@ -61,6 +62,7 @@ class Pipeline:
             MODULE_REPLICATION: NoReplicas(),
         }
         self._router = Router(job, self._caller, stand_ins | transformers.attributes(job.model))
+        self._load_as_before = keep_files_off_the_gpus(self._router)
 
     @property
     def plan(self) -> Plan:
@@ -129,6 +131,7 @@ class Pipeline:
         finally:
             if not self._job.weights.tensors:  # Otherwise they are still on the workers, and a second try may get them.
                 self._router.close()
+                self._load_as_before()
 
     def __enter__(self) -> Pipeline:
         return self

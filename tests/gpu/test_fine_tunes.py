@@ -60,6 +60,15 @@ optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 x, losses = torch.randn(2, 1024, device="cuda"), []
 with torch.no_grad():
     losses.append(model(x).square().mean().item())
+
+
+class Doubled(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x, weight: 2 * x @ weight)
+    backward = staticmethod(lambda ctx, grad: (None, 2 * x.T @ grad))
+
+
+Doubled.apply(x, model[0].weight).sum().backward()
+losses.append(model[0].weight.grad.norm().item())
 for step in range(3):
     optimizer.zero_grad()
     (loss := model(x).square().mean()).backward()
@@ -69,7 +78,7 @@ for step in range(3):
         torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "last.pt")
         save_file(model.state_dict(), "last.safetensors")
     if step == 1:
-        last = torch.load("last.pt", map_location="cuda")
+        last = torch.load("last.pt")
         assert last["model"]["0.weight"].is_cuda
         model.load_state_dict(last["model"])
         optimizer.load_state_dict(last["optimizer"])
@@ -84,3 +93,27 @@ def test_a_loop_of_ones_own_evaluates_first_saves_and_loads_onto_the_card(python
     python_on("8.6:512", *LAUNCH, "train.py", "piped")
     (expected, _), (losses, peak_bytes) = (torch.load(tmp_path / name) for name in ("plain", "piped"))
     assert losses == pytest.approx(expected, rel=1e-4) and peak_bytes < DRIVERS_BYTES
+
+
+MERGING = """
+import sys, bitsandbytes, peft, torch
+from torch import nn
+
+torch.manual_seed(0)
+layers = (bitsandbytes.nn.Linear4bit(1024, 1024, False, torch.float32, quant_type="nf4") for _ in range(9))
+model = nn.Sequential(nn.Linear(4, 1024), *layers).cuda()
+model.is_loaded_in_4bit = True
+model = peft.get_peft_model(model, peft.LoraConfig(target_modules=r"[1-9]", init_lora_weights=False))
+merged = model.merge_and_unload()
+used_bytes = torch.cuda.memory_allocated()
+torch.save([merged(torch.ones(2, 4).cuda()), used_bytes], sys.argv[1])
+"""
+
+
+def test_weights_that_are_quantized_by_a_move_or_a_merge_stay_off_the_card(python_on, tmp_path):
+    (tmp_path / "merge.py").write_text(MERGING)
+    python_on("8.6:4096", "merge.py", "plain")
+    python_on("8.6:512", *LAUNCH, "merge.py", "piped")
+    (expected, plain_bytes), (output, used_bytes) = (torch.load(tmp_path / n, "cpu") for n in ("plain", "piped"))
+    torch.testing.assert_close(output, expected)
+    assert used_bytes < plain_bytes / 4

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import os
 import weakref
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -12,24 +11,19 @@ from types import ModuleType
 from typing import Any
 from unittest import mock
 
-import safetensors.torch
 import torch
-from safetensors.torch import load_file
 from torch import nn
 
-from planner.capture.call import weights_of
-from planner.capture.memory import size_bytes
 from planner.capture.on_host import named_gpu
 from planner.frontend.integrations.accelerate import show_device_map
 from planner.frontend.launch.imports import after_import
-from planner.frontend.moves import DRIVERS_SHARE_BYTES
-from planner.frontend.optimizers.on_host import adapt_optimizers
-from planner.frontend.tensors.host_backed import has_room, leave_gpu, show
+from planner.frontend.moves import quantize_for
+from planner.frontend.tensor_files import keep_files_off_the_gpus
+from planner.frontend.tensors.host_backed import show
+from planner.program.integrations.bitsandbytes import awaits_quantization
 from planner.program.nested import map_tensors
-from planner.program.torch_internals import leaves, storage_id
 
 _ON_THE_HOST = {"": "cpu"}
-_PLAIN = (torch.Tensor, nn.Parameter)
 _STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 
 
@@ -52,15 +46,15 @@ def _is_for_the_host(device_map: Mapping[str, Any]) -> bool:
 
 
 class Loading:
-    """Steps into the loaders of torch, safetensors, transformers, diffusers and accelerate."""
+    """Steps into the loaders of transformers, bitsandbytes, diffusers and accelerate."""
 
     def __init__(self, stack: ExitStack) -> None:
         """`stack` undoes all that this puts in place."""
         self._stack = stack
         self._asked: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
         """The device map of each model that transformers is loading."""
-        stack.enter_context(mock.patch.object(torch, "load", _restoring_on_the_host(torch.load)))
-        stack.enter_context(mock.patch.object(safetensors.torch, "load_file", _reading_on_the_host(load_file)))
+        stack.callback(keep_files_off_the_gpus(self))
+        stack.enter_context(after_import("bitsandbytes.nn.modules", self._meet_bitsandbytes))
         stack.enter_context(after_import("transformers.modeling_utils", self._meet_transformers))
         stack.enter_context(after_import("transformers.integrations.bitsandbytes", self._meet_quantizer))
         stack.enter_context(after_import("diffusers.models.modeling_utils", self._meet_diffusers))
@@ -91,6 +85,16 @@ class Loading:
         self._stack.enter_context(mock.patch.object(library, "_get_device_map", get_device_map))
         self._stack.enter_context(mock.patch.object(library.PreTrainedModel, "initialize_weights", initialize_weights))
 
+    def _meet_bitsandbytes(self, library: ModuleType) -> None:
+        move = library.Params4bit.to
+
+        @functools.wraps(move)
+        def to(parameter: Any, *args: Any, **kwargs: Any) -> Any:
+            gpu = awaits_quantization(parameter) and named_gpu(torch.empty(0).to(*args, **kwargs).device)
+            return quantize_for(gpu, parameter, move) if gpu else move(parameter, *args, **kwargs)
+
+        self._stack.enter_context(mock.patch.object(library.Params4bit, "to", to))
+
     def _meet_quantizer(self, library: ModuleType) -> None:
         if not hasattr(library, "Bnb4bitQuantize"):
             return
@@ -98,18 +102,11 @@ class Loading:
 
         @functools.wraps(quantize)
         def convert(operation: Any, tensors: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-            """The GPU quantizes one tensor at a time: it is quicker, and may round otherwise than the CPU."""
+            """Show it the GPU, on which it then quantizes."""
             model: Any = kwargs.get("model")
-            if model not in self._asked or (gpu := _gpu_of(_as_dict(self._asked[model]))) is None:
-                return quantize(operation, tensors, *args, **kwargs)
-            tensors = map_tensors(lambda each: each.to(gpu) if has_room(gpu, size_bytes([each])) else each, tensors)
-            quantized = quantize(operation, tensors, *args, **kwargs)
-            for tensor in weights_of(nn.ParameterList(quantized.values())).values():
-                leave_gpu(tensor, shared=True)
-                show(tensor, None)
-            del tensors
-            torch.cuda.empty_cache()
-            return quantized
+            if model in self._asked and (gpu := _gpu_of(_as_dict(self._asked[model]))):
+                tensors = map_tensors(lambda tensor: show(tensor.detach(), gpu), tensors)
+            return quantize(operation, tensors, *args, **kwargs)
 
         self._stack.enter_context(mock.patch.object(library.Bnb4bitQuantize, "convert", convert))
 
@@ -139,44 +136,3 @@ def _loading_on_the_host(load: Any) -> Any:
         return loaded
 
     return loading
-
-
-def _is_large(file: Any) -> bool:
-    return isinstance(file, (str, os.PathLike)) and os.path.isfile(file) and os.path.getsize(file) > DRIVERS_SHARE_BYTES
-
-
-def _reading_on_the_host(read: Any) -> Any:
-    @functools.wraps(read)
-    def reading(filename: Any, device: Any = "cpu", *args: Any, **kwargs: Any) -> Any:
-        if (gpu := named_gpu(device)) is None or not _is_large(filename):
-            return read(filename, device, *args, **kwargs)
-        adapt_optimizers()
-        return {name: show(tensor.clone(), gpu) for name, tensor in read(filename, "cpu", *args, **kwargs).items()}
-
-    return reading
-
-
-def _restoring_on_the_host(load: Any) -> Any:
-    """Wrap `torch.load`. A file whose tensors are not all in plain containers is loaded as ever."""
-
-    @functools.wraps(load)
-    def restoring(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if not (torch.cuda.is_available() and _is_large(f) and (map_location is None or named_gpu(map_location))):
-            return load(f, map_location, *args, **kwargs)
-        gpus: dict[int, torch.device] = {}
-
-        def place(storage: Any, saved_on: str) -> Any:
-            if gpu := named_gpu(saved_on if map_location is None else map_location):
-                gpus[storage_id(torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage))] = gpu
-            return storage
-
-        loaded = load(f, place, *args, **kwargs)
-        tensors = [leaf for leaf in leaves(loaded) if type(leaf) in _PLAIN and leaf.layout == torch.strided]
-        if gpus.keys() - set(map(storage_id, tensors)):
-            return load(f, map_location, *args, **kwargs)
-        for tensor in tensors:
-            show(tensor, gpus.get(storage_id(tensor)))
-        adapt_optimizers()
-        return loaded
-
-    return restoring

@@ -19,7 +19,8 @@ from planner.frontend.integrations import transformers
 from planner.frontend.launch.imports import after_import
 from planner.frontend.launch.loading import Loading
 from planner.frontend.moves import Conversion
-from planner.program.torch_internals import MODULE_CONVERSION
+from planner.frontend.tensors.host_backed import apply_on_gpu
+from planner.program.torch_internals import MODULE_CONVERSION, intercepted_functions
 
 _SHARE_OF_A_GPU = 0.5
 """A frozen module may take this much of a card's free memory."""
@@ -34,6 +35,7 @@ class Placement:
         self._autocasts: dict[int, tuple[weakref.ref[nn.Module], Callable[[], AbstractContextManager[Any]]]] = {}
         for name in ("to", "cuda"):
             stack.enter_context(mock.patch.object(nn.Module, name, self._guarded(getattr(nn.Module, name))))
+        stack.enter_context(intercepted_functions(apply_on_gpu))
         stack.enter_context(after_import("transformers.trainer", self._meet_trainer))
         stack.enter_context(after_import("accelerate.accelerator", self._meet_accelerator))
 

@@ -45,6 +45,7 @@ SMALL_BYTES = 2**22
 _NOTABLE_BYTES = 2**24
 _ROOM_FACTOR = 4
 """For an operand, its result and what the operator needs meanwhile."""
+_BEFORE_TORCHS_OWN = 9
 _CPU = torch.device("cpu")
 _DATA: Any = Tensor.data
 
@@ -166,6 +167,8 @@ class HostBacked(Tensor):
             return show(own_class(self).__deepcopy__(self, memo), device)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        _tag_saved_storages()
+        vars(self.untyped_storage())[SHOWN] = self.device
         with not_shown([self]):
             return own_class(self).__reduce_ex__(self, protocol)
 
@@ -195,6 +198,16 @@ class HostBacked(Tensor):
         if name in ("to", "cpu", "cuda", "type", "type_as"):
             return _converted(func, args, kwargs)
         return _Operation(func, args, kwargs, tensors, backed).run()
+
+
+@functools.cache
+def _tag_saved_storages() -> None:
+    """Have `torch.save` note the GPU of a storage that reports one, so that the file is the one it would have been."""
+
+    def tag(storage: Any) -> str | None:
+        return str(device) if (device := getattr(storage, SHOWN, None)) else None
+
+    torch.serialization.register_package(_BEFORE_TORCHS_OWN, tag, lambda *_: None)
 
 
 @functools.cache
@@ -251,6 +264,20 @@ def _backward(func: Any, args: Any, kwargs: dict[str, Any], backed: Sequence[Ten
     with not_shown(backed):
         result = func(*args, **kwargs)
     return map_tensors(lambda grad: show(grad, device) if grad.is_cpu else grad, result)
+
+
+def apply_on_gpu(function: Any, args: tuple[Any, ...], plain: Callable[[], Any]) -> Any:
+    """Apply a custom Function. Its backward makes gradients on the GPU, so the tensors that get them must be there."""
+
+    def trains(arg: Any) -> bool:
+        return isinstance(arg, HostBacked) and arg.requires_grad and shown_device(arg) is not None
+
+    if not (torch.is_grad_enabled() and any(map(trains, args))):
+        return plain()
+    devices = [arg.device if trains(arg) else None for arg in args]
+    with unhandled():
+        moved = [Tensor.to(arg, device) if device else arg for arg, device in zip(args, devices, strict=True)]
+    return function.apply(*moved)
 
 
 class _Operation:

@@ -23,7 +23,7 @@ pytestmark = needs_a_card
 def reloaded(value):
     torch.save(value, file := io.BytesIO())
     file.seek(0)
-    return torch.load(file, map_location=DEVICE)
+    return torch.load(file)
 
 
 def under_autocast(function):
