@@ -8,13 +8,13 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import typer
 
-from planner.cli.options import CLUSTER, Compile, Overlap, with_solver_flags
+from planner.cli.options import CLUSTER, WAIT_S, Compile, Overlap, WaitForDevices, with_solver_flags
 from planner.cli.output import say
 from planner.cli.recording import RECORDED_STEPS, typical_step, write_record
 from planner.errors import ConfigError, PlannerWarning
@@ -39,8 +39,12 @@ def launch(
         Path | None, typer.Option(help="Write the plan and a measured step here, for `planner report`.")
     ] = None,
     checkpoint: Annotated[
-        Path | None, typer.Option(help="Resume from this folder; write it regularly, at the end and on Ctrl-C.")
+        Path | None, typer.Option(help="Resume from this folder; write it regularly, and however the job ends.")
     ] = None,
+    from_weights: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Start the script at its beginning, with a checkpoint's weights.")
+    ] = None,
+    wait_for_devices: WaitForDevices = WAIT_S,
     verify: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Compare the first N steps with plain PyTorch, and stop.")
     ] = None,
@@ -59,20 +63,28 @@ def launch(
 
     if not Path(script).is_file():
         raise ConfigError(f"There is no file {script}. Name a Python script, after planner's own flags.")
-    if verify and (record or checkpoint):
-        raise ConfigError("--verify stops the script early and keeps nothing. Leave --record and --checkpoint out.")
+    if verify and (record or checkpoint or from_weights):
+        raise ConfigError(
+            "--verify runs the script as it is, and keeps nothing. Leave --record, --checkpoint and --from-weights out."
+        )
+    if checkpoint and from_weights and checkpoint.resolve() == from_weights.resolve():
+        raise ConfigError(
+            f"The job would replace the weights in {checkpoint} that it starts from. Give --checkpoint another folder."
+        )
     # The script may change the working folder.
     cluster = cluster or (CLUSTER if CLUSTER.exists() else None)
-    cluster, record, checkpoint = (path and path.absolute() for path in (cluster, record, checkpoint))
+    paths = cluster, record, checkpoint, from_weights
+    cluster, record, checkpoint, from_weights = (path and path.absolute() for path in paths)
     machines = cluster and Cluster.load(cluster)
     if machines is None:
         say(f"There is no {CLUSTER}, so the cluster is this machine's GPUs, or two CPU workers.")
     check_folders(record, checkpoint)
-    options |= {"overlap": overlap, "compile": compile}
+    options |= {"overlap": overlap, "compile": compile, "wait_for_devices": wait_for_devices}
     if verify:
         status = _verify(script, arguments or [], verify, model or [], options | {"cluster": cluster and str(cluster)})
     else:
-        status = _train(script, arguments or [], model or [], options | {"cluster": cluster}, record, checkpoint)
+        options |= {"cluster": cluster}
+        status = _train(script, arguments or [], model or [], options, record, checkpoint, from_weights)
     raise typer.Exit(status)
 
 
@@ -91,21 +103,20 @@ def _train(
     options: dict[str, Any],
     record: Path | None,
     checkpoint: Path | None,
+    from_weights: Path | None,
 ) -> int:
     from planner.frontend.launch.job import LaunchedJob
-    from planner.frontend.launch.resuming import Resuming
-    from planner.frontend.launch.script import run_as_main, seed_all
+    from planner.frontend.launch.resuming import Resuming, StartingWeights
+    from planner.frontend.launch.script import run_as_main
     from planner.frontend.launch.watcher import Watcher
-    from planner.frontend.scripts.loop import terminating_like_ctrl_c
 
     warnings.showwarning = _show_warning
-    resuming = Resuming(checkpoint, say) if checkpoint else None
-    job = LaunchedJob(options, say, resuming, RECORDED_STEPS if record else 0)
+    weights = StartingWeights(from_weights, say) if from_weights else None
+    resuming = Resuming(checkpoint, say)
+    job = LaunchedJob(options, say, resuming, RECORDED_STEPS if record else 0, weights)
     watcher = Watcher(job, names, say)
-    with watcher.watching(), closing(job), ExitStack() as stack:
-        if resuming:
-            seed_all(resuming.seed)
-            stack.enter_context(terminating_like_ctrl_c())
+    filling = weights.watching(watcher.optimizers) if weights else nullcontext()
+    with closing(resuming), resuming.running(), watcher.watching(), closing(job), filling:
         status = run_as_main(script, arguments, say)
     if not job.launched:
         say("Nothing was parallelized." + f" {watcher.why_no_model()}" * (status == 0))

@@ -19,9 +19,13 @@ PlanPath = Annotated[Path, typer.Argument(metavar="PLAN", help="A plan.json.")]
 Refresh = Annotated[bool, typer.Option("--refresh", help="Measure again, whatever the cache holds.")]
 Compile = Annotated[bool, typer.Option("--compile", help="Have the workers fuse what they can with torch.compile.")]
 Overlap = Annotated[bool, typer.Option(help="Let a training call return before it has run, so that calls overlap.")]
+WaitForDevices = Annotated[
+    float, typer.Option(min=0, metavar="SECONDS", help="How long to wait for lost devices that the job needs.")
+]
 Estimate = Annotated[bool, typer.Option("--estimate", help="Use datasheet figures, and contact no device.")]
 FiguresPath = Annotated[Path | None, typer.Option(help="Your own figures of devices, for --estimate.")]
 
+WAIT_S = 1800
 MODEL, CLUSTER, PLAN, TIMELINE = map(Path, ("model.py", "cluster.json", "plan.json", "timeline.json"))
 
 _SOLVER_FLAGS: dict[str, tuple[Any, str, str]] = {

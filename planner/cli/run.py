@@ -12,13 +12,21 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.console import Console
 
-from planner.cli.options import CLUSTER, MODEL, ClusterPath, ModelPath, Overlap, Refresh, with_solver_flags
+from planner.cli.options import (
+    CLUSTER,
+    MODEL,
+    WAIT_S,
+    ClusterPath,
+    ModelPath,
+    Overlap,
+    Refresh,
+    WaitForDevices,
+    with_solver_flags,
+)
 from planner.cli.output import AsJson, ProgressBars, print_json, results, say
 from planner.cli.recording import RECORDED_STEPS, typical_step, write_record
-from planner.errors import PlannerError, WorkerError
 
 if TYPE_CHECKING:
-    from planner.frontend.pipeline import Pipeline
     from planner.frontend.scripts.loop import Loop
     from planner.spec.plan import Plan
     from planner.spec.timeline import Timeline
@@ -34,13 +42,14 @@ def run(
     plan: Annotated[Path | None, typer.Option(help="Run this plan, and do not solve.")] = None,
     steps: Annotated[int | None, typer.Option(min=1, help="Stop at this step. By default, when the data ends.")] = None,
     checkpoint: Annotated[
-        Path | None, typer.Option(help="Resume from this folder; write it regularly, at the end and on Ctrl-C.")
+        Path | None, typer.Option(help="Resume from this folder; write it regularly, and however the job ends.")
     ] = None,
     record: Annotated[
         Path | None, typer.Option(help="Write the plan and a measured step here, for `planner report`.")
     ] = None,
     recover: Annotated[bool, typer.Option(help="Go on when a worker or a link fails.")] = True,
     timeout: Annotated[float, typer.Option(help="Seconds within which a failure is noticed.")] = 20,
+    wait_for_devices: WaitForDevices = WAIT_S,
     step_on: Annotated[
         str | None, typer.Option(help="Where the optimizer steps: workers or driver. By default, by its class.")
     ] = None,
@@ -64,12 +73,13 @@ def run(
     check_folders(checkpoint, record)
     with results() as console, ProgressBars() as progress:
         import planner
-        from planner.driver.checkpoint import MODEL_FILE
+        from planner.driver.checkpoint_folder import CheckpointFolder
         from planner.driver.interrupts import InterruptedTwice
-        from planner.frontend.scripts.loop import Loop, terminating_like_ctrl_c
+        from planner.frontend.scripts.loop import Loop
         from planner.frontend.scripts.script import load_script
         from planner.report.terminal import plan_view
 
+        folder = checkpoint and CheckpointFolder(checkpoint.absolute())
         script = load_script(model)
         module = script.build_model()
         loop = Loop(script, module, script.build_optimizer(module))
@@ -77,14 +87,18 @@ def run(
         if batches is None:
             batches, steps = itertools.repeat(script.example_batch()), steps or _EXAMPLE_STEPS
             say(f"{model} defines no batches(), so every step repeats the example batch.")
-        options.update(overlap=overlap, compile=compile, checkpoint=checkpoint)
+        options.update(overlap=overlap, compile=compile, wait_for_devices=wait_for_devices)
         options.update(
             plan=given, recover=recover, timeout=timeout, step_on=step_on, refresh=refresh, progress=progress
         )
-        with planner.parallelize(module, loop.optimizer, cluster, **options) as pipe, terminating_like_ctrl_c():
-            if checkpoint and (checkpoint / MODEL_FILE).exists():
-                loop.step = int(pipe.load(checkpoint).get("step", 0))
-                say(f"Resuming from {checkpoint} after step {loop.step}.")
+        with planner.parallelize(module, loop.optimizer, cluster, **options) as pipe:
+            checkpointer = pipe._job.checkpointer
+            if folder:
+                checkpointer.keep_in(folder, ends_whole=True)
+                if folder.checkpoint():
+                    pipe.load(folder.path)
+                    loop.first = checkpointer.steps
+                    say(f"Resuming from {checkpoint} after step {loop.step}.")
             interrupted = False
             recent: deque[Timeline] = deque(maxlen=RECORDED_STEPS)
             try:
@@ -102,23 +116,14 @@ def run(
                 raise
             except KeyboardInterrupt:
                 interrupted = True
-            except PlannerError as error:
-                if not (isinstance(error, WorkerError) and error.checkpoint):
-                    _save(pipe, loop, checkpoint)  # The weights are sound when a batch is at fault.
-                raise
-            _save(pipe, loop, checkpoint)
             ran, timeline = (pipe.plan, typical_step(recent, pipe.timeline())) if loop.losses else (None, None)
+        if checkpoint and loop.losses:
+            say(f"Step {loop.step} is saved in {checkpoint}.")
         if record and ran and timeline:
             write_record(record, ran, timeline)
         _summarise(console, loop, ran, timeline, as_json)
     if interrupted:
         raise typer.Exit(_INTERRUPTED)
-
-
-def _save(pipe: Pipeline, loop: Loop, checkpoint: Path | None) -> None:
-    if checkpoint and loop.losses:
-        say(f"Writing step {loop.step} to {checkpoint}...")
-        pipe.save(checkpoint, {"step": loop.step})
 
 
 def _summarise(console: Console, loop: Loop, plan: Plan | None, timeline: Timeline | None, as_json: bool) -> None:

@@ -3,17 +3,19 @@
 `model.safetensors` is the model's `state_dict`. Its metadata names the second file, which has a new name each time
 and holds all the rest. Replacing the first file is therefore the one step at which a new checkpoint takes over.
 
-A snapshot may leave frozen weights out, and name their sources. That alone makes it version 3.
+A snapshot may leave frozen weights out, and name their sources. That alone makes it version 3. A launched script's also
+names its history, a file that only grows.
 """
 
 from __future__ import annotations
 
 import json
+import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 
@@ -26,6 +28,36 @@ from planner.spec.files import replacing
 
 MODEL_FILE = "model.safetensors"
 _FORMAT, _VERSION = "planner-checkpoint", 3
+_SUBFOLDER = "planner-checkpoint"
+"""Has the checkpoint of a folder whose own `model.safetensors` is the user's."""
+_STATE, _FROZEN, _HISTORY = (
+    f"{kind}-{'[0-9a-f]' * 12}.{suffix}"
+    for kind, suffix in (("state", "safetensors"), ("frozen", "safetensors"), ("history", "log"))
+)
+
+
+def _is_foreign(path: Path) -> bool:
+    return path.is_file() and "planner" not in TensorFiles([path]).metadata
+
+
+def has_checkpoint(folder: Path) -> bool:
+    """Whether planner has written one to a folder. Raises for a file of which that cannot be told."""
+    path = folder / MODEL_FILE
+    return (folder / _SUBFOLDER / MODEL_FILE).is_file() or (path.is_file() and not _is_foreign(path))
+
+
+def place_in(folder: Path) -> Path:
+    """Where a folder's checkpoint is written, so that it replaces nothing but an earlier one."""
+    try:
+        beside = (folder / _SUBFOLDER / MODEL_FILE).is_file() or _is_foreign(folder / MODEL_FILE)
+    except ConfigError:  # Somebody may be writing it just now.
+        beside = True
+    return folder / _SUBFOLDER if beside else folder
+
+
+def new_history_name() -> str:
+    """A name for the file of a script's history."""
+    return f"history-{uuid.uuid4().hex[:12]}.log"
 
 
 def write_checkpoint(
@@ -36,6 +68,7 @@ def write_checkpoint(
     facts: dict[str, Any],
     *,
     durable: bool = True,
+    private: bool = False,
     sources: Mapping[str, WeightSource] = {},
 ) -> None:
     """Write a checkpoint from a stream of entries.
@@ -58,8 +91,8 @@ def write_checkpoint(
     pointer = json.dumps({"format": _FORMAT, "version": _VERSION if sources else 2, "state": state_file})
     try:
         with (
-            replacing(folder / MODEL_FILE, durable=durable) as model_scratch,
-            replacing(folder / state_file, durable=durable) as state_scratch,
+            replacing(folder / MODEL_FILE, durable=durable, private=private) as model_scratch,
+            replacing(folder / state_file, durable=durable, private=private) as state_scratch,
             TensorWriter(model_scratch, layouts[True], {"planner": pointer}) as model,
             TensorWriter(state_scratch, layouts[False], {"contents": contents}) as state,
         ):
@@ -85,7 +118,7 @@ def write_frozen(
 
 def remove_frozen(folder: Path, in_use: Iterable[WeightSource]) -> None:
     """Remove the files of `write_frozen` that none of these sources names."""
-    for path in set(folder.glob("frozen-*.safetensors")) - {folder / source.path for source in in_use}:
+    for path in set(folder.glob(_FROZEN)) - {folder / source.path for source in in_use}:
         path.unlink(missing_ok=True)
 
 
@@ -94,7 +127,7 @@ def make_whole(snapshot: Checkpoint) -> None:
     if snapshot.sources:
         outlines = {key: outline(snapshot.entry(key)) for key in snapshot.shapes}
         entries = ((key, snapshot.entry(key)) for key in outlines)
-        write_checkpoint(snapshot.folder, outlines, entries, snapshot.names, snapshot.facts)
+        write_checkpoint(snapshot.folder, outlines, entries, snapshot.names, snapshot.facts, private=True)
         remove_frozen(snapshot.folder, ())
 
 
@@ -132,28 +165,48 @@ def _remove_leftovers(folder: Path) -> None:
         current, _ = _pointer(folder)
     except ConfigError:
         return
-    state = "state-" + "[0-9a-f]" * 12 + ".safetensors"
-    for pattern in (state, f".{state}.*.tmp", f".{MODEL_FILE}.*.tmp"):
+    for pattern in (_STATE, *(f".{name}.{'[0-9a-f]' * 8}.tmp" for name in (_STATE, _FROZEN, MODEL_FILE))):
         for path in folder.glob(pattern):
             if path.name != current:
                 path.unlink(missing_ok=True)
 
 
-def copy_checkpoint(source: Path, target: Path) -> None:
-    """Copy a checkpoint over another, which stays whole until the copy is."""
-    frozen = [path.name for path in source.glob("frozen-*.safetensors") if not (target / path.name).exists()]
-    for name in (*frozen, _pointer(source)[0], MODEL_FILE):
-        with replacing(target / name) as scratch:
-            shutil.copyfile(source / name, scratch)
-    _remove_leftovers(target)
+def copy_checkpoint(source: Path, folder: Path) -> None:
+    """Copy a checkpoint over another, which stays whole until the copy is. The copy is for this user alone."""
+    target, histories = place_in(folder), [path.name for path in source.glob(_HISTORY)]
+    frozen = [path.name for path in source.glob(_FROZEN) if not (target / path.name).exists()]
+    try:
+        for name in (*frozen, _pointer(source)[0], MODEL_FILE):
+            with replacing(target / name, private=True) as scratch:
+                shutil.copyfile(source / name, scratch)
+                for history in histories if name == MODEL_FILE else ():
+                    with (source / history).open("rb") as file:
+                        extend_copy(file, target / history)
+    finally:
+        _remove_leftovers(target)
     remove_frozen(target, Checkpoint(source).sources.values())
+    for path in target.glob(_HISTORY):
+        if path.name not in histories:
+            path.unlink()
+    for pattern in (_STATE, _FROZEN, _HISTORY) if target != folder else ():  # The script has replaced their model.
+        for path in folder.glob(pattern):
+            path.unlink()
+
+
+def extend_copy(source: IO[bytes], target: Path) -> None:
+    """Bring the copy of a file that only grows up to date."""
+    with open(os.open(target, os.O_WRONLY | os.O_CREAT, 0o600), "ab") as new:
+        source.seek(new.seek(0, os.SEEK_END))
+        shutil.copyfileobj(source, new)
+        new.flush()
+        os.fsync(new.fileno())
 
 
 class Checkpoint:
     """A checkpoint on disk, whose tensors are mapped as they are asked for."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self.folder = folder = folder / _SUBFOLDER if (folder / _SUBFOLDER / MODEL_FILE).is_file() else folder
         state_file, self.version = _pointer(folder)
         self._files = TensorFiles([folder / MODEL_FILE, folder / state_file])
         try:
@@ -167,6 +220,19 @@ class Checkpoint:
             self.shapes |= {key: list(source.shape) for key, source in self.sources.items()}
         except (KeyError, ValueError, TypeError, AttributeError) as error:
             raise ConfigError(f"The checkpoint in {folder} is damaged ({error!r}). Use an earlier one.") from None
+
+    def misfit(self, shapes: Mapping[str, list[int]]) -> str | None:
+        """How a model whose weights have these shapes differs from the checkpoint's, if it does."""
+        stored = {key: shape for key, shape in self.shapes.items() if ":" not in key or key in shapes}
+        for key in sorted(stored.keys() | shapes.keys()):
+            if (there := stored.get(key, "absent")) != (here := shapes.get(key, "absent")):
+                return f"{key} is {there} in the checkpoint {self.folder}, and {here} here"
+        return None
+
+    def refuse_other_model(self, shapes: Mapping[str, list[int]]) -> None:
+        """Raise unless the weights have these shapes."""
+        if misfit := self.misfit(shapes):
+            raise ConfigError(f"{misfit}. Load it into the model that it was saved from.")
 
     def _entry(self, key: str, tensor: Callable[[str], Any]) -> WeightParts:
         return from_json(self._entries[key], tensor)

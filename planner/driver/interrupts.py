@@ -58,6 +58,14 @@ class InterruptHold:
                 signal.raise_signal(signal.SIGINT)
 
 
+def is_held_back() -> bool:
+    """Whether a Ctrl-C waits for a block to end."""
+    hold = getattr(signal.getsignal(signal.SIGINT), "__self__", None)
+    while isinstance(hold, InterruptHold) and not hold._interrupted:
+        hold = getattr(hold._previous, "__self__", None)
+    return isinstance(hold, InterruptHold)
+
+
 @contextmanager
 def uninterrupted() -> Iterator[None]:
     """Hold a Ctrl-C back until the block has ended."""

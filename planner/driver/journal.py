@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import shutil
 import tempfile
@@ -9,8 +10,9 @@ import time
 import uuid
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 import psutil
 
@@ -18,7 +20,7 @@ from planner.driver.checkpoint import Checkpoint, copy_checkpoint, make_whole
 from planner.driver.entries import JournalEntry, RunBackward, RunCall, RunCalls
 from planner.driver.sources import Sources
 from planner.errors import ConfigError, warn
-from planner.protocol import wire
+from planner.protocol import exiting, wire
 from planner.protocol.machine import free_memory_bytes
 from planner.spec.folders import cache_folder
 from planner.spec.status import STATUS_FILE
@@ -26,7 +28,8 @@ from planner.spec.status import STATUS_FILE
 _SNAPSHOT, _COPIED = "snapshot", "copied"
 _SHARE_OF_TIME = 0.03
 """Leaves room under 4% for a snapshot that takes longer than the one before."""
-_LEAST_INTERVAL_S = 5.0
+_LEAST_INTERVAL_S, _LONGEST_INTERVAL_S = 1.0, 600.0
+"""The longest holds whatever a snapshot costs."""
 _LOG_LIMIT_BYTES = 2**30
 _LARGE_GRADIENTS_BYTES = 2**20
 """An entry with more waits for the next snapshot in memory, and is never written."""
@@ -38,14 +41,9 @@ _FIRST_GUESS = 6
 """How much dearer than the first the next snapshot is taken to be: it has optimizer state, and crosses the network."""
 
 
-def _remove(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:  # A DataLoader's forked child must not.
-        shutil.rmtree(folder, ignore_errors=True)
-
-
 def _refuse_unwritable(root: Path) -> None:
     try:
-        root.mkdir(parents=True, exist_ok=True)
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=root).close()
     except OSError as error:
         raise _cannot_write(root, error) from None
@@ -55,10 +53,14 @@ def _cannot_write(folder: Path, error: OSError) -> ConfigError:
     return ConfigError(f"Cannot write to {folder}: {error.strerror}. Free some space there, or set PLANNER_CACHE_DIR.")
 
 
-def _set_aside(job: Path) -> Path:
-    """Move a job's snapshot to where no cleaning reaches it."""
+def _set_aside(job: Path, *, copy: bool = False) -> Path:
+    """Move a job's snapshot to where no cleaning reaches it. With `copy`, the job keeps it too."""
     taken = time.strftime("%Y%m%d-%H%M%S", time.localtime((job / _SNAPSHOT).stat().st_mtime))
-    return (job / _SNAPSHOT).rename(job.with_name(f"checkpoint-{taken}-{job.name[-8:]}"))
+    target = job.with_name(f"checkpoint-{taken}-{job.name[-8:]}")
+    (job / _SNAPSHOT).chmod(0o700)
+    if copy:
+        return shutil.copytree(job / _SNAPSHOT, target, copy_function=os.link, dirs_exist_ok=True)
+    return (job / _SNAPSHOT).rename(target)
 
 
 def _clear_orphans(root: Path, host: str) -> None:
@@ -73,7 +75,7 @@ def _clear_orphans(root: Path, host: str) -> None:
                     news = f"An earlier run was killed. Its step {facts['step']} is kept in {_set_aside(folder)}"
             shutil.rmtree(folder, ignore_errors=True)
         if news:
-            warn(f"{news}: `pipe.load` resumes from that folder, which is yours to delete.")
+            warn(f"{news}: `pipe.load` or `--checkpoint` resumes from that folder, which is yours to delete.")
 
 
 def _gradient_bytes(entry: JournalEntry) -> int:
@@ -100,15 +102,28 @@ class Journal:
         """The log has their numbers. They own their tensors, which nothing changes."""
         self._held_bytes = 0
         self.spent_s = 0.0
+        """On snapshots and their copies. The log costs the same however often they are taken."""
         self._began_s = self._snapshot_at_s = time.monotonic()
         self._next_cost_s = 0.0
         self._written_bytes = self._log_bytes = self._changes = 0
         self._distrusted, self._excused_s = False, 0.0
-        self.close = weakref.finalize(self, _remove, self._folder, os.getpid())
+        self._files = ExitStack()
+        self._log: IO[bytes]
+        """It stays open, and so outlasts the deletion of its folder."""
+        folder, files, owner = self._folder, self._files, os.getpid()
+
+        def remove() -> None:
+            exiting.unregister(remove)
+            files.close()
+            if os.getpid() == owner:  # A DataLoader's forked child must not.
+                shutil.rmtree(folder, ignore_errors=True)
+
+        exiting.register(remove)
+        self.close = weakref.finalize(self, remove)
+        self.close.atexit = False
 
     @contextmanager
-    def _timed(self) -> Iterator[None]:
-        start_s = time.monotonic() - self._excused_s
+    def _writing(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -117,13 +132,20 @@ class Journal:
             if isinstance(cause := error.__context__, OSError) and str(self._folder) in str(error):
                 raise _cannot_write(self._folder, cause) from None
             raise
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        start_s = time.monotonic() - self._excused_s
+        try:
+            with self._writing():
+                yield
         finally:
             self.spent_s += time.monotonic() - self._excused_s - start_s
 
     def write(self, entry: JournalEntry) -> None:
         """Log an entry before it is carried out, so that a full disk stops it. It counts once it is confirmed."""
         if self.replays:
-            with self._timed(), self._log_path.open("r+b") as file:
+            with self._writing(), open(self._log.fileno(), "r+b", closefd=False) as file:
                 file.seek(self._log_bytes)  # Over anything that was never confirmed.
                 if (nbytes := _gradient_bytes(entry)) > _LARGE_GRADIENTS_BYTES:
                     wire.dump(len(self._held), file)
@@ -153,21 +175,30 @@ class Journal:
 
     def entries(self) -> Iterator[JournalEntry]:
         """Read the confirmed entries since the snapshot."""
-        with self._log_path.open("rb") as file:
+        with open(self._log.fileno(), "rb", closefd=False) as file:
+            file.seek(0)
             while file.tell() < self._log_bytes:
                 yield self._held[entry] if isinstance(entry := wire.load(file), int) else entry
 
     def due(self, transfer_s: float) -> bool:
-        """Whether it is time for a snapshot. `transfer_s` is the least that the links allow for one."""
+        """Whether it is time for a snapshot. `transfer_s` is the least that the links allow for one. With infinity,
+        only one that cannot wait is due."""
         now_s = time.monotonic()
         affordable = self.spent_s + max(self._next_cost_s, transfer_s) <= _SHARE_OF_TIME * (now_s - self._began_s)
         wanted = now_s - self._snapshot_at_s >= _LEAST_INTERVAL_S or self._held_bytes > _HELD_BYTES
+        overdue = now_s - self._snapshot_at_s >= _LONGEST_INTERVAL_S and transfer_s < math.inf
         return (
-            (self._changes > 0 and affordable and wanted)
+            (self._changes > 0 and ((affordable and wanted) or overdue))
             or self._distrusted
             or self.overfull()
             or self.sources.disturbed()
+            or not (self._log_path.exists() and self.sources.folder.exists())
         )
+
+    def postpone(self) -> bool:
+        """Wait before the next attempt at a snapshot that has failed. Returns whether the job can do without it."""
+        self._snapshot_at_s = time.monotonic()
+        return not (self._distrusted or self.overfull())
 
     def overfull(self) -> bool:
         """Whether the log takes too much of the disk or of the memory."""
@@ -179,10 +210,14 @@ class Journal:
         """Have `write` fill the snapshot's folder, and begin the log anew."""
         spent_s, first = self.spent_s, self.snapshot is None
         with self._timed():
+            for folder in (self._folder.parent, self._folder, self._folder / _SNAPSHOT):
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             write(self._folder / _SNAPSHOT)
             self.snapshot, self._written_bytes, self._log_bytes = Checkpoint(self._folder / _SNAPSHOT), 0, 0
             self._changes, self._distrusted, self._held, self._held_bytes = 0, False, [], 0
-            self._log_path.write_bytes(b"")
+            log = self._log_path.open("w+b", buffering=0)
+            self._files.close()
+            self._log = self._files.enter_context(log)
         self._next_cost_s = (self.spent_s - spent_s) * (_FIRST_GUESS if first else 1)
         self._snapshot_at_s = time.monotonic()
         if first:  # The job's start earns no snapshots, and owes none.
@@ -196,12 +231,14 @@ class Journal:
             (self._folder / _COPIED).touch()
         self._next_cost_s += self.spent_s - spent_s
 
-    def hand_over(self, *, whole: bool = True) -> Path | None:
-        """Leave the snapshot to the user. To be `whole`, it gets its frozen weights too, if there is room."""
-        if self.snapshot is None:
+    def hand_over(self, *, whole: bool = True, copy: bool = False) -> Path | None:
+        """Leave the snapshot, or a `copy`, to the user. To be `whole`, it gets its frozen weights if there is room."""
+        if self.snapshot is None or not self.sources.folder.exists():
             return None
         if whole:
             with suppress(ConfigError):
                 make_whole(self.snapshot)
-        self.snapshot = Checkpoint(_set_aside(self._folder))
-        return self.snapshot.folder
+        with self._writing():
+            folder = _set_aside(self._folder, copy=copy)
+        self.snapshot = self.snapshot if copy else Checkpoint(folder)
+        return folder

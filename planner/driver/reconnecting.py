@@ -4,23 +4,26 @@ replays the log. The same moves a job to another plan."""
 from __future__ import annotations
 
 import logging
+import math
 import time
 import uuid
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Protocol, TypeVar
 
 import torch
 
-from planner.driver import local_workers
+from planner.driver import local_workers, termination
 from planner.driver.command_queue import CommandQueue
 from planner.driver.driver import Driver
 from planner.driver.failures import died_of_an_assert
+from planner.driver.interrupts import is_held_back
 from planner.driver.joining import reachable, starting_workers, usable
 from planner.driver.journal import Journal
 from planner.driver.publishing import Publisher
 from planner.driver.recorder import Recorder
-from planner.driver.replanning import hopeless, plan_after_fault
+from planner.driver.replanning import for_survivors, hopeless, plan_after_fault
 from planner.driver.session import Session
 from planner.driver.sharing import MemoryShare
 from planner.errors import ConfigError, InfeasibleError, PlannerError, WorkerError, warn
@@ -47,6 +50,10 @@ _RETURN_S = 8.0
 """How long a lost worker gets to come back before the job goes on without it."""
 _REOPEN_S, _RESTART_S = 20.0, 120.0
 """And one that is probably starting a new process: to open its port, and then to be ready."""
+WAIT_S = 1800.0
+"""By default, how long a job waits for lost workers without which it cannot go on."""
+_LOOK_AGAIN_S = 1.0
+_NO_ROOM = "the devices that are left cannot run the model"
 
 
 class Source(Protocol):
@@ -68,11 +75,21 @@ def is_fault(error: BaseException) -> bool:
     return isinstance(error, LostError)
 
 
+def check_wait(seconds: object) -> None:
+    """Raise unless this can be the option `wait_for_devices`."""
+    if isinstance(seconds, bool) or not isinstance(seconds, (int, float)) or not 0 <= seconds < math.inf:
+        raise ConfigError(f"The option wait_for_devices cannot be {seconds!r}. Give a number of seconds, or 0.")
+
+
 class Reconnecting:
     """A `Driver` with a journal, from which it makes a new one whenever the workers were lost or let go."""
 
-    def __init__(self, cluster: Cluster, options: Options, *, recover: bool, timeout_s: float) -> None:
-        self.cluster, self._timeout_s = cluster, timeout_s
+    def __init__(self, cluster: Cluster, options: Options, *, recover: bool, timeout_s: float, wait_s: float) -> None:
+        self.cluster, self._timeout_s, self._wait_s = cluster, timeout_s, wait_s
+        self._wait_until_s: float | None = None
+        """When the wait for devices ends, from its beginning until the job has workers again."""
+        self.kept_elsewhere: Callable[[], tuple[Path, int] | None] = lambda: None
+        """Gives the job's checkpoint folder and the step in it, if that has all that the journal could give."""
         self.options = options
         """The user's. A plan made after a fault may have relaxed its own."""
         self.journal = Journal(host_id(), replays=recover)
@@ -135,6 +152,36 @@ class Reconnecting:
         self._driver = Driver(queue, plan)
         self.setup_s += _COMPILING_S * plan.profile.compiled
         self._publisher = Publisher(self.journal.status_path, self._series, self.recorder, self._running)
+
+    def start_solved(self, queue: CommandQueue, solve: Callable[[CommandQueue, Options], Plan]) -> None:
+        """Begin under the plan that `solve` makes. After a fault it measures and solves again, for the survivors."""
+        faults: list[WorkerError] = []
+
+        def start(queue: CommandQueue) -> None:
+            self._queue = queue
+            try:
+                options = for_survivors(self.options, queue.session.cluster) if faults else self.options
+                self.start(queue, solve(queue, options))
+            except (WorkerError, InfeasibleError):
+                self.disconnect(returns=True)
+                self.share.release()
+                raise
+
+        while self._driver is None:
+            try:
+                self._with_survivors(faults, start) if faults else start(queue)
+            except LostError as error:
+                faults.append(error)
+                self._restarting |= {error.device} if error.restarts else set()
+                if not self.journal.replays or len(faults) >= _MAX_ATTEMPTS:
+                    raise
+            except InfeasibleError as error:
+                if not faults:
+                    raise
+                raise WorkerError(f"{faults[0]}\n{_NO_ROOM.capitalize()}. {error}", device=faults[0].device) from error
+        self._release_held()
+        if faults:
+            warn(_recovery_message(faults[0], self._driver.plan, self._driver.plan))
 
     def disconnect(self, *, returns: bool = False) -> None:
         """Let the workers go. Whatever needs them next recovers first. If it `returns` at once, they keep their
@@ -215,7 +262,7 @@ class Reconnecting:
             except (InfeasibleError, ConfigError) as error:
                 if not faults:
                     raise
-                raise self._give_up(faults[0], f"the devices that are left cannot run the model. {error}") from error
+                raise self._give_up(faults[0], f"{_NO_ROOM}. {error}") from error
             else:
                 if faults:
                     self._news = _recovery_message(faults[0], before, self._driver.plan)
@@ -233,6 +280,10 @@ class Reconnecting:
 
     def _recover(self, faults: Sequence[WorkerError]) -> None:
         """If this is interrupted, the driver stays disconnected, and the next command starts it over."""
+        self._with_survivors(faults, lambda queue: self.restore(queue, lambda: self._plan_after(faults, queue.session)))
+
+    def _with_survivors(self, faults: Sequence[WorkerError], start: Callable[[CommandQueue], None]) -> None:
+        """Call `start` with the workers that answer. While it finds those too few, wait for more."""
         cluster = self.cluster.without_excluded(self.options.exclude)
         expected, deadline = self._restarting & {d.name for d in cluster.devices}, time.monotonic() + _REOPEN_S
         while expected and time.monotonic() < deadline:
@@ -240,11 +291,44 @@ class Reconnecting:
                 cluster.without(*(d.name for d in cluster.devices if d.name not in expected)), _RESTART_S
             )
         self._restarting.clear()
-        alive = reachable(cluster, min(self._timeout_s, _RETURN_S)) - hopeless(faults)
-        if not alive:
-            raise InfeasibleError("No device answers.")
-        queue = self._open(self.cluster, self.options, alive)
-        self.restore(queue, lambda: self._plan_after(faults, queue.session))
+        wanted = {device.name for device in cluster.devices} - hopeless(faults)
+
+        def answering() -> set[str]:
+            return reachable(cluster, min(self._timeout_s, _RETURN_S)) & wanted
+
+        alive = answering()
+        while True:
+            try:
+                if not alive:
+                    raise InfeasibleError("No device answers.")
+                start(self._open(self.cluster, self.options, alive))
+                self._wait_until_s = None
+                return
+            except InfeasibleError:
+                if alive == wanted or not (alive := self._wait_for_more(alive, wanted, answering)):
+                    raise
+
+    def _wait_for_more(self, alive: set[str], wanted: set[str], answering: Callable[[], set[str]]) -> set[str]:
+        """The devices that answer, once one more does. None, if the time is up or the user stops the job."""
+        if self._wait_until_s is None:
+            self._wait_until_s = time.monotonic() + self._wait_s
+            if self._wait_s:
+                snapshot = self.journal.snapshot
+                kept = self.kept_elsewhere() or (snapshot and (snapshot.folder, snapshot.facts["step"]))
+                saved = f"Step {kept[1]} is saved in {kept[0]}. " if kept else ""
+                warn(
+                    f"The job cannot go on without {', '.join(sorted(wanted - alive))}. {saved}It waits up to "
+                    f"{self._wait_s:g} s for a device to come back (`wait_for_devices`), and then loses no step."
+                )
+        try:
+            while time.monotonic() < self._wait_until_s and not (termination.is_asked() or is_held_back()):
+                time.sleep(_LOOK_AGAIN_S)
+                if not (now := answering()) <= alive:
+                    return now
+        except KeyboardInterrupt:
+            self._wait_until_s = 0.0  # What the script does on its way out must not wait again.
+            raise
+        return set()
 
     def _plan_after(self, faults: Sequence[WorkerError], session: Session) -> Plan:
         return plan_after_fault(self.share, self.options, session, faults)
@@ -311,12 +395,19 @@ class Reconnecting:
     def _give_up(self, fault: PlannerError, reason: str) -> WorkerError:
         self.disconnect()
         self.share.release()
-        folder, snapshot = self.journal.hand_over(), self.journal.snapshot
-        assert snapshot is not None
+        folder: Path | None
+        if kept := self.kept_elsewhere():
+            folder, step = kept
+        else:
+            folder, snapshot = self.journal.hand_over(), self.journal.snapshot
+            assert snapshot is not None
+            step = snapshot.facts["step"]
+        saved = (
+            f"Step {step} is saved in {folder}. Mend the cluster, and start again from there: `pipe.load` on a new "
+            "pipeline, or `--checkpoint` with that folder."
+        )
         self.failure = WorkerError(
-            f"{fault}\nThe job cannot go on: {reason.rstrip('.')}.\nStep {snapshot.facts['step']} is saved in "
-            f"{folder}. Mend the cluster, and start again from there: `pipe.load` on a new pipeline, or "
-            "`planner run --checkpoint`.",
+            f"{fault}\nThe job cannot go on: {reason.rstrip('.')}.\n{saved if folder else 'Its snapshot was deleted.'}",
             device=fault.device if isinstance(fault, WorkerError) else None,
             checkpoint=folder,
         )

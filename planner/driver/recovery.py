@@ -18,9 +18,10 @@ from planner.driver.driver import Driver, MicrobatchSizeChanged
 from planner.driver.entries import JournalEntry, RunBackward, RunCall
 from planner.driver.interrupts import uninterrupted
 from planner.driver.overlap import Overlap
-from planner.driver.reconnecting import Reconnecting, Source
+from planner.driver.reconnecting import WAIT_S, Reconnecting, Source
 from planner.driver.recorder import Reports
 from planner.driver.weight_layout import MESSAGE_BYTES
+from planner.driver.witness import Witness
 from planner.errors import ConfigError, PlannerError, WorkerError
 from planner.program import optimizers
 from planner.program.mapped import MappedMemory
@@ -51,9 +52,11 @@ _WORTH_A_FILE_BYTES = 2**18
 class RecoveringDriver(Reconnecting):
     """Logs each command and carries it out, on new workers if need be."""
 
-    def __init__(self, cluster: Cluster, options: Options, *, recover: bool, timeout_s: float) -> None:
-        super().__init__(cluster, options, recover=recover, timeout_s=timeout_s)
-        self.overlap = Overlap(self)
+    def __init__(
+        self, cluster: Cluster, options: Options, *, recover: bool, timeout_s: float, wait_s: float = WAIT_S
+    ) -> None:
+        super().__init__(cluster, options, recover=recover, timeout_s=timeout_s, wait_s=wait_s)
+        self.overlap, self.witness = Overlap(self), Witness()
         self._updating: set[int] = set()
         """The programs that change buffers."""
         self._retired: set[int] = set()
@@ -100,6 +103,11 @@ class RecoveringDriver(Reconnecting):
         """Whether a call may change the model before the optimizer does."""
         return bool(self._updating)
 
+    def nbytes(self, keys: Collection[str]) -> int:
+        """The size of these weights."""
+        assert self._driver is not None
+        return self._driver.layout.nbytes(keys)
+
     def snapshot_due(self, *, urgent_only: bool = False) -> bool:
         """Whether it is time for a snapshot, given how long the slowest link would take for one."""
         profile = self._running()[0].profile
@@ -120,6 +128,8 @@ class RecoveringDriver(Reconnecting):
                 self.overlap.settle()
             case _:
                 self.overlap.end(guessing=isinstance(entry, WriteWeights))
+        if isinstance(entry, StepOptimizer):
+            return self.witness.step(entry, lambda: self.log_and_run(entry))
         return self.log_and_run(entry)
 
     @property
@@ -190,6 +200,8 @@ class RecoveringDriver(Reconnecting):
     def edit(self, operator: str | None, arguments: tuple[Any, ...], key: str) -> None:
         """Queue an edit of a gradient. The loop makes them one by one, and the workers hear of a run at once."""
         self.overlap.settle()
+        if not self.witness.lets_edit(operator, key):
+            return
         if not self._edits or self._edits[-1][:2] != (operator, arguments) or key in self._edits[-1][2]:
             self._edits.append((operator, arguments, {}))
         self._edits[-1][2][key] = None
@@ -232,7 +244,10 @@ class RecoveringDriver(Reconnecting):
         return entries | {key: map_tensors(stored, entry) for key, entry in self.stream(rest, parts)}
 
     def _fetch(self, keys: Collection[str], parts: Sequence[str]) -> dict[str, WeightParts]:
-        return self.ask(lambda driver: driver.placement.read(keys, parts)) if keys else {}
+        if not keys:
+            return {}
+        self.witness.reads(keys, parts)
+        return self.ask(lambda driver: driver.placement.read(keys, parts))
 
     def stream(self, keys: Collection[str], parts: Sequence[str] = PARTS) -> Iterator[tuple[str, WeightParts]]:
         """Fetch parts of weights, a message at a time."""
@@ -245,7 +260,7 @@ class RecoveringDriver(Reconnecting):
 
     def norms(self, order: float, keys: Collection[str]) -> dict[str, float]:
         """The norm of each of these gradients."""
-        return self.ask(lambda driver: driver.placement.norms(order, keys))
+        return self.witness.norms(keys, lambda: self.ask(lambda driver: driver.placement.norms(order, keys)))
 
     def report(self) -> Reports:
         """What each worker did since it was last asked."""

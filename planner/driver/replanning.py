@@ -92,15 +92,20 @@ def plan_after_fault(share: MemoryShare, options: Options, session: Session, fau
     return plan if whole else solve()
 
 
+def for_survivors(options: Options, cluster: Cluster) -> Options:
+    """The options as far as they can still hold on these devices."""
+    names = {device.name for device in cluster.devices}
+    pin = {layer: name for layer, name in options.pin.items() if name in names}
+    return options.model_copy(
+        update={"exclude": (), "pin": pin, "stages": options.stages and min(options.stages, len(names))}
+    )
+
+
 def relaxed(options: Options, plan: Plan, cluster: Cluster) -> list[Options]:
     """What was asked for gives way step by step, since going on matters more. The micro-batch size goes last: it
     decides BatchNorm's statistics and dropout's masks."""
-    names = {device.name for device in cluster.devices}
-    asked: dict[str, Any] = options.model_dump() | {
-        "exclude": (),
-        "pin": {layer: name for layer, name in options.pin.items() if name in names},
+    asked: dict[str, Any] = for_survivors(options, cluster).model_dump() | {
         "time_limit": min(options.time_limit, _TIME_LIMIT_S),
-        "stages": options.stages and min(options.stages, len(names)),
         "microbatch_size": plan.microbatch_size,
     }
     free = asked | {"stages": None, "use_all_devices": False}

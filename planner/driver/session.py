@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import itertools
 import logging
 import math
@@ -21,8 +20,8 @@ from planner.driver import failures, joining, local_workers
 from planner.driver.direct_links import introduce
 from planner.driver.remedies import with_remedy
 from planner.errors import ConfigError, WorkerError, warn
+from planner.protocol import exiting, wire
 from planner.protocol import link_messages as messages
-from planner.protocol import wire
 from planner.protocol.credentials import Credentials
 from planner.protocol.errors import LostError, RemoteError, WireError
 from planner.protocol.link import Link
@@ -100,7 +99,7 @@ class Session:
         return session
 
     def _connect(self, job_module: str) -> None:
-        atexit.register(self.close)
+        exiting.register(self.close)
         try:
             self._join_all(job_module)
             self._connect_mesh()
@@ -220,7 +219,7 @@ class Session:
             self.closed = True
             self._pending.clear()
             self._changed.notify_all()
-        atexit.unregister(self.close)
+        exiting.unregister(self.close)
         joining.RETIRED_JOBS.append(self._job)
         self._faulty.add(self._lost.device if self._lost else None)
         self._let_go(self._links.values(), self._processes.values(), returns=returns)

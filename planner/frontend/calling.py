@@ -28,7 +28,6 @@ from planner.frontend.following import Follower
 from planner.frontend.growing import Need
 from planner.frontend.integrations.trl import drop_repeated_hooks
 from planner.frontend.job import JobState
-from planner.frontend.keeping import Keeper
 from planner.frontend.moves import Batches
 from planner.frontend.overlapping import OverlappingCall, Surroundings
 from planner.frontend.planning import Planner
@@ -67,7 +66,7 @@ class Caller:
 
     def __init__(self, job: JobState, planner: Planner, saver: Saver) -> None:
         self._job, self._planner = job, planner
-        self.keeper, self.follower = Keeper(job, saver), Follower(job, planner, saver.snapshot)
+        self.follower = Follower(job, planner, saver.snapshot)
         self.capturer, self.cache = Capturer(job, planner, saver), Cache(job.driver, job.calls)
         self._tape, self._count = Tape(job.driver.overlap.lock), 0
         self._erred_late = False
@@ -80,7 +79,7 @@ class Caller:
     def call(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], *, part: bool) -> Any:
         """Do what the forward of the model, or of a `part` of it, would."""
         job, grad = self._job, torch.is_grad_enabled()
-        with torch.inference_mode(False), torch.set_grad_enabled(grad):
+        with torch.inference_mode(False), torch.set_grad_enabled(grad), job.driver.witness.own_reads():
             drop_repeated_hooks(job.model)
             batches, guesses, random = Batches(job.model), Guesses(), torch.get_rng_state()
 
@@ -92,7 +91,7 @@ class Caller:
                 match = job.variants.find(describe(), job.weights.buffer) or self._add(describe, part)
                 variant, buffers = match.variant, self._buffers_for_an_undo(match.variant)
                 try:
-                    outputs = self._run(match)
+                    outputs = job.driver.witness.call(match, self._run)
                     if (missed := variant.missed(outputs)) is None:
                         return self._hand_over(match, (args, kwargs), map(batches.outward, outputs))
                 except RemoteError:  # Perhaps in a branch that the batch does not take.
@@ -156,12 +155,12 @@ class Caller:
         keep = keep or mode == "inference" or not planner.trains
         unwanted = frozenset() if keep else variant.unwanted(symbols)
         self._tape.play()
-        if mode != "inference" and not job.within_step:
+        if mode != "inference" and not job.checkpointer.within_step:
             self.follower.step_begins()
         self._tuner.call_begins(trains=mode != "inference", size_matters=job.variants.depends_on_size)
         self._count += 1
         if mode != "inference" or variant.whole.updates:
-            self.keeper.call_begins(trains=variant.differentiable, updates=bool(variant.whole.updates))
+            job.checkpointer.call_begins(trains=variant.differentiable, updates=variant.whole.updates)
         try:
             if variant.staying and self._fits_whole(match):
                 return self._start_whole(variant, symbols, values)

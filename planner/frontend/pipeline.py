@@ -12,6 +12,8 @@ from torch import nn
 
 from planner.capture.call import weights_of
 from planner.driver.checkpoint import Checkpoint
+from planner.driver.checkpoint_folder import CheckpointFolder
+from planner.driver.reconnecting import WAIT_S, check_wait
 from planner.driver.recovery import RecoveringDriver
 from planner.errors import ConfigError
 from planner.frontend.calling import Caller
@@ -55,7 +57,7 @@ class Pipeline:
         self._job, self._saver = job, Saver(job, adopted)
         self._planner = Planner(job, adopted, self._saver.snapshot, trains=optimizer is not None)
         self._caller = Caller(job, self._planner, self._saver)
-        self._planner.on_first_backward = self._caller.keeper.note_training
+        self._planner.on_first_backward = job.checkpointer.note_training
         job.driver.recorder.has_optimizer = bool(optimizers)
         stand_ins = {
             MODULE_CONVERSION: Conversion(job.model, self._saver.release_all),
@@ -100,7 +102,6 @@ class Pipeline:
         `load`. A checkpoint that is already there stays whole until the new one is."""
         self._check_open()
         self._saver.save(Path(directory), extra or {})
-        self._caller.keeper.note_same_as(Path(directory))
         for name in self._wrappers:
             self._job.tell(f"A checkpoint has the optimizers inside {name}. If that has state of its own, use `extra`.")
 
@@ -108,7 +109,6 @@ class Pipeline:
         """Restore what `save` wrote, under any plan, and return its `extra`."""
         self._check_open()
         self._saver.load(checkpoint := Checkpoint(Path(directory)))
-        self._caller.keeper.note_loaded(checkpoint.folder)
         return checkpoint.facts["extra"]
 
     def replan(self, cluster: Cluster | Mapping[str, Any] | PathLike | None = None, **options: Any) -> Plan:
@@ -125,7 +125,7 @@ class Pipeline:
             self._caller.follower.close()
             self._caller.cache.bring_home()
             try:
-                self._caller.keeper.close()
+                self._job.checkpointer.close()
             finally:
                 self._saver.close()
         finally:
@@ -148,6 +148,7 @@ def parallelize(
     plan: Plan | Mapping[str, Any] | PathLike | None = None,
     recover: bool | None = True,
     timeout: float = 20.0,
+    wait_for_devices: float = WAIT_S,
     keep_outputs: bool = False,
     weights: PathLike | None = None,
     refresh: bool = False,
@@ -168,6 +169,7 @@ def parallelize(
         plan: run this plan in place of solving.
         recover: go on after a fault.
         timeout: seconds within which a fault is noticed.
+        wait_for_devices: seconds for which a job waits, after saving, for lost devices that it cannot do without.
         keep_outputs: bring large outputs, such as logits, back from a training call that returns a loss.
         weights: a safetensors file, or a folder of them, that fills a model built on the meta device.
         refresh: measure again what is cached.
@@ -176,7 +178,7 @@ def parallelize(
         step_on: "workers" or "driver". By default torch's own optimizers step on the workers, and others here.
         overlap: let a training call return before it has run. With False, each waits, and raises its own errors.
         compile: have the workers fuse what they can with `torch.compile`. By default only if `plan` was made so.
-        checkpoint: a folder in which to keep the latest snapshot, for `load` after this process has died.
+        checkpoint: a folder in which to keep the latest snapshot, and the last step at the end, for `load`.
         options: the solver's: `calls_per_step`, `stages_per_device`,
             `stages`, `microbatch_size`, `schedule`, `max_replicas`, `use_all_devices`, `objective`,
             `time_limit`, `solver`, `pin`, `exclude`, `recompute`, `defer`, `compress`, `chunk_loss`, `split` and
@@ -190,6 +192,7 @@ def parallelize(
         planned_for(find_optimizers(optimizer), step_on)  # Refuses now what would fail later.
     if isinstance(timeout, bool) or not isinstance(timeout, (int, float)) or not 0 < timeout < math.inf:
         raise ConfigError(f"The option timeout cannot be {timeout!r}. Give a number of seconds above 0.")
+    check_wait(wait_for_devices)
     check_switch("overlap", overlap)
     if not (progress is None or isinstance(progress, bool) or callable(progress)):
         raise ConfigError(f"The option progress cannot be {progress!r}. Give False or a function, or leave it out.")
@@ -222,10 +225,13 @@ def parallelize(
         asked = given.options.model_copy(
             update=kept | checked.model_dump(include={"microbatch_size"}, exclude_none=True)
         )
-    driver = RecoveringDriver(machines, asked, recover=recover is not False, timeout_s=timeout)
+    driver = RecoveringDriver(machines, asked, recover=recover is not False, timeout_s=timeout, wait_s=wait_for_devices)
     on_progress = progress if callable(progress) else None
-    settings = JobOptions(given, keep_outputs, refresh, on_progress, step_on, overlap, compile, folder, file)
-    return Pipeline(JobState(model, driver, settings, Display(wanted=progress in (None, True))), optimizer)
+    settings = JobOptions(given, keep_outputs, refresh, on_progress, step_on, overlap, compile, file)
+    job = JobState(model, driver, settings, Display(wanted=progress in (None, True)))
+    if folder:
+        job.checkpointer.keep_in(CheckpointFolder(folder))
+    return Pipeline(job, optimizer)
 
 
 def _refuse_unusable_plan(plan: Plan, model: nn.Module, cluster: Cluster, options: Options) -> None:

@@ -80,24 +80,29 @@ class Planner:
     def plan(self, variant: Variant) -> None:
         """Take note of a new capture. For the first, call the workers and make the plan."""
         if self._driver.plan is None:
-            plan, options = self._job.options.plan, self._driver.options
+            plan = self._job.options.plan
             with self._job.display.phase("Calling the workers"):
                 queue = self._driver.connect(plan.devices if plan else None)
             try:
-                if plan is not None:
+                if plan is None:
+                    self._driver.start_solved(queue, partial(self._solve_first, variant))
+                else:
                     self._driver.share.keep(queue.session, plan)
-                elif self._guesses_training(variant, queue.session):
-                    try:
-                        plan = self._solve(queue, variant, options, trains=True)
-                    except InfeasibleError:
-                        self._may_train = False
-                self._driver.start(queue, plan or self._solve(queue, variant, options, trains=self.trains))
+                    self._driver.start(queue, plan)
             except BaseException:
                 self._driver.disconnect()
                 self._driver.share.release()
                 raise
         if self._variant is None or (variant.differentiable and not self._variant.differentiable):
             self._variant = variant
+
+    def _solve_first(self, variant: Variant, queue: CommandQueue, options: Options) -> Plan:
+        if self._guesses_training(variant, queue.session):
+            try:
+                return self._solve(queue, variant, options, trains=True)
+            except InfeasibleError:
+                self._may_train = False
+        return self._solve(queue, variant, options, trains=self.trains)
 
     def notice_training(self, variant: Variant) -> None:
         """Exchange a plan for inference for one for training, if this call looks like that and one fits."""

@@ -12,15 +12,15 @@ from torch import nn
 
 from planner.capture.call import weights_of
 from planner.capture.quantized import wrappers
-from planner.driver.checkpoint import MODEL_FILE, Checkpoint, remove_frozen, write_checkpoint
+from planner.driver.checkpoint import MODEL_FILE, Checkpoint, place_in, remove_frozen, write_checkpoint
 from planner.driver.interrupts import uninterrupted
+from planner.driver.randomness import random_state
 from planner.errors import ConfigError, WorkerError
 from planner.frontend.frozen import already_loaded, frozen_sources
 from planner.frontend.job import JobState
 from planner.frontend.moves import return_to_gpus
 from planner.frontend.optimizers.adoption import Adopted
 from planner.frontend.optimizers.saved import SavedOptimizer, match, saved_optimizers
-from planner.frontend.randomness import random_state, set_random_state
 from planner.frontend.tensors.host_backed import beside
 from planner.frontend.tensors.wrappers import guard_wrappers
 from planner.program.integrations import bitsandbytes
@@ -76,32 +76,31 @@ class Saver:
     def __init__(self, job: JobState, adopted: Adopted) -> None:
         self._job, self._adopted = job, adopted
         self._model, self._weights, self._driver = job.model, job.weights, job.driver
+        job.checkpointer.state = self
 
     def _keys(self) -> dict[int, str]:
         return {id(tensor): key for key, tensor in (weights_of(self._model) | wrappers(self._model)).items()}
 
-    def snapshot(self, extra: dict[str, Any] | None = None, *, at_first_call: bool = False) -> None:
-        """Write the state that a recovery starts from.
+    def snapshot(self) -> None:
+        """Write the state that a recovery starts from."""
+        self._job.checkpointer.snapshot()
 
-        To whoever loads it, a step is to begin. So the gradients count only if it was taken at a step's first call.
-        """
-        job = self._job
-        job.calls.held = None  # A snapshot has no pending gradients, so a call that waits must run again.
+    def flush(self) -> None:
+        """Send the workers what was changed on the driver."""
         self._weights.flush()
-        facts = {
-            "extra": extra or {"step": job.steps},
-            "random": job.random_after_step or random_state(),
-            "trained": job.trained_at is not None,
-            "drop_gradients": job.within_step or not at_first_call,
-        }
-        self._driver.snapshot(lambda folder: self._write(folder, facts, strict=False))
-        job.snapshot_at = job.position if facts["trained"] and job.resumable else None
+
+    def write_snapshot(self, folder: Path, facts: dict[str, Any]) -> None:
+        """Write the state, and only name the frozen weights."""
+        self._write(folder, facts, strict=False)
 
     def save(self, folder: Path, extra: dict[str, Any]) -> None:
         """Write a checkpoint for the user."""
         self.release_replaced()
         self._adopted.drop_dead()
-        self._write(folder, {"extra": extra, "random": random_state()}, strict=True)
+        self._write(place := place_in(folder), {"extra": extra, "random": random_state()}, strict=True)
+        self._job.checkpointer.note_saved(folder)
+        if place != folder:
+            self._job.tell(f"{folder / MODEL_FILE} is not planner's, so it stays, and the checkpoint is in {place}.")
         if self._adopted.missed_checkpoint and not any(self._adopted):
             self._job.tell("No optimizer has taken the loaded checkpoint's state, so this one has the weights alone.")
 
@@ -120,7 +119,7 @@ class Saver:
         names = names_in_state_dict(self._model)
         for name, tensor in _quantization_settings(self._model).items():
             local[f"settings:{name}"], names[f"settings:{name}"] = _entry_of(tensor), (name,)
-        facts = facts | {"step": self._job.steps, "optimizers": [each.facts for each in saved]}
+        facts = facts | {"step": self._job.checkpointer.steps, "optimizers": [each.facts for each in saved]}
         outlines = outline(local) | self._driver.outlines(remote)
         durable = strict or self._driver.journal.snapshot is not None  # The first snapshot holds no work yet.
         sources = {} if strict else frozen_sources(self._job, tensors, outlines, durable=durable)
@@ -132,26 +131,19 @@ class Saver:
             self._driver.stream([key for key in remote if key not in sources]),
             self._driver.stream([key for key in remote if key in sources and outlines[key]["state"]], ["state"]),
         )
-        write_checkpoint(folder, outlines, entries, names, facts, durable=durable, sources=sources)
+        write_checkpoint(folder, outlines, entries, names, facts, durable=durable, private=not strict, sources=sources)
         remove_frozen(folder, sources.values())
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Restore a checkpoint. Nothing is changed unless all of it fits."""
         if "random" not in checkpoint.facts:
             raise ConfigError(
-                f"{checkpoint.folder} is from an emitted folder's run, which only its weights outlive. Pass "
+                f"{checkpoint.folder} is from an emitted folder of an earlier release, which kept only weights. Pass "
                 f"{checkpoint.folder / MODEL_FILE} to `safetensors.torch.load_file`, and that to "
                 "`model.load_state_dict` with `strict=False`."
             )
         tensors = weights_of(self._model)
-        stored = {key: shape for key, shape in checkpoint.shapes.items() if ":" not in key or key in tensors}
-        for key in stored.keys() | tensors.keys():
-            shape = list(tensors[key].shape) if key in tensors else None
-            if stored.get(key) != shape:
-                raise ConfigError(
-                    f"{key} is {stored.get(key, 'absent')} in the checkpoint {checkpoint.folder}, and "
-                    f"{'absent' if shape is None else shape} here. Load it into the model that it was saved from."
-                )
+        checkpoint.refuse_other_model({key: list(tensor.shape) for key, tensor in tensors.items()})
         self._weights.flush()
         same = already_loaded(self._job, tensors, checkpoint)
         self._load_optimizers(checkpoint)
@@ -159,9 +151,7 @@ class Saver:
             entry = checkpoint.entry(key)
             _fill(tensors[key], entry | {"grad": None} if checkpoint.facts.get("drop_gradients") else entry)
         self._weights.flush()
-        self._driver.recorder.steps, self._job.steps_by_hand = checkpoint.facts["step"], 0
-        self._job.trained_at = self._job.random_after_step = self._job.snapshot_at = self._job.buffers_changed_at = None
-        set_random_state(checkpoint.facts["random"])
+        self._job.checkpointer.note_loaded(checkpoint)
 
     def _load_optimizers(self, checkpoint: Checkpoint) -> None:
         """Give each optimizer what the checkpoint has of it, or no state if it had taken no step by then."""
@@ -182,6 +172,7 @@ class Saver:
             dict.clear(optimizer.state)
             if optimizer in found:
                 found[optimizer].restore(optimizer, _fill)
+                vars(optimizer).update(checkpoint.facts.get("attributes", {}))  # An emitted folder's one optimizer's.
         self._adopted.missed_checkpoint = bool(unclaimed)
 
     def release_replaced(self) -> None:

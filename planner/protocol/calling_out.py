@@ -5,7 +5,6 @@ From the greeting on, such a link is like any other.
 
 from __future__ import annotations
 
-import atexit
 import logging
 import threading
 import time
@@ -15,7 +14,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple, NoReturn
 
 from planner.errors import ConfigError
-from planner.protocol import transport
+from planner.protocol import exiting, transport
 from planner.protocol.credentials import Credentials
 from planner.protocol.dial import greet, wrong_party
 from planner.protocol.errors import LinkDown, LostError, WireError
@@ -78,7 +77,7 @@ class Switchboard:
         self._spare: dict[str, _Call] = {}
         self._latest: dict[str, _Call] = {}
         self._listener.start(self._accept)
-        atexit.register(self._listener.stop)
+        exiting.register(self._listener.stop)
 
     def close(self) -> None:
         """End all calls, and free the port."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 from collections.abc import Callable, Mapping
@@ -12,19 +13,24 @@ from typing import Any, Literal
 import torch
 
 from planner.driver.calls import CallState, PendingCall, call_settings
-from planner.driver.checkpoint import write_checkpoint
+from planner.driver.checkpoint import Checkpoint, write_checkpoint
+from planner.driver.checkpoint_folder import CheckpointFolder
+from planner.driver.checkpointer import Checkpointer
 from planner.driver.command_queue import CommandQueue
+from planner.driver.interrupts import uninterrupted
+from planner.driver.reconnecting import WAIT_S, check_wait
 from planner.driver.shards import Shards
 from planner.driver.sources import mapped_sources
 from planner.errors import ConfigError
 from planner.program import optimizers
 from planner.program.batch import Batch, Ends
-from planner.program.files import TensorFiles, from_json, save_tensors
+from planner.program.files import TensorFiles, checksum, from_json, save_tensors
 from planner.program.model import Program, Stage
 from planner.program.nested import outline
 from planner.protocol.job_messages import EditGradients, StepOptimizer, WeightParts
 from planner.runtime.fixed_stages import FixedStagesDriver
 from planner.runtime.proving import prove
+from planner.runtime.saved_optimizer import read_optimizer, stored_optimizer
 from planner.spec.cluster import Cluster
 from planner.spec.files import Document
 from planner.spec.options import Options
@@ -88,10 +94,21 @@ class _Stages:
 
 
 class EmittedJob:
-    """The stages of a folder, loaded on their workers. `cluster` is needed where the workers have a key."""
+    """The stages of a folder, loaded on their workers. `cluster` is needed where the workers have a key.
 
-    def __init__(self, folder: str | os.PathLike[str], cluster: str | os.PathLike[str] | None = None) -> None:
+    The job resumes from the folder `checkpoint` if that has one, and keeps its own there.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        cluster: str | os.PathLike[str] | None = None,
+        *,
+        checkpoint: str | os.PathLike[str] | None = None,
+        wait_for_devices: float = WAIT_S,
+    ) -> None:
         folder = Path(folder)
+        check_wait(wait_for_devices)
         self._manifest, self.plan = Manifest.load(folder / MANIFEST), Plan.load(folder / PLAN)
         stages = tuple(StageFile.load(folder / stage_file(index)).stage for index in range(len(self.plan.stages)))
         program = self._manifest.program.model_copy(update={"stages": stages})
@@ -99,8 +116,9 @@ class EmittedJob:
         self._ends = Ends(program, constants, torch.device("cpu"))
         self._optimizer = from_json(json.loads(self._manifest.optimizer))
         self._states: dict[str, dict[str, Any]] = {}
-        self._unused: dict[str, torch.Tensor] = {}
-        """With `_states`, for an optimizer that steps here: its parameters that no stage has."""
+        """Of an optimizer that steps here."""
+        self._here = {key: self._weights[key] for key in self._weights.shapes}
+        """The weights that no worker has."""
         self.example = read_batch(folder / EXAMPLE)
         machines = self.plan.cluster if cluster is None else Cluster.load(cluster)
         if cluster is None and not all(machines.device(name).local for name in self.plan.devices):
@@ -110,38 +128,72 @@ class EmittedJob:
                 f"The plan uses {min(missing)}, which the cluster lacks. Give the cluster it was made for."
             )
         self._calls = CallState()
-        self._driver = FixedStagesDriver(machines, Options(), recover=True, timeout_s=_TIMEOUT_S)
+        self._driver = FixedStagesDriver(
+            machines, Options(), recover=True, timeout_s=_TIMEOUT_S, wait_s=wait_for_devices
+        )
+        self._driver.recorder.has_optimizer = True
+        self._checkpointer = Checkpointer(self._driver, self._calls)
+        self._checkpointer.state = self
         try:
+            if checkpoint is not None:
+                self._checkpointer.keep_in(kept := CheckpointFolder(Path(checkpoint).absolute()), ends_whole=True)
+                if found := kept.checkpoint():
+                    self._load(found)
             self._start(_Stages(program, constants, list(self._manifest.trainable), self._prove))
         except BaseException:
             self.close()
             raise
+
+    @property
+    def steps(self) -> int:
+        """The number of optimizer steps that the weights have taken, in earlier runs too."""
+        return self._checkpointer.steps
+
+    def _load(self, checkpoint: Checkpoint) -> None:
+        checkpoint.refuse_other_model(self._weights.shapes)
+        self._optimizer, self._states = read_optimizer(checkpoint, self._optimizer)
+        for key, own in self._here.items():
+            if (weight := checkpoint.entry(key)["weight"]).dtype != own.dtype or checksum(weight) != checksum(own):
+                self._here[key] = weight.to(own.dtype)
+                self._driver.journal.sources.changing.add(key)
+        self._checkpointer.note_loaded(checkpoint)
 
     def _start(self, stages: _Stages) -> None:
         self._driver.start(self._driver.connect(self.plan.devices), self.plan)
         shards, sources = Shards(self.plan.profile.form), self._driver.journal.sources
         used = shards.wholes(key for stage in stages.program.stages for key in stage.weights.values())
         sources.changing.update(stages.trainable, stages.program.updates)
-        sources.add(mapped_sources({key: self._weights[key] for key in used if key not in sources.changing}))
-        self._snapshot({key: {"weight": self._weights[key], "grad": None, "state": {}} for key in used})
+        # Weights that are still the folder's own are only named.
+        own = {key: weight for key, weight in self._here.items() if key not in sources.changing and key in used}
+        sources.add(mapped_sources(own))
+        self._checkpointer.snapshot()
         self._driver.load(0, stages, used, lambda _: None)
+        for key in used:
+            del self._here[key]
+            if self._steps_on_workers:
+                self._states.pop(key, None)
 
-    def _snapshot(self, first: Mapping[str, WeightParts] | None = None) -> None:
-        """Write the `first` entries, or else what the workers have. Weights that are still the folder's are named."""
-        driver, keys = self._driver, list(first or self._driver.keys)
+    def flush(self) -> None:
+        """Nothing waits on the driver to be sent."""
 
-        def write(folder: Path) -> None:
-            sources = driver.journal.sources.valid()
-            driver.journal.sources.keep(sources)
-            outlines = outline(first) if first else driver.outlines(keys)
-            for key in sources:
-                outlines[key] = {"grad": None, "state": {}}
-            changed = [key for key in keys if key not in sources]
-            entries = ((key, first[key]) for key in changed) if first else driver.stream(changed)
-            facts = {"step": driver.recorder.steps}
-            write_checkpoint(folder, outlines, entries, self._manifest.names, facts, sources=sources)
-
-        driver.snapshot(write)
+    def write_snapshot(self, folder: Path, facts: dict[str, Any]) -> None:
+        """Write the state as `parallelize` does, so that either resumes from the other's."""
+        driver, sources = self._driver, self._driver.journal.sources.valid()
+        driver.journal.sources.keep(sources)
+        keys = [key for group in self._optimizer["groups"] for key in group["params"]]
+        beside = set(keys) if self._steps_on_workers else set()
+        local: dict[str, WeightParts] = {
+            key: {"weight": weight, "grad": None, "state": self._states.get(key, {}) if key in beside else {}}
+            for key, weight in self._here.items()
+        }
+        own_facts, local["optimizer:0"] = stored_optimizer(self._optimizer, self._states, beside)
+        outlines = outline(local) | driver.outlines(driver.keys)
+        for key in sources:
+            outlines[key] = {"grad": None, "state": {}}
+            local.pop(key, None)
+        entries = itertools.chain(local.items(), driver.stream([key for key in driver.keys if key not in sources]))
+        names = self._manifest.names
+        write_checkpoint(folder, outlines, entries, names, facts | own_facts, private=True, sources=sources)
 
     def _prove(self, plan: Plan, queue: CommandQueue, read: Callable[[str], torch.Tensor]) -> None:
         def shard(key: str) -> torch.Tensor:
@@ -159,9 +211,7 @@ class EmittedJob:
     def loss(self, batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
         """Run a batch like the example, and return its loss."""
         program, work = self._ends.program, self._batch(batch)
-        if self._driver.snapshot_due():
-            self._calls.held = None
-            self._snapshot()
+        self._checkpointer.call_begins(trains=True, updates=program.updates)
         mode: Literal["loss", "outputs"] = "loss" if program.loss else "outputs"
         settings = call_settings(0, program, self._manifest.trainable, ())
         self._driver.recorder.call_begins(as_planned=False)
@@ -183,11 +233,16 @@ class EmittedJob:
             )
         return Batch(program, values, symbols, parts)
 
+    @property
+    def _steps_on_workers(self) -> bool:
+        whole = optimizers.is_elementwise(self._optimizer) or not self.plan.profile.form.split
+        return whole and optimizers.is_separable(optimizers.find_class(self._optimizer))
+
+    @uninterrupted()
     def step(self) -> None:
         """An optimizer step, after which there are no gradients."""
         self._calls.values_changed()
-        whole = optimizers.is_elementwise(self._optimizer) or not self.plan.profile.form.split
-        if whole and optimizers.is_separable(optimizers.find_class(self._optimizer)):
+        if self._steps_on_workers:
             reports, _ = self._driver.apply(StepOptimizer(self._optimizer, []))
         else:
             self._step_here()
@@ -199,11 +254,11 @@ class EmittedJob:
         held = self._driver.keys
         keys = [key for group in self._optimizer["groups"] for key in group["params"]]
         entries = self._driver.read([key for key in keys if key in held], ["weight", "grad"])
-        self._unused = {key: self._unused.get(key, self._weights[key]) for key in keys if key not in held}
+        unused = {key: self._here[key] for key in keys if key not in held}
         for key, entry in entries.items():
             entry["weight"].requires_grad_(key in self._manifest.trainable).grad = entry["grad"]
         weights = {key: entry["weight"] for key, entry in entries.items()}
-        for index, name, value in optimizers.step(self._optimizer, weights | self._unused, self._states):
+        for index, name, value in optimizers.step(self._optimizer, weights | unused, self._states):
             (self._optimizer["attributes"] if index is None else self._optimizer["groups"][index])[name] = value
         self._driver.write(
             {key: {"weight": weight.detach()} for key, weight in weights.items() if weight.requires_grad}
@@ -212,17 +267,15 @@ class EmittedJob:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model's `state_dict` as safetensors."""
         entries = self._driver.read(self._driver.keys, ["weight"])
-        trained = {key: entry["weight"] for key, entry in entries.items()} | self._unused
-        state = {
-            name: trained[key] if key in trained else self._weights[key]
-            for key, names in self._manifest.names.items()
-            for name in names
-        }
-        save_tensors(Path(path), state)
+        weights = {key: entry["weight"] for key, entry in entries.items()} | self._here
+        save_tensors(Path(path), {name: weights[key] for key, names in self._manifest.names.items() for name in names})
 
     def close(self) -> None:
-        """Let the workers go."""
-        self._driver.close()
+        """Save the last step, if there is a folder for that, and let the workers go."""
+        try:
+            self._checkpointer.close()
+        finally:
+            self._driver.close()
 
     def __enter__(self) -> EmittedJob:
         return self

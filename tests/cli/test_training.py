@@ -4,11 +4,14 @@ import json
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
+from subprocess import PIPE
 
 import pytest
 
 from planner import Plan, Profile
+from planner.driver.checkpoint import Checkpoint
 from planner.frontend.scripts.loop import Loop
 from planner.frontend.scripts.script import load_script
 
@@ -68,18 +71,20 @@ def batches():
 def test_an_interrupt_writes_a_checkpoint_from_which_the_run_goes_on(stop, planner, job):
     Path("model.py").write_text(SHUFFLED_WITH_DROPOUT)
     command = [sys.executable, "-m", "planner", "run", *f"{SPLIT} --steps 100000 --checkpoint saved --json".split()]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+    hear_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A shell's background job ignores it.
+    with subprocess.Popen(command, stdout=PIPE, stderr=PIPE, text=True, preexec_fn=hear_ctrl_c) as process:
         try:
             next(line for line in process.stderr if line.split()[:2] == ["step", "4"])
             process.send_signal(stop)
             out, err = process.communicate(timeout=60)
         finally:
             process.kill()
-    assert process.returncode == 130, err
-    first = json.loads(out)
-    second = planner(f"run {SPLIT} --steps {first['step'] + 4} --checkpoint saved --json").json
-    undisturbed = planner(f"run {SPLIT} --steps {first['step'] + 4} --json").json
-    assert first["losses"] + second["losses"] == pytest.approx(undisturbed["losses"], rel=1e-6)
+    assert process.returncode == (130 if stop == signal.SIGINT else -stop), err
+    step = Checkpoint(Path("saved")).facts["step"]
+    assert step >= 4 and (json.loads(out)["step"] == step if stop == signal.SIGINT else f"Step {step} is in" in err)
+    second = planner(f"run {SPLIT} --steps {step + 4} --checkpoint saved --json").json
+    undisturbed = planner(f"run {SPLIT} --steps {step + 4} --json").json
+    assert second["losses"] == pytest.approx(undisturbed["losses"][step:], rel=1e-6)
 
 
 def test_a_job_that_cannot_go_on_resumes_from_its_snapshot(planner, job, workers, monkeypatch):

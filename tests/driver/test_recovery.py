@@ -38,6 +38,7 @@ def arena(workers, cluster):
         ("cut", "backward"),
         ("crash", "snapshot"),
         ("cut", "recovery"),
+        ("outage", "backward"),
     ],
 )
 def test_a_fault_costs_one_warning_and_no_work(kind, phase, arena, workers, monkeypatch):
@@ -46,8 +47,18 @@ def test_a_fault_costs_one_warning_and_no_work(kind, phase, arena, workers, monk
         monkeypatch.setattr("planner.driver.reconnecting._RETURN_S", 60)
         monkeypatch.setattr("planner.protocol.dial._RESTART_S", 20)
     outcome = arena.trial(kind, phase, seed=len(phase))
-    assert ["No work was lost" in message for message in outcome.warnings] == [True]
-    assert len(outcome.devices) == (3 if kind == "crash" else 2) or phase == "recovery"
+    assert ["No work was lost" in message for message in outcome.warnings] == [False] * (kind == "outage") + [True]
+    assert len(outcome.devices) == (3 if kind == "crash" else 2) or phase == "recovery" or kind == "outage"
+
+
+def test_a_worker_that_is_lost_while_profiling_is_planned_around(cluster, workers):
+    model, plain, doomed = tiny.language(), tiny.language(), [workers[2]]
+    options = {"stages": 3, "timeout": 2, "refresh": True, "progress": lambda *_: doomed and doomed.pop().kill()}
+    with (
+        planner.parallelize(model, optimizer := adamw(model.parameters()), cluster(kind="test"), **options),
+        pytest.warns(PlannerWarning, match="w2.*No work was lost"),
+    ):
+        assert_same(train(model, optimizer), train(plain, adamw(plain.parameters())))
 
 
 def test_a_cut_link_between_living_workers_is_planned_around(cluster, workers):
@@ -88,7 +99,8 @@ def test_a_job_that_cannot_go_on_hands_over_a_checkpoint(reason, cluster, worker
     model, plain = tiny.language(width=64), tiny.language(width=64)
     optimizer, reference = adamw(model.parameters()), adamw(plain.parameters())
     monkeypatch.setattr(journal.Journal, "due", lambda self, transfer_s: True)
-    with planner.parallelize(model, optimizer, machines, plan=plan, recover=reason != "recover=False", timeout=4):
+    options = {"recover": reason != "recover=False", "timeout": 4, "wait_for_devices": 0}
+    with planner.parallelize(model, optimizer, machines, plan=plan, **options):
         train(model, optimizer)
         workers[1].kill()
         with pytest.raises(WorkerError, match=f"(?s)w1.*{reason}.*Step 2 is saved") as caught:
@@ -186,22 +198,30 @@ def test_snapshots_are_paced_and_the_log_is_bounded(monkeypatch, tmp_path):
     clock = [0.0]
     monkeypatch.setattr(journal.time, "monotonic", lambda: clock[0])
     monkeypatch.setattr(journal, "Checkpoint", lambda folder: folder)
-    log, taken = journal.Journal("test", replays=True), []
+    log, taken, cost_s = journal.Journal("test", replays=True), [], 2
+    monkeypatch.setattr(journal.wire, "dump", lambda *given, dump=journal.wire.dump: (dump(*given), tick(0.5)))
+
+    def tick(seconds):
+        clock[0] += seconds
 
     def write(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        clock[0] += 2
+        clock[0] += cost_s
         taken.append(clock[0])
 
     log.take_snapshot(write)
     for _ in range(1000):
-        clock[0] += 1
+        tick(0.5)
         log.write(CommitGradients(1.0, []))
         log.confirm()
         if log.due(0):
             log.take_snapshot(write)
             assert log.spent_s < 0.05 * clock[0]
     assert len(taken) > 10
+
+    cost_s = 100
+    log.take_snapshot(write)
+    log.confirm()
+    assert [(tick(seconds), log.due(0))[1] for seconds in (599, 1)] == [False, True]
 
     monkeypatch.setattr(journal, "_LOG_LIMIT_BYTES", 1000)
     log.take_snapshot(write)

@@ -24,8 +24,9 @@ from tests.support import extras, functions, tiny
 from tests.support.parity import assert_same, hand_plan
 from tests.support.workers import Relay, cluster_of, revive, until
 
-KINDS = ("kill", "freeze", "cut", "return", "driver")
-"""A worker that is to `return` is killed, and started again once the job has gone on without it."""
+KINDS = ("kill", "freeze", "cut", "return", "driver", "outage")
+"""A worker that is to `return` is killed, and started again once the job has gone on without it. In an `outage` all
+workers freeze, until the job has begun to wait for them."""
 PHASES = ("forward", "backward", "optimizer step", "snapshot", "recovery")
 LAYOUTS = (tiny.CHAIN, [["w0", "w1"], ["w2"]], [["w0"], ["w1", "w2"]], [*tiny.CHAIN, ["w1"], ["w0"]])
 CALLS = (1, 3)
@@ -187,7 +188,17 @@ class Arena:
         def strike():
             if "struck" not in moments:
                 moments["struck"] = time.monotonic()
-                {"crash": worker.crash, "freeze": worker.freeze, "cut": relays[victim].cut}.get(kind, worker.kill)()
+                ways = {"crash": worker.crash, "freeze": worker.freeze, "cut": relays[victim].cut, "outage": freeze_all}
+                ways.get(kind, worker.kill)()
+
+        def freeze_all():
+            for each in self.workers:
+                each.freeze()
+
+        def wait_for_more(*arguments, original=RecoveringDriver._wait_for_more):
+            for each in self.workers if kind == "outage" else ():
+                threading.Timer(self.timeout_s, each.thaw).start()
+            return original(*arguments)
 
         def recover(*arguments, original=RecoveringDriver._recover):
             if "struck" in moments:
@@ -213,6 +224,7 @@ class Arena:
             cluster["devices"] = [d | {"address": r.address} for d, r in zip(cluster["devices"], relays, strict=True)]
             as_scripted = stack.enter_context(scripted(script, self.folder, strike, self.workers[other].crash))
             stack.enter_context(mock.patch.object(RecoveringDriver, "_recover", recover))
+            stack.enter_context(mock.patch.object(RecoveringDriver, "_wait_for_more", wait_for_more))
             with planner.parallelize(model, optimizer, cluster, **options) as pipe:
                 train(model, optimizer, before_step, script.calls)
             moments.setdefault("resumed", time.monotonic())  # Only `close` waits for the last optimizer step.

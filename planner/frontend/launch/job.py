@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from planner.errors import CaptureError, ConfigError, InfeasibleError, PlannerError
 from planner.frontend.launch.forwards import Around
-from planner.frontend.launch.resuming import Resuming
+from planner.frontend.launch.resuming import Resuming, StartingWeights
 from planner.frontend.launch.watcher import Model
 from planner.frontend.pipeline import Pipeline, parallelize
 from planner.spec.timeline import Timeline
@@ -54,10 +54,11 @@ class LaunchedJob:
         say: Callable[[str], None],
         resuming: Resuming | None = None,
         recorded_steps: int = 0,
+        starting_weights: StartingWeights | None = None,
     ) -> None:
         """`options` are those of `parallelize`."""
         self._options, self._say, self._resuming = options, functools.cache(say), resuming
-        self._recorded_steps = recorded_steps
+        self._recorded_steps, self._starting_weights = recorded_steps, starting_weights
         self.launched: dict[Model, Launched] = {}
         self._others: set[int] = set()
 
@@ -66,11 +67,11 @@ class LaunchedJob:
 
     def start(self, model: Model, optimizers: Sequence[Optimizer]) -> None:
         """Make a model's pipeline."""
-        options = dict(self._options)
-        if self._is_first(model):
+        options, first = dict(self._options), self._is_first(model)
+        if first:
             self._say(f"Parallelizing {type(model.module).__name__}.")
-            if self._resuming:
-                self._resuming.start(model.module, optimizers)
+            if self._starting_weights:
+                self._starting_weights.fill(model.module)
         else:
             if not model.frozen:
                 self._refuse_to_resume(model)
@@ -83,12 +84,14 @@ class LaunchedJob:
             if not model.frozen:
                 raise
             return self._tell_of_refusal(model, error)
+        if first and self._resuming:
+            self._resuming.start(pipe._job)
         guard = Around(model.module, functools.partial(self._call_frozen, model)) if model.frozen else None
         self.launched[model] = Launched(pipe, deque(maxlen=self._recorded_steps), guard=guard)
 
     def _refuse_to_resume(self, model: Model) -> None:
         if self._resuming:
-            self._resuming.refuse(f"it trains a second model, {model.label}, and a checkpoint holds one")
+            self._resuming.note_second_model(model.label)
 
     def _call_frozen(self, model: Model, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """A frozen model that cannot be a pipeline goes back to the script's process, where it does the same."""
@@ -109,27 +112,21 @@ class LaunchedJob:
 
     def call(self, model: Model, run: Callable[[], Any], arguments: Any) -> Any:
         """Run a call."""
-        return self._resuming.call(run) if self._resuming and self._is_first(model) else run()
+        return run()
 
     def before_step(self, optimizer: Optimizer, frame: FrameType, *, closure: bool) -> None:
         """Note that a step begins."""
-        if self._resuming:
-            self._resuming.before_step(optimizer, frame)
 
     def after_step(self, model: Model, optimizers: Sequence[Optimizer]) -> None:
         """Note that a model's step has ended."""
         if not self._is_first(model):
             self._refuse_to_resume(model)
-        if not (model.frozen or (self._resuming and self._resuming.behind)):
+        if not (model.frozen or (self._resuming and self._resuming.replaying)):
             self.launched[model].count_step()
-        if self._resuming:
-            self._resuming.after_step(self.launched[model].pipe, optimizers)
 
     def other_step(self, optimizer: Optimizer) -> None:
         """Tell of training that the cluster has no part in."""
         kind = type(optimizer).__name__
-        if self._resuming:
-            self._resuming.refuse(f"its {kind} trains parameters that are no part of the parallelized model")
         if id(optimizer) not in self._others:  # A GAN's other half may well step before it is found.
             self._others.add(id(optimizer))
         elif self.launched:
@@ -140,7 +137,8 @@ class LaunchedJob:
     def close(self) -> None:
         """Write the last checkpoint, and leave ordinary models."""
         with ExitStack() as stack:
-            for launched in self.launched.values():
-                stack.callback(launched.close)
-            if self._resuming and self.launched:
-                self._resuming.finish(next(iter(self.launched.values())).pipe)
+            for model, launched in self.launched.items():
+                if self._resuming and self._resuming.behind and self._is_first(model):
+                    stack.callback(launched.pipe._job.driver.close)  # Its weights are not the script's, and stay away.
+                else:
+                    stack.callback(launched.close)

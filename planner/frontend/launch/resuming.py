@@ -1,167 +1,187 @@
-"""Keeps a checkpoint of a launched script, and brings the script back to where that was taken.
-
-A script's loop cannot be entered in the middle. So it runs from its start, with forwards alone and no step, until it
-has made as many training calls as the checkpoint has behind it. Its data, schedulers and counters are then in place.
-"""
+"""Decides, before a launched script starts, whether it resumes from a checkpoint, and brings it back there."""
 
 from __future__ import annotations
 
-import copy
+import contextlib
+import json
 import secrets
-import zlib
-from collections.abc import Callable, Sequence
+import shlex
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from types import FrameType
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim import Optimizer
 
-from planner.capture import tree
 from planner.capture.call import weights_of
-from planner.driver.checkpoint import MODEL_FILE, Checkpoint
-from planner.driver.interrupts import InterruptHold
-from planner.errors import ConfigError, WorkerError
+from planner.driver.checkpoint import Checkpoint
+from planner.driver.checkpoint_folder import CheckpointFolder
+from planner.errors import ConfigError
 from planner.frontend.frozen import already_loaded
-from planner.frontend.optimizers.stepping import parameters_of
-from planner.frontend.pipeline import Pipeline
-from planner.frontend.randomness import random_state, set_random_state
-from planner.program.files import tensor_bytes
+from planner.frontend.job import JobState
+from planner.frontend.launch.appends import appending_once
+from planner.frontend.launch.choice import trains
+from planner.frontend.launch.history import VERSION, History
+from planner.frontend.launch.history_file import refuse_incomplete
+from planner.frontend.launch.script import seed_all
+from planner.frontend.launch.steady import repeatable
+from planner.spec.files import replacing
 
-_SCHEDULED = ("lr", "momentum", "betas", "weight_decay")
+_NOTES_FILE = ".planner-script.json"
+"""Has what a job that is killed before its next checkpoint must not forget."""
+_HISTORY_BYTES, _UNASKED_HISTORY_BYTES = 2**33, 2**30
 
 
-def _writes(pipe: Pipeline) -> object:
-    """A value that stays equal until the script or an optimizer writes to the model."""
-    pipe._job.weights.flush()
-    return pipe._job.calls.versions
+def _ways_on(folder: Path) -> str:
+    return (
+        "Leave --checkpoint out and let the script resume from its own files, or start it at its beginning with "
+        f"`--from-weights {shlex.quote(str(folder))}` and another folder for --checkpoint."
+    )
+
+
+def _goal_in(folder: CheckpointFolder) -> Checkpoint | None:
+    """The checkpoint to resume from, if there is one. Raises unless the script can be brought there exactly."""
+    if (checkpoint := folder.checkpoint()) is None:
+        return None
+    facts = checkpoint.facts.get("history", {"version": VERSION})
+    if facts["version"] > VERSION:
+        raise ConfigError(f"{folder.path} is from a newer release. Upgrade planner.")
+    if "steps" not in facts:
+        reason = facts.get("obstacle", "the checkpoint is from another way of running, or from an earlier release")
+        raise ConfigError(
+            f"The script cannot be resumed exactly after step {checkpoint.facts['step']}, since {reason}. It was not "
+            f"started. {_ways_on(folder.path)}"
+        )
+    if facts["steps"]:
+        refuse_incomplete(checkpoint)
+    return checkpoint
 
 
 class Resuming:
-    """One checkpoint folder. Its `extra` holds the script's place as of the end of a step."""
+    """The history of a script's first model, and the folder of `--checkpoint` if there is one."""
 
-    def __init__(self, folder: Path, say: Callable[[str], None]) -> None:
-        self._folder, self._say = folder, say
-        self._goal: dict[str, Any] | None = None
-        if (folder / MODEL_FILE).exists():
-            self._goal = Checkpoint(folder).facts["extra"].get("launch")
-            if self._goal is None:
-                raise ConfigError(f"The checkpoint {folder} is not from `planner launch`. Give another folder.")
-        self.seed: int = self._goal["seed"] if self._goal else secrets.randbits(31)
+    def __init__(self, path: Path | None, say: Callable[[str], None]) -> None:
+        self._say = say
+        self._history: History | None = None
+        self.folder = CheckpointFolder(path) if path else None
+        try:
+            self._found = _goal_in(self.folder) if self.folder else None
+        except BaseException:
+            self.folder.release() if self.folder else None
+            raise
+        facts = self._found.facts["history"] if self._found else {}
+        self._goal = self._found if facts.get("steps") else None
+        notes = self._read_notes()
+        self._seed: int = facts.get("seed", notes.get("seed", secrets.randbits(31)))
         """For a script that sets none, so that it shuffles alike when it resumes."""
-        self._calls = self._steps = self._origin = 0
-        self._unsaved: dict[str, Any] | None = None
-        self._written: object = None
-        self._kept: Checkpoint | None = None
-        self._holds: list[InterruptHold] = []
+        self._appended: dict[str, int] = notes.get("appended", {}) | facts.get("appended", {})
+
+    def _read_notes(self) -> dict[str, Any]:
+        with contextlib.suppress(OSError, ValueError):
+            return dict(json.loads((self.folder.path / _NOTES_FILE).read_bytes())) if self.folder else {}
+        return {}
+
+    def _notes(self) -> dict[str, Any]:
+        return {"seed": self._seed, "appended": dict(self._appended)}
+
+    def _write_notes(self) -> None:
+        if self.folder:
+            with contextlib.suppress(ConfigError), replacing(self.folder.path / _NOTES_FILE, private=True) as scratch:
+                scratch.write_text(json.dumps(self._notes()), encoding="utf-8")
 
     @property
     def behind(self) -> bool:
         """Whether the script has yet to reach the checkpoint's step."""
-        return self._goal is not None
+        return self._history.behind if self._history else self._goal is not None
 
-    def refuse(self, reason: str) -> NoReturn:
-        """Raise, since this script could not be resumed."""
-        raise ConfigError(f"--checkpoint cannot resume this script: {reason}. Leave it out, and let the script save.")
+    @property
+    def replaying(self) -> bool:
+        """Whether all steps so far were those of an earlier run."""
+        return self._goal is not None and not (self._history and self._history.has_computed)
 
-    def start(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-        """Check that this is the checkpoint's job, and give the model its weights, for whatever the script saves."""
-        if not optimizers or any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in optimizers):
-            self.refuse("it needs a torch.optim optimizer other than LBFGS, made before the first training call")
-        weights = weights_of(model)
-        for tensor in weights.values():
-            self._origin = zlib.crc32(tensor_bytes(tensor), self._origin)
-        self._token = min((p for p in parameters_of(optimizers[0]) if p.requires_grad), key=torch.numel)
-        if self._goal is None:
-            return
-        if self._origin != self._goal["origin"]:
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Surround the script, so that it runs as it did the first time."""
+        seed_all(self._seed)
+        with repeatable(self._seed) if self.folder else contextlib.nullcontext():
+            if self._goal:
+                self._say(
+                    f"Resuming from {self._goal.folder} after step {self._goal.facts['step']}. Until then the script "
+                    "is given the numbers of its first run, and nothing is computed."
+                )
+            with appending_once(self._appended, self._write_notes, lambda: self.behind):
+                yield
+
+    def start(self, job: JobState) -> None:
+        """Record the course of the first model's job, after replaying the earlier one."""
+        limit_bytes = _HISTORY_BYTES if self.folder else _UNASKED_HISTORY_BYTES
+        job.driver.witness = self._history = History(job, self._goal, limit_bytes, self._notes, self._tell)
+        if self.folder:
+            job.checkpointer.keep_in(self.folder, ends_whole=True, replaces=self._found is not None)
+
+    def note_second_model(self, label: str) -> None:
+        """Hear that the script trains another pipeline, which no checkpoint has."""
+        reason = f"it trains a second model, {label}, and a checkpoint holds one"
+        if self.folder:
             raise ConfigError(
-                f"The script starts from other weights than the job in {self._folder} did. If it resumes by itself, "
-                "leave --checkpoint out. If it has changed, give another folder."
+                f"--checkpoint cannot resume this script: {reason}. Leave it out, and let the script save."
             )
-        self._say(
-            f"Resuming from {self._folder} after step {self._goal['step']}. Until then the script runs forwards alone, "
-            "with that step's weights, and trains nothing."
-        )
-        checkpoint = Checkpoint(self._folder)
-        with torch.no_grad():
-            for key in weights.keys() - already_loaded(None, weights, checkpoint):
-                weights[key].copy_(checkpoint.entry(key)["weight"])
+        if self._history:
+            self._history.give_up(reason, now=True)
 
-    def call(self, run: Callable[[], Any]) -> Any:
-        """Run a training call; while behind, one whose backward ends at its outputs."""
-        self._calls += 1
-        if self._goal is None:
-            return run()
-        if self._calls > self._goal["calls"]:
-            raise ConfigError(
-                f"The script takes no step where the job in {self._folder} took its last. Undo the change to its "
-                "accumulation, or give another folder."
-            )
-        with torch.no_grad():
-            outputs, shape = tree.flatten(run())
-        self._token.grad = torch.zeros_like(self._token)  # A GradScaler refuses to step with no gradient at all.
-        return tree.unflatten(shape, (x.detach().requires_grad_(x.is_floating_point()).clone() for x in outputs))
-
-    def before_step(self, optimizer: Optimizer, frame: FrameType) -> None:
-        """Hold Ctrl-C back until the step is counted. While behind, leave the step nothing to do."""
-        self._holds.append(InterruptHold(frame))
-        if self.behind:
-            optimizer.zero_grad(set_to_none=True)
-
-    def after_step(self, pipe: Pipeline, optimizers: Sequence[Optimizer]) -> None:
-        """Note the script's place; load the checkpoint if this is its place, or write one if that is due."""
-        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-        if self._goal is None:
-            self._steps += 1
-            # The script may draw, and step its scheduler, before the checkpoint is written.
-            settings = copy.deepcopy([{name: group[name] for name in _SCHEDULED if name in group} for group in groups])
-            place = {"step": self._steps, "calls": self._calls, "settings": settings, "random": random_state()}
-            self._unsaved, self._written = place | {"seed": self.seed, "origin": self._origin}, _writes(pipe)
-        elif self._calls == self._goal["calls"]:
-            pipe.load(self._folder)
-            for optimizer in optimizers:
-                optimizer.zero_grad(set_to_none=True)
-            for group, saved in zip(groups, self._goal["settings"], strict=True):
-                group.update(saved)
-            set_random_state(self._goal["random"])
-            self._steps, self._goal = self._goal["step"], None
-        while self._holds:
-            self._holds.pop().release()
-        if self._unsaved is not None:
-            self._keep_up(pipe)
-
-    def _keep_up(self, pipe: Pipeline) -> None:
-        """Follow the job's snapshots with one at a step's end, which is the only place that a script can resume at."""
-        driver = pipe._job.driver
-        if driver.snapshot_due() or self._kept not in (None, driver.journal.snapshot):
-            pipe._saver.snapshot({"step": self._steps, "launch": self._unsaved})
-            driver.journal.copy_to(self._folder)
-        self._kept = driver.journal.snapshot
-
-    def _save(self, pipe: Pipeline) -> None:
-        if self._unsaved is not None:
-            self._say(f"Writing step {self._steps} to {self._folder}...")
-            pipe.save(self._folder, {"step": self._steps, "launch": self._unsaved})
-            self._unsaved = None
-
-    def finish(self, pipe: Pipeline) -> None:
-        """Write the last whole step, however the script has ended."""
-        if self._goal is not None:
+    def _tell(self, reason: str) -> None:
+        if self.folder:
             self._say(
-                f"The script ended before step {self._goal['step']}. It trained nothing, and {self._folder} stays."
+                f"Warning: the same command will not resume this script, since {reason}. {self.folder.path} still gets "
+                "its latest weights, for --from-weights."
             )
-        elif self._holds:
-            self._say(f"The script ended within a step, so {self._folder} stays as it was.")
-            while self._holds:
-                self._holds.pop().release()
-        else:
-            try:
-                if self._unsaved is None or self._written == _writes(pipe):
-                    self._save(pipe)
-                else:  # It would resume at the step, and make that change again.
-                    self._say(f"The script changed the model after its last step, so {self._folder} stays as it was.")
-            except WorkerError:
-                self._say(f"The workers are lost, so {self._folder} stays as it was.")
-                raise
+
+    def close(self) -> None:
+        """Say what the folder has, and let other jobs have it."""
+        if self._goal and self.behind:
+            self._say(
+                f"The script ended before step {self._goal.facts['step']}, so {self._goal.folder} stays as it was."
+            )
+        if self.folder:
+            self.folder.release()
+
+
+class StartingWeights:
+    """Gives the script's model a checkpoint's weights, before the first call that it gets while an optimizer has it."""
+
+    def __init__(self, path: Path, say: Callable[[str], None]) -> None:
+        self._checkpoint, self._say = Checkpoint(path), say
+        self._hook: Any = None
+        self._filled: nn.Module | None = None
+
+    @contextlib.contextmanager
+    def watching(self, optimizers: Callable[[], Sequence[Optimizer]]) -> Iterator[None]:
+        """Look for the model in the calls that come before training, such as a first evaluation."""
+        others: set[tuple[int, int]] = set()
+
+        def look(module: nn.Module, _: object) -> None:
+            if (seen := (id(module), len(optimizers()))) not in others:
+                others.add(seen)
+                if any(trains(each, module) for each in optimizers()) and not self._checkpoint.misfit(_shapes(module)):
+                    self.fill(module)
+
+        with register_module_forward_pre_hook(look) as self._hook:
+            yield
+
+    def fill(self, model: nn.Module) -> None:
+        """Give a model the weights, unless it has got them."""
+        if self._filled is model:
+            return
+        self._hook.remove()
+        self._checkpoint.refuse_other_model(_shapes(model))
+        self._filled, weights = model, weights_of(model)
+        with torch.no_grad():
+            for key in weights.keys() - already_loaded(None, weights, self._checkpoint):
+                weights[key].copy_(self._checkpoint.entry(key)["weight"])
+        self._say(f"{type(model).__name__} starts from the weights of step {self._checkpoint.facts['step']}.")
+
+
+def _shapes(model: nn.Module) -> dict[str, list[int]]:
+    return {key: [] if nn.parameter.is_lazy(each) else list(each.shape) for key, each in weights_of(model).items()}

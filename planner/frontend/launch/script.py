@@ -52,6 +52,7 @@ def run_as_main(script: str, arguments: Sequence[str], say: Callable[[str], None
         # One of planner's own errors says all in its message, and needs only the script's lines.
         hidden = _LAUNCH.parents[1] if isinstance(error, PlannerError) else _LAUNCH
         error.with_traceback(_without(hidden, error.__traceback__))
+        sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
         sys.excepthook(type(error), error, error.__traceback__)
         return _INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
     return 0

@@ -5,7 +5,9 @@ The random functions are replaced as the forward calls them. So they are not cap
 
 from __future__ import annotations
 
+import os
 import random
+import secrets
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -75,22 +77,25 @@ class Steady(threading.local):
 
 
 @contextmanager
-def repeatable() -> Iterator[None]:
+def repeatable(seed: int = 0) -> Iterator[None]:
     """Give a script the same random numbers in each run, also where it asks for a seed from the system."""
-    seed_all(0)
-    seeds = random.Random(0)
+    seed_all(seed)
+    seeds, process = random.Random(seed), os.getpid()
+
+    def next_seed() -> int:
+        if loader := torch.utils.data.get_worker_info():  # Each of its processes has a copy of `seeds`.
+            return (seeds.getrandbits(31) + loader.seed) % 2**31
+        return seeds.getrandbits(31) if os.getpid() == process else secrets.randbits(31)
 
     def seeded(function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
             unseeded = all(value is None for value in (*args, *kwargs.values()))
-            return function(seeds.getrandbits(31)) if unseeded else function(*args, **kwargs)
+            return function(next_seed()) if unseeded else function(*args, **kwargs)
 
         return call
 
     with ExitStack() as stack:
         for owner, name in ((np.random, "default_rng"), (np.random, "seed"), (random, "seed")):
             stack.enter_context(mock.patch.object(owner, name, seeded(getattr(owner, name))))
-        stack.enter_context(
-            mock.patch.object(torch, "seed", lambda: torch.manual_seed(seeds.getrandbits(31)).initial_seed())
-        )
+        stack.enter_context(mock.patch.object(torch, "seed", lambda: torch.manual_seed(next_seed()).initial_seed()))
         yield

@@ -17,6 +17,7 @@ from planner.capture import tree
 from planner.errors import ConfigError
 from planner.frontend.launch.job import LaunchedJob
 from planner.frontend.launch.script import run_as_main
+from planner.frontend.launch.shield import Shield
 from planner.frontend.launch.steady import Steady, repeatable
 from planner.frontend.launch.watcher import Model, Watcher
 from planner.frontend.optimizers.stepping import parameters_of
@@ -74,7 +75,12 @@ class Trace:
                 self._fail("The script has no torch.optim optimizer at its first backward, so no step can be counted.")
             backward(*args, **kwargs)
 
-        with repeatable(), self._watcher.watching(), mock.patch.object(torch.autograd, "backward", checked_backward):
+        with (
+            Shield(self._folder / "files").protecting(),
+            repeatable(),
+            self._watcher.watching(),
+            mock.patch.object(torch.autograd, "backward", checked_backward),
+        ):
             status = run_as_main(script, arguments, self._say)
             steps = min((self._steps[model] for model in self._models if not model.frozen), default=0)
             if status:

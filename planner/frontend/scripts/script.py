@@ -17,8 +17,8 @@ import numpy as np
 import torch
 
 from planner.capture.losses import loss_in
+from planner.driver.randomness import drawing_from, random_state, set_random_state
 from planner.errors import ConfigError, PlannerError
-from planner.frontend.randomness import drawing_from, random_state, set_random_state
 
 _PACKAGE = Path(__file__).resolve().parents[2]
 _END = object()

@@ -1,7 +1,6 @@
 """Trains the stages in this folder. It needs `planner` and torch, and none of the model's code."""
 
 import argparse
-import itertools
 import sys
 from pathlib import Path
 
@@ -18,17 +17,18 @@ def main() -> None:
     parser.add_argument("--cluster", help="cluster.json; needed for workers on other machines, since it names the key")
     parser.add_argument("--batches", nargs="+", help="files like example.safetensors, one for each step, in a cycle")
     parser.add_argument("--save", help="write the trained state_dict to this safetensors file")
+    parser.add_argument("--checkpoint", help="resume from this folder; write it regularly, and however the job ends")
+    parser.add_argument("--wait-for-devices", type=float, default=1800, help="seconds, for lost devices")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
 
     torch.manual_seed(options.seed)
-    with EmittedJob(Path(__file__).parent, options.cluster) as job:
+    keeping = {"checkpoint": options.checkpoint, "wait_for_devices": options.wait_for_devices}
+    with EmittedJob(Path(__file__).parent, options.cluster, **keeping) as job:
         if not options.batches:
             sys.stderr.write("No --batches were given, so every step repeats the example batch.\n")
-        batches = (
-            map(read_batch, itertools.cycle(options.batches)) if options.batches else itertools.repeat(job.example)
-        )
-        for step, batch in zip(range(1, options.steps + 1), batches, strict=False):
+        for step in range(job.steps + 1, options.steps + 1):
+            batch = read_batch(options.batches[(step - 1) % len(options.batches)]) if options.batches else job.example
             loss = job.loss(batch)
             loss.backward()
             job.step()

@@ -92,7 +92,7 @@ def test_the_folder_outlives_a_worker(cluster, workers, chain_plan, tmp_path):
         for seed in range(3):
             job.loss(words(seed)).backward()
             job.step()
-            job._snapshot() if seed == 0 else workers[1].kill()
+            job._checkpointer.snapshot() if seed == 0 else workers[1].kill()
         job.save(tmp_path / "trained")
     train(model, optimizer)
     assert_same(load_file(tmp_path / "trained"), dict(model.state_dict()))
@@ -107,3 +107,23 @@ def test_an_unlike_worker_has_to_prove_its_stage(cluster, tmp_path, monkeypatch)
     monkeypatch.setenv("UNRELIABLE_FACTOR", "2")
     with pytest.raises(planner.WorkerError, match=r"w2 .* cannot be trusted with stage 2"):
         EmittedJob(tmp_path, cluster())
+
+
+@pytest.mark.parametrize("make", [adamw, optimizers.Counting])
+def test_the_folder_and_a_pipeline_resume_from_each_other(make, cluster, chain_plan, tmp_path):
+    (plain, model), kept = (tiny.language(), tiny.language()), tmp_path / "kept"
+    emit(model, (), words(0), chain_plan, tmp_path / "stages", optimizer=(optimizer := make(model.parameters())))
+
+    def emitted_step():
+        with EmittedJob(tmp_path / "stages", cluster(), checkpoint=kept) as job:
+            job.loss(words(job.steps)).backward()
+            job.step()
+
+    emitted_step()
+    emitted_step()
+    with planner.parallelize(model, optimizer, cluster(), plan=chain_plan, checkpoint=kept) as pipe:
+        train(model, optimizer, [pipe.load(kept)["step"]])
+    if make is adamw:  # A pipeline does not save what an optimizer keeps beside its state.
+        emitted_step()
+    train(plain, make(plain.parameters()), range(4 if make is adamw else 3))
+    assert_same(load_file(kept / "model.safetensors"), dict(plain.state_dict()))

@@ -98,23 +98,3 @@ def test_a_model_that_returns_its_loss(load):
     assert script.loss(lambda x, y: ((x + y).sum(), x), (torch.ones(2), 1)) == 4
     with pytest.raises(ConfigError, match="returns no loss"):
         script.loss(lambda x: x, torch.ones(2))
-
-
-def test_a_ctrl_c_while_loading_leaves_the_random_state_of_the_last_step(tmp_path):
-    (tmp_path / "model.py").write_text(
-        "import torch\nbuild_model = lambda: torch.nn.Linear(1, 1)\nexample_batch = lambda: torch.ones(1, 1)\n"
-    )
-    script = load_script(tmp_path / "model.py")
-    model = script.build_model()
-
-    def batches():
-        yield script.example_batch()
-        torch.manual_seed(99)
-        raise KeyboardInterrupt
-
-    steps = Loop(script, model, script.build_optimizer(model)).train(batches(), None)
-    next(steps)
-    after_the_step = torch.get_rng_state()
-    with pytest.raises(KeyboardInterrupt):
-        next(steps)
-    assert torch.equal(torch.get_rng_state(), after_the_step)

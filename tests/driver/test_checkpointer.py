@@ -1,17 +1,22 @@
 """What outlives the driver: `checkpoint=`, a killed run's snapshot, and a save on SIGTERM."""
 
+import copy
+import errno
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import planner
-from planner.driver.checkpoint import Checkpoint, write_checkpoint
+from planner.driver.checkpoint import MODEL_FILE, Checkpoint, write_checkpoint
 from planner.driver.journal import Journal
 from tests.support import tiny
 from tests.support.parity import adamw, assert_same
@@ -20,8 +25,8 @@ from tests.support.workers import ROOT
 SCRIPT = """
 import json, os, signal, sys, time, torch, planner
 from planner.driver.journal import Journal
-from planner.frontend import termination
-from tests.frontend.test_keeping import loop, pair
+from planner.driver import termination
+from tests.driver.test_checkpointer import loop, pair
 
 cluster, plan, how = sys.argv[1:]
 termination.PATIENCE_S, step = 0.5, 0
@@ -38,6 +43,19 @@ def between_calls(now):
 model, optimizer = pair()
 planner.parallelize(model, optimizer, json.loads(cluster), plan=plan)
 loop(model, optimizer, 0, between_calls)
+"""
+UNCLOSED = """
+import atexit, json, sys
+cluster, plan, folder = sys.argv[1:]
+atexit.register(lambda: torch.save(model.state_dict(), f"{folder}/at_exit.pt"))
+import torch, planner
+from tests.driver.test_checkpointer import loop, pair
+
+model, optimizer = pair()
+planner.parallelize(model, optimizer, json.loads(cluster), plan=plan, checkpoint=folder)
+loop(model, optimizer, 0)
+print("Trained.", flush=True)
+sys.stdin.read()
 """
 
 
@@ -135,3 +153,68 @@ def test_an_unwritable_cache_names_its_remedy(tmp_path, monkeypatch):
     monkeypatch.setitem(os.environ, "PLANNER_CACHE_DIR", str(tmp_path / "file"))
     with pytest.raises(planner.ConfigError, match="set PLANNER_CACHE_DIR"):
         planner.parallelize(*pair())
+
+
+def test_a_script_that_never_closes_keeps_its_last_step_and_saves_at_exit(cluster, chain_plan, undisturbed, tmp_path):
+    chain_plan.save(tmp_path / "plan.json")
+    command = [sys.executable, "-c", UNCLOSED, json.dumps(cluster()), tmp_path / "plan.json", tmp_path]
+    with subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as script:
+        assert script.stdout.readline()
+        with pytest.raises(planner.ConfigError, match="Another job"):
+            planner.parallelize(*pair(), cluster(), checkpoint=tmp_path)
+        script.communicate(timeout=120)
+    assert script.returncode == 0 and Checkpoint(tmp_path).facts["step"] == 6
+    assert_same((torch.load(tmp_path / "at_exit.pt"), load_file(tmp_path / MODEL_FILE)), (undisturbed, undisturbed))
+
+
+def test_a_later_pipeline_of_the_process_takes_the_folder_over(cluster, chain_plan, undisturbed, tmp_path):
+    with planner.parallelize(*(first := pair()), cluster(), plan=chain_plan, checkpoint=tmp_path):
+        loop(*first, 0, until=2)
+        assert_same(resumed(tmp_path, cluster(), chain_plan, checkpoint=tmp_path), (2, undisturbed))
+        with pytest.raises(planner.ConfigError, match="its own folder"):
+            loop(*first, 2)
+    assert Checkpoint(tmp_path).facts["step"] == 6
+
+
+def test_the_users_files_in_the_folder_stay(cluster, chain_plan, undisturbed, tmp_path, monkeypatch):
+    monkeypatch.setattr(Journal, "due", lambda *_: True)
+    names = MODEL_FILE, "frozen-backbone.safetensors"
+    with planner.parallelize(*(first := pair()), cluster(), plan=chain_plan, checkpoint=tmp_path) as pipe:
+        loop(*first, 0, until=2)
+        for name in names:
+            save_file({"mine": torch.ones(1)}, tmp_path / name)
+        with pytest.warns(planner.PlannerWarning, match="is not planner's"):
+            pipe.save(tmp_path)
+        loop(*first, 2, until=3)
+    assert_same(resumed(tmp_path, cluster(), chain_plan, checkpoint=tmp_path), (3, undisturbed))
+    assert {path.name: list(load_file(path)) for path in tmp_path.glob("*.safetensors")} == {n: ["mine"] for n in names}
+
+
+def test_a_deleted_cache_and_a_full_checkpoint_disk_cost_nothing(
+    cluster, chain_plan, undisturbed, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("PLANNER_CACHE_DIR", str(cache := tmp_path / "cache"))
+    with planner.parallelize(*(job := pair()), cluster(), plan=chain_plan, checkpoint=tmp_path / "kept") as pipe:
+        loop(*job, 0, lambda step: step == 1 and shutil.rmtree(cache), until=3)
+        assert not any(path.stat().st_mode & 0o077 for path in (cache / "recovery", *cache.glob("recovery/*")))
+        pipe._job.driver.disconnect(returns=True)
+        with (
+            mock.patch.object(Journal, "due", return_value=True),
+            mock.patch("shutil.copyfile", side_effect=OSError(errno.ENOSPC, "No space left on device")),
+            pytest.warns(planner.PlannerWarning, match="Training goes on.*No space") as caught,
+        ):
+            loop(*job, 3)
+    assert len(caught) == 1
+    assert_same((job[0].state_dict(), load_file(tmp_path / "kept" / MODEL_FILE)), (undisturbed, undisturbed))
+
+
+def test_an_unfinished_step_is_left_out_with_its_change_to_buffers(cluster, tmp_path):
+    model = tiny.Custom(lambda m, x: m.b(m.norm(m.a(x))).square().sum(), norm=torch.nn.BatchNorm1d(4))
+    optimizer, x = adamw(model.parameters()), tiny.numbers(4, 4)
+    with planner.parallelize(model, optimizer, cluster(1), microbatch_size=4, checkpoint=tmp_path):
+        model(x).backward()
+        optimizer.step()
+        expected = copy.deepcopy(dict(model.state_dict()))
+        model(x + 1).backward()
+    assert_same(load_file(tmp_path / MODEL_FILE), expected, 0)
+    assert model.norm.num_batches_tracked == 2

@@ -5,7 +5,6 @@ The process then dies of the signal, as it would have. No exception passes throu
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import logging
 import os
@@ -22,6 +21,7 @@ from typing import ClassVar, Protocol
 import torch
 
 from planner.errors import PlannerError
+from planner.protocol import exiting
 from planner.protocol.timeouts import start_thread
 
 logger = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ DEADLINE_S = 120.0
 _AGAIN_S = 0.01
 _PACKAGE = Path(__file__).parents[1]
 _OPTIMIZERS = Path(torch.optim.__file__).parent
-_AROUND_THE_SCRIPT = (_PACKAGE / "__main__.py", _PACKAGE / "cli", _PACKAGE / "frontend/launch/script.py")
+_AROUND_THE_SCRIPT = [_PACKAGE / name for name in ("__main__.py", "cli", "frontend/launch/script.py")]
 
 
 class Saves(Protocol):
@@ -57,6 +57,11 @@ def save_before_exit(job: Saves) -> None:
     if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
         _Process.pid = os.getpid()
         signal.signal(signal.SIGTERM, _handle)
+
+
+def is_asked() -> bool:
+    """Whether a SIGTERM waits for the jobs to save."""
+    return _Process.asked_at_s is not None
 
 
 def save_if_asked(job: Saves, *, at_first_call: bool) -> None:
@@ -88,7 +93,8 @@ def _handle(_signal: int, frame: FrameType | None) -> None:
         _die()
     if _Process.asked_at_s is None:
         _Process.asked_at_s = time.monotonic()
-        atexit.register(_save_all)  # The same signal ends a DataLoader's processes, and that ends the script.
+        # The same signal ends a DataLoader's processes, and that ends the script.
+        exiting.register(_save_all, needs_workers=True)
         start_thread("terminate", _insist)
     elif time.monotonic() > _Process.asked_at_s + DEADLINE_S:
         _die()

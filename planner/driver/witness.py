@@ -1,0 +1,60 @@
+"""The points at which a script learns something of the training state, for `launch` to record and replay."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from planner.protocol.job_messages import StepOptimizer
+
+T = TypeVar("T")
+
+
+class Witness:
+    """Sees what passes between a script and its workers, and may answer in their place. This one does neither."""
+
+    def __init__(self) -> None:
+        self._thread = threading.local()
+
+    @property
+    def inside(self) -> bool:
+        """Whether this thread reads for planner's own use, so that the values do not reach the script."""
+        return getattr(self._thread, "inside", False)
+
+    @contextmanager
+    def own_reads(self) -> Iterator[None]:
+        """Surround what fetches values that the script never sees."""
+        before, self._thread.inside = self.inside, True
+        try:
+            yield
+        finally:
+            self._thread.inside = before
+
+    def call(self, match: Any, run: Callable[[Any], T]) -> T:
+        """Give the outputs of a captured call."""
+        return run(match)
+
+    def reads(self, keys: Collection[str], parts: Sequence[str]) -> None:
+        """Hear that parts of weights are about to be fetched."""
+
+    def norms(self, keys: Collection[str], ask: Callable[[], dict[str, float]]) -> dict[str, float]:
+        """Give the norms of gradients."""
+        return ask()
+
+    def lets_edit(self, operator: str | None, key: str) -> bool:
+        """Whether an edit of a gradient is to reach the workers."""
+        return True
+
+    def step(self, entry: StepOptimizer, run: Callable[[], Any]) -> Any:
+        """Give what an optimizer's step on the workers returns."""
+        return run()
+
+    def step_ended(self) -> None:
+        """Hear that an optimizer has stepped, here or on the workers."""
+
+    def facts(self, folder: Path, *, buffers_changed: bool) -> dict[str, Any]:
+        """What a snapshot in this folder is to say of the script's course up to its last step."""
+        return {}

@@ -1,0 +1,402 @@
+"""Records the numbers that a script learns from its model, and gives a resumed script the same ones.
+
+A script's loop cannot be entered in the middle. So it runs again from its start, and its calls, norms and steps
+are answered from the record, with nothing computed. At the checkpoint's step the workers get the checkpoint's values.
+Whatever else the script learns, such as a weight, is not in the record: then the checkpoint says why it cannot resume.
+"""
+
+from __future__ import annotations
+
+import cmath
+import zlib
+from collections import deque
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from planner.capture.branches import draw
+from planner.capture.source import current_place
+from planner.driver.calls import call_settings
+from planner.driver.checkpoint import Checkpoint
+from planner.driver.witness import Witness
+from planner.errors import ConfigError
+from planner.frontend.job import JobState
+from planner.frontend.launch.history_file import HistoryFile
+from planner.frontend.tensors.copies import Slot
+from planner.frontend.tensors.handles import placeholder
+from planner.frontend.tensors.later import Later
+from planner.frontend.tensors.not_kept import PENDING, NotKept
+from planner.frontend.variants import Match
+from planner.program.files import checksum
+from planner.program.torch_internals import version
+from planner.protocol.job_messages import StepOptimizer
+from planner.spec.units import format_bytes
+
+VERSION = 1
+_OUTPUT_BYTES = 2**20
+"""A larger output is not recorded."""
+_SAMPLES = 8
+_HELD_BYTES = 2**24
+"""With so much recorded between two steps, as by an evaluation, that is written at once."""
+
+Event = list[Any]
+"""Its kind, then what tells it from another, then the answer."""
+
+
+def _samples(tensor: torch.Tensor) -> list[Any]:
+    """A few numbers that tell one batch from another, and stand rounding."""
+    flat = tensor.detach().reshape(-1)
+    return [*tensor.shape, *flat[:: max(len(flat) // _SAMPLES, 1)][:_SAMPLES].tolist()]
+
+
+def _alike(one: Any, other: Any) -> bool:
+    if isinstance(one, list) and isinstance(other, list):
+        return len(one) == len(other) and all(map(_alike, one, other))
+    if isinstance(one, (float, complex)) and isinstance(other, (float, complex)):
+        return cmath.isclose(one, other, rel_tol=0.02, abs_tol=1e-3) or (cmath.isnan(one) and cmath.isnan(other))
+    return one == other
+
+
+def _settings(step: StepOptimizer) -> list[str]:
+    rates = (group.get("lr") for group in step.optimizer["groups"])
+    return [step.optimizer["name"], *(f"{float(rate):.6g}" for rate in rates if rate is not None)]
+
+
+def _origin(snapshot: Checkpoint) -> int:
+    """A checksum of all weights."""
+    keys = sorted(key for key, shape in snapshot.shapes.items() if shape is not None)
+    sums = [
+        snapshot.sources[k].checksum if k in snapshot.sources else checksum(snapshot.held(k)["weight"]) for k in keys
+    ]
+    return zlib.crc32(repr(sums).encode())
+
+
+class _Recorded(torch.autograd.Function):
+    """Makes recorded outputs depend on an anchor, which so hears of their backward."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: torch.Tensor, values: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        return tuple(values)
+
+    @staticmethod
+    def backward(ctx: Any, *_: torch.Tensor | None) -> tuple[torch.Tensor, None]:
+        return torch.zeros((), device="cpu"), None
+
+
+class History(Witness):
+    """The record of one pipeline, in a file that gains a part at the end of each optimizer's step."""
+
+    def __init__(
+        self,
+        job: JobState,
+        goal: Checkpoint | None,
+        limit_bytes: int,
+        script_facts: Callable[[], dict[str, Any]],
+        tell: Callable[[str], None],
+    ) -> None:
+        """It first replays the record of `goal`. `tell` hears why, once no later checkpoint can be resumed."""
+        super().__init__()
+        self._job, self._limit_bytes, self._script_facts, self._tell = job, limit_bytes, script_facts, tell
+        self._goal, self._file = goal, HistoryFile(goal)
+        self._origin: int | None = None
+        self._events: list[Event] = []
+        """Since the last step."""
+        self._events_bytes = 0
+        self._uncopied: list[tuple[torch.Tensor, int]] = []
+        """The outputs in those that are the script's own tensors, each with its version."""
+        self._step_ends_at = self._file.nbytes
+        """Where in the file the last step does."""
+        self._to_replay: deque[Event] = deque()
+        self._more = False
+        """Whether the step that is being replayed goes on in the file."""
+        self._with_grad: list[str] = []
+        """The weights that had a gradient at the last step, or will have at the next one that is replayed."""
+        self._steps = 0
+        self._versions = job.calls.versions
+        self._obstacle: str | None = None
+        """Why a snapshot that is taken now cannot be resumed."""
+        self._next_obstacle: str | None = None
+        """The same, for those after the next step."""
+        self._stopped = False
+        self._trains = False
+        """Whether a training call has been made since the last step."""
+        self._after_step: list[Event] = []
+        """The norms that were read between the last step and that call."""
+        self._used: set[str] = set()
+        """The weights whose gradients an optimizer or the script looks at."""
+        self._uncleared: set[str] = set()
+        self._accumulates = False
+        """Whether a gradient has lasted from one step into the next."""
+        self._failure: ConfigError | None = None
+        self.has_computed = False
+        """Whether a training call has run on the workers."""
+        if self.behind:
+            self._read_step()
+
+    @property
+    def behind(self) -> bool:
+        """Whether the script has yet to reach the checkpoint's step, and so the workers have the initial weights."""
+        return self._goal is not None
+
+    # Recording
+
+    def give_up(self, reason: str, *, now: bool = False) -> None:
+        """Note that the script has learned what the record lacks. A resumed script is past that `now`, or else it has
+        the checkpoint's weights in time, until the next step."""
+        if self.behind:
+            self._refuse(reason)
+        self._next_obstacle, self._events = self._next_obstacle or reason, []
+        self._obstacle = self._obstacle or (reason if now else None)
+
+    def _record(self, event: Event, nbytes: int = 0) -> None:
+        self._events_bytes += nbytes
+        if self._file.nbytes + self._events_bytes > self._limit_bytes:
+            self.give_up(f"its model's outputs have come to more than {format_bytes(self._limit_bytes)}")
+        if not self._next_obstacle:
+            self._events.append(event)
+            if self._events_bytes > _HELD_BYTES and not self._trains:
+                self._write({"more": True})
+
+    def _stop(self) -> None:
+        self._obstacle, self._stopped = self._next_obstacle, True
+        assert self._obstacle is not None
+        self._tell(self._obstacle)
+
+    def call(self, match: Match, run: Callable[[Match], Any]) -> Any:
+        if self._stopped:
+            return run(match)
+        job, variant = self._job, match.variant
+        self._check_origin()
+        if reason := self._why_not_recorded(match):
+            self.give_up(reason)
+        inputs = [] if self._next_obstacle else list(map(_samples, match.call.tensors))
+        if self.behind:
+            return self._replay_call(match, self._next("call", inputs, "gives its model other data"))
+        self._to_replay.clear()
+        if variant.differentiable and job.calls.versions != self._versions and self._next_obstacle:
+            self._stop()  # A loop without an optimizer has taken a step.
+        try:
+            outputs = run(match)
+        except BaseException:
+            self.give_up("it went on after a call of its model had raised")
+            raise
+        self.has_computed |= variant.differentiable
+        if variant.whole.updates and not (variant.differentiable or self._trains):
+            self._obstacle = self._obstacle or "it changed buffers, in a call without gradients, after its last step"
+        self._trains |= variant.differentiable
+        if not self._next_obstacle:
+            nbytes = sum(each.nbytes for each in outputs if torch.is_tensor(each) and each.nbytes <= _OUTPUT_BYTES)
+            self._record(["call", inputs, list(map(self._described, outputs))], nbytes)
+        return outputs
+
+    def _why_not_recorded(self, match: Match) -> str | None:
+        variant, updates = match.variant, match.variant.whole.updates
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in match.call.tensors):
+            return "it needs the gradient of an input of its model"
+        if variant.branches.late or not updates.keys().isdisjoint(variant.whole.head_weights.values()):
+            return "its model branches on what it computes"
+        if variant.staying:
+            return "it generates with a cache"
+        if held := next((key for key in updates if Slot(key, "weight") in self._job.weights.copies), None):
+            return f"it holds the memory of {held}"
+        return None
+
+    def _described(self, output: Any) -> Any:
+        """An output for the record. One that is too large is left to note whether it is read."""
+        if not torch.is_tensor(output):
+            return output
+        about = {"shape": list(output.shape), "dtype": output.dtype, "grad": output.requires_grad}
+        if output.nbytes <= _OUTPUT_BYTES and not isinstance(output, NotKept):
+            if isinstance(output, Later) and not output.is_floating_point():  # A copy would wait for the call.
+                self._uncopied.append((output, version(output)))
+                return about | {"value": output}
+            with torch.no_grad():
+                return about | {"value": output.clone()}
+        steps, size = self._steps, format_bytes(output.nbytes)
+
+        def noting(fetch: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+            def read() -> torch.Tensor:
+                reason = f"it reads an output of {size} at {current_place()}, which is too large to record"
+                self.give_up(reason, now=steps != self._steps)
+                return fetch()
+
+            return read
+
+        if type(output) is NotKept:
+            name, fetch, followers = vars(output)[PENDING]
+            vars(output)[PENDING] = name, noting(fetch), followers
+        elif type(output) is torch.Tensor:
+            value = output.data
+            NotKept.of(output, "output", noting(lambda: value))
+        else:
+            self.give_up(f"its model returns an output of {size}, which is too large to record")
+        return about
+
+    def reads(self, keys: Collection[str], parts: Sequence[str]) -> None:
+        changing = self._job.driver.journal.sources.changing.intersection(keys)
+        if not (self.inside or self._stopped) and (changing or "grad" in parts):
+            what = "the gradient of " * ("grad" in parts) or "the optimizer's state for " * ("state" in parts)
+            self.give_up(f"it reads {what}{min(changing or keys)} at {current_place()}", now="grad" in parts)
+
+    def norms(self, keys: Collection[str], ask: Callable[[], dict[str, float]]) -> dict[str, float]:
+        if self._stopped:
+            return ask()
+        self._used.update(keys := sorted(keys))
+        if self.behind or self._to_replay:
+            values = self._next("norms", len(keys), "asks for the norms of other gradients")
+            norms = dict(zip(keys, values.tolist(), strict=True))
+        else:
+            norms = ask()
+            values = torch.tensor([norms[key] for key in keys], dtype=torch.float64, device="cpu")
+        if not self.behind:
+            self._record(event := ["norms", len(keys), values], values.nbytes)
+            self._after_step += [event] * (not self._trains)
+        return norms
+
+    def lets_edit(self, operator: str | None, key: str) -> bool:
+        if operator in (None, "zero_"):
+            self._uncleared.discard(key)
+        elif not (self._trains or self.behind):
+            self._obstacle = self._obstacle or "it changed gradients after its last step"
+        return not self.behind
+
+    def step(self, entry: StepOptimizer, run: Callable[[], Any]) -> Any:
+        if self._stopped:
+            return run()
+        self._used.update(key for group in entry.optimizer["groups"] for key in group["params"])
+        if self.behind:
+            changes = self._next("step", _settings(entry), "has another optimizer or learning rate")
+            return (lambda: None), changes
+        try:
+            reports, changes = run()
+        except BaseException:
+            self.give_up("it went on after an optimizer's step had raised")
+            raise
+        self._record(["step", _settings(entry), changes])
+        return reports, changes
+
+    def step_ended(self) -> None:
+        if self._stopped:
+            return
+        with_grad = self._job.weights.with_grad
+        self._accumulates |= self._trains and not self._uncleared.isdisjoint(self._used)
+        if self.behind:
+            self._finish_replayed_step()
+        elif not self._next_obstacle:
+            keys = sorted(with_grad)
+            self._write({} if keys == self._with_grad else {"with_grad": keys})
+            self._with_grad, self._step_ends_at = keys, self._file.nbytes
+        if self._next_obstacle:
+            return self._stop()
+        self._steps += 1
+        self._after_step, self._uncleared = [], set(with_grad)
+        self._trains, self._obstacle, self._versions = False, None, self._job.calls.versions
+
+    def _write(self, facts: dict[str, Any]) -> None:
+        if any(version(output) != then for output, then in self._uncopied):
+            return self.give_up("it changes an output of whole numbers in place")
+        try:
+            self._file.append({"events": self._events} | facts)
+        except Exception as error:  # A full disk, or the error of a call that the script has caught.
+            self.give_up(f"its step could not be recorded ({str(error).partition(chr(10))[0]})")
+        self._events, self._events_bytes, self._uncopied = [], 0, []
+        return None
+
+    def facts(self, folder: Path, *, buffers_changed: bool) -> dict[str, Any]:
+        job, obstacle = self._job, self._obstacle
+        if job.calls.versions != self._versions:
+            obstacle = obstacle or self._next_obstacle or "it wrote to its model after its last step"
+        if buffers_changed or (self._trains and self._accumulates):
+            obstacle = obstacle or "it was stopped within a step, which had changed what the last one left"
+        if self.behind or not job.checkpointer.steps:  # There is nothing to resume, and the script can start over.
+            record: dict[str, Any] = {"steps": 0}
+        elif obstacle:
+            record = {"obstacle": obstacle}
+        else:
+            record = {"file": self._file.copy_to(folder), "bytes": self._step_ends_at, "steps": self._steps}
+            record |= {"origin": self._origin, "after_step": self._after_step, "within_step": self._trains}
+        return {"history": {"version": VERSION} | self._script_facts() | record}
+
+    def _check_origin(self) -> None:
+        if self._origin is None:
+            assert self._job.driver.journal.snapshot is not None
+            self._origin = _origin(self._job.driver.journal.snapshot)
+            if self._goal is not None and self._origin != self._goal.facts["history"]["origin"]:
+                self._refuse("it starts from other weights")
+
+    # Replaying
+
+    def _refuse(self, reason: str) -> NoReturn:
+        if self._failure is None:
+            where = f"the job in {self._goal.folder}" if self._goal else "its first run"
+            self._failure = ConfigError(
+                f"The script does not repeat {where}: before step {self._steps + 1}, {reason}. Nothing was trained. "
+                "Undo any change to the script or its arguments, and seed its data. Or start it at its beginning with "
+                "`--from-weights` and that folder, and another for `--checkpoint`."
+            )
+        raise self._failure
+
+    def _next(self, kind: str, marks: Any, otherwise: str) -> Any:
+        if self._failure:
+            raise self._failure
+        if self._more and not self._to_replay:
+            self._read_step()
+        if not self._to_replay or self._to_replay[0][0] != kind:
+            self._refuse("it calls its model, reads norms and steps in another order")
+        if not _alike(self._to_replay[0][1], marks):
+            self._refuse(f"it {otherwise}")
+        return self._to_replay.popleft()[2]
+
+    def _read_step(self) -> None:
+        step = self._file.read()
+        self._to_replay, self._more = deque(step["events"]), "more" in step
+        self._with_grad = step.get("with_grad", self._with_grad)
+
+    def _replay_call(self, match: Match, recorded: list[Any]) -> list[Any]:
+        variant, weights = match.variant, self._job.weights
+        if variant.branches.by_chance:  # The call takes the same random numbers as one that runs.
+            draw(variant.branches)
+        call_settings(variant.number, variant.whole, (), ())
+        self._trains |= variant.differentiable
+        outputs, tensors = list(recorded), {i: each for i, each in enumerate(recorded) if isinstance(each, dict)}
+        for index, about in tensors.items():
+            like = torch.empty(about["shape"], dtype=about["dtype"], device="meta")
+            outputs[index] = about["value"] if "value" in about else placeholder(like, variant.ends.device).detach()
+        if places := [index for index, about in tensors.items() if about["grad"]]:
+            anchor, keys = torch.zeros((), device="cpu", requires_grad=True), set(variant.trainable)
+
+            def commit(_: torch.Tensor) -> None:
+                if not self.behind:
+                    self._refuse("it runs the backward of a call from before a step")
+                with weights.changing(grads=keys):
+                    weights.with_grad.update(keys.intersection(self._with_grad))
+
+            anchor.register_post_accumulate_grad_hook(commit)
+            for index, output in zip(places, _Recorded.apply(anchor, [outputs[i] for i in places]), strict=True):
+                outputs[index] = output
+        for index in (index for index, about in tensors.items() if "value" not in about):
+            NotKept.of(
+                outputs[index], "output", lambda: self._refuse("it reads an output that was too large to record")
+            )
+        return outputs
+
+    def _finish_replayed_step(self) -> None:
+        assert self._goal is not None
+        if self._more and not self._to_replay:
+            self._read_step()
+        if self._failure or self._to_replay:
+            self._refuse("it steps earlier")
+        facts = self._goal.facts["history"]
+        if self._steps + 1 < facts["steps"]:
+            return self._read_step()
+        job, goal = self._job, self._goal
+        # What is on the driver has been through the same steps again, and the script has made its own settings.
+        keys = [key for key in job.weights.tensors if key not in goal.sources]
+        with self.own_reads(), job.weights.changing(weights=keys):
+            job.driver.write({key: goal.held(key) | ({"grad": None} if facts["within_step"] else {}) for key in keys})
+        job.calls.values_changed()
+        job.checkpointer.note_loaded(goal)
+        self._goal, self._to_replay = None, deque(facts["after_step"])
