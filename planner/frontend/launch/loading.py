@@ -125,7 +125,8 @@ def _loading_on_the_host(load: Any) -> Any:
     @functools.wraps(load)
     def loading(*args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(load).bind(*args, **kwargs)
-        named: Any = given.arguments.get("kwargs", given.arguments)
+        arguments: Any = given.arguments
+        named = arguments.get("kwargs", arguments)
         asked = named.get("device_map")
         if asked is None or named.get("quantization_config") or not _is_for_the_host(_as_dict(asked)):
             return load(*args, **kwargs)

@@ -59,20 +59,17 @@ class Placement:
 
         @functools.wraps(make_trainer)
         def __init__(instance: Any, model: Any = None, *args: Any, **kwargs: Any) -> None:
-            make_trainer(instance, self._as_on_one_gpu(model), *args, **kwargs)
+            mapped = _as_on_one_gpu(model)
+            make_trainer(instance, model, *args, **kwargs)
+            if mapped:
+                instance.model.to(instance.args.device)
 
         @functools.wraps(make_model)
-        def call_model_init(*args: Any, **kwargs: Any) -> Any:
-            return self._as_on_one_gpu(make_model(*args, **kwargs))
+        def call_model_init(instance: Any, *args: Any, **kwargs: Any) -> Any:
+            model = make_model(instance, *args, **kwargs)
+            return model.to(instance.args.device) if _as_on_one_gpu(model) else model
 
         self._stack.enter_context(mock.patch.multiple(trainer, __init__=__init__, call_model_init=call_model_init))
-
-    def _as_on_one_gpu(self, model: Any) -> Any:
-        if isinstance(model, nn.Module) and (attributes := transformers.attributes(model)):
-            vars(model).update(attributes)
-            if device_of(model.parameters()).type == "cpu":
-                model.cuda()  # The Trainer will not.
-        return model
 
     def _meet_accelerator(self, library: ModuleType) -> None:
         prepare = library.Accelerator.prepare_model
@@ -94,6 +91,14 @@ class Placement:
         return known[1]() if known and known[0]() is model else nullcontext()
 
 
+def _as_on_one_gpu(model: Any) -> bool:
+    """Keep the Trainer from wrapping a model. Returns whether that leaves it on the CPU, for the caller to move."""
+    if not (isinstance(model, nn.Module) and (attributes := transformers.attributes(model))):
+        return False
+    vars(model).update(attributes)
+    return device_of(model.parameters()).type == "cpu"
+
+
 def _frozen_and_small(weights: list[torch.Tensor], device: torch.device) -> bool:
-    """Whether these weights, such as a teacher's, will never be captured, and so need room only for themselves."""
+    """Whether these weights, such as a teacher's, are better off on the GPU, where they will be called."""
     return not any(w.requires_grad for w in weights) and size_bytes(weights) <= _SHARE_OF_A_GPU * free_bytes(device)

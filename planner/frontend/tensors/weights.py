@@ -417,8 +417,8 @@ def refuse_foreign_tensors(tensors: dict[str, torch.Tensor], owner: Weights | No
             raise ConfigError(f"{name} already belongs to another pipeline. Call `close()` on that one first.")
         if tensor.is_meta:
             raise ConfigError(
-                f"{name} is on the meta device. Load its values before the first call, or pass `weights=` to "
-                "`parallelize` with its safetensors files."
+                f"{name} is on the meta device. Pass `weights=` to `parallelize` with its safetensors files, or load "
+                "its values before the first call."
             )
     for pair in overlaps({name: tensor for name, tensor in tensors.items() if not isinstance(tensor, Handle)}):
         if any(isinstance(tensors[name], nn.Parameter) for name in pair):
