@@ -182,27 +182,35 @@ class Conversion(Unwatched):
         weights = _unwrapped_weights(self._model) or list(wrappers(self._model).values())
         here = {tensor.device for tensor in weights}
         there = {convert(torch.empty(0, device=device)).device for device in here}
-        if there == here:
-            return convert_module(self._model, self._sparing_wrappers(convert), *args, **kwargs)
-        [device] = there
-        if self._release is not None:
-            self._release()
-        elif device.type == "cuda" and (_is_small(weights, device) or self._fits(weights, device)):
+        if there != here:
+            [device] = there
+            if self._release is not None:
+                self._release()
+            if device.type == "cuda" and (self._release or not self._may_go(weights, device)):
+                _move_in_name_only(self._model, device)
+        with self._sparing_wrappers(there):
             return convert_module(self._model, convert, *args, **kwargs)
-        if device.type == "cuda":
-            _move_in_name_only(self._model, device)
-        return convert_module(self._model, self._sparing_wrappers(convert), *args, **kwargs)
 
-    def _sparing_wrappers(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> Callable[..., torch.Tensor]:
-        """A wrapper cannot be on a GPU in name only. It goes there if it may still be called in this process."""
+    def _may_go(self, weights: list[torch.Tensor], device: torch.device) -> bool:
+        return _is_small(weights, device) or self._fits(weights, device)
 
-        def sparing(tensor: torch.Tensor) -> torch.Tensor:
-            if not inside(tensor) or (there := convert(torch.empty(0)).device).type != "cuda":
-                return convert(tensor)
-            stays = self._release or not has_room(there, size_bytes(weights_of(self._model).values()))
-            return tensor if stays else convert(tensor)
+    @contextmanager
+    def _sparing_wrappers(self, devices: set[torch.device]) -> Iterator[None]:
+        """Hide the wrappers that are to stay on the host, since one cannot be on a GPU in name only.
 
-        return sparing
+        They really go there if there is room, and the model is still to be called in this process.
+        """
+        gpus, nbytes = [each for each in devices if each.type == "cuda"], size_bytes(weights_of(self._model).values())
+        stay = gpus and wrappers(self._model) and (self._release or not has_room(gpus[0], nbytes))
+        tables = [own_tensors(module)[0] for module in self._model.modules()] if stay else []
+        hidden = [(table, name, each) for table in tables for name, each in table.items() if inside(each)]
+        try:
+            for table, name, _ in hidden:
+                table[name] = None
+            yield
+        finally:
+            for table, name, wrapper in hidden:
+                table[name] = wrapper
 
     def __reduce__(self) -> Any:
         return getattr, (self._model, MODULE_CONVERSION)
