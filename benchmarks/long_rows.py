@@ -21,7 +21,7 @@ CARD, LARGE_CARD = "8.6:1024", "8.6:16384"
 WIDTH, VOCABULARY = 512, 128_256 // 8
 SHORT = [16, 64]
 PLAIN_LENGTHS = [round(2048 * 2 ** (step / 6)) for step in range(19)]
-TIMES_AS_LONG = [1, 2, 2.5, 3, 4, 6]
+TIMES_AS_LONG = [2, 2.5, 3, 4, 6]
 """planner's rows, as multiples of the first that plain PyTorch fails on."""
 TOLERANCE = 0.01
 MIB = 2**20
