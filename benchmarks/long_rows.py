@@ -1,6 +1,6 @@
 """The longest row that trains on one emulated card, under plain PyTorch and under `planner launch`.
 
-python -m benchmarks.long_rows
+python -m benchmarks.long_rows [--up-to 2]
 
 The script is a Trainer fine-tune with LoRA and gradient checkpointing, in bf16. Its Llama has the proportions of
 Llama 3 8B at an eighth of the width, and four layers. Each run trains on ever longer rows, short ones first, until
@@ -9,6 +9,7 @@ one fails. The losses under planner are compared with those of plain PyTorch on 
 
 import argparse
 import json
+import math
 import os
 import subprocess
 import sys
@@ -79,7 +80,11 @@ def train(folder, card, lengths, *launcher, verbose):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--verbose", action="store_true", help="Print what each run of the script printed.")
-    verbose = parser.parse_args().verbose
+    parser.add_argument(
+        "--up-to", type=float, default=math.inf, metavar="TIMES", help="Times as long as plain's, at most."
+    )
+    options = parser.parse_args()
+    verbose, multiples = options.verbose, [times for times in TIMES_AS_LONG if times <= options.up_to]
     with tempfile.TemporaryDirectory() as name:
         (folder := Path(name)).joinpath("train.py").write_text(SCRIPT)
         lengths = SHORT + PLAIN_LENGTHS
@@ -87,7 +92,7 @@ def main():
         plain, too_long = lengths[count - 1 : count + 1]
         print(f"On a card of {CARD.partition(':')[2]} MiB, plain PyTorch trains {plain} tokens, and not {too_long}.")
 
-        lengths = SHORT + [round(times * too_long) for times in TIMES_AS_LONG]
+        lengths = SHORT + [round(times * too_long) for times in multiples]
         losses, peak_bytes = train(folder, CARD, lengths, "-m", "planner", "launch", verbose=verbose)
         lengths, failed = lengths[: len(losses)], lengths[len(losses) :]
         refusal = f"and refuses {failed[0]}" if failed else "the longest that was tried"
