@@ -107,6 +107,7 @@ class Journal:
         self._next_cost_s = 0.0
         self._written_bytes = self._log_bytes = self._changes = 0
         self._distrusted, self._excused_s = False, 0.0
+        self._lent: Path | None = None
         self._files = ExitStack()
         self._log: IO[bytes]
         """It stays open, and so outlasts the deletion of its folder."""
@@ -231,10 +232,24 @@ class Journal:
             (self._folder / _COPIED).touch()
         self._next_cost_s += self.spent_s - spent_s
 
+    def lend(self) -> tuple[Path, int] | None:
+        """Give the folder and the step of a copy of the snapshot, which outlives the job unless it is taken back."""
+        if self.snapshot and self.snapshot.facts["step"]:
+            with suppress(ConfigError):
+                self._lent = self.hand_over(whole=False, copy=True)
+        return (self._lent, self.snapshot.facts["step"]) if self._lent and self.snapshot else None
+
+    def take_back(self) -> None:
+        """Remove the copy that was lent."""
+        if self._lent:
+            shutil.rmtree(self._lent, ignore_errors=True)
+            self._lent = None
+
     def hand_over(self, *, whole: bool = True, copy: bool = False) -> Path | None:
         """Leave the snapshot, or a `copy`, to the user. To be `whole`, it gets its frozen weights if there is room."""
         if self.snapshot is None or not self.sources.folder.exists():
             return None
+        self.take_back()
         if whole:
             with suppress(ConfigError):
                 make_whole(self.snapshot)

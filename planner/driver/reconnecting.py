@@ -303,6 +303,7 @@ class Reconnecting:
                     raise InfeasibleError("No device answers.")
                 start(self._open(self.cluster, self.options, alive))
                 self._wait_until_s = None
+                self.journal.take_back()
                 return
             except InfeasibleError:
                 if alive == wanted or not (alive := self._wait_for_more(alive, wanted, answering)):
@@ -313,8 +314,7 @@ class Reconnecting:
         if self._wait_until_s is None:
             self._wait_until_s = time.monotonic() + self._wait_s
             if self._wait_s:
-                snapshot = self.journal.snapshot
-                kept = self.kept_elsewhere() or (snapshot and (snapshot.folder, snapshot.facts["step"]))
+                kept = self.kept_elsewhere() or self.journal.lend()
                 saved = f"Step {kept[1]} is saved in {kept[0]}. " if kept else ""
                 warn(
                     f"The job cannot go on without {', '.join(sorted(wanted - alive))}. {saved}It waits up to "

@@ -9,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -206,6 +207,25 @@ def test_a_deleted_cache_and_a_full_checkpoint_disk_cost_nothing(
             loop(*job, 3)
     assert len(caught) == 1
     assert_same((job[0].state_dict(), load_file(tmp_path / "kept" / MODEL_FILE)), (undisturbed, undisturbed))
+
+
+def test_a_job_that_waits_names_a_folder_that_would_outlive_it(cluster, chain_plan, undisturbed, monkeypatch):
+    named = []
+
+    def reachable(*_):
+        named.extend(Path(re.search(r"Step 2 is saved in (.*)\. It waits", str(each.message))[1]) for each in caught)
+        assert all(Checkpoint(folder).facts["step"] == 2 and folder.parent.name == "recovery" for folder in named)
+        return {"w0", "w1", "w2"} if named else set()
+
+    monkeypatch.setattr("planner.driver.reconnecting.reachable", reachable)
+    with planner.parallelize(*(job := pair()), cluster(), plan=chain_plan) as pipe:
+        loop(*job, 0, until=2)
+        pipe._saver.snapshot()
+        pipe._job.driver.disconnect(returns=True)
+        with pytest.warns(planner.PlannerWarning, match="cannot go on without w0, w1, w2") as caught:
+            loop(*job, 2)
+    assert not named[0].exists()
+    assert_same(job[0].state_dict(), undisturbed)
 
 
 def test_an_unfinished_step_is_left_out_with_its_change_to_buffers(cluster, tmp_path):
