@@ -39,6 +39,7 @@ from planner.program.integrations.bitsandbytes import awaits_quantization, state
 from planner.program.torch_internals import (
     MODULE_CONVERSION,
     convert_module,
+    free_cublas_workspaces,
     in_graph,
     inside,
     leaves,
@@ -97,6 +98,7 @@ def vacate_gpus(model: nn.Module, optimizers: Iterable[torch.optim.Optimizer] = 
     own = {id(t): t for t in tensors if t.is_cuda and not isinstance(t, (Handle, HostBacked))}
     held = aliased(own)
     moved = [tensor for number, tensor in own.items() if number not in held and leave_gpu(tensor, shared=True)]
+    free_cublas_workspaces()  # transformers loads into one large segment, which a workspace inside it would pin.
     torch.cuda.empty_cache()
     return moved
 

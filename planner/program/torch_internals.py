@@ -340,6 +340,11 @@ def free_pinned_memory() -> None:
     getattr(torch._C, "_host_emptyCache", lambda: None)()
 
 
+def free_cublas_workspaces() -> None:
+    """Give up cuBLAS's workspaces, which the next product makes anew. Only CUDA's builds of torch have any."""
+    getattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: None)()
+
+
 def gloo_options(address: str, timeout: datetime.timedelta) -> Any:
     """Options for a Gloo group with one thread, that uses the interface of `address` alone."""
     gloo: Any = torch.distributed.ProcessGroupGloo

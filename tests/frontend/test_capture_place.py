@@ -106,3 +106,29 @@ def test_saving_adapters_moves_no_frozen_weight(cluster):
         assert_same(other, frozen)
         state["1.weight"].mul_(2)
         assert_same(model[1].weight.cpu(), 2 * frozen)
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ weight.T
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.saved_tensors
+        return grad @ weight, grad.T @ x
+
+
+def test_comparing_trying_a_function_and_proving_take_no_room_on_the_gpu(cluster):
+    model = Custom(lambda m, x: Product.apply(m.wide(m.chain(x)), m.head.weight))
+    model.wide, model.head = nn.Linear(4, 512).to(DEVICE).double(), nn.Linear(512, 512).to(DEVICE).double()
+    machines = cluster(2)
+    machines["devices"][1]["device"] = "cpu"  # It is unlike the script's device, and so must prove its layers.
+    with planner.parallelize(model, optimizer := sgd(model.parameters()), machines, stages=2, refresh=True):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        loop(model, optimizer)
+        with torch.no_grad():
+            model.eval()(numbers(3, 4))
+        assert torch.cuda.max_memory_allocated() - before < model.head.weight.nbytes / 4

@@ -116,3 +116,11 @@ def test_weights_whose_memory_the_script_has_stay_on_the_gpu():
     assert [tensor is model.bias for tensor in vacate_gpus(model)] == [True]
     held.zero_()
     assert not model.weight[0].any()
+
+
+def test_workspaces_are_given_up_before_the_cache_is_emptied(monkeypatch):
+    done = []
+    monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: done.append("workspaces"), raising=False)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: done.append("cache"))
+    vacate_gpus(nn.Linear(4, 4).to(DEVICE))
+    assert done == ["workspaces", "cache"]
