@@ -21,8 +21,8 @@ test: $(VENV)/.installed-dev
 # First the tests that make emulated cards of their own sizes. Then others, with models, batches and workers on this
 # machine's cards, or on two emulated ones.
 CARDS = $(shell $(BIN)/python -c "import torch; print(torch.cuda.device_count())")
-EMULATOR = $(if $(filter 0,$(CARDS)),$(BIN)/python -m tests.support.emulated_gpu 8.6:4096$(COMMA)8.9:4096)
-COMMA = ,
+EMULATED = 8.6:4096,8.9:4096
+EMULATOR = $(if $(filter 0,$(CARDS)),$(BIN)/python -m tests.support.emulated_gpu $(EMULATED))
 ON_CARDS = tests/libraries/test_jobs.py tests/libraries/test_example.py tests/driver/test_recovery.py \
 	tests/driver/test_faults.py tests/frontend/test_generated_loops.py tests/frontend/test_one_gpu.py tests/test_cuda.py \
 	tests/frontend/tensors/test_host_backed.py tests/frontend/test_capture_place.py

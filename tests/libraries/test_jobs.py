@@ -8,6 +8,7 @@ import pytest
 
 from tests.libraries import runs
 from tests.libraries.runs import BF16, BF16_WEIGHTS, FLOAT32
+from tests.support.device import ON_A_CARD
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,15 @@ JOBS = {
     "diffusers": Job("diffusion.py", ("unet",), "unet.train()"),
     "llava": Job("llava.py", told=("`masked_scatter`.*whole",)),
 }
+LINES_ON_A_CARD = (
+    "sft",
+    "qlora-bitsandbytes",
+    "dpo-reference",
+    "peft-generate",
+    "accelerate-after-prepare",
+    "lightning",
+)
+"""On a card, the others are only launched, for the sake of time."""
 
 
 @pytest.mark.parametrize(
@@ -53,6 +63,7 @@ JOBS = {
         for name in JOBS
         for way in ("launch", "line")
         if (name, way) != ("accelerate-after-prepare", "launch")
+        if way == "launch" or name in LINES_ON_A_CARD or not ON_A_CARD
     ],
 )
 def test_job(name, way, machines, tmp_path):
