@@ -1,6 +1,6 @@
 """Models that fit on no device. Prints Markdown. It needs root, 10 GiB of memory and 15 GB of disk.
 
-python -m benchmarks.large [6GB 1.3GB head chunking splitting journal estimating]
+python -m benchmarks.large [6GB 1.3GB declared head chunking splitting journal estimating]
 """
 
 import json

@@ -24,11 +24,14 @@ class Case(NamedTuple):
     worker_bytes: int
     driver_bytes: int
     kills: bool = False
+    declared: bool = False
+    """The workers' figure is only their `memory` in the cluster, which leaves out the process itself."""
 
 
 CASES = {
     "6GB": Case("lora", 64, 4, int(2.5 * GIB), int(1.5 * GIB), kills=True),
     "1.3GB": Case("lora", 512, 3, 700 * 2**20, int(1.5 * GIB)),
+    "declared": Case("lora", 512, 3, 700 * 2**20, int(1.5 * GIB), declared=True),
     "head": Case("all", 32, 6, 950 * 2**20, 4 * GIB),
 }
 STEPS = 2
@@ -71,12 +74,13 @@ def _worst_error(folder, trained, plain):
 def run(size):
     """The cells of one row."""
     case, names = CASES[size], "abcdef"[: CASES[size].workers]
-    hosts = [Host("driver", memory_bytes=case.driver_bytes), *(Host(n, memory_bytes=case.worker_bytes) for n in names)]
+    limit_bytes, fields = (8 * GIB, {"memory": case.worker_bytes}) if case.declared else (case.worker_bytes, {})
+    hosts = [Host("driver", memory_bytes=case.driver_bytes), *(Host(n, memory_bytes=limit_bytes) for n in names)]
     with Testbed(hosts) as bed:
         folder, trained, plain = (Path(bed.folder, name) for name in ("model", "trained", "plain"))
-        models.write(size, folder)
+        models.write("1.3GB" if case.declared else size, folder)
         command = [sys.executable, "-m", "benchmarks.large.train", folder, case.trained, case.length, STEPS]
-        cluster, began_s = bed.start_workers(names, options=("--cache-limit", "0")), time.monotonic()
+        cluster, began_s = bed.start_workers(names, options=("--cache-limit", "0"), **fields), time.monotonic()
         options = {"stdout": subprocess.PIPE, "text": True, "env": {"PLANNER_CACHE_DIR": str(bed.folder)}}
         with _peaks(bed) as peaks:
             driver, steps = bed.popen("driver", [*command, trained, cluster], **options), []

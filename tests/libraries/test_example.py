@@ -28,10 +28,14 @@ def chat_model(folder):
 def test_it_trains_as_plainly_and_resumes_and_survives_a_killed_worker(machines, workers, tmp_path, monkeypatch):
     assert "planner" not in SCRIPT.read_text()
     monkeypatch.chdir(tmp_path)
+    # On such a CPU the plain run's evaluation would repack its weights, and round their scales anew.
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
     arguments = ["--model", chat_model(tmp_path), "--steps", "4", "--save-steps", "2"]
 
     def launch(folder):
         run = runs.launched(SCRIPT, arguments, tmp_path / folder, machines)
+        # In generate(), TRL's forward calls the head apart, and one as tiny as this runs on the driver.
+        run.told = [line for line in run.told if "was called by itself" not in line]
         return run, load_file(tmp_path / folder / "adapter" / "adapter_model.safetensors")
 
     plain = runs.plainly(SCRIPT, arguments, tmp_path / "plain")
