@@ -32,9 +32,10 @@ from planner.frontend.tensors.host_backed import (
     on_host,
     real_device,
     show,
+    shown_device,
 )
 from planner.frontend.tensors.later import ordinary
-from planner.frontend.tensors.not_kept import NotKept, also_shown
+from planner.frontend.tensors.not_kept import NotKept, also_shown, filled
 from planner.program.integrations.bitsandbytes import awaits_quantization, state_tensors
 from planner.program.torch_internals import (
     MODULE_CONVERSION,
@@ -44,6 +45,7 @@ from planner.program.torch_internals import (
     inside,
     leaves,
     own_tensors,
+    unhandled,
 )
 
 DRIVERS_SHARE_BYTES = 2**25
@@ -216,6 +218,17 @@ class Conversion(Unwatched):
 
     def __reduce__(self) -> Any:
         return getattr, (self._model, MODULE_CONVERSION)
+
+
+def apply_on_gpu(function: Any, args: tuple[Any, ...], plain: Callable[[], Any]) -> Any:
+    """Apply a custom Function. Its backward makes gradients on the GPU, so the tensors that get them must be there."""
+    shown = [arg for arg in args if isinstance(arg, (HostBacked, NotKept)) and shown_device(arg) and arg.requires_grad]
+    if not (shown and torch.is_grad_enabled()) or function.__module__.startswith("planner."):
+        return plain()
+    devices = {id(tensor): filled(tensor).device for tensor in shown}
+    with unhandled():
+        moved = [torch.Tensor.to(arg, devices[id(arg)]) if id(arg) in devices else arg for arg in args]
+    return function.apply(*moved)
 
 
 class NoReplicas(Unwatched):

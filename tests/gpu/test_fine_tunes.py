@@ -83,6 +83,16 @@ for step in range(3):
         model.load_state_dict(last["model"])
         optimizer.load_state_dict(last["optimizer"])
         model.load_state_dict(load_file("last.safetensors", device="cuda"))
+
+
+class Halved(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, y: y.mean() / 2)
+    backward = staticmethod(lambda ctx, grad: (grad / 2).expand(1100, 1024))
+
+
+optimizer.zero_grad()
+Halved.apply(model(x[:1].expand(1100, -1))).backward()
+losses.append(model[0].weight.grad.norm().item())
 torch.save([losses, torch.cuda.max_memory_allocated()], sys.argv[1])
 """
 

@@ -18,8 +18,7 @@ from planner.capture.memory import device_of, free_bytes, size_bytes
 from planner.frontend.integrations import transformers
 from planner.frontend.launch.imports import after_import
 from planner.frontend.launch.loading import Loading
-from planner.frontend.moves import Conversion
-from planner.frontend.tensors.host_backed import apply_on_gpu
+from planner.frontend.moves import Conversion, apply_on_gpu
 from planner.program.torch_internals import MODULE_CONVERSION, intercepted_functions
 
 _SHARE_OF_A_GPU = 0.5

@@ -266,20 +266,6 @@ def _backward(func: Any, args: Any, kwargs: dict[str, Any], backed: Sequence[Ten
     return map_tensors(lambda grad: show(grad, device) if grad.is_cpu else grad, result)
 
 
-def apply_on_gpu(function: Any, args: tuple[Any, ...], plain: Callable[[], Any]) -> Any:
-    """Apply a custom Function. Its backward makes gradients on the GPU, so the tensors that get them must be there."""
-
-    def trains(arg: Any) -> bool:
-        return isinstance(arg, HostBacked) and arg.requires_grad and shown_device(arg) is not None
-
-    if not (torch.is_grad_enabled() and any(map(trains, args))):
-        return plain()
-    devices = [arg.device if trains(arg) else None for arg in args]
-    with unhandled():
-        moved = [Tensor.to(arg, device) if device else arg for arg, device in zip(args, devices, strict=True)]
-    return function.apply(*moved)
-
-
 class _Operation:
     """One call of a torch function, among whose tensors some are host-backed."""
 
