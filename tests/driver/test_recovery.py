@@ -92,9 +92,8 @@ def test_out_of_memory_is_named_and_planned_around(arena, cluster):
 @pytest.mark.parametrize("reason", ["recover=False", "cannot run the model"])
 def test_a_job_that_cannot_go_on_hands_over_a_checkpoint(reason, cluster, workers, monkeypatch):
     plan = hand_plan(tiny.language(width=64), words(0), cluster(2), tiny.CHAIN[:2])
-    machines = cluster(2, memory=int(1.1 * max(plan_memory(plan).values()))) | {
-        "default_link": plan.cluster.default_link
-    }
+    memory = int(1.1 * max(plan_memory(plan).values()))  # Less than one segment of a card's allocator.
+    machines = cluster(2, device="cpu", memory=memory) | {"default_link": plan.cluster.default_link}
     plan = plan.model_copy(update={"cluster": planner.Cluster.load(machines)})
     model, plain = tiny.language(width=64), tiny.language(width=64)
     optimizer, reference = adamw(model.parameters()), adamw(plain.parameters())
