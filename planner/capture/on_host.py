@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
@@ -11,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from planner.program.nested import map_tensors
-from planner.program.torch_internals import is_fake, leaves, untraced
+from planner.program.torch_internals import custom_functions_cast_on_the_cpu, is_fake, leaves, untraced
 
 _CUDA_CASTS_TO_FLOAT32 = frozenset(
     {"acos", "asin", "cosh", "sinh", "tan", "erfinv", "exp", "expm1", "log", "log10", "log1p", "log2", "logsumexp"}
@@ -22,6 +22,7 @@ _CUDA_CASTS_TO_FLOAT32 = frozenset(
 )
 """The functions that CUDA's autocast runs in float32, and the CPU's leaves in half precision."""
 _HALF = (torch.float16, torch.bfloat16)
+_BEFORE = "_planner_cuda_before"
 
 
 def cast_as_on_cuda(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -75,16 +76,35 @@ def _copy_on_the_host(tensor: torch.Tensor) -> torch.Tensor:
 
 @contextmanager
 def gpu_as_host() -> Iterator[None]:
-    """A context in which `cuda` means the host: in a function's arguments, and in a region of autocast."""
-
-    def on_the_cpu(method: Any) -> Any:
-        def run(region: torch.autocast, *args: Any) -> Any:
-            with mock.patch.object(region, "device", "cpu" if region.device == "cuda" else region.device):
-                return method(region, *args)
-
-        return run
-
-    methods = {name: on_the_cpu(getattr(torch.autocast, name)) for name in ("__enter__", "__exit__")}
+    """A context in which `cuda` means the host: in a function's arguments, and to autocast."""
     default = torch.device("cpu") if torch.get_default_device().type == "cuda" else nullcontext()
-    with mock.patch.multiple(torch.autocast, **methods), default, _GpuAsHost():
+    with _one_autocast(), custom_functions_cast_on_the_cpu(), default, _GpuAsHost():
         yield
+
+
+def _one_autocast() -> AbstractContextManager[Any]:
+    """A context in which a region for either device sets the CPU's autocast, which acts, and CUDA's, which is asked."""
+    enter, leave = torch.autocast.__enter__, torch.autocast.__exit__
+
+    def on_the_cpu(region: torch.autocast) -> AbstractContextManager[Any]:
+        return mock.patch.object(region, "device", "cpu" if region.device == "cuda" else region.device)
+
+    def set_cudas(enabled: bool, dtype: torch.dtype) -> None:
+        torch.set_autocast_enabled("cuda", enabled)
+        torch.set_autocast_dtype("cuda", dtype)
+
+    def __enter__(region: torch.autocast) -> torch.autocast:
+        vars(region)[_BEFORE] = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
+        with on_the_cpu(region):
+            enter(region)
+        set_cudas(torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu"))
+        return region
+
+    def __exit__(region: torch.autocast, *error: Any) -> Any:
+        if _BEFORE not in vars(region):  # Another thread has entered it before this context.
+            return leave(region, *error)
+        set_cudas(*vars(region)[_BEFORE])
+        with on_the_cpu(region):
+            return leave(region, *error)
+
+    return mock.patch.multiple(torch.autocast, __enter__=__enter__, __exit__=__exit__)

@@ -186,13 +186,16 @@ def step(
 
 
 def _in_parts(group: dict[str, Any]) -> list[dict[str, Any]]:
-    """Split a group. torch's `foreach` steps, the default on a GPU, make temporaries as large as a whole group."""
+    """Split a group. torch's `foreach` steps, the default on a GPU, make temporaries as large as a whole group.
+
+    A plan does not count them, so they must fit in the twentieth of a device's memory that it leaves.
+    """
     parts: list[list[torch.Tensor]] = [[]]
-    room_bytes = _PART_BYTES
+    room_bytes = part_bytes = min(max(sum(weight.nbytes for weight in group["params"]) // 16, 2**21), _PART_BYTES)
     for weight in group["params"]:
         if parts[-1] and weight.nbytes > room_bytes and not group.get("fused"):
             parts.append([])
-            room_bytes = _PART_BYTES
+            room_bytes = part_bytes
         parts[-1].append(weight)
         room_bytes -= weight.nbytes
     return [group | {"params": part} for part in parts]

@@ -203,6 +203,16 @@ def untraced() -> Iterator[None]:
         yield
 
 
+def custom_functions_cast_on_the_cpu() -> AbstractContextManager[Any]:
+    """A context in which `torch.amp.custom_fwd(device_type="cuda", cast_inputs=...)` casts tensors on the CPU."""
+    plain = torch.amp.autocast_mode._cast
+
+    def cast(value: Any, device_type: str, dtype: torch.dtype) -> Any:
+        return plain(value, "cpu" if device_type == "cuda" else device_type, dtype)
+
+    return mock.patch.object(torch.amp.autocast_mode, "_cast", cast)
+
+
 def without_memory(like: Tensor, device: torch.device) -> Tensor:
     """A tensor on a GPU that takes none of its memory, for tracing. Its values must not be read."""
     storage = torch._C._construct_storage_from_data_pointer(0, device, like.numel() * like.element_size())
@@ -452,6 +462,9 @@ NEEDED: dict[str, Callable[[], object]] = {
     "torch.utils._python_dispatch._disable_current_modes": lambda: torch.utils._python_dispatch._disable_current_modes,
     "torch._C._construct_storage_from_data_pointer": lambda: torch._C._construct_storage_from_data_pointer,
     "torch._C._group_tensors_by_device_and_dtype": lambda: torch._C._group_tensors_by_device_and_dtype,
+    "torch.amp.autocast_mode._cast": lambda: (
+        torch.amp.autocast_mode._cast(torch.ones(1), "cpu", torch.half).itemsize == 2
+    ),
     "SymNode._expr": _knows_sizes,
     "torch._ops.OpOverload": lambda: is_operator(torch.ops.aten.neg.default),
     "OpOverload._schema": lambda: schema(torch.ops.aten.neg.default).arguments,

@@ -53,6 +53,32 @@ def test_the_dtypes_under_autocast_are_those_of_the_gpu(cluster):
     compare(Custom(forward).float(), casting, cluster(), stages=2, tolerance=0.05)
 
 
+class InFloat32(torch.autograd.Function):
+    @staticmethod
+    @torch.amp.custom_fwd(device_type="cuda", cast_inputs=torch.float32)
+    def forward(ctx, x):
+        return x + 300 - 300
+
+    @staticmethod
+    @torch.amp.custom_bwd(device_type="cuda")
+    def backward(ctx, grad):
+        return grad
+
+
+def test_code_that_asks_about_cudas_autocast_is_answered_as_on_the_gpu(cluster):
+    def forward(m, x):
+        y = InFloat32.apply(m.chain(x))
+        with torch.autocast("cuda", enabled=False):
+            inner = torch.is_autocast_enabled()
+        return y + inner + 2 * torch.is_autocast_enabled(), y.to(torch.get_autocast_dtype("cuda"))
+
+    def casting(model, optimizer):
+        with torch.autocast("cuda", torch.bfloat16):
+            return model(numbers(4, 4).float())
+
+    compare(Custom(forward).float(), casting, cluster(), stages=2, tolerance=0.01)
+
+
 @pytest.mark.parametrize("room", [True, False])
 def test_code_that_insists_on_a_gpu_is_captured_there(room, cluster, monkeypatch):
     def forward(m, x):

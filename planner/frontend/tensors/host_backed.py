@@ -11,6 +11,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from types import BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType
 from typing import Any
 
 import torch
@@ -21,7 +22,15 @@ from planner.capture.on_host import cast_as_on_cuda, named_gpu
 from planner.errors import warn
 from planner.program.files import tensor_bytes
 from planner.program.nested import map_tensors
-from planner.program.torch_internals import in_graph, is_operator, leaves, schema, storage_users, unhandled
+from planner.program.torch_internals import (
+    TorchDispatchMode,
+    in_graph,
+    is_operator,
+    leaves,
+    schema,
+    storage_users,
+    unhandled,
+)
 
 SHOWN = "_planner_device"
 """The attribute with the GPU that a tensor in the host's memory reports. Handles and unfetched outputs have it too."""
@@ -39,6 +48,7 @@ _READ_ONLY = frozenset({"linear", "matmul", "__matmul__", "addmm", "conv1d", "co
 _AUGMENTED = frozenset(
     f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 )
+_BUILT_IN = (BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType)
 _BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 SMALL_BYTES = 2**22
 """So much may go to a GPU without a look at its free memory, of which a worker always leaves more."""
@@ -195,6 +205,8 @@ class HostBacked(Tensor):
                 return func(*args, **kwargs)
         if func in _BACKWARDS:
             return _backward(func, args, kwargs, backed)
+        if name == "register_hook":
+            args = (args[0], functools.partial(_call_hook, args[1], args[0].device))
         if name in ("to", "cpu", "cuda", "type", "type_as"):
             return _converted(func, args, kwargs)
         return _Operation(func, args, kwargs, tensors, backed).run()
@@ -256,6 +268,11 @@ def _set_grad(tensor: Tensor, grad: Tensor | None) -> None:
         tensor.grad = grad
 
 
+def _call_hook(hook: Callable[[Tensor], Tensor | None], device: torch.device, grad: Tensor) -> Tensor | None:
+    changed = hook(show(grad.detach(), device))
+    return None if changed is None else on_host(changed).cpu()
+
+
 def _backward(func: Any, args: Any, kwargs: dict[str, Any], backed: Sequence[Tensor]) -> Any:
     """Run autograd with handles still handled, since the backward of a pipeline's call needs that."""
     device, roots = backed[0].device, [root for root in leaves(args[0]) if isinstance(root, Tensor)]
@@ -288,22 +305,20 @@ class _Operation:
             return show(result, shown_device(self._args[0])) if isinstance(result, Tensor) else result
         if self._wants_gpu():
             return self._run_on_gpu()
-        random = torch.get_rng_state()
         try:
-            result = self._run_on_host()
-        except NotImplementedError:
+            with nullcontext() if isinstance(self._func, _BUILT_IN) else _NoDraws():
+                return self._run_on_host()
+        except NotImplementedError:  # The CPU lacks a kernel, or the script expects the draws of the GPU's generator.
             return self._run_on_gpu()
-        if torch.equal(random, torch.get_rng_state()):
-            return result
-        torch.set_rng_state(random)  # The script expects the draws of the GPU's generator.
-        return self._run_on_gpu()
 
     def _wants_gpu(self) -> bool:
-        if "dropout" in self._name or self._kwargs.get("generator") is not None or _draws(self._name):
-            return "device" not in self._kwargs or self._kwargs["device"] is None or bool(self._asked_for())
+        if self._kwargs.get("generator") is not None or _draws(self._name):
+            return self._asked_for() is not None
         if self._written is not None:
-            return real_device(self._written).type == "cuda"
-        return bool(self._on_gpu) and self._name not in _LOOKUPS and has_room(self._gpu, size_bytes(self._backed))
+            beside_gpus = real_device(self._written).type == "cuda"
+        else:  # An index must not turn a view into one of a copy.
+            beside_gpus = self._name not in _LOOKUPS and any(tensor.dim() for tensor in self._on_gpu)
+        return beside_gpus and has_room(self._gpu, size_bytes(self._backed))
 
     def _asked_for(self) -> torch.device | None:
         """The GPU on which the result is to be, if on any."""
@@ -364,6 +379,15 @@ class _Operation:
     def _only_reads(self) -> bool:
         custom = is_operator(self._func) and self._func.namespace != "aten"
         return self._written is None and (self._name in _READ_ONLY or (custom and not schema(self._func).is_mutable))
+
+
+class _NoDraws(TorchDispatchMode):
+    """Stops a function that is written in Python before its first random draw."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            raise NotImplementedError
+        return func(*args, **kwargs or {})
 
 
 @functools.cache

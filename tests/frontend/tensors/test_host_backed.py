@@ -43,6 +43,12 @@ def written_later(taken):
     return run
 
 
+def with_a_hook(w, x):
+    w.requires_grad_().register_hook(lambda grad: grad * x)
+    (w * x).sum().backward()
+    return w.grad
+
+
 USES = {
     "about": lambda w, x: (w.device, w.is_cuda, w.is_cpu, w.get_device(), w.type(), w.shape, "cuda:0" in repr(w)),
     "alone": lambda w, x: (w @ w.T, w.sum(), w.max(1).values, w.tolist(), torch.cat([w, w]), w.max().item()),
@@ -54,6 +60,8 @@ USES = {
     "writes to it": lambda w, x: (w[0].copy_(x[1]), w.__setitem__(1, x[0]), torch.add(x, 1, out=w), w.addmm_(x, x)),
     "writes from it": lambda w, x: (x.add_(w), x.copy_(w), torch.mul(w, 3, out=x), x.__setitem__(0, w[1])),
     "writes to both": lambda w, x: torch._foreach_add_([w, x], [x.clone(), w.clone()]),
+    "an index on the gpu": lambda w, x: (w.select(0, x.argmax() % 4).zero_(), w.narrow(1, x.argmin() % 4, 1).add_(1)),
+    "a hook": with_a_hook,
     "statistics": lambda w, x: F.batch_norm(x, w[0], w[1].abs_(), training=True),
     "views follow": written_later(lambda w: (w.T, w.data, w.detach(), w.view(-1)[2:], w.unbind(), w[0, 0])),
     "copies do not": written_later(lambda w: (w.cpu(), w.clone(), copy.deepcopy(w), w.to(copy=True), reloaded(w))),
@@ -108,6 +116,13 @@ def test_a_model_trains_resumes_and_moves_in_the_scripts_own_process(fused, room
         model.cpu().cuda()
         assert all(type(p) is nn.Parameter and p.is_cuda and p.grad.is_cuda for p in model.parameters())
     assert_same(*seen)
+
+
+def test_an_operator_runs_once_though_another_thread_draws(monkeypatch):
+    leave_gpu(w := torch.zeros(4, device=DEVICE))
+    plain = host_backed.cast_as_on_cuda
+    monkeypatch.setattr(host_backed, "cast_as_on_cuda", lambda *given: (torch.rand(1), plain(*given))[1])
+    assert w.add_(1).tolist() == [1] * 4
 
 
 def test_weights_whose_memory_the_script_has_stay_on_the_gpu():
