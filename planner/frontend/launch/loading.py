@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Mapping
 from contextlib import ExitStack
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 import torch
@@ -125,8 +125,7 @@ def _loading_on_the_host(load: Any) -> Any:
     @functools.wraps(load)
     def loading(*args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(load).bind(*args, **kwargs)
-        arguments: Any = given.arguments
-        named = arguments.get("kwargs", arguments)
+        named = cast(dict[str, Any], given.arguments.get("kwargs", given.arguments))
         asked = named.get("device_map")
         if asked is None or named.get("quantization_config") or not _is_for_the_host(_as_dict(asked)):
             return load(*args, **kwargs)
