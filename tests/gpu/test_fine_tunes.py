@@ -127,3 +127,32 @@ def test_weights_that_are_quantized_by_a_move_or_a_merge_stay_off_the_card(pytho
     (expected, plain_bytes), (output, used_bytes) = (torch.load(tmp_path / n, "cpu") for n in ("plain", "piped"))
     torch.testing.assert_close(output, expected)
     assert used_bytes < plain_bytes / 4
+
+
+LOADERS = """
+import os, sys, accelerate, diffusers, torch
+from safetensors.torch import save_file
+from torch import nn
+
+def layers():
+    return nn.Sequential(nn.Linear(4, 512), nn.Linear(512, 4))
+
+if not os.path.exists("codec"):
+    diffusers.AutoencoderKL(block_out_channels=[32]).save_pretrained("codec")
+    save_file(layers().state_dict(), "layers.safetensors")
+codec = diffusers.AutoencoderKL.from_pretrained("codec", device_map="cuda")
+with accelerate.init_empty_weights():
+    model = layers()
+model = accelerate.load_checkpoint_and_dispatch(model, "layers.safetensors", "auto")
+used_bytes, x = torch.cuda.memory_allocated(), torch.ones(1, 3, 4, 4, device=codec.device)
+torch.save([[codec(x).sample, model(x), next(model.parameters()).is_cuda], used_bytes], sys.argv[1])
+"""
+
+
+def test_the_loaders_of_diffusers_and_accelerate_leave_the_card_alone(python_on, tmp_path):
+    (tmp_path / "load.py").write_text(LOADERS)
+    python_on("8.6:4096", "load.py", "plain")
+    python_on("8.6:512", *LAUNCH, "load.py", "piped")
+    (expected, plain_bytes), (outputs, used_bytes) = (torch.load(tmp_path / n, "cpu") for n in ("plain", "piped"))
+    torch.testing.assert_close(outputs, expected)
+    assert used_bytes == 0 < plain_bytes

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Mapping
 from contextlib import ExitStack
 from types import ModuleType
-from typing import Any, cast
+from typing import Any
 from unittest import mock
 
 import torch
@@ -125,13 +125,13 @@ def _loading_on_the_host(load: Any) -> Any:
     @functools.wraps(load)
     def loading(*args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(load).bind(*args, **kwargs)
-        named = cast(dict[str, Any], given.arguments.get("kwargs", given.arguments))
+        named = given.arguments.get("kwargs", given.arguments)
         asked = named.get("device_map")
         if asked is None or named.get("quantization_config") or not _is_for_the_host(_as_dict(asked)):
             return load(*args, **kwargs)
-        named["device_map"] = dict(_ON_THE_HOST)
+        named.update(device_map=dict(_ON_THE_HOST))
         loaded = load(*given.args, **given.kwargs)
-        model = loaded[0] if isinstance(loaded, tuple) else loaded
+        model: nn.Module = loaded[0] if isinstance(loaded, tuple) else loaded
         vars(model)["hf_device_map"] = show_device_map(model, _as_dict(asked))
         return loaded
 
