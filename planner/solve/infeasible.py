@@ -54,9 +54,10 @@ def oversized_layer(problem: Problem) -> str | None:
     case = int(short[:, worst].argmin())
     name, (machine, size) = problem.profile.layers[worst].name, cases[case]
     if math.isinf(short[case, worst]):
+        smaller = "make the inputs shorter" + " or `microbatch_size` smaller" * (size > 1)
         return (
             f"{_UNFIT} {name} at micro-batch size {size} when it was profiled. {_workers_words(problem, worst)}"
-            "Add a device that can, quantize the model, or profile with a smaller micro-batch size or shorter inputs."
+            f"Add a device that can. If memory is what lacks, {smaller}, or load the model in half precision."
         )
     if short[case, worst] <= 0:
         return None
