@@ -50,3 +50,25 @@ def test_a_script_changes_no_file_that_existed_and_sees_its_own_changes(tmp_path
         assert (torch.load("best.pt"), np.load("values.npy").tolist()) == (1, [1, 1])
     assert [Path(name).read_text() for name in NAMES] == ["mine"] * len(NAMES)
     assert (os.readlink("link"), Path("runs.db").read_text()) == ("best.pt", "")
+
+
+def test_links_times_and_a_database_named_by_its_uri_stay(tmp_path, monkeypatch):
+    (tmp_path / "job/first").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "job")
+    (best := Path("first/best.pt")).write_text("mine")
+    os.utime(best, (1, 1))
+    Path("latest").symlink_to("first")
+    Path("my runs.db").touch()
+    with Shield(tmp_path / "scratch").protecting():
+        Path("second").mkdir()
+        Path("second/best.pt").write_text("new")
+        for name, leads_to in [("latest", "second"), ("best", best), ("best", "second/best.pt")]:
+            os.symlink(leads_to, "next")
+            os.replace("next", name)
+        assert (best.read_text(), Path("best").read_text(), os.path.lexists("next")) == ("mine", "new", False)
+        shutil.copy2("best", best)
+        with closing(sqlite3.connect("file:my%20runs.db?mode=rw", uri=True)) as database:
+            database.execute("create table runs (step)")
+        assert best.read_text() == "new"
+    assert (best.read_text(), best.stat().st_mtime) == ("mine", 1)
+    assert (os.readlink("latest"), Path("my runs.db").read_bytes()) == ("first", b"")

@@ -20,6 +20,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
+from urllib.parse import quote, unquote, urlsplit
 
 import safetensors.torch
 import torch
@@ -55,6 +56,9 @@ class Shield:
         own = real in self._made or any(str(parent) in self._made for parent in Path(real).parents)
         return regular and not own and not real.startswith(("/proc/", "/sys/", "/dev/shm/sem.", "/dev/shm/torch_"))
 
+    def _is_own_link(self, path: Any) -> bool:
+        return os.path.islink(path) and os.path.abspath(path) in self._made
+
     def _to_read(self, path: Any) -> Any:
         return self._stand_ins.get(self._real(path), path) if self._stand_ins and _named(path) else path
 
@@ -83,9 +87,9 @@ class Shield:
         return plain(path, flags, *args, **kwargs)
 
     def _remove(self, plain: Callable[..., None], path: Any, **kwargs: Any) -> None:
-        if kwargs.get("dir_fd") is not None:
+        if kwargs.get("dir_fd") is not None or self._is_own_link(path):
             plain(path, **kwargs)
-        elif not os.path.islink(path) or os.path.abspath(path) in self._made:
+        elif not os.path.islink(path):
             plain(self._to_write(path, anew=True) if os.path.exists(path) else self._to_read(path))
 
     def _link(self, plain: Callable[..., None], source: Any, path: Any, *args: Any, **kwargs: Any) -> None:
@@ -112,7 +116,11 @@ class Shield:
 
     def _rename(self, plain: Callable[..., None], source: Any, target: Any, **kwargs: Any) -> None:
         old, new = self._real(source), self._real(target)
-        if os.path.isdir(source) and (old not in self._made or new in self._stand_ins):
+        if os.path.islink(source) and (os.path.islink(target) or not os.path.lexists(target)):
+            os.remove(target) if os.path.islink(target) else None
+            os.symlink(os.readlink(source), target)
+            os.remove(source)
+        elif os.path.isdir(source) and (old not in self._made or new in self._stand_ins):
             shutil.copytree(source, target, copy_function=shutil.copyfile, dirs_exist_ok=True)
             shutil.rmtree(source)
         elif any(each in self._stand_ins or self._is_kept(each) for each in (old, new)):
@@ -129,6 +137,8 @@ class Shield:
         paths = arguments[:2] if event == "os.rename" else arguments[:1]
         relative_to_a_folder = event in ("os.remove", "os.rename") and arguments[len(paths)] not in (-1, None)
         if (event == "open" and not arguments[2] & _WRITES) or relative_to_a_folder:
+            return
+        if event == "os.remove" and self._is_own_link(paths[0]):
             return
         for path in filter(_named, paths):
             if self._is_kept(self._real(path)):
@@ -153,13 +163,18 @@ class Shield:
             return plain(value, *(self._to_write(path, anew=True) for path in args[:1]), *args[1:], **kwargs | named)
 
         def connecting(plain: Callable[..., Any], database: Any, *args: Any, **kwargs: Any) -> Any:
+            if isinstance(database, str) and database.startswith("file:"):
+                uri = urlsplit(database)
+                if (path := self._to_write(unquote(uri.path))) != unquote(uri.path):
+                    return plain(f"file:{quote(path)}?{uri.query}", *args, **kwargs)
+                return plain(database, *args, **kwargs)
             return plain(database if database in ("", ":memory:") else self._to_write(database), *args, **kwargs)
 
         table: list[tuple[Any, str, Callable[..., Any]]] = [
             *((owner, "open", self._open_file) for owner in (builtins, io)),
             (os, "open", self._open_descriptor),
             (os, "stat", reading),
-            *((os, name, changing) for name in ("truncate", "chmod")),
+            *((os, name, changing) for name in ("truncate", "chmod", "utime")),
             *((os, name, self._remove) for name in ("remove", "unlink")),
             *((os, name, self._rename) for name in ("rename", "replace")),
             (os, "symlink", self._link),
