@@ -79,6 +79,18 @@ def test_an_unseeded_script_resumes_without_forwards_after_ctrl_c_and_after_an_e
     assert_same(torch.load("result.pt"), expected, 1e-6)
 
 
+def test_other_data_is_noticed_though_all_rows_begin_alike(launch):
+    body = """
+        model = Net()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        x = F.pad(torch.full((32, 7), float(sys.argv[1])), (1, 0))
+        train(lambda *_: model(x).square().mean(), optimizer, 2)
+    """
+    assert launch(body, "--checkpoint kept", "1").status == 0
+    ran = launch(None, "--checkpoint kept", "2")
+    assert ran.status == 1 and "other data" in ran.err
+
+
 def test_a_script_that_has_read_its_weights_is_refused_and_can_start_from_them(launch):
     body = """
         model = Net()
@@ -150,6 +162,8 @@ def test_the_folder_that_a_lost_job_names_resumes(launch, workers, monkeypatch):
         ("1 x\n2 yy\n", True, "1 x\n2 yy\n3 c\n"),
         ("1 a\n2 y\n", False, "1 a\n2 y\n2 b\n3 c\n"),
         ("1 x\n2 y", True, "1 x\n2 y\n2 b\n3 c\n"),
+        ("step loss\n1 a\n2 b\n3 c\n", True, "step loss\n1 a\n2 b\n3 c\n"),
+        ("# run\nstep loss\n1 a\n2", True, "# run\nstep loss\n1 a\n2 b\n3 c\n"),
     ],
 )
 def test_a_log_keeps_all_its_lines_and_gets_none_twice(left, replaying, expected, tmp_path):

@@ -26,6 +26,10 @@ class _Earlier:
         """What the file lacks of a piece of a line. While `replaying`, a line may differ, as by its time of day."""
         there = self._text[self._at : self._at + len(piece)]
         line, self._line = self._line + piece, b"" if piece.endswith(b"\n") else self._line + piece
+        ends_first_line = piece.endswith(b"\n") and self._text.find(b"\n", 0, self._at) < 0
+        if ends_first_line and not self._text.startswith(line) and (start := self._text.find(b"\n" + line) + 1):
+            self._at = start + len(line)  # Past a header, which a script writes only to a new file.
+            return b""
         if piece.startswith(there):
             self._at += len(there)
             return piece[len(there) :]

@@ -38,6 +38,8 @@ VERSION = 1
 _OUTPUT_BYTES = 2**20
 """A larger output is not recorded."""
 _SAMPLES = 8
+_SLANT = 1.118
+"""Keeps the samples from all falling in one column, such as that of a first token or of an image's corner."""
 _HELD_BYTES = 2**24
 """With so much recorded between two steps, as by an evaluation, that is written at once."""
 
@@ -48,7 +50,7 @@ Event = list[Any]
 def _samples(tensor: torch.Tensor) -> list[Any]:
     """A few numbers that tell one batch from another, and stand rounding."""
     flat = tensor.detach().reshape(-1)
-    return [*tensor.shape, *flat[:: max(len(flat) // _SAMPLES, 1)][:_SAMPLES].tolist()]
+    return [*tensor.shape, *flat[:: max(int(len(flat) // _SAMPLES * _SLANT), 1)][:_SAMPLES].tolist()]
 
 
 def _alike(one: Any, other: Any) -> bool:
