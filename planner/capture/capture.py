@@ -55,13 +55,13 @@ class Captured:
 
 
 def capture(
-    call: Call, *, microbatch_size: int | None = None, skip: str | None = None, for_gpu: bool = False
+    call: Call, *, microbatch_size: int | None = None, skip: str | None = None, gpu: torch.device | None = None
 ) -> Captured:
     """Trace and check a call, under the current grad mode. `skip` is a reason not to compare it.
 
-    `for_gpu` says that the model is on the host only for this, and that its code may name a GPU.
+    `gpu` is where the script has a model that is on the host only for this.
     """
-    with precision_of_a_capture(call.device, call.autocast, for_gpu=for_gpu), settled_layers(call.model):
+    with precision_of_a_capture(call.device, call.autocast, gpu), settled_layers(call.model):
         return _capture(call, microbatch_size, skip)
 
 

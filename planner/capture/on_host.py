@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import os
+import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from types import FrameType
 from typing import Any
 from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from planner.capture.state import LIBRARIES
 from planner.program.nested import map_tensors
-from planner.program.torch_internals import custom_functions_cast_on_the_cpu, is_fake, leaves, untraced
+from planner.program.torch_internals import custom_functions_cast_on_the_cpu, fakes_report, is_fake, leaves, untraced
 
 _CUDA_CASTS_TO_FLOAT32 = frozenset(
     {"acos", "asin", "cosh", "sinh", "tan", "erfinv", "exp", "expm1", "log", "log10", "log1p", "log2", "logsumexp"}
@@ -22,6 +28,7 @@ _CUDA_CASTS_TO_FLOAT32 = frozenset(
 )
 """The functions that CUDA's autocast runs in float32, and the CPU's leaves in half precision."""
 _HALF = (torch.float16, torch.bfloat16)
+_NOT_THE_USERS = (*LIBRARIES, f"{Path(__file__).parents[1]}{os.sep}")
 _BEFORE = "_planner_cuda_before"
 
 
@@ -44,11 +51,38 @@ def named_gpu(device: Any) -> torch.device | None:
     return torch.device("cuda", torch.cuda.current_device() if found.index is None else found.index)
 
 
+def accessor_of(func: Any) -> str:
+    """The property that a function given to `__torch_function__` reads or writes, if it is such a one."""
+    return getattr(func.__self__, "__name__", "") if getattr(func, "__name__", "") in ("__get__", "__set__") else ""
+
+
+def answers_of(gpu: torch.device) -> dict[str, Any]:
+    """What a tensor on a GPU says of its place, by the name of the property or the method."""
+    return {"device": gpu, "is_cuda": True, "is_cpu": False, "get_device": gpu.index}
+
+
+def _called_by_the_user() -> bool:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    caller = next(frame for frame in frames if not frame.f_code.co_name.strip("_").endswith("torch_function"))
+    return _is_the_users(caller)
+
+
+def _is_the_users(frame: FrameType) -> bool:
+    return not frame.f_code.co_filename.startswith(_NOT_THE_USERS)
+
+
 class _GpuAsHost(TorchFunctionMode):
     """Makes on the host what the code asks for on a GPU, and reads tensors that are on one through copies."""
 
+    def __init__(self, gpu: torch.device | None) -> None:
+        """The user's own code is told that its tensors are on `gpu`. A library takes its portable way, for a CPU."""
+        super().__init__()
+        self._answers = answers_of(gpu) if gpu else {}
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if (asked := accessor_of(func) or name) in self._answers and _called_by_the_user():
+            return self._answers[asked]
         if name in ("__get__", "__set__"):
             return func(*args, **kwargs)
         if any(map(_is_on_a_gpu, leaves((args, kwargs)))):
@@ -75,10 +109,11 @@ def _copy_on_the_host(tensor: torch.Tensor) -> torch.Tensor:
 
 
 @contextmanager
-def gpu_as_host() -> Iterator[None]:
-    """A context in which `cuda` means the host: in a function's arguments, and to autocast."""
+def gpu_as_host(gpu: torch.device | None) -> Iterator[None]:
+    """A context in which `cuda` means the host: in a function's arguments, and to autocast. `gpu` is the model's."""
     default = torch.device("cpu") if torch.get_default_device().type == "cuda" else nullcontext()
-    with _one_autocast(), custom_functions_cast_on_the_cpu(), default, _GpuAsHost():
+    fakes = fakes_report(lambda frame: gpu if _is_the_users(frame) else None)
+    with _one_autocast(), custom_functions_cast_on_the_cpu(), default, fakes, _GpuAsHost(gpu):
         yield
 
 

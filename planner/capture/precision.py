@@ -13,15 +13,15 @@ from planner.program.settings import without_tf32
 
 
 @contextmanager
-def precision_of_a_capture(device: torch.device, dtype: str | None, *, for_gpu: bool = False) -> Iterator[None]:
+def precision_of_a_capture(device: torch.device, dtype: str | None, gpu: torch.device | None = None) -> Iterator[None]:
     """Autocast to `dtype` where the model is, and otherwise round as little as the device can.
 
-    A model on the host follows CUDA's rules if the script is `for_gpu`, or has only CUDA's autocast on.
+    A model on the host follows CUDA's rules if the script has it on a `gpu`, or has only CUDA's autocast on.
     """
     with ExitStack() as stack:
         if device.type == "cuda":  # cuDNN chooses by the batch size whether it uses TF32.
             stack.enter_context(without_tf32())
-        elif for_gpu or (torch.is_autocast_enabled("cuda") and not torch.is_autocast_enabled("cpu")):
-            stack.enter_context(gpu_as_host())
+        elif gpu or (torch.is_autocast_enabled("cuda") and not torch.is_autocast_enabled("cpu")):
+            stack.enter_context(gpu_as_host(gpu))
         stack.enter_context(autocast(device, dtype))
         yield

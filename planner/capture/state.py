@@ -26,7 +26,7 @@ from planner.program import torch_internals
 
 _SIMPLE = (bool, int, float, str, bytes, type(None), enum.Enum, torch.dtype, torch.device)
 _PLAIN_DATA = (list, dict, deque, set, tuple, torch.Tensor, np.ndarray)
-_LIBRARIES = (*map(sysconfig.get_path, ("purelib", "stdlib")), str(Path(torch.__file__).parents[1]), "<frozen")
+LIBRARIES = (*map(sysconfig.get_path, ("purelib", "stdlib")), str(Path(torch.__file__).parents[1]), "<frozen")
 _MAX_DEPTH = 4
 _MAX_ITEMS = 10_000
 _MAX_COMPARED_ELEMENTS = 2**24
@@ -66,7 +66,7 @@ def _is_users(owner: Any) -> bool:
     """Whether a class or a Python module comes from outside the installed libraries."""
     module = owner if isinstance(owner, types.ModuleType) else sys.modules.get(owner.__module__)
     file = vars(module).get("__file__") if module else None
-    return not file.startswith(_LIBRARIES) if file else module is None or module.__name__ == "__main__"
+    return not file.startswith(LIBRARIES) if file else module is None or module.__name__ == "__main__"
 
 
 class _Place:
@@ -200,7 +200,7 @@ class Watch:
     def _visit_function(self, function: types.FunctionType) -> None:
         self._visit("", vars(function).get("__wrapped__"), 0)
         code = function.__code__
-        if not code.co_filename.startswith(_LIBRARIES):
+        if not code.co_filename.startswith(LIBRARIES):
             used, named = _names(code)
             self._mentioned |= named
             self._add(_Place("", function.__globals__, used), 0)

@@ -11,8 +11,6 @@ from planner.spec.profile import Attention, Layer, Profile, Timing
 _NO_ATTENTION = Attention(mask_bytes_per_sample=0, score_bytes_per_sample=0, arguments="")
 _SQUARES_AT_ONCE = 3
 """How many masks or tables of scores attention has at one time, besides those that it saves."""
-_COPIES_OF_VALUES = 2
-"""A forward is taken to need no more than all its values at once, and as much again inside its operators."""
 
 
 class _Growth:
@@ -47,19 +45,26 @@ class _Growth:
         """For each sample."""
         return max(self._grown(nbytes), min(nbytes, nbytes * self._factor + self._cast_bytes)) + self._squares(fused)
 
-    def temporary(self, nbytes: float, rows: int, *, fused: bool, trains: bool) -> int:
+    def temporary(self, nbytes: float, rows: int, *, fused: bool, forward_bytes: float | None) -> int:
         """For a micro-batch. It never shrinks, since it may be as large as a weight whatever the inputs are."""
         grown = max(self._grown(nbytes, rows), nbytes)
-        if not trains:  # What training would save is temporary too, and all of that is among the layer's values.
-            most = nbytes + _COPIES_OF_VALUES * self._new.computed_bytes_per_sample * rows
+        if forward_bytes is not None:  # Without gradients, what training would save is temporary too.
+            most = nbytes + forward_bytes * rows
             grown = min(grown + self._grown(self._old.saved_bytes_per_sample) * rows, most)
         return int(grown + _SQUARES_AT_ONCE * self._squares(fused) * rows)
 
 
 def rescaled(
-    profile: Profile, described: Sequence[Mapping[str, Any]], cast_bytes: Sequence[float], *, trains: bool
+    profile: Profile,
+    described: Sequence[Mapping[str, Any]],
+    cast_bytes: Sequence[float],
+    forward_bytes: Sequence[float] | None,
 ) -> Profile:
-    """The profile of a call whose layers have the `described` fields. What was measured grows with those."""
+    """The profile of a call whose layers have the `described` fields. What was measured grows with those.
+
+    A call without gradients has `forward_bytes`: for each layer, the most that one row's values take at a time.
+    """
+    peaks = forward_bytes or [None] * len(described)
     layers = [layer.model_copy(update=fields) for layer, fields in zip(profile.layers, described, strict=True)]
     cuts = [
         new.output_bytes_per_sample / old.output_bytes_per_sample if old.output_bytes_per_sample else float("inf")
@@ -82,7 +87,7 @@ def rescaled(
     def grown_timing(timing: Timing) -> Timing:
         fused, saved = set(timing.fused_attention), timing.saved_bytes_per_sample
         temporary = timing.temporary_bytes and tuple(
-            growths[at].temporary(nbytes, timing.microbatch_size, fused=at in fused, trains=trains)
+            growths[at].temporary(nbytes, timing.microbatch_size, fused=at in fused, forward_bytes=peaks[at])
             for at, nbytes in enumerate(timing.temporary_bytes)
         )
         saved = saved and tuple(growths[at].saved(nbytes, fused=at in fused) for at, nbytes in enumerate(saved))

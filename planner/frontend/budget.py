@@ -46,7 +46,7 @@ def scaled(
     if not trains:
         described = [{k: v for k, v in new.items() if not k.endswith("_bytes")} for new in described]
     update = {"batch_size": variant.whole.interface.rows(symbols)}
-    found = rescaled(profile, described, layers.cast_bytes(), trains=trains)
+    found = rescaled(profile, described, layers.cast_bytes(), None if trains else layers.forward_bytes(symbols))
     return found.model_copy(update=update | ({"shared_weights": layers.shared_weights()} if trains else {}))
 
 

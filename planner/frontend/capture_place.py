@@ -22,7 +22,7 @@ from planner.program.torch_internals import own_tensors, without_memory
 _CPU = torch.device("cpu")
 _SHARE_OF_A_GPU = 0.5
 """The rest is for the comparison's gradients and activations."""
-_OF_A_DEVICE = re.compile("cuda|cpu|gpu|triton", re.IGNORECASE)
+_OF_A_DEVICE = re.compile("cuda|cpu|gpu|triton|device", re.IGNORECASE)
 
 
 def capture_off_the_gpu(call: Call, *, microbatch_size: int | None, skip: str | None) -> Captured:
@@ -32,11 +32,11 @@ def capture_off_the_gpu(call: Call, *, microbatch_size: int | None, skip: str | 
         return capture(call, microbatch_size=microbatch_size, skip=skip)
     try:
         with _really_on(call.model, _CPU, lambda tensor: tensor.cpu()):
-            return replace(capture(call, microbatch_size=microbatch_size, skip=skip, for_gpu=True), device=device)
+            return replace(capture(call, microbatch_size=microbatch_size, skip=skip, gpu=device), device=device)
     except Exception as error:
-        if not _needs_a_gpu(error):
+        fits = size_bytes(weights_of(call.model).values()) <= _SHARE_OF_A_GPU * free_bytes(device)
+        if not _may_need_a_gpu(error, compares_there=fits):
             raise
-    fits = size_bytes(weights_of(call.model).values()) <= _SHARE_OF_A_GPU * free_bytes(device)
     skip = skip or (None if fits else f"its code runs only on a GPU, and {device} has no room for its weights")
     hollow = {id(t): skip is not None and id(t) in parameters for t in weights_of(call.model).values()}
     tensors = [tensor.detach().to(device).requires_grad_(tensor.requires_grad) for tensor in call.tensors]
@@ -48,12 +48,15 @@ def capture_off_the_gpu(call: Call, *, microbatch_size: int | None, skip: str | 
     return captured
 
 
-def _needs_a_gpu(error: BaseException) -> bool:
-    """Whether the model's code, and not a check of it, has raised for being on the host."""
+def _may_need_a_gpu(error: BaseException, *, compares_there: bool) -> bool:
+    """Whether the model's code, and not a check of it, may have raised for being on the host.
+
+    A capture that could not be compared needs a sign of that. An index out of range would break CUDA's context.
+    """
     while error.__cause__ is not None:
         error = error.__cause__
     named = isinstance(error, AssertionError) or _OF_A_DEVICE.search(str(error))
-    return bool(named) and not isinstance(error, PlannerError)
+    return (compares_there or bool(named)) and not isinstance(error, (PlannerError, IndexError))
 
 
 @contextmanager

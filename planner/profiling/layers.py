@@ -6,7 +6,7 @@ import hashlib
 import json
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
@@ -15,6 +15,7 @@ import torch
 from planner.capture.capture import Captured
 from planner.capture.cuts import Chain
 from planner.capture.forms import in_form
+from planner.profiling.liveness import peak_bytes
 from planner.program.batch import Batch, Values
 from planner.program.graph import Graph, Node, free_names, renamed
 from planner.program.head import CHUNKS, HEAD_TERMS
@@ -131,6 +132,12 @@ class Layers:
             else 0
             for stage in self.program.stages
         ]
+
+    def forward_bytes(self, symbols: dict[str, int]) -> list[int]:
+        """For each layer, the most that one row's values take at a time without gradients."""
+        one_row = self.program.interface.with_rows(symbols, 1)
+        hidden_bytes = partial(self._hidden_bytes, symbols=one_row)
+        return [peak_bytes(self.trace, stage, one_row, hidden_bytes) for stage in self.program.stages]
 
     def describe(self, symbols: dict[str, int], unwanted: Iterable[str] = ()) -> list[dict[str, Any]]:
         """The fields of each Layer that follow from shapes."""

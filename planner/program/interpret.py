@@ -45,6 +45,10 @@ def autocast(device: torch.device, dtype: str | None) -> AbstractContextManager[
     if dtype == "off":
         return torch.autocast(device.type, enabled=False)
     # An older torch caches a weight's cast even under `no_grad`, and a later use of that weight gets no gradient.
+    if device.type == "cpu" and dtype == "float32":  # The CPU's kernels can, but its constructor would switch it off.
+        region = torch.autocast("cpu", cache_enabled=False)
+        region.fast_dtype = torch.float32
+        return region
     return torch.autocast(device.type, dtype=torch_value("dtype", dtype), cache_enabled=False)
 
 

@@ -9,10 +9,12 @@ from __future__ import annotations
 import datetime
 import importlib
 import inspect
+import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from types import FrameType
 from typing import Any
 from unittest import mock
 
@@ -201,6 +203,16 @@ def untraced() -> Iterator[None]:
     """A context in which operators on real tensors run at once, though an export is under way."""
     with torch.utils._python_dispatch._disable_current_modes():
         yield
+
+
+def fakes_report(device_for: Callable[[FrameType], torch.device | None]) -> AbstractContextManager[Any]:
+    """A context in which export's stand-ins report the device, if any, that `device_for` gives for the asking frame.
+
+    They answer `.device` in Python, so no mode hears of it.
+    """
+    fake = importlib.import_module("torch._subclasses").FakeTensor
+    plain = fake.device.fget
+    return mock.patch.object(fake, "device", property(lambda tensor: device_for(sys._getframe(1)) or plain(tensor)))
 
 
 def custom_functions_cast_on_the_cpu() -> AbstractContextManager[Any]:

@@ -1,9 +1,12 @@
 """Branches that only the workers can decide, and branches of chance."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
 
+from planner.capture.capture import capture
 from planner.frontend import capturing
 from tests.support.parity import grads
 from tests.support.tiny import Custom, captures, numbers
@@ -33,10 +36,15 @@ def skips_b_for_large_batches(model, x):
     return model.c(hidden.tanh()) * model.calls
 
 
+def without_weights(call, *, microbatch_size, skip):
+    call = replace(call, guesses=replace(call.guesses, weights_at_hand=False))
+    return capture(call, microbatch_size=microbatch_size, skip="it is too large")
+
+
 @pytest.mark.parametrize("weights_at_hand", [True, False])
 def test_a_miss_is_undone_and_each_way_is_captured_once(weights_at_hand, cluster, monkeypatch):
     if not weights_at_hand:
-        monkeypatch.setattr(capturing, "reason_not_to_compare", lambda _: "it is too large")
+        monkeypatch.setattr(capturing, "capture_off_the_gpu", without_weights)
     model = Custom(skips_b_for_large_batches)
     model.register_buffer("calls", torch.zeros((), dtype=torch.float64))
     count, notes = captures(model, fit([1, 100, 1, 100, 100, 1]), cluster)

@@ -26,12 +26,13 @@ def loop(model, optimizer, batch=lambda seed: numbers(4, 4, seed=seed)):
     return outputs
 
 
-def test_a_forward_may_name_the_gpu_and_read_tensors_that_are_there(cluster):
+def test_a_forward_may_name_the_gpu_ask_for_it_and_read_tensors_that_are_there(cluster):
     scale = numbers(4, seed=7)
 
     def forward(m, x):
         shift = torch.arange(4, device="cuda") + torch.ones(4).cuda() + torch.ones(4).to(0) + m.table
-        return m.chain(x * scale + shift)
+        on_gpu = x.is_cuda and x.device.type == "cuda" and not x.is_cpu
+        return m.chain(x * scale + shift + torch.ones(4, device=x.get_device())) * (1 + on_gpu)
 
     model = Custom(forward)
     model.table = numbers(4, seed=8)
@@ -70,6 +71,8 @@ def test_code_that_asks_about_cudas_autocast_is_answered_as_on_the_gpu(cluster):
         y = InFloat32.apply(m.chain(x))
         with torch.autocast("cuda", enabled=False):
             inner = torch.is_autocast_enabled()
+        with torch.autocast(x.device.type, torch.float32):
+            y = y + m.a(y.bfloat16()) + 300 - 300
         return y + inner + 2 * torch.is_autocast_enabled(), y.to(torch.get_autocast_dtype("cuda"))
 
     def casting(model, optimizer):
@@ -82,8 +85,7 @@ def test_code_that_asks_about_cudas_autocast_is_answered_as_on_the_gpu(cluster):
 @pytest.mark.parametrize("room", [True, False])
 def test_code_that_insists_on_a_gpu_is_captured_there(room, cluster, monkeypatch):
     def forward(m, x):
-        assert x.is_cuda
-        return m.chain(x)
+        return m.chain(x * (x > 0).type("torch.cuda.DoubleTensor"))
 
     monkeypatch.setattr(capture_place, "free_bytes", lambda _: 2**30 * room)
     _, notes = compare(Custom(forward), loop, cluster(), stages=2)

@@ -15,13 +15,13 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import nn
 
+from planner.capture.on_host import accessor_of
 from planner.errors import CaptureError, ConfigError
 from planner.frontend.tensors.copies import Copies, Slot
 from planner.frontend.tensors.host_backed import (
     ABOUT_THE_TENSOR,
     CONVERSIONS,
     VIEW_PROPERTIES,
-    accessor_of,
     ask_about,
     assign,
     differ,

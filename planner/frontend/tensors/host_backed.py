@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from planner.capture.memory import free_bytes, size_bytes
-from planner.capture.on_host import cast_as_on_cuda, named_gpu
+from planner.capture.on_host import accessor_of, answers_of, cast_as_on_cuda, named_gpu
 from planner.errors import warn
 from planner.program.files import tensor_bytes
 from planner.program.nested import map_tensors
@@ -147,19 +147,13 @@ def not_shown(tensors: Iterable[Tensor]) -> Iterator[None]:
             show(tensor, vars(tensor)[SHOWN])
 
 
-def accessor_of(func: Any) -> str:
-    """The property that a function given to `__torch_function__` reads or writes, if it is such a one."""
-    return getattr(func.__self__, "__name__", "") if getattr(func, "__name__", "") in ("__get__", "__set__") else ""
-
-
 def ask_about(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Answer a question that needs no values."""
     with unhandled():
         answer = func(*args, **kwargs)
     if not args or (device := shown_device(args[0])) is None:
         return answer
-    shown = {"device": device, "is_cuda": True, "is_cpu": False, "get_device": device.index}
-    return shown.get(accessor_of(func) or func.__name__, answer)
+    return answers_of(device).get(accessor_of(func) or func.__name__, answer)
 
 
 class HostBacked(Tensor):

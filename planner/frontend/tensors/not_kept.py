@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
+from planner.capture.on_host import accessor_of
 from planner.frontend.tensors.handles import placeholder
 from planner.frontend.tensors.host_backed import (
     ABOUT_THE_TENSOR,
     CONVERSIONS,
     SHOWN,
     VIEW_PROPERTIES,
-    accessor_of,
     ask_about,
     show,
     shown_device,
