@@ -22,7 +22,7 @@ from planner.frontend.moves import Conversion, apply_on_gpu
 from planner.program.torch_internals import MODULE_CONVERSION, intercepted_functions
 
 _SHARE_OF_A_GPU = 0.5
-"""A frozen module may take this much of a card's free memory."""
+"""Frozen modules may take this much of a card's free memory, all together."""
 
 
 class Placement:
@@ -100,4 +100,6 @@ def _as_on_one_gpu(model: Any) -> bool:
 
 def _frozen_and_small(weights: list[torch.Tensor], device: torch.device) -> bool:
     """Whether these weights, such as a teacher's, are better off on the GPU, where they will be called."""
-    return not any(w.requires_grad for w in weights) and size_bytes(weights) <= _SHARE_OF_A_GPU * free_bytes(device)
+    taken_bytes = torch.cuda.memory_allocated(device)
+    small = taken_bytes + size_bytes(weights) <= _SHARE_OF_A_GPU * (taken_bytes + free_bytes(device))
+    return small and not any(weight.requires_grad for weight in weights)

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from types import BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType
 from typing import Any
 
@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from planner.capture.memory import free_bytes, size_bytes
 from planner.capture.on_host import accessor_of, answers_of, cast_as_on_cuda, named_gpu
 from planner.errors import warn
+from planner.frontend.tensors.saved_copies import saving_on_the_host
 from planner.program.files import tensor_bytes
 from planner.program.nested import map_tensors
 from planner.program.torch_internals import (
@@ -297,8 +298,11 @@ class _Operation:
             with unhandled():
                 result = self._func(*self._args, **self._kwargs)
             return show(result, shown_device(self._args[0])) if isinstance(result, Tensor) else result
+        if self._kwargs.get("generator") is not None or _draws(self._name):
+            return self._run_on_gpu() if self._asked_for() else self._run_on_host()
         if self._wants_gpu():
-            return self._run_on_gpu()
+            with suppress(torch.OutOfMemoryError) if self._written is None else nullcontext():  # For a large result.
+                return self._run_on_gpu()
         try:
             with nullcontext() if isinstance(self._func, _BUILT_IN) else _NoDraws():
                 return self._run_on_host()
@@ -306,8 +310,6 @@ class _Operation:
             return self._run_on_gpu()
 
     def _wants_gpu(self) -> bool:
-        if self._kwargs.get("generator") is not None or _draws(self._name):
-            return self._asked_for() is not None
         if self._written is not None:
             beside_gpus = real_device(self._written).type == "cuda"
         else:  # An index must not turn a view into one of a copy.
@@ -362,7 +364,8 @@ class _Operation:
             originals = {id(copies.get(id(tensor), tensor)): tensor for tensor in self._tensors}
             if copies:
                 args, kwargs = map_tensors(lambda tensor: copies.get(id(tensor), tensor), (args, kwargs))
-            result = func(*args, **kwargs)
+            with saving_on_the_host(moving, copies, self._on_gpu) if device.type == "cuda" else nullcontext():
+                result = func(*args, **kwargs)
             for tensor in () if self._only_reads() else moving:
                 # Schemas and version counters both miss writes, such as those to BatchNorm's statistics.
                 if tensor is self._written or differ(copies[id(tensor)], tensor):

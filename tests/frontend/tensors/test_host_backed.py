@@ -125,6 +125,30 @@ def test_an_operator_runs_once_though_another_thread_draws(monkeypatch):
     assert w.add_(1).tolist() == [1] * 4
 
 
+@pytest.mark.parametrize("casts", [False, True])
+def test_a_graph_holds_no_copy_of_a_weight_on_the_gpu(casts):
+    model = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 256)).to(DEVICE)
+    plain, x = copy.deepcopy(model), numbers(2, 256).float()
+    vacate_gpus(model)
+    before = torch.cuda.memory_allocated()
+    with torch.autocast("cuda", torch.bfloat16, enabled=casts, cache_enabled=False):
+        output = model(x)
+        assert torch.cuda.memory_allocated() - before < model[0].weight.nbytes / 8
+        (output.sum() + plain(x).sum()).backward()
+    assert_same([p.grad.cpu() for p in model.parameters()], [p.grad.cpu() for p in plain.parameters()], 1e-6)
+
+
+def test_an_operator_whose_result_has_no_room_on_the_gpu_runs_on_the_host(monkeypatch):
+    def lacking_room(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(host_backed, "saving_on_the_host", lacking_room)
+    w, x = numbers(4, 4), numbers(4, 4, seed=1)
+    expected = F.linear(x, w)
+    assert leave_gpu(w)
+    assert_same(F.linear(x, w), expected)
+
+
 def test_weights_whose_memory_the_script_has_stay_on_the_gpu():
     model = nn.Linear(4, 4).to(DEVICE)
     held = model.weight.data[0]
