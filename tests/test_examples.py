@@ -11,16 +11,16 @@ import planner
 from tests.support.workers import ROOT
 
 
-def run(name, steps):
+def run(name, steps, *flags):
     folder = ROOT / "examples" / name
-    command = [sys.executable, "-m", "planner", "run", "--steps", str(steps), "--json"]
+    command = [sys.executable, "-m", "planner", "run", "--steps", str(steps), "--json", *flags]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=280)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 
 
 def test_the_gpt_needs_both_workers_and_learns():
-    result = run("gpt", 8)
+    result = run("gpt", 8, "--no-offload")  # A plan that offloads, as noisy timings may choose, lets one worker do.
     assert {name for stage in result["plan"]["stages"] for name in stage["devices"]} == {"left", "right"}
     [single] = [each for each in result["plan"]["explanation"]["baselines"] if each["name"] == "single device"]
     assert "step_s" not in single

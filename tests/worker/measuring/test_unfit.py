@@ -67,7 +67,7 @@ def test_a_compilers_error_is_told_by_its_cause():
 def test_a_worker_that_lacks_a_package_is_not_taken_for_its_twin_that_has_it(workers, strict, tmp_path):
     for machines in (cluster_of(workers[:1]), cluster_of([workers[0], strict])):  # The first fills the cache.
         pipe, told = compare(build(tmp_path), loop, machines, use_all_devices=True, max_replicas=1, microbatch_size=2)
-    assert pipe.plan.devices == ("w1", "w0")
+    assert "w1" in pipe.plan.devices and pipe.plan.stages[-1].devices == ("w0",)  # In a chain, or in a V.
     assert len(told) == 1 and told[0].endswith("start it with `--allow-import tests`.")
 
 
