@@ -66,7 +66,7 @@ class Growth(NamedTuple):
         options = options.model_copy(update={"microbatch_size": self.microbatch_size or options.microbatch_size})
         brief = options.model_copy(update={"time_limit": min(options.time_limit, _ROOM_TIME_LIMIT_S)})
         beside = self.need.mode == "inference" and not self.measured
-        for room in (*_ROOM, *[1.0] * bool(self.others or beside)):
+        for room in (*_ROOM, 1.0) if self.others or beside else _ROOM:
             with suppress(InfeasibleError):
                 return self._solve(solve, profile, cluster, brief, room, self.others)
         # A plan that holds a call without gradients and not the training gives way again, at the next step.

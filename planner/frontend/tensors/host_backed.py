@@ -52,7 +52,8 @@ _AUGMENTED = frozenset(
 _BUILT_IN = (BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType)
 _BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 SMALL_BYTES = 2**22
-"""So much may go to a GPU without a look at its free memory, of which a worker always leaves more."""
+"""A larger result stays on the host."""
+_TINY_BYTES = 2**16
 _NOTABLE_BYTES = 2**24
 _ROOM_FACTOR = 4
 """For an operand, its result and what the operator needs meanwhile."""
@@ -74,7 +75,7 @@ def real_device(tensor: Tensor) -> torch.device:
 
 def has_room(device: torch.device, nbytes: int) -> bool:
     """Whether an operator on so many bytes can run on a GPU."""
-    return nbytes <= SMALL_BYTES or _ROOM_FACTOR * nbytes <= free_bytes(device)
+    return nbytes <= _TINY_BYTES or _ROOM_FACTOR * nbytes <= free_bytes(device)
 
 
 def own_class(tensor: Any) -> Any:
@@ -342,8 +343,9 @@ class _Operation:
 
         def placed(result: Tensor) -> Tensor:
             """New numbers, and small results of the script's own tensors, really go to the GPU."""
-            small = result.dim() == 0 or (self._on_gpu and size_bytes([result]) <= SMALL_BYTES)
-            if device and small and result.layout == torch.strided and storage_users(result) == 1:
+            nbytes = size_bytes([result])
+            small = result.layout == torch.strided and (result.dim() == 0 or (self._on_gpu and nbytes <= SMALL_BYTES))
+            if device and small and storage_users(result) == 1 and has_room(device, nbytes):
                 return result.to(device)
             return show(result, device)
 
