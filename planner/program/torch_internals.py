@@ -432,6 +432,11 @@ def _knows_sizes() -> bool:
     return original_expression(shapes.ShapeEnv().create_unbacked_symint()).is_Symbol
 
 
+def _casts_inputs() -> bool:
+    tensor = torch.ones(1, dtype=torch.float32, device="cpu")
+    return torch.amp.autocast_mode._cast(tensor, "cpu", torch.float16).dtype == torch.float16
+
+
 def _bare_optimizer() -> torch.optim.Optimizer:
     return torch.optim.Optimizer([torch.zeros(1)], {})
 
@@ -474,9 +479,7 @@ NEEDED: dict[str, Callable[[], object]] = {
     "torch.utils._python_dispatch._disable_current_modes": lambda: torch.utils._python_dispatch._disable_current_modes,
     "torch._C._construct_storage_from_data_pointer": lambda: torch._C._construct_storage_from_data_pointer,
     "torch._C._group_tensors_by_device_and_dtype": lambda: torch._C._group_tensors_by_device_and_dtype,
-    "torch.amp.autocast_mode._cast": lambda: (
-        torch.amp.autocast_mode._cast(torch.ones(1), "cpu", torch.half).itemsize == 2
-    ),
+    "torch.amp.autocast_mode._cast": _casts_inputs,
     "SymNode._expr": _knows_sizes,
     "torch._ops.OpOverload": lambda: is_operator(torch.ops.aten.neg.default),
     "OpOverload._schema": lambda: schema(torch.ops.aten.neg.default).arguments,

@@ -141,3 +141,12 @@ def test_no_other_file_uses_what_is_private_to_torch():
     files = set(INTERNALS.parents[1].rglob("*.py")) - {INTERNALS}
     assert files
     assert {str(file): uses for file in files if (uses := private_uses(file.read_text(encoding="utf-8")))} == {}
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16])
+def test_no_trial_depends_on_the_default_dtype(dtype):
+    torch.set_default_dtype(dtype)
+    try:
+        assert torch_internals.missing() == []
+    finally:
+        torch.set_default_dtype(torch.float32)
