@@ -9,7 +9,6 @@ from __future__ import annotations
 import datetime
 import importlib
 import inspect
-import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -212,7 +211,13 @@ def fakes_report(device_for: Callable[[FrameType], torch.device | None]) -> Abst
     """
     fake = importlib.import_module("torch._subclasses").FakeTensor
     plain = fake.device.fget
-    return mock.patch.object(fake, "device", property(lambda tensor: device_for(sys._getframe(1)) or plain(tensor)))
+
+    def device(tensor: Tensor) -> torch.device:
+        own: Any = inspect.currentframe()
+        asking, own = own.f_back, None  # A frame that holds itself would live until a collection.
+        return device_for(asking) or plain(tensor)
+
+    return mock.patch.object(fake, "device", property(device))
 
 
 def custom_functions_cast_on_the_cpu() -> AbstractContextManager[Any]:
