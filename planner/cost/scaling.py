@@ -64,7 +64,6 @@ def rescaled(
 
     A call without gradients has `forward_bytes`: for each layer, the most that one row's values take at a time.
     """
-    peaks = forward_bytes or [None] * len(described)
     layers = [layer.model_copy(update=fields) for layer, fields in zip(profile.layers, described, strict=True)]
     cuts = [
         new.output_bytes_per_sample / old.output_bytes_per_sample if old.output_bytes_per_sample else float("inf")
@@ -87,7 +86,12 @@ def rescaled(
     def grown_timing(timing: Timing) -> Timing:
         fused, saved = set(timing.fused_attention), timing.saved_bytes_per_sample
         temporary = timing.temporary_bytes and tuple(
-            growths[at].temporary(nbytes, timing.microbatch_size, fused=at in fused, forward_bytes=peaks[at])
+            growths[at].temporary(
+                nbytes,
+                timing.microbatch_size,
+                fused=at in fused,
+                forward_bytes=forward_bytes[at] if forward_bytes else None,
+            )
             for at, nbytes in enumerate(timing.temporary_bytes)
         )
         saved = saved and tuple(growths[at].saved(nbytes, fused=at in fused) for at, nbytes in enumerate(saved))
