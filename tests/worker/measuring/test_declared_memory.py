@@ -41,7 +41,8 @@ def test_a_worker_stays_within_it_in_profiling_proving_loading_and_training(key,
             over.set()
             watcher.join()
     assert pipe.plan.profile.form.chunk_loss
-    assert 50 * MIB < max(samples) - samples[0] < (90 + 16) * MIB  # Messages on their way come on top.
+    # Messages on their way come on top, and weights travel 64 MiB at a time. With no `memory` it takes about 330.
+    assert 50 * MIB < max(samples) - samples[0] < (90 + 64) * MIB
 
 
 def test_an_operator_that_would_not_fit_is_not_run():
