@@ -27,7 +27,7 @@ _OF_A_DEVICE = re.compile("cuda|cpu|gpu|triton|device", re.IGNORECASE)
 
 def capture_off_the_gpu(call: Call, *, microbatch_size: int | None, skip: str | None) -> Captured:
     """Capture a call whose tensors are on the host. The result has the device on which the script sees the model."""
-    device, parameters = call.device, set(map(id, call.model.parameters()))
+    device = call.device
     if device.type != "cuda":
         return capture(call, microbatch_size=microbatch_size, skip=skip)
     try:
@@ -38,10 +38,10 @@ def capture_off_the_gpu(call: Call, *, microbatch_size: int | None, skip: str | 
         if not _may_need_a_gpu(error, compares_there=fits):
             raise
     skip = skip or (None if fits else f"its code runs only on a GPU, and {device} has no room for its weights")
-    hollow = {id(t): skip is not None and id(t) in parameters for t in weights_of(call.model).values()}
+    hollow = set() if skip is None else set(map(id, call.model.parameters()))
     tensors = [tensor.detach().to(device).requires_grad_(tensor.requires_grad) for tensor in call.tensors]
     call = replace(call, tensors=tensors, guesses=replace(call.guesses, weights_at_hand=skip is None))
-    with _really_on(call.model, device, lambda t: without_memory(t, device) if hollow.get(id(t)) else t.to(device)):
+    with _really_on(call.model, device, lambda t: without_memory(t, device) if id(t) in hollow else t.to(device)):
         captured = capture(call, microbatch_size=microbatch_size, skip=skip)
     constants = captured.chain.trace.constants
     constants.update({name: tensor.cpu() for name, tensor in constants.items()})

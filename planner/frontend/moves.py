@@ -204,8 +204,10 @@ class Conversion(Unwatched):
 
         They really go there if there is room, and the model is still to be called in this process.
         """
-        gpus, nbytes = [each for each in devices if each.type == "cuda"], size_bytes(weights_of(self._model).values())
-        stay = gpus and wrappers(self._model) and (self._release or not has_room(gpus[0], nbytes))
+        gpus = [each for each in devices if each.type == "cuda"]
+        stay = bool(gpus and wrappers(self._model))
+        if stay and self._release is None:
+            stay = not has_room(gpus[0], size_bytes(weights_of(self._model).values()))
         tables = [own_tensors(module)[0] for module in self._model.modules()] if stay else []
         hidden = [(table, name, each) for table in tables for name, each in table.items() if inside(each)]
         try:
