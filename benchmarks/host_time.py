@@ -38,17 +38,17 @@ class Tiny(nn.Module):
 
 def stage_call(model, x, microbatches, device):
     """A function that runs one training call of `model` as a single stage."""
-    variant, read = capture_example(model, x, None, trains=True)
-    program, symbols = variant.whole, variant.captured.symbols
-    [stage], batch = program.stages, Batch(program, variant.example, symbols, [ROWS] * microbatches)
+    guarded, read = capture_example(model, x, None, trains=True)
+    program, symbols = guarded.whole, guarded.captured.symbols
+    [stage], batch = program.stages, Batch(program, guarded.example, symbols, [ROWS] * microbatches)
     job = Job(JobContext("only", device, Peers("only", print), lambda: None))
 
     def run(*commands):
         return job.handle(messages.CommandList([(None, command) for command in commands]))
 
-    weights = {key: {"weight": read(key).detach().clone()} for key in variant.keys}
-    run(messages.LoadStage(0, stage, variant.constants, None), messages.WriteWeights(weights, {}))
-    call = messages.CallSettings(0, list(stage.results), variant.trainable, 0, current_settings(), False, {})
+    weights = {key: {"weight": read(key).detach().clone()} for key in guarded.keys}
+    run(messages.LoadStage(0, stage, guarded.constants, None), messages.WriteWeights(weights, {}))
+    call = messages.CallSettings(0, list(stage.results), guarded.trainable, 0, current_settings(), False, {})
     own = messages.StageProgram(0, microbatches, None, None, window=1, recompute=False, defer=None)
     commands = [messages.DeviceProgram(0, call, True, [own], {})]
     for index in range(microbatches):

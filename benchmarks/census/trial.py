@@ -23,7 +23,7 @@ from benchmarks.census.configs import LEVELS
 from benchmarks.census.models import batches, build, every_model
 from benchmarks.census.results import MATCH, NOT_PLAINLY, REFUSED, WRONG
 from planner.frontend.capturing import Capturer
-from planner.frontend.variants import Variant
+from planner.frontend.guarded_graph import GuardedGraph
 from planner.spec.plan import Plan, PlannedStage, Predicted, SolverResult
 from planner.spec.profile import Layer, Profile, Timing
 
@@ -142,10 +142,10 @@ def _plainly(name, task, level):
 @contextlib.contextmanager
 def _noting_captures():
     """Gives two lists: the programs that go to the workers, and why any forward runs on the driver instead."""
-    programs, refusals, cut, capture = [], [], Variant.cut, Capturer.capture
+    programs, refusals, cut, capture = [], [], GuardedGraph.cut, Capturer.capture
 
-    def noting_cut(variant, plan):
-        programs.append(cut(variant, plan))
+    def noting_cut(guarded, plan):
+        programs.append(cut(guarded, plan))
         return programs[-1]
 
     def noting_capture(*args, **kwargs):
@@ -157,7 +157,7 @@ def _noting_captures():
                 traceback.print_exc()
             raise
 
-    with mock.patch.object(Variant, "cut", noting_cut), mock.patch.object(Capturer, "capture", noting_capture):
+    with mock.patch.object(GuardedGraph, "cut", noting_cut), mock.patch.object(Capturer, "capture", noting_capture):
         yield programs, refusals
 
 

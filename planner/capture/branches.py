@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from planner.capture.call import Call, untouched, weights_of
+from planner.capture.call import ModuleCall, untouched, weights_of
 from planner.capture.convert import convert
 from planner.capture.divide import differentiable_values, early_values
 from planner.capture.export import ExportFailed, export
@@ -36,7 +36,7 @@ _Way = list[tuple[bool, str]]
 """The answer at each `if` on a tensor, and its line."""
 
 
-def trace_branches(call: Call, *, symbolic_len: bool) -> Trace:
+def trace_branches(call: ModuleCall, *, symbolic_len: bool) -> Trace:
     """Guess the outcome of each `if` on a tensor, then see whether the batch bears the guesses out."""
     answers, settled = list(call.guesses.answers), call.guesses.settled
     verdicts: dict[str, object] = {}
@@ -84,7 +84,7 @@ class _Recording(TorchFunctionMode):
         return result
 
 
-def _plain_way(call: Call) -> _Way | None:
+def _plain_way(call: ModuleCall) -> _Way | None:
     """The way that the plain model takes, if it can be run here."""
     if call.guesses.weights_at_hand:
         with contextlib.suppress(Exception), untouched(call), torch.no_grad(), _Recording() as recording:
@@ -119,7 +119,7 @@ def _raised_on_purpose(error: BaseException | None) -> bool:
     return own and (isinstance(error, AssertionError) or "raise " in (frames[-1].line or ""))
 
 
-def _symbols(call: Call, trace: Trace) -> dict[str, int]:
+def _symbols(call: ModuleCall, trace: Trace) -> dict[str, int]:
     return trace.interface.bind([tensor.shape for tensor in call.tensors]) or {}
 
 
@@ -162,7 +162,7 @@ def draw(branches: Branches) -> dict[int, bool]:
     return dict(zip(branches.by_chance, map(bool, values), strict=True))
 
 
-def _outcomes(call: Call, trace: Trace, names: Sequence[str], settled: int) -> list[bool]:
+def _outcomes(call: ModuleCall, trace: Trace, names: Sequence[str], settled: int) -> list[bool]:
     """The outcome of each branch: true up to the first that differs from the trace's, and a guess after that."""
     branches = trace.branches
     with torch.random.fork_rng(devices=()):
@@ -179,7 +179,7 @@ def _outcomes(call: Call, trace: Trace, names: Sequence[str], settled: int) -> l
     return [found.get(index, answer) for index, answer in enumerate(branches.answers)]
 
 
-def _evaluate(call: Call, trace: Trace, conditions: dict[int, str]) -> dict[int, bool]:
+def _evaluate(call: ModuleCall, trace: Trace, conditions: dict[int, str]) -> dict[int, bool]:
     if not conditions:
         return {}
     symbols, weights = _symbols(call, trace), weights_of(call.model)

@@ -17,7 +17,7 @@ from planner.capture import effects, tree
 from planner.capture.memory import device_of
 from planner.capture.quantized import inner_tensors
 from planner.capture.reads import Reads
-from planner.capture.state import Watch
+from planner.capture.state import StateSnapshot
 from planner.program.function_state import function_state
 from planner.program.tagged import torch_name
 from planner.program.torch_internals import inside, version
@@ -29,10 +29,12 @@ def weights_of(model: nn.Module) -> dict[str, torch.Tensor]:
     return dict([*own, *model.named_buffers()]) | inner_tensors(model)
 
 
-class _WiderWatch(Watch):
+class _WiderWatch(StateSnapshot):
     """Also follows what the Functions that workers import read, and which tensors quantized parameters have."""
 
-    def __init__(self, call: Call, others: Mapping[str, Any], reads: Reads | None, functions: Sequence[type]) -> None:
+    def __init__(
+        self, call: ModuleCall, others: Mapping[str, Any], reads: Reads | None, functions: Sequence[type]
+    ) -> None:
         super().__init__(call.model, others, reads, [(module, name) for module, name, _ in call.kept])
         self._inner = inner_tensors(call.model)
         self._function_states = {cls: function_state(cls) for cls in functions}
@@ -45,7 +47,7 @@ class _WiderWatch(Watch):
 
 
 @dataclass(frozen=True)
-class Guesses:
+class BranchGuesses:
     """What is known of the way that a call takes at each `if` on a tensor."""
 
     answers: tuple[bool, ...] = ()
@@ -56,27 +58,27 @@ class Guesses:
 
 
 @dataclass(frozen=True)
-class Call:
+class ModuleCall:
     """A model and the arguments of one call of it."""
 
     model: nn.Module
     forward: Callable[..., Any]
     """The model's, or that of a part of it."""
     tensors: Sequence[torch.Tensor]
-    shape: tree.Shape
+    shape: tree.TreeSpec
     """Of `(args, kwargs, the values of what is kept)`."""
     autocast: str | None = None
-    kept: tuple[effects.Kept, ...] = ()
+    kept: tuple[effects.TensorAttribute, ...] = ()
     overwritten: frozenset[int] = frozenset()
     """The tensors that the forward is known to write to. It gets copies."""
-    guesses: Guesses = field(default_factory=Guesses)
+    guesses: BranchGuesses = field(default_factory=BranchGuesses)
 
     @property
     def device(self) -> torch.device:
         """Where the model is."""
         return device_of(itertools.chain(self.model.parameters(), self.tensors))
 
-    def watch(self, outside: Sequence[torch.Tensor | type] = (), reads: Reads | None = None) -> Watch:
+    def watch(self, outside: Sequence[torch.Tensor | type] = (), reads: Reads | None = None) -> StateSnapshot:
         """Note the Python state of the model, of the arguments, and of the `outside` tensors and Functions."""
         others = {"an argument": tuple(tree.opaque(self.shape)), "a tensor outside the model": tuple(outside)}
         return _WiderWatch(self, others, reads, [item for item in outside if isinstance(item, type)])
@@ -93,7 +95,7 @@ class Call:
         written = frozenset(number for number, before in versions.items() if version(tensors[number]) != before)
         if not written <= self.overwritten:
             raise effects.Overwrites(written | self.overwritten)
-        changes = in_arguments | in_modules | {effects.Place("values", n): tensors[n] for n in sorted(written)}
+        changes = in_arguments | in_modules | {effects.EffectTarget("values", n): tensors[n] for n in sorted(written)}
         if not changes:
             return output
         leaves, shape = tree.flatten(effects.Effects(output, changes), given=containers)
@@ -106,15 +108,15 @@ def call_of(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     plain: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor,
-    kept: tuple[effects.Kept, ...] = (),
+    kept: tuple[effects.TensorAttribute, ...] = (),
     counters: Collection[tree.Counter] = (),
-) -> Call:
+) -> ModuleCall:
     """Describe a call under the autocast that is now on. `plain` may put another tensor in the place of each.
 
     CUDA's autocast counts for a model on the CPU too: the script means it for wherever the model computes.
     """
     tensors, shape = tree.flatten((args, kwargs, effects.kept_values(kept)), counters=counters)
-    call = Call(model, forward, [plain(tensor) for tensor in tensors], shape, kept=kept)
+    call = ModuleCall(model, forward, [plain(tensor) for tensor in tensors], shape, kept=kept)
     kind = next(
         (kind for kind in (call.device.type, "cuda") if kind != "meta" and torch.is_autocast_enabled(kind)), None
     )
@@ -122,7 +124,7 @@ def call_of(
 
 
 @contextmanager
-def untouched(call: Call) -> Iterator[None]:
+def untouched(call: ModuleCall) -> Iterator[None]:
     """A context that puts back attributes, buffers and every random state."""
     model = call.model
     watch, python, numpy = call.watch(), random.getstate(), np.random.get_state()

@@ -12,7 +12,7 @@ from math import prod
 import torch
 
 from planner.capture.branches import trace_branches
-from planner.capture.call import Call, untouched
+from planner.capture.call import ModuleCall, untouched
 from planner.capture.check import Checker, normalises_over_batch, refuse_lasting_state
 from planner.capture.cuts import Chain
 from planner.capture.divide import (
@@ -55,7 +55,7 @@ class Captured:
 
 
 def capture(
-    call: Call, *, microbatch_size: int | None = None, skip: str | None = None, gpu: torch.device | None = None
+    call: ModuleCall, *, microbatch_size: int | None = None, skip: str | None = None, gpu: torch.device | None = None
 ) -> Captured:
     """Trace and check a call, under the current grad mode. `skip` is a reason not to compare it.
 
@@ -65,7 +65,7 @@ def capture(
         return _capture(call, microbatch_size, skip)
 
 
-def _capture(call: Call, microbatch_size: int | None, skip: str | None) -> Captured:
+def _capture(call: ModuleCall, microbatch_size: int | None, skip: str | None) -> Captured:
     refuse_unknown_torch()
     refuse_hooks(call.model)
     with untouched(call), _without_collections():
@@ -136,7 +136,7 @@ def _without_collections() -> Iterator[None]:
             gc.enable()
 
 
-def _trace(call: Call) -> Trace:
+def _trace(call: ModuleCall) -> Trace:
     trace = trace_branches(call, symbolic_len=False)
     leading = [(trace.values[name].shape or (1,))[0] for name in trace.interface.inputs]
     if any(not isinstance(size, str) and size != 1 for size in leading):
@@ -145,7 +145,7 @@ def _trace(call: Call) -> Trace:
     return trace
 
 
-def _checked(call: Call, trace: Trace, division: Division, symbols: dict[str, int], skip: str | None) -> Captured:
+def _checked(call: ModuleCall, trace: Trace, division: Division, symbols: dict[str, int], skip: str | None) -> Captured:
     batch_symbols = division.program.interface.batch_symbols
     norms = [node for node in division.body if normalises_over_batch(node)] if batch_symbols else []
     one_row = division.program.interface.with_rows(symbols, 1)
@@ -183,7 +183,7 @@ def _checked(call: Call, trace: Trace, division: Division, symbols: dict[str, in
     return Captured(chain, symbols, call.device, tuple(notes), tuple(exceptions))
 
 
-def _check_structure(call: Call, trace: Trace) -> None:
+def _check_structure(call: ModuleCall, trace: Trace) -> None:
     """Trace the forward twice in one go, to see whether the second run still changes anything."""
 
     def twice(*args: object, **kwargs: object) -> object:
@@ -195,7 +195,7 @@ def _check_structure(call: Call, trace: Trace) -> None:
         export(replace(call, forward=twice), trace.branches.answers * 2)
 
 
-def _compare(call: Call, chain: Chain, symbols: dict[str, int]) -> int:
+def _compare(call: ModuleCall, chain: Chain, symbols: dict[str, int]) -> int:
     """Check the chain against the model, and return the fewest rows that a micro-batch may have."""
     interface = chain.division.program.interface
     rows = interface.rows(symbols)

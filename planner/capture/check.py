@@ -11,14 +11,14 @@ import torch
 
 from planner.capture import tree
 from planner.capture.branches import steered
-from planner.capture.call import Call, untouched, weights_of
+from planner.capture.call import ModuleCall, untouched, weights_of
 from planner.capture.cuts import Chain
 from planner.capture.divide import SamplesDepend, lowest_precision
 from planner.capture.effects import KeepsTensors, renewed_by
 from planner.capture.memory import size_bytes
 from planner.capture.source import assignments
 from planner.errors import CaptureError
-from planner.program.batch import Batch, Ends, run_in_process
+from planner.program.batch import Batch, PrePostGraph, run_in_process
 from planner.program.compare import NoRandomness, condensed, first_difference, probe_gradients
 from planner.program.graph import Graph, Node
 from planner.program.interpret import Interpreter
@@ -42,7 +42,7 @@ def _python_random_state() -> tuple[Any, ...]:
     return random.getstate(), state[1].tobytes(), state[2:]
 
 
-def refuse_lasting_state(call: Call, run: Callable[[], object]) -> None:
+def refuse_lasting_state(call: ModuleCall, run: Callable[[], object]) -> None:
     """Run the forward's Python once more. A cache that an earlier run filled is harmless; a counter is not."""
     watch, before = call.watch(), _python_random_state()
     with assignments() as lines:
@@ -64,7 +64,9 @@ def refuse_lasting_state(call: Call, run: Callable[[], object]) -> None:
 class Checker:
     """Runs the model and its program on the first `rows` of a call. Each run leaves the model as it found it."""
 
-    def __init__(self, call: Call, chain: Chain, symbols: dict[str, int], rows: int, device: torch.device) -> None:
+    def __init__(
+        self, call: ModuleCall, chain: Chain, symbols: dict[str, int], rows: int, device: torch.device
+    ) -> None:
         self.call, self.chain, self.trace, self.rows, self.device = call, chain, chain.trace, rows, device
         self.program = chain.program([cut.position for cut in chain.cuts])
         self._nodes = [node for stage in self.program.stages for node in stage.graph.nodes]
@@ -77,8 +79,8 @@ class Checker:
         self.weights = weights_of(call.model)
         self._condenses = size_bytes(w for w in self.weights.values() if w.requires_grad) > _WHOLE_GRADIENTS_BYTES
         self.precision = lowest_precision(self.trace)
-        ends = Ends(self.program, self.trace.constants, device)
-        self.values = ends.start(self.tensors, self.symbols, self.weights.__getitem__)
+        pre_post = PrePostGraph(self.program, self.trace.constants, device)
+        self.values = pre_post.start(self.tensors, self.symbols, self.weights.__getitem__)
         """None if these rows take other branches than the batch."""
         self._inputs = {f"input {index}": tensor for index, tensor in enumerate(self.tensors)}
         self._whole: dict[str, Any] | None = None
@@ -107,7 +109,7 @@ class Checker:
         """Run a program as the workers do, with their own backwards for products and convolutions. A second
         call runs whole."""
         assert self.values is not None
-        values, ends = self.values, Ends(program, self.trace.constants, self.device)
+        values, pre_post = self.values, PrePostGraph(program, self.trace.constants, self.device)
         # Those backwards add to `.grad`, so they get other leaves than the user's.
         trainable = {
             key: weight.detach().requires_grad_() for key, weight in self.weights.items() if weight.requires_grad
@@ -123,7 +125,7 @@ class Checker:
         deferred = WeightGradients(separable, defers=True, hand_over=condense if self._condenses else None)
 
         def forward(parts: Sequence[int] = parts) -> list[Any]:
-            return run_in_process(ends, weights, values, self.symbols, parts, deferred.operators())
+            return run_in_process(pre_post, weights, values, self.symbols, parts, deferred.operators())
 
         def backward(outputs: Sequence[Any]) -> dict[str, torch.Tensor | None]:
             deferred.begin_backward()

@@ -14,8 +14,8 @@ import torch
 from torch import fx
 from torch.export.graph_signature import InputKind
 
-from planner.capture.call import Call
-from planner.capture.functions.fold import Entered, fold
+from planner.capture.call import ModuleCall
+from planner.capture.functions.fold import FunctionMark, fold
 from planner.capture.functions.intercept import ENTER, LEAVE
 from planner.capture.layouts import memory_order, with_layout
 from planner.capture.observer import Exported
@@ -35,7 +35,7 @@ _FACTORIES = {"new_zeros": "zeros.default", "new_ones": "ones.default", "new_ful
 _RATES = ("p", "dropout", "dropout_p")
 
 
-def convert(exported: Exported, call: Call) -> Trace:
+def convert(exported: Exported, call: ModuleCall) -> Trace:
     """Make a trace of an exported call. Raise `CaptureError` for what a worker could not run."""
     return _Converter(exported, call).trace()
 
@@ -83,7 +83,7 @@ def _module(node: fx.Node) -> str:
 
 
 class _Converter:
-    def __init__(self, exported: Exported, call: Call) -> None:
+    def __init__(self, exported: Exported, call: ModuleCall) -> None:
         self.exported, self.call = exported, call
         self.nodes: list[Node] = []
         self.values: dict[str, Value] = {}
@@ -96,7 +96,7 @@ class _Converter:
         self.roots: set[str] = set()
         self._orders: dict[str, list[int] | None] = {}
         """For each `as_strided`, how what it reads lay in memory."""
-        self._marks: dict[int, list[Entered]] = {}
+        self._marks: dict[int, list[FunctionMark]] = {}
         self._folded: dict[str, int] = {}
         """The values inside Functions, each with the number of its call."""
         self._shared: dict[int, frozenset[int]] = {}
@@ -311,7 +311,7 @@ class _Converter:
         """Note where a Function begins, or at its end put one node in the place of all since."""
         marks, call = self._marks.setdefault(args[-1], []), self.exported.functions[args[-1]]
         if str(source.target) == ENTER:
-            marks.append(Entered(name, args[0]["ref"], len(self.nodes)))
+            marks.append(FunctionMark(name, args[0]["ref"], len(self.nodes)))
             return
         args[1] = [size if isinstance(size, dict) else ref(self._add_size(size)) for size in args[1]]
         folded, start = fold(call, marks, args, self.nodes, self.values, self.writes), marks[0].position

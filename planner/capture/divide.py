@@ -46,7 +46,7 @@ class RowsMove(SamplesDepend):
 
 @dataclass(frozen=True)
 class Division:
-    """A trace, divided into the driver's head and tail and the body that the stages share."""
+    """A trace, divided into the driver's prologue and epilogue and the body that the stages share."""
 
     trace: Trace
     program: Program
@@ -254,38 +254,40 @@ class _Divider:
                     self.movers.setdefault(node.name, supplied[read])
                     self.mixing.add(node.name)
 
-    def _tail(self, local: set[str]) -> dict[str, str]:
+    def _epilogue(self, local: set[str]) -> dict[str, str]:
         """The nodes that need the whole batch, each with the node that began it."""
         trace = self.trace
         overwritten: frozenset[int] = frozenset()
         while True:
-            tail: dict[str, str] = {}
+            epilogue: dict[str, str] = {}
             for node in trace.nodes:
                 name, needs = node.name, trace.needs[node.name]
                 if name in self.early:
                     continue
-                cause = next((tail.get(need, need) for need in needs if need in tail or need in self.merges), None)
+                cause = next(
+                    (epilogue.get(need, need) for need in needs if need in epilogue or need in self.merges), None
+                )
                 storages = trace.values[name].storages & overwritten
                 if cause is not None:
-                    tail[name] = cause
+                    epilogue[name] = cause
                     self.merges.pop(name, None)
                 elif name in self.mixing and name not in local:
                     regular = all(self.dims[read] != _IRREGULAR for read in node.reads) and self.dims[name] is None
                     if regular and name not in self.movers and (merge := reduction_of(node, trace)):
                         self.merges[name] = merge
                     else:
-                        tail[name] = name
+                        epilogue[name] = name
                 elif name not in trace.writes and any(storages & trace.values[read].storages for read in node.reads):
-                    tail[name] = name  # A view through which the tail writes must be made where its base is.
-            written = frozenset().union(*(trace.writes.get(name, ()) for name in tail))
+                    epilogue[name] = name  # A view through which the epilogue writes must be made where its base is.
+            written = frozenset().union(*(trace.writes.get(name, ()) for name in epilogue))
             if written <= overwritten:
-                return tail
+                return epilogue
             overwritten |= written
 
-    def _refuse_weights_in(self, tail: dict[str, str]) -> None:
+    def _refuse_weights_in(self, epilogue: dict[str, str]) -> None:
         trace = self.trace
         buffers = frozenset().union(*(trace.values[name].storages for name in trace.weights))
-        for name, cause in tail.items():
+        for name, cause in epilogue.items():
             node = trace.by_name[name]
             shapes = [trace.values[read].shape or () for read in node.reads if read in trace.parameters]
             large = self.dims[name] is not None and any(shape not in ((), (1,)) for shape in shapes)
@@ -306,14 +308,14 @@ class _Divider:
         is_tensor = self.trace.values[name].shape is not None
         return Result(merge="first" if is_tensor else "sum", differentiable=differentiable)
 
-    def _loss(self, tail: dict[str, str], results: dict[str, Result]) -> str | None:
+    def _loss(self, epilogue: dict[str, str], results: dict[str, Result]) -> str | None:
         trace = self.trace
         loss = loss_in(tree.unflatten(trace.output_shape, trace.outputs))
         if not isinstance(loss, str) or loss not in self.differentiable or trace.values[loss].shape not in ((), (1,)):
             return None
-        if any(node.function and not node.function.linear and node.name not in tail for node in trace.nodes):
+        if any(node.function and not node.function.linear and node.name not in epilogue for node in trace.nodes):
             return None  # A backward from a guessed gradient could not be scaled to the real one.
-        reached = trace.ancestors([loss], tail)
+        reached = trace.ancestors([loss], epilogue)
         scalars = all(trace.values[name].shape in ((), (1,), None) for name in reached & results.keys())
         return loss if scalars and reached & results.keys() & self.differentiable else None
 
@@ -345,23 +347,23 @@ class _Divider:
         for_routers = trace.ancestors(routers)
         supplied = self._supplied(for_routers)
         self._keep_whole(supplied)
-        tail = self._tail(local - self.movers.keys())
+        epilogue = self._epilogue(local - self.movers.keys())
 
         # What is returned counts with all that was written to it; so do checks, and writes to buffers.
         finals = [writer for name in (*trace.outputs, *trace.weights) for writer in trace.writers(name)]
         checks = [node.name for node in trace.nodes if base_name(node).startswith("_assert")]
         live = trace.ancestors([*trace.outputs, *finals, *checks])
-        tail = {name: cause for name, cause in tail.items() if name in live}
-        self._refuse_weights_in(tail)
-        tail_nodes = trace.ordered(tail)
-        wanted = free_names(tail_nodes, trace.outputs)
+        epilogue = {name: cause for name, cause in epilogue.items() if name in live}
+        self._refuse_weights_in(epilogue)
+        epilogue_nodes = trace.ordered(epilogue)
+        wanted = free_names(epilogue_nodes, trace.outputs)
         known = self.early | set(trace.interface.inputs)
         results = {name: self._result(name) for name in wanted if name not in known}
         for name, result in results.items():
             if result.merge == "concat" and name in self.positions.local:
                 raise RowsMove(trace.place(self.positions.local[name]))
 
-        own = (live & trace.by_name.keys()) - self.early - tail.keys()
+        own = (live & trace.by_name.keys()) - self.early - epilogue.keys()
         in_body = trace.ancestors(own, trace.by_name.keys() - supplied.keys()) - supplied.keys()
         whole_sizes: dict[str, object] = {}
         body = tuple(
@@ -370,27 +372,31 @@ class _Divider:
         )
         fed = [name for name in free_names(body) if name in supplied or name in trace.interface.inputs]
 
-        from_head = [name for name in (*wanted, *fed, *trace.conditions, *checks) if name in self.early]
-        from_head += [writer for name in from_head for writer in trace.writers(name)]
-        head = Graph(nodes=trace.ordered(trace.ancestors(from_head)), outputs=tuple(dict.fromkeys(from_head)))
+        from_prologue = [name for name in (*wanted, *fed, *trace.conditions, *checks) if name in self.early]
+        from_prologue += [writer for name in from_prologue for writer in trace.writers(name)]
+        prologue = Graph(
+            nodes=trace.ordered(trace.ancestors(from_prologue)), outputs=tuple(dict.fromkeys(from_prologue))
+        )
         program = Program(
             interface=trace.interface,
             sizes=trace.sizes,
             whole_sizes=whole_sizes,
             split_dims={name: dim for name in fed if isinstance(dim := self.dims[name], int)},
-            head=head,
-            head_weights={name: trace.weights[name] for name in head.inputs if name in trace.weights},
+            prologue=prologue,
+            prologue_weights={name: trace.weights[name] for name in prologue.inputs if name in trace.weights},
             conditions=trace.conditions,
             stages=(),
             results=results,
-            tail=Graph(nodes=tail_nodes, outputs=tuple(name for name in dict.fromkeys(trace.outputs) if name in tail)),
+            epilogue=Graph(
+                nodes=epilogue_nodes, outputs=tuple(name for name in dict.fromkeys(trace.outputs) if name in epilogue)
+            ),
             outputs=trace.outputs,
-            loss=self._loss(tail, results),
+            loss=self._loss(epilogue, results),
             autocast=trace.autocast,
             stateful=self._stateful(),
         )
         rebuilt = frozenset(node.name for node in body if node.name in self.early)
-        doubtful = bool(tail.keys() & self.movers.keys()) or all(r.merge == "first" for r in results.values())
+        doubtful = bool(epilogue.keys() & self.movers.keys()) or all(r.merge == "first" for r in results.values())
         return Division(trace, program, body, rebuilt, self.differentiable, frozenset(routers & live), doubtful)
 
 

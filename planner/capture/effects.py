@@ -27,7 +27,7 @@ class _Gone(enum.Enum):
     GONE = "gone"
 
 
-class Place(NamedTuple):
+class EffectTarget(NamedTuple):
     """Where a change goes."""
 
     kind: Literal["item", "attribute", "list", "module", "values"]
@@ -44,14 +44,14 @@ class Effects:
     """The output of a forward that also changed something."""
 
     output: Any
-    changes: dict[Place, Any]
+    changes: dict[EffectTarget, Any]
 
     @property
     def loss(self) -> Any:
         return loss_in(self.output)
 
 
-class Kept(NamedTuple):
+class TensorAttribute(NamedTuple):
     """An attribute in which a module keeps tensors from one call to the next."""
 
     module: nn.Module
@@ -63,7 +63,7 @@ class Kept(NamedTuple):
 class KeepsTensors(CaptureError):
     """A forward stores new tensors in these attributes at every call."""
 
-    def __init__(self, message: str, found: Sequence[Kept]) -> None:
+    def __init__(self, message: str, found: Sequence[TensorAttribute]) -> None:
         super().__init__(message)
         self.found = found
 
@@ -76,7 +76,7 @@ class Overwrites(CaptureError):
         self.numbers = numbers
 
 
-def kept_values(kept: Sequence[Kept]) -> list[Any]:
+def kept_values(kept: Sequence[TensorAttribute]) -> list[Any]:
     """What the forward will find in each kept attribute."""
     return [vars(module).get(name, _Gone.GONE) if read else _Gone.GONE for module, name, read in kept]
 
@@ -89,10 +89,10 @@ def _store(table: dict[Any, Any], key: Any, value: Any) -> None:
 
 
 @contextmanager
-def lent(kept: Sequence[Kept], values: Sequence[Any]) -> Iterator[dict[Place, Any]]:
+def lent(kept: Sequence[TensorAttribute], values: Sequence[Any]) -> Iterator[dict[EffectTarget, Any]]:
     """Put `values` in the kept attributes for a while. Yields a dict, which then gets what the block left there."""
     before = kept_values([each._replace(read=True) for each in kept])
-    changes: dict[Place, Any] = {}
+    changes: dict[EffectTarget, Any] = {}
     for (module, name, _), value in zip(kept, values, strict=True):
         _store(vars(module), name, value)
     try:
@@ -100,7 +100,7 @@ def lent(kept: Sequence[Kept], values: Sequence[Any]) -> Iterator[dict[Place, An
     finally:
         for number, (module, name, _) in enumerate(kept):
             if (now := vars(module).get(name, _Gone.GONE)) is not values[number]:
-                changes[Place("module", number, name)] = now
+                changes[EffectTarget("module", number, name)] = now
             _store(vars(module), name, before[number])
 
 
@@ -111,18 +111,18 @@ def _differences(before: dict[Any, Any] | None, after: dict[Any, Any] | None) ->
 
 
 @contextmanager
-def tracked(containers: Sequence[Any]) -> Iterator[dict[Place, Any]]:
+def tracked(containers: Sequence[Any]) -> Iterator[dict[EffectTarget, Any]]:
     """Yields a dict, which then gets what the block changed in these containers."""
     before = list(map(tree.members, containers))
-    changes: dict[Place, Any] = {}
+    changes: dict[EffectTarget, Any] = {}
     yield changes
     for number, (container, old) in enumerate(zip(containers, before, strict=True)):
         items, attributes = map(_differences, old, tree.members(container))
         if items and isinstance(container, list):
-            changes[Place("list", number)] = tuple(container)
+            changes[EffectTarget("list", number)] = tuple(container)
         else:
-            changes |= {Place("item", number, key): value for key, value in items.items()}
-        changes |= {Place("attribute", number, key): value for key, value in attributes.items()}
+            changes |= {EffectTarget("item", number, key): value for key, value in items.items()}
+        changes |= {EffectTarget("attribute", number, key): value for key, value in attributes.items()}
 
 
 def objects_among(containers: Sequence[Any]) -> list[Any]:
@@ -130,13 +130,15 @@ def objects_among(containers: Sequence[Any]) -> list[Any]:
     return [each for each in containers if not isinstance(each, (tuple, list, Mapping))]
 
 
-def counters_in(changes: Collection[Place], containers: Sequence[Any]) -> set[tree.Counter]:
+def counters_in(changes: Collection[EffectTarget], containers: Sequence[Any]) -> set[tree.Counter]:
     """The whole numbers among the attributes that have changed, such as a cache's length."""
     attributes = [(containers[number], key) for kind, number, key in changes if kind == "attribute"]
     return {(type(owner), key) for owner, key in attributes if type(getattr(owner, key, None)) is int}
 
 
-def refuse_aliases(changes: Collection[Place], containers: Sequence[Any], tensors: Sequence[torch.Tensor]) -> None:
+def refuse_aliases(
+    changes: Collection[EffectTarget], containers: Sequence[Any], tensors: Sequence[torch.Tensor]
+) -> None:
     """Raise if what is changed is among the arguments a second time, where the capture would not see the change."""
     uses = Counter(map(id, containers))
     memory = [storage_id(tensor) if type(tensor) is torch.Tensor else id(tensor) for tensor in tensors]
@@ -147,9 +149,9 @@ def refuse_aliases(changes: Collection[Place], containers: Sequence[Any], tensor
 
 
 def carry_out(
-    changes: dict[Place, Any],
+    changes: dict[EffectTarget, Any],
     containers: Sequence[Any],
-    kept: Sequence[Kept],
+    kept: Sequence[TensorAttribute],
     overwrite: Callable[[int, torch.Tensor], None],
 ) -> None:
     """Make the changes to the real arguments and modules."""
@@ -168,16 +170,16 @@ def carry_out(
             object.__setattr__(containers[number], key, value)
 
 
-def renewed_by(run: Callable[[], object], model: nn.Module) -> list[Kept]:
+def renewed_by(run: Callable[[], object], model: nn.Module) -> list[TensorAttribute]:
     """The plain attributes in which `run` puts other tensors, and changes nothing else."""
 
-    def look() -> dict[Kept, tuple[list[Any], tree.Shape]]:
+    def look() -> dict[TensorAttribute, tuple[list[Any], tree.TreeSpec]]:
         found = {}
         for module in model.modules():
             for name in sorted(vars(module).keys() - _INTERNAL - {*derived_attributes(module)}):
                 if isinstance(value := vars(module)[name], (torch.Tensor, tuple, list, dict)):
                     with suppress(CaptureError):
-                        found[Kept(module, name)] = tree.flatten(value)
+                        found[TensorAttribute(module, name)] = tree.flatten(value)
         return found
 
     before = look()

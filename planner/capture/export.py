@@ -17,12 +17,12 @@ import torch
 from torch import nn
 
 from planner.capture import tree
-from planner.capture.call import Call
+from planner.capture.call import ModuleCall
 from planner.capture.functions.intercept import CallByName, Interceptor
-from planner.capture.functions.outputs import Learner
+from planner.capture.functions.outputs import SignatureInference
 from planner.capture.integers import converting_module, symbolic_int
 from planner.capture.observer import Exported, Observer, TangledImage, image_dims, refuse_seeding
-from planner.capture.quantized import Inner
+from planner.capture.quantized import QuantizedParts
 from planner.capture.scripts import run_script
 from planner.capture.source import lines_on_nodes, user_line
 from planner.capture.sparse import SparseOperators
@@ -67,16 +67,21 @@ class _TensorsOnly(nn.Module):
     """Shows export a call as one of tensors alone, since it cannot return caches and other objects."""
 
     def __init__(
-        self, call: Call, answers: Sequence[bool], exported: Exported, symbolic_len: bool, by_name: Collection[type]
+        self,
+        call: ModuleCall,
+        answers: Sequence[bool],
+        exported: Exported,
+        symbolic_len: bool,
+        by_name: Collection[type],
     ) -> None:
         super().__init__()
-        self.model, self.inner = call.model, Inner(call.model)
+        self.model, self.inner = call.model, QuantizedParts(call.model)
         exported.inner = self.inner.keys
 
         def run(tensors: Sequence[torch.Tensor]) -> tuple[Any, ...]:
             exported.branches.clear()
             exported.functions.clear()
-            functions = Interceptor(exported.functions, by_name, Learner(tensors, call.tensors))
+            functions = Interceptor(exported.functions, by_name, SignatureInference(tensors, call.tensors))
             with (
                 self.inner.attached(),
                 torch_internals.intercepted_functions(functions),
@@ -179,7 +184,7 @@ def _free_dims(tensor: torch.Tensor, *, fixed_images: bool) -> dict[int, Any]:
     return {dim: torch.export.Dim.AUTO for dim, size in enumerate(tensor.shape) if size > 1 and dim not in fixed}
 
 
-def export(call: Call, answers: Sequence[bool], *, symbolic_len: bool = False) -> Exported:
+def export(call: ModuleCall, answers: Sequence[bool], *, symbolic_len: bool = False) -> Exported:
     """Export a call with every size as free as the model allows. Branches beyond `answers` are answered with False.
 
     Some failures show what the next attempt must do otherwise.

@@ -25,7 +25,7 @@ from planner.errors import CaptureError
 from planner.program.graph import Node, encode_constant, ref, references
 from planner.program.head import HEAD_TERMS, wide
 from planner.program.operators import named_arguments
-from planner.spec.profile import Form
+from planner.spec.profile import GraphRewrite
 
 _LINEAR, _ADDMM, _LOOKUP = "aten.linear.default", "aten.addmm.default", "aten.embedding.default"
 _WEIGHT_POSITION = {_LINEAR: 1, _ADDMM: 2, _LOOKUP: 0}
@@ -50,7 +50,7 @@ def splittable(division: Division) -> list[str]:
     return [name for name in dict.fromkeys(name for name, _ in uses) if name not in whole]
 
 
-def in_form(division: Division, symbols: dict[str, int], form: Form) -> Chain:
+def in_form(division: Division, symbols: dict[str, int], form: GraphRewrite) -> Chain:
     """The chain of a body in this form."""
     rewriter = _Rewriter(division, form)
     full = rewriter.division()
@@ -66,7 +66,7 @@ def in_form(division: Division, symbols: dict[str, int], form: Form) -> Chain:
 
 
 class _Rewriter:
-    def __init__(self, division: Division, form: Form) -> None:
+    def __init__(self, division: Division, form: GraphRewrite) -> None:
         self._old, self._trace, self._form = division, division.trace, form
         self._values, self._differentiable = dict(self._trace.values), set(division.differentiable)
         self._made: list[Node] = []

@@ -56,7 +56,7 @@ def find_heads(division: Division) -> Iterator[Head]:
             for n in followers.values()
         )
         changed = any(trace.values[name].storages & trace.written for name in (*names, *node.reads))
-        if all(harmless) and not changed and names.isdisjoint([*division.program.tail.inputs, *loss.reads[1:]]):
+        if all(harmless) and not changed and names.isdisjoint([*division.program.epilogue.inputs, *loss.reads[1:]]):
             steps = [step for each in reversed(way) if (step := _step(each, trace))]
             moves = tuple(each for each in reversed(way) if _step(each, trace) is None)
             yield Head(node, loss, moves, steps, trace.ordered(followers))

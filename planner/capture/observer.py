@@ -33,7 +33,7 @@ class Exported:
     """What `torch.export` made of a call, and what was seen as it ran."""
 
     program: Any = None
-    output_shape: tree.Shape = field(default_factory=lambda: tree.Shape(None))
+    output_shape: tree.TreeSpec = field(default_factory=lambda: tree.TreeSpec(None))
     branches: list[tuple[bool, str]] = field(default_factory=list)
     """The answer given to each `if` on a tensor, and its line. Those tensors are the program's last outputs."""
     outside: dict[int, torch.Tensor] = field(default_factory=dict)

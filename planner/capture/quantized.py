@@ -34,7 +34,7 @@ def unwatched_tensors(model: nn.Module) -> list[Tensor]:
     return [tensor for module in model.modules() for tensor in bitsandbytes.state_tensors(module).values()]
 
 
-class Inner(nn.Module):
+class QuantizedParts(nn.Module):
     """Holds a model's inner tensors as its own, so that export makes inputs of them."""
 
     def __init__(self, model: nn.Module) -> None:

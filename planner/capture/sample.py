@@ -15,10 +15,10 @@ import torch
 
 from planner.capture import tree
 from planner.capture.branches import steered
-from planner.capture.call import Call, untouched, weights_of
+from planner.capture.call import ModuleCall, untouched, weights_of
 from planner.capture.cuts import Chain
 from planner.capture.memory import free_bytes, size_bytes
-from planner.program.batch import Ends
+from planner.program.batch import PrePostGraph
 from planner.program.compare import NoRandomness
 from planner.program.mapped import MappedMemory
 from planner.program.torch_internals import storage_id
@@ -36,7 +36,7 @@ def _activation_bytes(chain: Chain, symbols: dict[str, int]) -> int:
     return max(SAMPLE_ROWS) * sum(chain.trace.values[node.name].nbytes(one_row) for node in chain.nodes)
 
 
-def shortened(call: Call, chain: Chain, symbols: dict[str, int]) -> tuple[Call, dict[str, int]]:
+def shortened(call: ModuleCall, chain: Chain, symbols: dict[str, int]) -> tuple[ModuleCall, dict[str, int]]:
     """The call to compare on, with its symbols: for a large one, the ends, starts or middles of its rows.
 
     They must take the same branches. Padding, or a prompt without labels, will not do: its loss is NaN or 0, and any
@@ -57,7 +57,7 @@ def shortened(call: Call, chain: Chain, symbols: dict[str, int]) -> tuple[Call, 
     return call, symbols
 
 
-def _window(call: Call, chain: Chain, symbols: dict[str, int], place: float) -> Call:
+def _window(call: ModuleCall, chain: Chain, symbols: dict[str, int], place: float) -> ModuleCall:
     """The call at these smaller sizes. `place` is the share of what is left out that lies before each window."""
     tensors = []
     for tensor, shape in zip(call.tensors, chain.division.program.interface.shapes, strict=True):
@@ -69,15 +69,15 @@ def _window(call: Call, chain: Chain, symbols: dict[str, int], place: float) -> 
     return replace(call, tensors=tensors)
 
 
-def _is_telling(call: Call, chain: Chain, symbols: dict[str, int]) -> bool:
+def _is_telling(call: ModuleCall, chain: Chain, symbols: dict[str, int]) -> bool:
     """Whether the first rows, which are those that are compared, run and have something to compare."""
     program = chain.division.program
-    rows, ends = program.interface.rows(symbols), Ends(program, chain.trace.constants, call.device)
+    rows, pre_post = program.interface.rows(symbols), PrePostGraph(program, chain.trace.constants, call.device)
     for count in (*(n for n in SAMPLE_ROWS if n < rows and program.interface.admits(symbols, n)), rows):
         sizes = program.interface.with_rows(symbols, count)
         tensors = _window(call, chain, sizes, 0).tensors
         try:
-            if ends.start(tensors, sizes, weights_of(call.model).__getitem__) is None:
+            if pre_post.start(tensors, sizes, weights_of(call.model).__getitem__) is None:
                 continue
             with untouched(call), torch.no_grad(), NoRandomness(), steered(chain.trace.branches, []):
                 outputs = tree.flatten(call.run([tensor.detach().clone() for tensor in tensors]))[0]
@@ -89,7 +89,7 @@ def _is_telling(call: Call, chain: Chain, symbols: dict[str, int]) -> bool:
 
 
 @contextlib.contextmanager
-def saving_within_memory(call: Call, chain: Chain, symbols: dict[str, int]) -> Iterator[None]:
+def saving_within_memory(call: ModuleCall, chain: Chain, symbols: dict[str, int]) -> Iterator[None]:
     """A context in which what autograd saves goes to the disk, if it might not fit."""
     weights = weights_of(call.model).values()
     if _activation_bytes(chain, symbols) + size_bytes(weights) <= free_bytes(call.device) / 2:

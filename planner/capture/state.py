@@ -133,7 +133,7 @@ class _Place:
             self.holder.update(self.saved) if isinstance(self.holder, set) else self.holder.extend(self.saved.values())
 
 
-class Watch:
+class StateSnapshot:
     """The state of a model at one moment. The values of its own parameters and buffers are not part of it.
 
     From each module it follows attributes, and the user's functions with the globals that they read. Of classes and

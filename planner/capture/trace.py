@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from planner.capture.tree import Shape
+from planner.capture.tree import TreeSpec
 from planner.program.graph import Graph, Node, references
 from planner.program.model import Interface
 from planner.program.operators import named_arguments
@@ -88,7 +88,7 @@ class Trace:
     constants: dict[str, torch.Tensor]
     sizes: dict[str, Expression]
     outputs: tuple[str, ...]
-    output_shape: Shape
+    output_shape: TreeSpec
     conditions: dict[str, bool] = field(default_factory=dict)
     autocast: str | None = None
     outside: tuple[torch.Tensor | type, ...] = ()

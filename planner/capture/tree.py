@@ -27,14 +27,14 @@ Counter = tuple[type, str]
 """A class, and an attribute of it that is a whole number."""
 
 
-class Shape(NamedTuple):
+class TreeSpec(NamedTuple):
     """Everything but the tensors. Equal shapes mean that only the tensors differ."""
 
     cls: type | None
     """None for a tensor's place."""
     value: Any = None
-    items: tuple[tuple[Any, Shape], ...] | None = None
-    attributes: tuple[tuple[str, Shape], ...] | None = None
+    items: tuple[tuple[Any, TreeSpec], ...] | None = None
+    attributes: tuple[tuple[str, TreeSpec], ...] | None = None
 
 
 class Reference:
@@ -71,7 +71,7 @@ def containers(value: Any) -> list[Any]:
 
 def flatten(
     value: Any, *, numbers: bool = False, counters: Collection[Counter] = (), given: Sequence[Any] = ()
-) -> tuple[list[Any], Shape]:
+) -> tuple[list[Any], TreeSpec]:
     """Split a value into its tensors and the rest.
 
     `numbers` takes those too: outputs may follow from input sizes. `counters` become tensors. What is among `given`
@@ -80,25 +80,25 @@ def flatten(
     leaves: list[Any] = []
     indices = {id(each): index for index, each in enumerate(given) if not isinstance(each, tuple)}
 
-    def shape_of(value: Any, depth: int, counts: bool = False) -> Shape:
+    def shape_of(value: Any, depth: int, counts: bool = False) -> TreeSpec:
         if counts and type(value) is int and value >= 0:
             leaves.append(torch.empty(0, 0, value, dtype=torch.uint8, device="cpu"))
-            return Shape(_Count)
+            return TreeSpec(_Count)
         value = taken_apart(value)
         if isinstance(value, _LEAVES) or (numbers and type(value) in (int, float, bool) and math.isfinite(value)):
             leaves.append(value)
-            return Shape(None)
+            return TreeSpec(None)
         if type(value) in _SIMPLE:
-            return Shape(type(value), value)
+            return TreeSpec(type(value), value)
         if id(value) in indices:
-            return Shape(Reference, Reference(indices[id(value)]))
+            return TreeSpec(Reference, Reference(indices[id(value)]))
         _refuse(value, depth)
         items, attributes = members(value)
         if items is None and attributes is None:
-            return Shape(type(value), value)
+            return TreeSpec(type(value), value)
         inside = None if items is None else tuple((key, shape_of(item, depth + 1)) for key, item in items.items())
         own = ((k, shape_of(v, depth + 1, (type(value), k) in counters)) for k, v in (attributes or {}).items())
-        return Shape(type(value), None, inside, tuple(own))
+        return TreeSpec(type(value), None, inside, tuple(own))
 
     try:
         return leaves, shape_of(value, 0)
@@ -116,7 +116,7 @@ def _refuse(value: Any, depth: int) -> None:
         )
 
 
-def unflatten(shape: Shape, leaves: Iterable[Any], given: Sequence[Any] = ()) -> Any:
+def unflatten(shape: TreeSpec, leaves: Iterable[Any], given: Sequence[Any] = ()) -> Any:
     """Build a value of this shape around the leaves. With `given`, each `Reference` becomes what it stands for."""
     leaves = iter(leaves)  # The calls below share one iterator.
     cls: Any = shape.cls
@@ -143,7 +143,7 @@ def unflatten(shape: Shape, leaves: Iterable[Any], given: Sequence[Any] = ()) ->
     return value.matrix() if cls is SparseParts else value
 
 
-def paths(shape: Shape, prefix: str = "") -> list[str]:
+def paths(shape: TreeSpec, prefix: str = "") -> list[str]:
     """A name for each tensor, in order."""
     if shape.cls in (None, _Count):
         return [prefix]
@@ -151,7 +151,7 @@ def paths(shape: Shape, prefix: str = "") -> list[str]:
     return [path for key, child in children for path in paths(child, f"{prefix}.{key}" if prefix else str(key))]
 
 
-def opaque(shape: Shape) -> list[Any]:
+def opaque(shape: TreeSpec) -> list[Any]:
     """The values that were not taken apart, such as functions and modules."""
     children = [*(shape.items or ()), *(shape.attributes or ())]
     return [shape.value, *(value for _, child in children for value in opaque(child))]

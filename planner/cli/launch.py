@@ -105,10 +105,10 @@ def _train(
     checkpoint: Path | None,
     from_weights: Path | None,
 ) -> int:
-    from planner.frontend.launch.job import LaunchedJob
-    from planner.frontend.launch.resuming import Resuming, StartingWeights
-    from planner.frontend.launch.script import run_as_main
-    from planner.frontend.launch.watcher import Watcher
+    from planner.launch.job import LaunchedJob
+    from planner.launch.resuming import Resuming, StartingWeights
+    from planner.launch.script import run_as_main
+    from planner.launch.watcher import Watcher
 
     warnings.showwarning = _show_warning
     weights = StartingWeights(from_weights, say) if from_weights else None
@@ -134,8 +134,8 @@ def _train(
 
 def _verify(script: str, arguments: list[str], steps: int, names: list[str], options: dict[str, Any]) -> int:
     """Each run has a process of its own, so that it starts afresh and can be stopped for good."""
-    from planner.frontend.launch.trace import FACTS
-    from planner.frontend.launch.verdict import compare_runs
+    from planner.launch.recording import FACTS
+    from planner.launch.verdict import compare_runs
 
     with tempfile.TemporaryDirectory(prefix="planner-verify-") as scratch:
         folders = Path(scratch, "plain"), Path(scratch, "pipelined")
@@ -157,12 +157,12 @@ def trace_run(
     script: str, arguments: list[str], steps: int, names: list[str], options: dict[str, Any] | None, folder: str
 ) -> NoReturn:
     """Be one run of `--verify`: pipelined with these options of `parallelize`, or plain without any."""
-    from planner.frontend.launch.job import LaunchedJob
-    from planner.frontend.launch.trace import Trace
+    from planner.launch.job import LaunchedJob
+    from planner.launch.recording import StepRecording
 
     warnings.showwarning = _show_warning
     job = None if options is None else LaunchedJob(options, say)
-    Trace(Path(folder), steps, names, job, say, _stop).run(script, arguments)
+    StepRecording(Path(folder), steps, names, job, say, _stop).run(script, arguments)
 
 
 def _stop(status: int) -> NoReturn:

@@ -89,7 +89,7 @@ def _estimated(path: Path, cluster: Cluster, options: Options, figures: dict[str
         progress("Building the model", 0, 0)
         import torch
 
-        from planner.frontend.api import subject_to_estimate
+        from planner.frontend.api import target_to_estimate
         from planner.frontend.scripts.script import load_script, user_errors
         from planner.profiling.estimate import estimate_forms
 
@@ -103,8 +103,8 @@ def _estimated(path: Path, cluster: Cluster, options: Options, figures: dict[str
         args, kwargs, _ = script.split(script.example_batch())
         progress("Capturing the model", 0, 0)
         with user_errors(script.path, always=False):
-            subject = subject_to_estimate(model, args, kwargs, script.build_optimizer(model))
+            target = target_to_estimate(model, args, kwargs, script.build_optimizer(model))
         progress("Counting its work", 0, 0)
         dtype = max(model.parameters(), key=torch.Tensor.numel).dtype
-        profile, cluster = estimate_forms(subject, cluster, dtype, options, figures)
+        profile, cluster = estimate_forms(target, cluster, dtype, options, figures)
     return profile.model_copy(update={"name": script.name}), cluster

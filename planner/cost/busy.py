@@ -14,7 +14,7 @@ Spans = list[tuple[float, float]]
 COMPUTE = ("forward", "backward", "weight", "optimizer")
 
 
-class Part(NamedTuple):
+class Resource(NamedTuple):
     """A device, the links among some devices, or the user's loop. A plan alone may also be limited by memory or
     by its bubble."""
 
@@ -22,15 +22,15 @@ class Part(NamedTuple):
     devices: tuple[str, ...] = ()
 
 
-def busy_s(plan: Plan, timeline: Timeline) -> dict[Part, float]:
+def busy_s(plan: Plan, timeline: Timeline) -> dict[Resource, float]:
     """The time for which each device computes, and each link carries something in its busier direction."""
-    busy: dict[Part, float] = defaultdict(float)
+    busy: dict[Resource, float] = defaultdict(float)
     for device, spans in spans_by_device(timeline, COMPUTE).items():
-        busy[Part("device", (device,))] = length(spans)
+        busy[Resource("device", (device,))] = length(spans)
     position = {name: index for index, name in enumerate(plan.devices)}
     for (source, target), spans in transfer_spans(timeline).items():
         if source in position and target in position and source != target:
-            part = Part("link", tuple(sorted((source, target), key=position.__getitem__)))
+            part = Resource("link", tuple(sorted((source, target), key=position.__getitem__)))
             busy[part] = max(busy[part], length(spans))
     syncing = spans_by_device(timeline, ("sync",))
     alone = {stage.devices[0] for stage in plan.stages if len(stage.devices) == 1}
@@ -38,7 +38,7 @@ def busy_s(plan: Plan, timeline: Timeline) -> dict[Part, float]:
     for group in (tied, *(stage.devices for stage in plan.stages)):
         if len(group) > 1:
             # The member that syncs for the shortest time is the one that did not also wait for the others.
-            busy[Part("link", group)] += min(length(syncing.get(name, [])) for name in group)
+            busy[Resource("link", group)] += min(length(syncing.get(name, [])) for name in group)
     return {part: seconds for part, seconds in busy.items() if seconds > 0}
 
 

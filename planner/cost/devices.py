@@ -11,7 +11,7 @@ from planner.spec.profile import MeasuredDevice, Profile
 
 
 @dataclass(frozen=True)
-class Machine:
+class ResolvedDevice:
     """A device with its kind, host and memory settled."""
 
     name: str
@@ -26,7 +26,9 @@ class Machine:
     """The kind that was timed. It differs from `kind` where the device offloads."""
 
 
-def resolve_devices(profile: Profile, cluster: Cluster, names: tuple[str, ...] | None = None) -> dict[str, Machine]:
+def resolve_devices(
+    profile: Profile, cluster: Cluster, names: tuple[str, ...] | None = None
+) -> dict[str, ResolvedDevice]:
     """Describe the named devices, by default all, in the cluster's order."""
     measured = {device.name: device for device in profile.devices}
     kinds = sorted({timing.kind for timing in profile.timings})
@@ -42,7 +44,7 @@ def resolve_devices(profile: Profile, cluster: Cluster, names: tuple[str, ...] |
         found = measured.get(device.name)
         pool = found.memory_pool if found else None
         limits = (device.memory_bytes, found.free_memory_bytes if found else None, pools.get(pool, math.inf))
-        machines[device.name] = Machine(
+        machines[device.name] = ResolvedDevice(
             name=device.name,
             hardware=(hardware := _kind(device, found, kinds)),
             kind=profile.kind_on(device.name, hardware),

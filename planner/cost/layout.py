@@ -6,7 +6,7 @@ import copy
 from dataclasses import dataclass
 from functools import cached_property
 
-from planner.cost.devices import Machine, resolve_devices
+from planner.cost.devices import ResolvedDevice, resolve_devices
 from planner.cost.links import Network
 from planner.cost.ranges import Ranges, Tables, wire_bytes
 from planner.spec.cluster import Cluster
@@ -60,7 +60,7 @@ class Setting:
     ) -> None:
         """The formula takes every cut to be compressed in that way; the simulator asks each stage."""
         self.profile, self.cluster = profile, cluster
-        self.machines: dict[str, Machine] = resolve_devices(profile, cluster, names)
+        self.machines: dict[str, ResolvedDevice] = resolve_devices(profile, cluster, names)
         self.tables = Tables(profile, compress)
         self._last: tuple[list[tuple[int, int]], Ranges] | None = None
 

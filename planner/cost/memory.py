@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from planner.cost.devices import Machine
+from planner.cost.devices import ResolvedDevice
 from planner.cost.layout import Layout, Setting
 from planner.cost.offload import spills
 from planner.cost.ranges import Ranges, Stack, split_batch
@@ -98,7 +98,7 @@ def held_microbatches(setting: Setting, layout: Layout) -> list[list[int]]:
     ]
 
 
-class Use(NamedTuple):
+class StageMemory(NamedTuple):
     """The memory of one stage on one of its devices."""
 
     stage: int
@@ -110,7 +110,7 @@ class Use(NamedTuple):
     """As for `footprint`."""
 
 
-def stage_uses(setting: Setting, layout: Layout) -> Iterator[Use]:
+def stage_uses(setting: Setting, layout: Layout) -> Iterator[StageMemory]:
     """The memory of each stage on each of its devices, and the way in which it recomputes there."""
     count, size = split_batch(setting.profile, layout.microbatch_size)
     ranges, held = setting.ranges(layout), held_microbatches(setting, layout)
@@ -136,7 +136,7 @@ def stage_uses(setting: Setting, layout: Layout) -> Iterator[Use]:
                     live += ranges.freed_bytes(kind, size)[index] if len(done) == 1 and way <= 0 else 0
                 if way > 0 and spills(setting.profile, kind):
                     host_bytes = window * ranges.by_layer(kind, size, way).inputs[index]
-                uses.append(Use(index, name, fixed[index] + live + waiting, host_bytes, way))
+                uses.append(StageMemory(index, name, fixed[index] + live + waiting, host_bytes, way))
             yield min(uses, key=lambda use: use.nbytes)
 
 
@@ -162,10 +162,10 @@ def resting_bytes(plan: Plan) -> dict[str, float]:
     }
 
 
-def excess(machines: Mapping[str, Machine], memory: Mapping[str, int]) -> dict[str, tuple[int, int]]:
+def excess(machines: Mapping[str, ResolvedDevice], memory: Mapping[str, int]) -> dict[str, tuple[int, int]]:
     """The bytes needed and offered, for each device or pool that is too small for `memory`."""
     over = {}
-    pools: dict[str, list[Machine]] = {}
+    pools: dict[str, list[ResolvedDevice]] = {}
     for name, needed in memory.items():
         machine = machines[name]
         if needed > machine.memory_bytes:

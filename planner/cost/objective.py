@@ -47,7 +47,7 @@ class Load(NamedTuple):
         return Load._make(column[which] for column in self)
 
 
-class Wires(NamedTuple):
+class LinkFigures(NamedTuple):
     """Figures of links. Those between two sets of devices are the worst of any pair."""
 
     trip_latency_s: Floats
@@ -60,7 +60,7 @@ class Wires(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Team:
+class ReplicaGroup:
     """The replicas of a stage, and the micro-batches that each runs."""
 
     devices: tuple[str, ...]
@@ -69,7 +69,7 @@ class Team:
     turns: list[int]
 
     @classmethod
-    def of(cls, devices: tuple[str, ...], shares: tuple[float, ...], count: int) -> Team:
+    def of(cls, devices: tuple[str, ...], shares: tuple[float, ...], count: int) -> ReplicaGroup:
         """Deal `count` micro-batches to the devices by their shares."""
         dealt = deal(shares, count)
         return cls(devices, shares, dealt, np.bincount(dealt, minlength=len(devices)).tolist())
@@ -86,7 +86,7 @@ class Formula:
         """Below 1 where the last micro-batch is short."""
         self.passes = 1 if setting.profile.mode == "inference" else 2
 
-    def stage(self, team: Team, ranges: Ranges, recompute: bool) -> Terms:
+    def stage(self, team: ReplicaGroup, ranges: Ranges, recompute: bool) -> Terms:
         """The terms of a stage on this team, for each range of layers."""
         net, zero = self.network, np.zeros(len(ranges.start))
         members = [net.index[name] for name in team.devices]
@@ -173,21 +173,21 @@ class Formula:
         last_s = (nbytes > 0) * bucket_s + np.minimum(nbytes, BUCKET_BYTES) * byte_s
         return np.maximum(np.maximum(whole_s - backward_s, last_s), nbytes * self.network.reduction_cpu_s(members))
 
-    def wires(self, sources: Sequence[int], targets: Sequence[int]) -> Wires:
+    def wires(self, sources: Sequence[int], targets: Sequence[int]) -> LinkFigures:
         """The figures of the links from each source to each target, as matrices."""
         net, there, back = self.network, np.ix_(sources, targets), np.ix_(targets, sources)
         latency_s, byte_s = net.latency_s[there], net.byte_s[there]
         if self.passes == 1:
-            return Wires(latency_s, byte_s, byte_s, np.zeros_like(byte_s))
+            return LinkFigures(latency_s, byte_s, byte_s, np.zeros_like(byte_s))
         slower_s = np.maximum(byte_s, net.byte_s[back].T)
-        return Wires(
+        return LinkFigures(
             latency_s + net.latency_s[back].T,
             byte_s + net.byte_s[back].T,
             slower_s,
             np.maximum(slower_s, net.cpu_byte_s[there] + net.cpu_byte_s[back].T),
         )
 
-    def link_rates(self, wires: Wires, turns: Floats) -> tuple[Floats, Floats, Floats]:
+    def link_rates(self, wires: LinkFigures, turns: Floats) -> tuple[Floats, Floats, Floats]:
         """A link's fill, as a constant and for each byte of a sample, and its steady term for each such byte.
 
         `turns` is the most micro-batches that one pair of replicas can exchange.
@@ -198,7 +198,7 @@ class Formula:
         others = np.maximum(turns * self.fullness - 1, 0)
         return wires.trip_latency_s, wires.trip_byte_s * self.size, wires.byte_s * self.size * others
 
-    def host_parts(self, team: Team) -> dict[int, float]:
+    def host_parts(self, team: ReplicaGroup) -> dict[int, float]:
         """The part of the team's micro-batches that each host runs."""
         parts: dict[int, float] = {}
         for name, turns in zip(team.devices, team.turns, strict=True):
@@ -219,7 +219,7 @@ class Formula:
                 spans[min(weight.layers), max(weight.layers)] += weight.bytes
         return dict(spans)
 
-    def tie_s(self, wires: Wires, nbytes: int) -> Floats:
+    def tie_s(self, wires: LinkFigures, nbytes: int) -> Floats:
         """The time to sum a tied weight's gradient. It follows the earlier stage's backward, so it adds to fill."""
         if self.bottleneck:
             return np.where(np.isinf(wires.trip_latency_s), np.inf, 0)
@@ -234,11 +234,11 @@ def crossing_part(one: Floats | float, other: Floats | float) -> Floats | float:
 def layout_value(setting: Setting, layout: Layout, objective: Objective) -> float:
     """The objective's value for any layout, whether or not it fits."""
     formula, ranges = Formula(setting, layout.microbatch_size, objective), setting.ranges(layout)
-    teams = [Team.of(stage.devices, shares_of(stage), formula.count) for stage in layout.stages]
+    teams = [ReplicaGroup.of(stage.devices, shares_of(stage), formula.count) for stage in layout.stages]
     members = [[setting.network.index[name] for name in team.devices] for team in teams]
 
-    def between(one: int, other: int) -> Wires:
-        return Wires(*(matrix.max() for matrix in formula.wires(members[one], members[other])))
+    def between(one: int, other: int) -> LinkFigures:
+        return LinkFigures(*(matrix.max() for matrix in formula.wires(members[one], members[other])))
 
     fill = steady = tail = 0.0
     interfaces: dict[int, float] = {}
@@ -263,7 +263,7 @@ def layout_value(setting: Setting, layout: Layout, objective: Objective) -> floa
     return float(fill + max([steady, *links.values(), *interfaces.values()]) + tail)
 
 
-def _device_terms(formula: Formula, layout: Layout, teams: Sequence[Team]) -> Iterator[tuple[float, ...]]:
+def _device_terms(formula: Formula, layout: Layout, teams: Sequence[ReplicaGroup]) -> Iterator[tuple[float, ...]]:
     """The fill, steady and tail terms of each set of replicas, and of each device with several stages."""
     ranges, stacks = formula.setting.ranges(layout), layout.stacks
     for index, (stage, team) in enumerate(zip(layout.stages, teams, strict=True)):

@@ -45,7 +45,7 @@ class _Shared(NamedTuple):
     """How many of the layers each range has."""
 
 
-class Overlap(NamedTuple):
+class SharedWeights(NamedTuple):
     """The weights that the stages of a device share, in bytes."""
 
     repeated: Floats
@@ -161,7 +161,7 @@ class Ranges:
         state_ratio = min(offloaded.state_ratio, self.profile.optimizer_state_ratio)
         return offloaded.share * (frozen + self.trainable_bytes * state_ratio)
 
-    def overlap(self, stack: Stack) -> Overlap:
+    def overlap(self, stack: Stack) -> SharedWeights:
         """What these ranges have in common, which one device holds once."""
         repeated = trained = tied = np.zeros(np.shape(stack[0]))
         for nbytes, trainable, layers, readers in self._shared:
@@ -169,7 +169,7 @@ class Ranges:
             repeated = repeated + again
             if trainable:
                 trained, tied = trained + again, tied + nbytes * ((held > 0) & (held < len(layers)))
-        return Overlap(repeated, trained, tied)
+        return SharedWeights(repeated, trained, tied)
 
     def optimizer_s(self, kind: str, size: int, stack: Stack) -> Floats:
         """The optimizer's time on a device that runs these ranges."""

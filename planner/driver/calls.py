@@ -19,7 +19,7 @@ import torch
 from planner.driver.driver import Outcome
 from planner.driver.entries import JournalEntry, Pieces, Recomputation, RunBackward, RunCall
 from planner.errors import CaptureError, ConfigError
-from planner.program.batch import Batch, Ends
+from planner.program.batch import Batch, PrePostGraph
 from planner.program.model import Program
 from planner.program.settings import current_settings
 from planner.protocol.job_messages import CallSettings, CommitGradients
@@ -96,7 +96,7 @@ class PendingCall:
         self,
         state: CallState,
         apply: Callable[[JournalEntry], Any],
-        ends: Ends,
+        pre_post: PrePostGraph,
         batch: Batch,
         settings: CallSettings,
         mode: Mode,
@@ -110,11 +110,11 @@ class PendingCall:
         """`scale_matters` says that gradients may not be in proportion to the loss's scale. `buffers` are what a
         stateful program needs to run again. `before_backward` brings the versions of `state` up to date. For a
         call that was fitted for inference, `refit` gives the rows of each micro-batch and what to recompute."""
-        self._state, self._apply, self._ends, self._batch, self._settings = state, apply, ends, batch, settings
+        self._state, self._apply, self._pre_post, self._batch, self._settings = state, apply, pre_post, batch, settings
         self._scale_matters, self._before_backward, self._refit = scale_matters, before_backward, refit
-        fed, count = dict.fromkeys(name for stage in ends.program.stages for name in stage.feeds), len(batch.parts)
+        fed, count = dict.fromkeys(name for stage in pre_post.program.stages for name in stage.feeds), len(batch.parts)
         self._leaves = [name for name in fed if torch.is_tensor(value := batch.values[name]) and value.requires_grad]
-        self._seeds = ends.loss_seeds(batch.values) if mode == "loss" else {}
+        self._seeds = pre_post.loss_seeds(batch.values) if mode == "loss" else {}
         self._seeds = {name: seed * (state.loss_scale if scale_matters else 1) for name, seed in self._seeds.items()}
         # Copies, since the loop may refill its tensors before the call has to run again.
         feeds = {name: [_copy(batch.feed(name, index)) for index in range(count)] for name in fed}
@@ -132,13 +132,13 @@ class PendingCall:
         self._names += placeholders
         # Committing when this leaf gets its gradient tells `backward()` from `autograd.grad`, which must leave none.
         trains = bool(self._settings.trainable) and torch.is_grad_enabled()
-        anchor = torch.zeros((), device=self._ends.device, requires_grad=trains)
+        anchor = torch.zeros((), device=self._pre_post.device, requires_grad=trains)
         link, leaves = _Link(self), [self._batch.values[name] for name in self._leaves]
         if anchor.requires_grad:
             anchor.register_post_accumulate_grad_hook(link.commit)
         results = _CallNode.apply((self, link, placeholders), anchor, *leaves)
         self._state.links.add(link)
-        return self._ends.finish(self._batch.values | dict(zip(self._names, results, strict=True)))
+        return self._pre_post.finish(self._batch.values | dict(zip(self._names, results, strict=True)))
 
     def _run(self, entry: RunCall) -> Outcome:
         if entry.mode == "inference":
@@ -176,11 +176,11 @@ class PendingCall:
 
     @property
     def _repeatable(self) -> bool:
-        return not self._ends.program.stateful or self._buffers is not None
+        return not self._pre_post.program.stateful or self._buffers is not None
 
     def _merged(self, results: Pieces) -> dict[str, Any]:
         merged = {name: self._batch.merge(name, pieces) for name, pieces in results.items()}
-        return {name: v.to(self._ends.device) if torch.is_tensor(v) else v for name, v in merged.items()}
+        return {name: v.to(self._pre_post.device) if torch.is_tensor(v) else v for name, v in merged.items()}
 
     def results(self) -> dict[str, Any]:
         """Run the stages, and merge their results."""
@@ -191,7 +191,7 @@ class PendingCall:
     def forward(self, ctx: Any, placeholders: Mapping[str, torch.Tensor]) -> tuple[Any, ...]:
         """Give the node's outputs."""
         merged = self.results() | {name: tensor.detach() for name, tensor in placeholders.items()}
-        results = self._ends.program.results
+        results = self._pre_post.program.results
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(
             *(v for n, v in merged.items() if torch.is_tensor(v) and not results[n].differentiable)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
-from planner.cost.busy import Part, busy_s
+from planner.cost.busy import Resource, busy_s
 from planner.cost.correction import telling_ratios
 from planner.cost.simulate import simulate
 from planner.spec.plan import Plan
@@ -22,9 +22,9 @@ class Drift:
 
     def __init__(self) -> None:
         self._plan: Plan | None = None
-        self._planned: tuple[dict[Part, float], float] | None = None
-        self._factors: dict[Part, list[float]] = {}
-        self._told: set[Part] = set()
+        self._planned: tuple[dict[Resource, float], float] | None = None
+        self._factors: dict[Resource, list[float]] = {}
+        self._told: set[Resource] = set()
         self._look_at_s = 0.0
         self.adapts = False
         """Whether the job is planned again when a device's speed has changed."""
@@ -58,14 +58,14 @@ class Drift:
         return [_message(part, factor, mended=part in mended) for part, factor in least.items() if factor > 1]
 
 
-def _quick_devices(planned: dict[Part, float], measured: dict[Part, float]) -> dict[Part, float]:
+def _quick_devices(planned: dict[Resource, float], measured: dict[Resource, float]) -> dict[Resource, float]:
     factors = telling_ratios(measured, {part: seconds for part, seconds in planned.items() if part.kind == "device"})
     return {part: factor for part, factor in factors.items() if factor * _NOTABLE < 1}
 
 
 def slow_parts(
-    planned: dict[Part, float], step_s: float, measured: dict[Part, float], *, as_planned: bool
-) -> dict[Part, float]:
+    planned: dict[Resource, float], step_s: float, measured: dict[Resource, float], *, as_planned: bool
+) -> dict[Resource, float]:
     """How many times as long as planned each part took, of those that make the step notably longer.
 
     For other work than was planned, the device that is least behind tells how much more work it is.
@@ -81,7 +81,7 @@ def slow_parts(
     }
 
 
-def _message(part: Part, factor: float, *, mended: bool) -> str:
+def _message(part: Resource, factor: float, *, mended: bool) -> str:
     cause = "Is it throttled, or shared?" if part.kind == "device" else "Is other traffic on it?"
     subject = f"the {'device' if part.kind == 'device' else 'link between'} {' and '.join(part.devices)}"
     remedy = "If it will stay so, `pipe.replan()` measures again and moves layers, and loses no state."

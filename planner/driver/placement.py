@@ -35,20 +35,20 @@ class Placement:
 
     def __init__(self, queue: CommandQueue, layout: WeightLayout) -> None:
         self._queue, self._layout, self._shards = queue, layout, layout.shards
-        self._leftovers: dict[str, Collection[str]] = {}
+        self._retained: dict[str, Collection[str]] = {}
 
     @property
     def held(self) -> set[str]:
         """The weights that the workers have."""
         return set(self._shards.wholes(self._layout.holders))
 
-    def keep_leftovers(self, programs: Iterable[Program]) -> None:
+    def keep_retained(self, programs: Iterable[Program]) -> None:
         """Have the workers free what the job's last session has left them, but for what these programs need there."""
         wanted = [item for program in programs for item in self._layout.wanted_by(program).items()]
         holders = [name for name, info in self._queue.session.workers.items() if info.leftover_bytes]
         keys = {name: self._shards.of(key for key, devices in wanted if name in devices) for name in holders}
         kept = self._queue.ask_one({name: KeepLeftovers(own) for name, own in keys.items()})
-        self._leftovers = {name: set(own) for name, own in kept.items()}
+        self._retained = {name: set(own) for name, own in kept.items()}
 
     def place(self, wanted: Mapping[str, Sequence[str]], source: Callable[[str], WeightParts]) -> None:
         """Bring each weight or shard to the devices that lack it: from a holder, or else from `source`."""
@@ -69,7 +69,7 @@ class Placement:
         self._ship(parcels)
 
     def _ship(self, parcels: dict[str, dict[str, WeightParts]]) -> None:
-        lacking = self._less_leftovers(parcels)
+        lacking = self._less_retained(parcels)
         remote = [device for device in parcels if not self._queue.session.workers[device].local]
         # A weight with optimizer state has been trained, and will never be seen again.
         fresh = {
@@ -94,13 +94,13 @@ class Placement:
             for key, entry in entries.items():
                 self._layout.add(key, entry["weight"], device)
 
-    def _less_leftovers(self, parcels: dict[str, dict[str, WeightParts]]) -> dict[str, dict[str, WeightParts]]:
+    def _less_retained(self, parcels: dict[str, dict[str, WeightParts]]) -> dict[str, dict[str, WeightParts]]:
         """Have the workers take over what they still hold of their parcels, and return the rest."""
         offers = {
             device: {
                 key: {part: digest_of_all(entry[part]) for part in entry.keys() - {"grad"}}
                 for key, entry in entries.items()
-                if key in self._leftovers.get(device, ())
+                if key in self._retained.get(device, ())
             }
             for device, entries in parcels.items()
         }

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from planner.cost.busy import Part, busy_s
+from planner.cost.busy import Resource, busy_s
 from planner.driver.joining import own_name
 from planner.driver.recorder import Recorder
 from planner.driver.session import Session
@@ -58,7 +58,7 @@ class Publisher:
         assert running and recorder
         plan, session = running()
         timeline = recorder.timeline() if recorder.timed_plan is plan else None
-        busy = busy_s(plan, timeline) | {Part("driver"): timeline.driver_s or 0} if timeline else {}
+        busy = busy_s(plan, timeline) | {Resource("driver"): timeline.driver_s or 0} if timeline else {}
         loads = {part: min(seconds / timeline.step_s, 1) for part, seconds in busy.items()} if timeline else {}
         links = (
             LinkStatus(ends=ends, bytes_per_s=rate, load=_link_load(loads, ends), relayed=_relayed(session, ends))
@@ -94,25 +94,25 @@ def _relayed(session: Session, ends: Ends) -> bool:
     return ends[0] is not None and session.relayed(ends[0], ends[1])
 
 
-def _link_load(loads: Mapping[Part, float], ends: Ends) -> float | None:
+def _link_load(loads: Mapping[Resource, float], ends: Ends) -> float | None:
     return max(
         (load for part, load in loads.items() if part.kind == "link" and {*ends} <= {*part.devices}), default=None
     )
 
 
-def _device(plan: Plan, name: str, loads: Mapping[Part, float], timeline: Timeline | None) -> DeviceStatus:
+def _device(plan: Plan, name: str, loads: Mapping[Resource, float], timeline: Timeline | None) -> DeviceStatus:
     layers = plan.profile.layers
     own = {index: stage.layers for index, stage in enumerate(plan.stages) if name in stage.devices}
     return DeviceStatus(
         name=name,
         stages={index: (layers[start].name, layers[end - 1].name) for index, (start, end) in own.items()},
-        load=loads.get(Part("device", (name,))),
+        load=loads.get(Resource("device", (name,))),
         memory_bytes=timeline.memory_bytes.get(name) if timeline else None,
         offered_bytes=plan.predicted.offered_bytes.get(name),
     )
 
 
-def _bottleneck(loads: Mapping[Part, float]) -> str | None:
+def _bottleneck(loads: Mapping[Resource, float]) -> str | None:
     if not loads:
         return None
     part, names = (busiest := max(loads, key=loads.__getitem__)), " and ".join(busiest.devices)

@@ -341,7 +341,7 @@ class Reconnecting:
             self._driver = driver = Driver(queue, make_plan())
             queue.session.keep_only(driver.plan.devices)
             programs = {number: source.cut(driver.plan) for number, source in self._sources.items()}
-            driver.placement.keep_leftovers(programs.values())
+            driver.placement.keep_retained(programs.values())
             for number, source in self._sources.items():
                 self._load(driver, number, source, programs[number])
             homeless = self.keys - driver.placement.held

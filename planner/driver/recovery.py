@@ -57,6 +57,7 @@ class RecoveringDriver(Reconnecting):
     ) -> None:
         super().__init__(cluster, options, recover=recover, timeout_s=timeout_s, wait_s=wait_s)
         self.overlap, self.witness = Overlap(self), Witness()
+        self.lock = self.overlap.lock
         self._updating: set[int] = set()
         """The programs that change buffers."""
         self._retired: set[int] = set()

@@ -14,13 +14,13 @@ import torch
 from planner.errors import ConfigError
 from planner.program.optimizers import is_elementwise
 from planner.protocol.job_messages import StepOptimizer, WeightParts
-from planner.spec.profile import Form
+from planner.spec.profile import GraphRewrite
 
 
 class Shards:
     """The shards of one plan."""
 
-    def __init__(self, form: Form) -> None:
+    def __init__(self, form: GraphRewrite) -> None:
         self._rows = {key: form.shards(key) for key in form.split}
         self._owners = {shard: key for key, shards in self._rows.items() for shard in shards}
 

@@ -32,7 +32,7 @@ DEADLINE_S = 120.0
 _AGAIN_S = 0.01
 _PACKAGE = Path(__file__).parents[1]
 _OPTIMIZERS = Path(torch.optim.__file__).parent
-_AROUND_THE_SCRIPT = [_PACKAGE / name for name in ("__main__.py", "cli", "frontend/launch/script.py")]
+_AROUND_THE_SCRIPT = [_PACKAGE / name for name in ("__main__.py", "cli", "launch/script.py")]
 
 
 class Saves(Protocol):

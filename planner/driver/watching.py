@@ -21,14 +21,14 @@ _ANSWER_S = 3.0
 _FRESH_S = 10 * PUBLISH_EVERY_S
 
 
-class Sight(NamedTuple):
+class ClusterActivity(NamedTuple):
     """The jobs on a cluster, and a few words on each device that none of them has."""
 
     jobs: list[Status]
     others: dict[str, str]
 
 
-def look(cluster: Cluster) -> Sight:
+def look(cluster: Cluster) -> ClusterActivity:
     """Ask each worker that listens, and read what this machine's own drivers have written."""
     listening = [(device, endpoint) for device in cluster.devices if (endpoint := device.endpoint)]
     key = credentials_for(cluster) if listening else None
@@ -57,7 +57,7 @@ def look(cluster: Cluster) -> Sight:
     used = {device.name for job in jobs.values() for device in job.devices}
     unseen = {device.name: "not in use" for device in cluster.devices}
     words = unseen | {name: state for name, (state, _) in answers.items()}
-    return Sight(list(jobs.values()), {name: state for name, state in words.items() if name not in used})
+    return ClusterActivity(list(jobs.values()), {name: state for name, state in words.items() if name not in used})
 
 
 def _written_here() -> list[str | bytes]:

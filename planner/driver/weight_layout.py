@@ -34,7 +34,7 @@ class WeightLayout:
         wanted: dict[str, tuple[str, ...]] = {}
         for stage, placed in zip(program.stages, self._plan.stages, strict=True):
             wanted |= {k: tuple(dict.fromkeys((*wanted.get(k, ()), *placed.devices))) for k in stage.weights.values()}
-        for key in program.head_weights.values():
+        for key in program.prologue_weights.values():
             wanted.setdefault(key, self.holders.get(key, self._plan.devices[:1]))
         return wanted
 

@@ -17,16 +17,16 @@ from planner.driver.joining import starting_workers
 from planner.driver.session import Session
 from planner.errors import warn
 from planner.frontend.capture_place import capture_off_the_gpu
+from planner.frontend.guarded_graph import GuardedGraph
 from planner.frontend.integrations import hub_kernels
 from planner.frontend.integrations.accelerate import undispatch
 from planner.frontend.meta import hollow
-from planner.frontend.moves import Batches, off_the_gpu
+from planner.frontend.moves import BatchMover, off_the_gpu
 from planner.frontend.optimizers.adoption import find_optimizers, planned_for
-from planner.frontend.solving import check_switch, default_cluster, measure_subject, subject_of
+from planner.frontend.solving import check_switch, default_cluster, measure_target, target_of
 from planner.frontend.tensors.weights import refuse_foreign_tensors
-from planner.frontend.variants import Variant
 from planner.profiling.estimate import Work
-from planner.profiling.profiler import Subject, measure_cluster, unmeasured
+from planner.profiling.profiler import ProfileTarget, measure_cluster, unmeasured
 from planner.profiling.timing import Progress
 from planner.profiling.work import count_work
 from planner.program.optimizers import Description
@@ -46,7 +46,7 @@ def capture_example(
     microbatch_size: int | None = None,
     forward: Callable[..., Any] | None = None,
     skip: str | None = None,
-) -> tuple[Variant, Callable[[str], torch.Tensor]]:
+) -> tuple[GuardedGraph, Callable[[str], torch.Tensor]]:
     """One capture, and a reader of the model's buffers. The model may be on the meta device."""
     args = tuple(args) if isinstance(args, (tuple, list)) else (args,)
     hub_kernels.undo_swaps(model)
@@ -55,9 +55,9 @@ def capture_example(
         tensors = weights_of(model)
         refuse_foreign_tensors(tensors, None)
         skip = skip or ("it is on the meta device" if without_values else None)
-        call = call_of(model, forward or model.forward, args, dict(kwargs or {}), Batches(model).inward)
+        call = call_of(model, forward or model.forward, args, dict(kwargs or {}), BatchMover(model).inward)
         captured = capture_off_the_gpu(call, microbatch_size=microbatch_size, skip=skip)
-        return Variant(0, call, captured, tensors.__getitem__), tensors.__getitem__
+        return GuardedGraph(0, call, captured, tensors.__getitem__), tensors.__getitem__
 
 
 def _planned_for(optimizer: Any) -> Description | None:
@@ -95,14 +95,14 @@ def profile(
     machines = default_cluster() if cluster is None else Cluster.load(cluster)
     stepping = _planned_for(optimizer)
     with starting_workers(machines):
-        variant, read = capture_example(
+        guarded, read = capture_example(
             model, args, kwargs, trains=optimizer is not None, microbatch_size=microbatch_size
         )
-        for note in variant.captured.notes:
+        for note in guarded.captured.notes:
             warn(note)
-        subject = subject_of(model, stepping, variant, read, name=name, compiled=compile)
+        target = target_of(model, stepping, guarded, read, name=name, compiled=compile)
         with off_the_gpu(model), Session.open(machines) as session:
-            found = measure_subject(subject, CommandQueue(session), options, refresh=refresh, progress=progress)
+            found = measure_target(target, CommandQueue(session), options, refresh=refresh, progress=progress)
     return found.model_copy(update={"calls_per_step": options.calls_per_step or 1})
 
 
@@ -112,17 +112,17 @@ def profile_cluster(cluster: ClusterLike, progress: Progress | None = None) -> P
         return measure_cluster(CommandQueue(session), progress)
 
 
-def subject_to_estimate(
+def target_to_estimate(
     model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None, optimizer: torch.optim.Optimizer | None
-) -> Subject:
+) -> ProfileTarget:
     """A capture for which nothing is run."""
-    variant, read = capture_example(model, args, kwargs, trains=optimizer is not None, skip=NOTHING_RUNS)
-    return subject_of(model, _planned_for(optimizer), variant, read)
+    guarded, read = capture_example(model, args, kwargs, trains=optimizer is not None, skip=NOTHING_RUNS)
+    return target_of(model, _planned_for(optimizer), guarded, read)
 
 
 def describe(
     model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None, optimizer: torch.optim.Optimizer | None
 ) -> tuple[Profile, Work]:
     """A profile without timings, and a counter of each layer's work at a micro-batch size. Nothing is run."""
-    layers, described = unmeasured(subject := subject_to_estimate(model, args, kwargs, optimizer))
-    return described, partial(count_work, subject, layers)
+    layers, described = unmeasured(target := target_to_estimate(model, args, kwargs, optimizer))
+    return described, partial(count_work, target, layers)

@@ -10,7 +10,7 @@ from planner.cost.memory import layout_excess, least_recomputation, recomputatio
 from planner.cost.scaling import for_inference, rescaled, with_gradients
 from planner.driver.entries import Recomputation
 from planner.errors import CaptureError, InfeasibleError
-from planner.frontend.variants import Variant
+from planner.frontend.guarded_graph import GuardedGraph
 from planner.schedule.actions import Mode
 from planner.spec.plan import Plan, PlannedStage
 from planner.spec.profile import Profile
@@ -38,14 +38,14 @@ class Fit(NamedTuple):
 
 
 def scaled(
-    profile: Profile, variant: Variant, symbols: dict[str, int], unwanted: frozenset[str], *, trains: bool
+    profile: Profile, guarded: GuardedGraph, symbols: dict[str, int], unwanted: frozenset[str], *, trains: bool
 ) -> Profile:
     """A profile, for this capture at these sizes. The weights stay the profile's, unless the call `trains`."""
-    layers = variant.layers(profile).without(unwanted)
+    layers = guarded.layers(profile).without(unwanted)
     described = layers.describe(symbols, unwanted)
     if not trains:
         described = [{k: v for k, v in new.items() if not k.endswith("_bytes")} for new in described]
-    update = {"batch_size": variant.whole.interface.rows(symbols)}
+    update = {"batch_size": guarded.whole.interface.rows(symbols)}
     found = rescaled(profile, described, layers.cast_bytes(), None if trains else layers.forward_bytes(symbols))
     return found.model_copy(update=update | ({"shared_weights": layers.shared_weights()} if trains else {}))
 
@@ -79,7 +79,7 @@ def _recomputes_more(stages: Stages, than: Stages) -> bool:
 
 def fit(
     plan: Plan,
-    variant: Variant,
+    guarded: GuardedGraph,
     symbols: dict[str, int],
     mode: Mode,
     unwanted: frozenset[str],
@@ -93,8 +93,8 @@ def fit(
     No more layers recompute than memory demands, and no fewer than in `floor`. A call that returns outputs can also
     drop its activations, and run again when their gradients come.
     """
-    interface, trains = variant.whole.interface, mode != "inference"
-    profile = scaled(plan.profile, variant, symbols, unwanted, trains=trains)
+    interface, trains = guarded.whole.interface, mode != "inference"
+    profile = scaled(plan.profile, guarded, symbols, unwanted, trains=trains)
     same = _amounts(profile) == _amounts(plan.profile) and mode == plan.profile.mode
     if not trains:
         profile = for_inference(profile, accumulating=accumulating)
@@ -104,11 +104,11 @@ def fit(
     least = replace(usual, stages=floor) if floor else None
     layouts = [least if least and _recomputes_more(least.stages, plan.stages) else usual, thrifty(usual)]
     ways: list[tuple[Mode, Mode, Layout]] = [(mode, mode, layout) for layout in layouts[: 1 + trains]]
-    if mode == "outputs" and not variant.whole.stateful:
+    if mode == "outputs" and not guarded.whole.stateful:
         ways += [("inference", "loss", layout) for layout in layouts]
     planned = only_size or max(plan.microbatch_size, interface.least_rows)
     # Smaller micro-batches would change what BatchNorm computes.
-    fixed = only_size or variant.captured.accumulates
+    fixed = only_size or guarded.captured.accumulates
     sizes = [planned] if fixed else [planned >> shift for shift in range(planned.bit_length())]
     excess: dict[str, tuple[int, int]] = {}
     for size in sizes:

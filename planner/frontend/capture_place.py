@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from planner.capture.call import Call, weights_of
+from planner.capture.call import ModuleCall, weights_of
 from planner.capture.capture import Captured, capture
 from planner.capture.memory import free_bytes, size_bytes
 from planner.capture.quantized import wrappers
@@ -25,7 +25,7 @@ _SHARE_OF_A_GPU = 0.5
 _OF_A_DEVICE = re.compile("cuda|cpu|gpu|triton|device", re.IGNORECASE)
 
 
-def capture_off_the_gpu(call: Call, *, microbatch_size: int | None, skip: str | None) -> Captured:
+def capture_off_the_gpu(call: ModuleCall, *, microbatch_size: int | None, skip: str | None) -> Captured:
     """Capture a call whose tensors are on the host. The result has the device on which the script sees the model."""
     device = call.device
     if device.type != "cuda":

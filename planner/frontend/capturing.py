@@ -11,14 +11,15 @@ from typing import Any
 import torch
 
 from planner.capture import tree
-from planner.capture.call import Call, call_of, weights_of
+from planner.capture.call import ModuleCall, call_of, weights_of
 from planner.capture.capture import WHOLE
-from planner.capture.effects import KeepsTensors, Kept, Overwrites
+from planner.capture.effects import KeepsTensors, Overwrites, TensorAttribute
 from planner.capture.memory import size_bytes
 from planner.capture.reads import Reads
 from planner.driver.interrupts import uninterrupted
 from planner.errors import CaptureError
 from planner.frontend.capture_place import capture_off_the_gpu
+from planner.frontend.guarded_graph import GuardedGraph, Match
 from planner.frontend.integrations import hub_kernels
 from planner.frontend.job import JobState
 from planner.frontend.moves import vacate_gpus
@@ -27,7 +28,6 @@ from planner.frontend.saving import Saver
 from planner.frontend.tensors.cached import Cached, with_values
 from planner.frontend.tensors.weights import refuse_foreign_tensors
 from planner.frontend.tensors.wrappers import guard_wrappers
-from planner.frontend.variants import Match, Variant
 from planner.program.torch_internals import derived_attributes
 
 _NEGLIGIBLE = 0.1
@@ -41,14 +41,14 @@ class Capturer:
         self._job, self._planner, self._saver = job, planner, saver
         self.busy = False
         """While it is, every forward of the model has to be the ordinary one."""
-        self.kept: tuple[Kept, ...] = ()
+        self.kept: tuple[TensorAttribute, ...] = ()
         self._numbers = itertools.count()
-        self._planned: Variant | None = None
+        self._planned: GuardedGraph | None = None
         """What the plan was made for, if that was less than a call of the whole model."""
         self._saw_training = False
         hub_kernels.undo_swaps(job.model)  # Or a `train()` before the first call would download more.
 
-    def capture(self, describe: Callable[[], Call]) -> Variant:
+    def capture(self, describe: Callable[[], ModuleCall]) -> GuardedGraph:
         """Capture a call. It is described anew whenever its forward turns out to keep more."""
         vacate_gpus(self._job.model)
         self._saver.release_replaced()
@@ -57,7 +57,7 @@ class Capturer:
         while True:
             call, reads, found = replace(describe(), overwritten=overwritten), Reads(), ()
             try:
-                variant = self._capture(call, reads)
+                guarded = self._capture(call, reads)
             except Overwrites as error:
                 overwritten = error.numbers
                 continue
@@ -66,17 +66,20 @@ class Capturer:
                     continue
                 raise
             if not self._learn(found, reads):
-                return variant
+                return guarded
 
-    def _learn(self, found: Collection[Kept], reads: Reads) -> bool:
+    def _learn(self, found: Collection[TensorAttribute], reads: Reads) -> bool:
         """Take in attributes that keep tensors, and note which are read. Returns whether any of that is news."""
         known = {(module, name): read for module, name, read in (*found, *self.kept)}
-        now = [Kept(module, name, read or not reads.unread(module, name)) for (module, name), read in known.items()]
+        now = [
+            TensorAttribute(module, name, read or not reads.unread(module, name))
+            for (module, name), read in known.items()
+        ]
         news = set(now) != set(self.kept)
         self.kept = tuple(now) if news else self.kept
         return news
 
-    def _capture(self, call: Call, reads: Reads) -> Variant:
+    def _capture(self, call: ModuleCall, reads: Reads) -> GuardedGraph:
         job, tensors = self._job, weights_of(self._job.model)
         refuse_foreign_tensors(tensors, job.weights)
         # Only the user can accept that a batch is never split, so the solver's own choice does not count.
@@ -88,24 +91,24 @@ class Capturer:
             with job.display.phase("Capturing the model"), job.weights.at_home():
                 with reads.recording(job.model):
                     captured = capture_off_the_gpu(call, microbatch_size=size, skip=None)
-                return Variant(next(self._numbers), call, captured, tensors.__getitem__, reads)
+                return GuardedGraph(next(self._numbers), call, captured, tensors.__getitem__, reads)
         finally:
             self.busy = False
 
-    def send(self, variant: Variant, call: Call, *, part: bool) -> Match:
+    def send(self, guarded: GuardedGraph, call: ModuleCall, *, part: bool) -> Match:
         """Give the workers a new capture of this call, which may be of a `part` of the model."""
         job, tensors = self._job, weights_of(self._job.model)
-        new = [key for key in variant.keys if key not in job.weights.tensors]
-        subject = self._to_plan_for(variant)
-        self._plan(subject, variant, part=part)
+        new = [key for key in guarded.keys if key not in job.weights.tensors]
+        subject = self._to_plan_for(guarded)
+        self._plan(subject, guarded, part=part)
         if new or job.driver.journal.snapshot is None:
             self._saver.snapshot()  # Workers are filled from a snapshot, so there is one from the start.
         sizes = {key: tensors[key].nbytes for key in new}
         with job.display.counting("Sending weights", sizes) as sending, uninterrupted():
-            job.driver.load(variant.number, variant, new, sending)
+            job.driver.load(guarded.number, guarded, new, sending)
             job.weights.adopt({key: tensors[key] for key in new})
             guard_wrappers(job.model)
-            job.variants.add(variant)
+            job.graphs.add(guarded)
         job.display.show(job.driver.plan)
         job.driver.recorder.restart()
         if derived := [f"{path}.{own}" for path, each in job.model.named_modules() for own in derived_attributes(each)]:
@@ -113,47 +116,47 @@ class Capturer:
                 f"A hook computes {derived[0].lstrip('.')}, and now runs on the workers, so that attribute keeps its "
                 "old value here. Before you read it, as a second pruning does, `pipe.close()` and call the model once."
             )
-        values = variant.ends.start(call.tensors, variant.captured.symbols, job.weights.buffer)
+        values = guarded.pre_post.start(call.tensors, guarded.captured.symbols, job.weights.buffer)
         assert values is not None, "a capture holds for its own call"
-        return Match(variant, call, variant.captured.symbols, values)
+        return Match(guarded, call, guarded.captured.symbols, values)
 
-    def _plan(self, subject: Variant | None, variant: Variant, *, part: bool) -> None:
+    def _plan(self, subject: GuardedGraph | None, guarded: GuardedGraph, *, part: bool) -> None:
         if subject is not None:
             (self._planner.plan_anew if self._job.driver.plan else self._planner.plan)(subject)
-            generates = bool(variant.changes) and not variant.differentiable
+            generates = bool(guarded.changes) and not guarded.differentiable
             self._planned = subject if (part or generates) and not self._job.options.plan else None
-        self._saw_training |= variant.differentiable
-        self._planner.plan(variant)
+        self._saw_training |= guarded.differentiable
+        self._planner.plan(guarded)
 
-    def _to_plan_for(self, variant: Variant) -> Variant | None:
+    def _to_plan_for(self, guarded: GuardedGraph) -> GuardedGraph | None:
         """The capture from which a plan must now be made, if any.
 
         An encoder and a decoder that are called apart are planned as one call. A plan that was made while generating
         gives way at the first call that trains.
         """
-        planned, first, parts = self._planned, self._job.driver.plan is None, [variant]
+        planned, first, parts = self._planned, self._job.driver.plan is None, [guarded]
         trains = self._planner.trains if first else self._planner.for_training
         if not first:
-            begins_training = trains and variant.differentiable and not self._saw_training
-            if planned is None or (self._covers(planned, variant) and not begins_training):
+            begins_training = trains and guarded.differentiable and not self._saw_training
+            if planned is None or (self._covers(planned, guarded) and not begins_training):
                 return None
-            if not self._covers(variant, planned):
+            if not self._covers(guarded, planned):
                 order = {key: index for index, (key, _) in enumerate(self._job.model.named_parameters())}
-                parts = sorted([planned, variant], key=lambda each: max(order.get(key, 0) for key in each.keys))
+                parts = sorted([planned, guarded], key=lambda each: max(order.get(key, 0) for key in each.keys))
         if len(parts) == 1 and (torch.is_grad_enabled() or not trains):
-            return variant
+            return guarded
         with torch.set_grad_enabled(trains), contextlib.suppress(CaptureError):
             return self._capture(_in_a_row([each.call for each in parts]), Reads())
-        return variant if first else None
+        return guarded if first else None
 
-    def _covers(self, variant: Variant, other: Variant) -> bool:
+    def _covers(self, guarded: GuardedGraph, other: GuardedGraph) -> bool:
         tensors = weights_of(self._job.model)
         wanted = tensors.keys() & other.keys
-        lacking_bytes = size_bytes(tensors[key] for key in wanted.difference(variant.keys))
+        lacking_bytes = size_bytes(tensors[key] for key in wanted.difference(guarded.keys))
         return lacking_bytes <= _NEGLIGIBLE * size_bytes(tensors[key] for key in wanted)
 
 
-def _in_a_row(calls: list[Call]) -> Call:
+def _in_a_row(calls: list[ModuleCall]) -> ModuleCall:
     """One call that makes these in turn."""
     if len(calls) == 1:
         return calls[0]

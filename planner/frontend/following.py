@@ -8,7 +8,7 @@ from collections.abc import Callable
 from planner.cost.simulate import rescore
 from planner.driver.command_queue import CommandQueue
 from planner.driver.joining import usable
-from planner.driver.lookout import Lookout
+from planner.driver.node_prober import NodeProber
 from planner.driver.replanning import best_for, relaxed
 from planner.driver.sharing import solve_plainly
 from planner.errors import InfeasibleError, PlannerError, warn
@@ -23,42 +23,42 @@ _HORIZON_S = 600.0
 
 
 class Follower:
-    """Acts, between two steps, on what a `Lookout` has found."""
+    """Acts, between two steps, on what a `NodeProber` has found."""
 
     def __init__(self, job: JobState, planner: Planner, snapshot: Callable[[], None]) -> None:
         self._job, self._driver, self._planner, self._snapshot = job, job.driver, planner, snapshot
-        self._lookout: Lookout | None = None
+        self._prober: NodeProber | None = None
         self._cluster: Cluster | None = None
-        """The job's, as the lookout knows it."""
+        """The job's, as the prober knows it."""
 
     def step_begins(self) -> None:
         """Move to a plan with the machines that have turned up, if that pays."""
         driver, given = self._driver, self._job.options.plan
         if driver.share.claim is None or driver.plan is None or driver.failure:
             return
-        lookout = self._current_lookout()
-        if lookout.complaint:
-            self._job.tell(lookout.complaint)
-        cluster = lookout.cluster
+        prober = self._current_prober()
+        if prober.complaint:
+            self._job.tell(prober.complaint)
+        cluster = prober.cluster
         if given and not self._planner.replanned:
             wanted, present = set(given.devices), set(driver.plan.devices)
         else:
             given, wanted = None, {device.name for device in cluster.without_excluded(driver.options.exclude).devices}
             present = {device.name for device in driver.share.claim.demand.cluster.devices}
-        lookout.missing = wanted - present
-        if found := lookout.take():
+        prober.missing = wanted - present
+        if found := prober.take():
             try:
                 self._take_in(cluster, present | found, found, given)
             except PlannerError as error:
                 warn(f"The job goes on without {', '.join(sorted(found))}. {error}")
 
-    def _current_lookout(self) -> Lookout:
-        if self._lookout is None or self._driver.cluster is not self._cluster:
-            file = self._job.options.cluster_file if self._lookout is None else None  # Else `replan` gave another.
+    def _current_prober(self) -> NodeProber:
+        if self._prober is None or self._driver.cluster is not self._cluster:
+            file = self._job.options.cluster_file if self._prober is None else None  # Else `replan` gave another.
             self.close()
-            self._lookout, self._cluster = Lookout(self._driver.cluster, file), self._driver.cluster
-            weakref.finalize(self, self._lookout.stop)
-        return self._lookout
+            self._prober, self._cluster = NodeProber(self._driver.cluster, file), self._driver.cluster
+            weakref.finalize(self, self._prober.stop)
+        return self._prober
 
     def _take_in(self, cluster: Cluster, devices: set[str], found: set[str], given: Plan | None) -> None:
         driver, claim = self._driver, self._driver.share.claim
@@ -95,5 +95,5 @@ class Follower:
 
     def close(self) -> None:
         """Stop looking."""
-        if self._lookout:
-            self._lookout.stop()
+        if self._prober:
+            self._prober.stop()

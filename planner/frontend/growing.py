@@ -13,7 +13,7 @@ from planner.cost.scaling import enlarged, with_gradients, with_room_for
 from planner.driver.sharing import Solve
 from planner.errors import CaptureError, InfeasibleError
 from planner.frontend.budget import Fit, Stages, computed_bytes, fit, scaled
-from planner.frontend.variants import Variant
+from planner.frontend.guarded_graph import GuardedGraph
 from planner.schedule.actions import Mode
 from planner.spec.cluster import Cluster
 from planner.spec.options import Options
@@ -28,7 +28,7 @@ _ROOM_TIME_LIMIT_S = 10.0
 class Need(NamedTuple):
     """All of a call that decides its memory."""
 
-    variant: Variant
+    guarded: GuardedGraph
     symbols: dict[str, int]
     mode: Mode
     unwanted: frozenset[str] | None
@@ -38,16 +38,16 @@ class Need(NamedTuple):
 
     def left_out(self, profile: Profile) -> frozenset[str]:
         """The most results that it does without, under a plan with this profile."""
-        return self.variant.on_demand(profile) if self.unwanted is None else self.unwanted
+        return self.guarded.on_demand(profile) if self.unwanted is None else self.unwanted
 
     def fit(self, plan: Plan, *, accumulating: bool, floor: Stages | None = None) -> Fit:
         """How it runs under a plan."""
-        call = self.variant, self.symbols, self.mode, self.left_out(plan.profile)
+        call = self.guarded, self.symbols, self.mode, self.left_out(plan.profile)
         return fit(plan, *call, accumulating=accumulating, only_size=self.size, floor=floor)
 
     def scaled(self, profile: Profile) -> Profile:
         """A profile, at this call's sizes."""
-        return scaled(profile, self.variant, self.symbols, self.left_out(profile), trains=self.mode != "inference")
+        return scaled(profile, self.guarded, self.symbols, self.left_out(profile), trains=self.mode != "inference")
 
 
 class Growth(NamedTuple):
@@ -116,7 +116,7 @@ class Growth(NamedTuple):
             wide = need.scaled(profile)
         wide = enlarged(wide, 0 if alone else room)
         for other in others:
-            interface = other.variant.whole.interface
+            interface = other.guarded.whole.interface
             size = min(other.size or interface.least_rows, interface.rows(other.symbols))
             wide = with_room_for(wide, enlarged(other.scaled(profile), room), size)
         return with_gradients(wide) if self.accumulating else wide

@@ -11,8 +11,8 @@ from planner.driver.calls import CallState
 from planner.driver.checkpointer import Checkpointer
 from planner.driver.recovery import RecoveringDriver
 from planner.errors import warn
+from planner.frontend.graph_cache import GraphCache
 from planner.frontend.tensors.weights import Weights
-from planner.frontend.variant_cache import VariantCache
 from planner.profiling.timing import Progress
 from planner.program.optimizers import StepOn
 from planner.report.progress import Display
@@ -40,7 +40,7 @@ class JobState:
         self.model, self.driver, self.options, self.display = model, driver, options, display
         self.calls = CallState()
         self.weights = Weights(driver, self.tell, self.calls.values_changed)
-        self.variants = VariantCache(driver.retire, self.tell)
+        self.graphs = GraphCache(driver.retire, self.tell)
         self._told: set[str] = set()
         self.checkpointer = Checkpointer(driver, self.calls)
 

@@ -243,7 +243,7 @@ class NoReplicas(Unwatched):
         )
 
 
-class Batches:
+class BatchMover:
     """Brings the tensors of one call to the host, and its outputs back to the GPU that they came from."""
 
     def __init__(self, model: nn.Module) -> None:

@@ -108,7 +108,7 @@ class OverlappingCall(PendingCall):
         self._refuse_impossible_backward()
         incoming = [None if gradient is None else ordinary(gradient) for gradient in incoming]
         gradients = {n: g.detach().clone() for n, g in zip(self._names, incoming, strict=True) if g is not None}
-        overlaps, results = self._around.may_overlap(), self._ends.program.results
+        overlaps, results = self._around.may_overlap(), self._pre_post.program.results
         if self._open.done or not overlaps or any(results[name].merge == "concat" for name in gradients):
             self._arrive()
         self._note_gradients(gradients)

@@ -19,11 +19,11 @@ from planner.driver.sharing import Solve
 from planner.errors import ConfigError, InfeasibleError, WorkerError
 from planner.frontend.budget import Fit, Stages
 from planner.frontend.growing import Growth, Need
+from planner.frontend.guarded_graph import GuardedGraph
 from planner.frontend.integrations.accumulation import loop_of_trainer
 from planner.frontend.job import JobState
 from planner.frontend.optimizers.adoption import Adopted, planned_for
-from planner.frontend.solving import ample_sizes, choose_plan, measure_subject, subject_of
-from planner.frontend.variants import Variant
+from planner.frontend.solving import ample_sizes, choose_plan, measure_target, target_of
 from planner.program.batch import Values
 from planner.program.nested import map_tensors
 from planner.schedule.actions import Mode
@@ -50,8 +50,8 @@ class Planner:
         """Called if that is how it becomes known that the job trains."""
         self.replanned = False
         """Whether the user has asked for another plan than the first, or a call has needed one."""
-        self._variant: Variant | None = None
-        self._grown: tuple[Variant, Values, dict[str, int]] | None = None
+        self._guarded: GuardedGraph | None = None
+        self._grown: tuple[GuardedGraph, Values, dict[str, int]] | None = None
         """The call that is measured in the place of that capture's own, since it outgrew a plan."""
         self._outgrown: Need | None = None
         """The last call without gradients that did."""
@@ -68,16 +68,16 @@ class Planner:
         """Whether the job has a plan that it may train under."""
         return self._driver.plan is not None and (self.trains or self._driver.plan.profile.mode != "inference")
 
-    def _looks_like_training(self, variant: Variant) -> bool:
-        return not self.trains and self._may_train and self._job.model.training and variant.differentiable
+    def _looks_like_training(self, guarded: GuardedGraph) -> bool:
+        return not self.trains and self._may_train and self._job.model.training and guarded.differentiable
 
-    def _guesses_training(self, variant: Variant, session: Session) -> bool:
+    def _guesses_training(self, guarded: GuardedGraph, session: Session) -> bool:
         """Beside other models, one that no optimizer has is taken for a teacher, until its first backward."""
-        if self._looks_like_training(variant) and self._driver.share.has_company(session):
+        if self._looks_like_training(guarded) and self._driver.share.has_company(session):
             self._may_train = any(self._adopted) or bool(self._adopted.others())
-        return self._looks_like_training(variant)
+        return self._looks_like_training(guarded)
 
-    def plan(self, variant: Variant) -> None:
+    def plan(self, guarded: GuardedGraph) -> None:
         """Take note of a new capture. For the first, call the workers and make the plan."""
         if self._driver.plan is None:
             plan = self._job.options.plan
@@ -85,7 +85,7 @@ class Planner:
                 queue = self._driver.connect(plan.devices if plan else None)
             try:
                 if plan is None:
-                    self._driver.start_solved(queue, partial(self._solve_first, variant))
+                    self._driver.start_solved(queue, partial(self._solve_first, guarded))
                 else:
                     self._driver.share.keep(queue.session, plan)
                     self._driver.start(queue, plan)
@@ -93,57 +93,57 @@ class Planner:
                 self._driver.disconnect()
                 self._driver.share.release()
                 raise
-        if self._variant is None or (variant.differentiable and not self._variant.differentiable):
-            self._variant = variant
+        if self._guarded is None or (guarded.differentiable and not self._guarded.differentiable):
+            self._guarded = guarded
 
-    def _solve_first(self, variant: Variant, queue: CommandQueue, options: Options) -> Plan:
-        if self._guesses_training(variant, queue.session):
+    def _solve_first(self, guarded: GuardedGraph, queue: CommandQueue, options: Options) -> Plan:
+        if self._guesses_training(guarded, queue.session):
             try:
-                return self._solve(queue, variant, options, trains=True)
+                return self._solve(queue, guarded, options, trains=True)
             except InfeasibleError:
                 self._may_train = False
-        return self._solve(queue, variant, options, trains=self.trains)
+        return self._solve(queue, guarded, options, trains=self.trains)
 
-    def notice_training(self, variant: Variant) -> None:
+    def notice_training(self, guarded: GuardedGraph) -> None:
         """Exchange a plan for inference for one for training, if this call looks like that and one fits."""
-        if not self.for_training and self._guesses_training(variant, self._driver.session):
+        if not self.for_training and self._guesses_training(guarded, self._driver.session):
             try:
-                self._move(variant, self._driver.cluster, self._driver.options, trains=True)
+                self._move(guarded, self._driver.cluster, self._driver.options, trains=True)
             except InfeasibleError:
                 self._may_train = False
 
     def replan(self, cluster: Cluster | None, options: dict[str, Any]) -> None:
         """Measure and solve again, at the user's wish."""
-        if self._variant is None:
+        if self._guarded is None:
             raise ConfigError("There is no plan to change yet. Call the model first.")
         merged = Options.of(**self._driver.options.model_dump() | options)
-        self._move(self._variant, cluster or self._driver.cluster, merged, trains=self.for_training, refresh=True)
+        self._move(self._guarded, cluster or self._driver.cluster, merged, trains=self.for_training, refresh=True)
         self.replanned = True
 
     def solve_again(self, queue: CommandQueue, options: Options) -> Plan:
         """Measure what is not cached, and solve, for workers of which some are new."""
-        assert self._variant is not None
+        assert self._guarded is not None
         with torch.enable_grad():
-            return self._solve(queue, self._variant, options, trains=self.for_training)
+            return self._solve(queue, self._guarded, options, trains=self.for_training)
 
-    def plan_anew(self, variant: Variant) -> None:
+    def plan_anew(self, guarded: GuardedGraph) -> None:
         """Exchange the plan for one that is made for this capture."""
-        self._move(variant, self._driver.cluster, self._driver.options, trains=self.for_training)
+        self._move(guarded, self._driver.cluster, self._driver.options, trains=self.for_training)
 
     def _move(
-        self, variant: Variant, cluster: Cluster, options: Options, *, trains: bool, refresh: bool = False
+        self, guarded: GuardedGraph, cluster: Cluster, options: Options, *, trains: bool, refresh: bool = False
     ) -> None:
         self._snapshot()
         with torch.enable_grad():
-            solve = partial(self._solve, variant=variant, options=options, trains=trains, refresh=refresh)
+            solve = partial(self._solve, guarded=guarded, options=options, trains=trains, refresh=refresh)
             self._driver.move(cluster, options, solve)
         self._job.display.show(self._driver.plan)
-        self._variant = variant
+        self._guarded = guarded
 
     def _solve(
         self,
         queue: CommandQueue,
-        variant: Variant,
+        guarded: GuardedGraph,
         options: Options,
         *,
         trains: bool,
@@ -154,21 +154,21 @@ class Planner:
         read: Any = (lambda key: snapshot.entry(key)["weight"]) if snapshot else weights_of(model).__getitem__
         known = [optimizer for optimizer, _ in self._adopted]
         stepping = planned_for(known, given.step_on) if trains else None
-        subject = subject_of(model, stepping, variant, read, keep_outputs=given.keep_outputs, compiled=given.compile)
-        if self._grown and self._grown[0] is variant:
-            unwanted = variant.unwanted(self._grown[2]) if trains and not given.keep_outputs else frozenset()
-            subject = replace(subject.at(*self._grown[1:]), unwanted=unwanted)
-        choose: Solve = partial(choose_plan, ample_sizes(subject))
+        target = target_of(model, stepping, guarded, read, keep_outputs=given.keep_outputs, compiled=given.compile)
+        if self._grown and self._grown[0] is guarded:
+            unwanted = guarded.unwanted(self._grown[2]) if trains and not given.keep_outputs else frozenset()
+            target = replace(target.at(*self._grown[1:]), unwanted=unwanted)
+        choose: Solve = partial(choose_plan, ample_sizes(target))
         if growth:
-            unwanted = (growth.need.unwanted or frozenset()) if growth.measured else subject.unwanted
-            subject, choose = replace(subject, unwanted=unwanted, short_of_memory=True), partial(growth.solve, choose)
+            unwanted = (growth.need.unwanted or frozenset()) if growth.measured else target.unwanted
+            target, choose = replace(target, unwanted=unwanted, short_of_memory=True), partial(growth.solve, choose)
         session, share, refresh = queue.session, self._driver.share, refresh or given.refresh
 
         def measure() -> Profile:
             with self._job.display.phase("Profiling") as bar:
                 progress = given.progress or bar
-                found = measure_subject(subject, queue, options, refresh=refresh, progress=progress)
-            return found.model_copy(update=self._loop() if trains and given.overlap and variant.may_overlap else {})
+                found = measure_target(target, queue, options, refresh=refresh, progress=progress)
+            return found.model_copy(update=self._loop() if trains and given.overlap and guarded.may_overlap else {})
 
         def solve(profile: Profile) -> Plan:
             asked = options.model_copy(update={"exclude": ()})
@@ -200,13 +200,18 @@ class Planner:
         return loop_of_trainer()
 
     def fit(
-        self, variant: Variant, symbols: dict[str, int], mode: Mode, unwanted: frozenset[str], size: int | None = None
+        self,
+        guarded: GuardedGraph,
+        symbols: dict[str, int],
+        mode: Mode,
+        unwanted: frozenset[str],
+        size: int | None = None,
     ) -> Fit:
         """How a call runs within the plan's memory. `size` fixes that of its micro-batches."""
-        way = self._fit(need := Need(variant, symbols, mode, unwanted, size))
+        way = self._fit(need := Need(guarded, symbols, mode, unwanted, size))
         if isinstance(way, InfeasibleError):
             raise InfeasibleError(f"{way}{self._driver.share.company()}")
-        notes = [*variant.captured.notes, *variant.captured.exceptions * (len(way.parts) > 1), way.note]
+        notes = [*guarded.captured.notes, *guarded.captured.exceptions * (len(way.parts) > 1), way.note]
         for note in filter(None, notes):
             self._job.tell(note)
         if mode != "inference":
@@ -233,7 +238,7 @@ class Planner:
         return self._fits[known]
 
     def _key(self, need: Need) -> tuple[Any, ...]:
-        return need.variant.number, tuple(need.symbols.values()), *need[2:], self._job.weights.has_gradients
+        return need.guarded.number, tuple(need.symbols.values()), *need[2:], self._job.weights.has_gradients
 
     def holds(self, need: Need) -> bool:
         """Whether the plan has room for a call."""
@@ -254,18 +259,18 @@ class Planner:
         raise InfeasibleError(f"{shortfall}{advice} It was not run, since no other plan holds it either. {reason}")
 
     def _grow(self, need: Need, values: Values | None) -> None:
-        driver, variant, trains, before = self._driver, self._variant, self.for_training, self._grown
-        assert variant is not None
+        driver, guarded, trains, before = self._driver, self._guarded, self.for_training, self._grown
+        assert guarded is not None
         # A cache that is on the workers cannot be measured with, and a part of the model does not stand for the whole.
-        whole = set(variant.keys) <= set(need.variant.keys) and not need.variant.staying
+        whole = set(guarded.keys) <= set(need.guarded.keys) and not need.guarded.staying
         measured = values is not None and whole and trains == (need.mode != "inference")
         if measured:
-            variant = need.variant
-            self._grown = variant, map_tensors(lambda tensor: tensor.detach().clone(), values), need.symbols
+            guarded = need.guarded
+            self._grown = guarded, map_tensors(lambda tensor: tensor.detach().clone(), values), need.symbols
         try:
             for attempts_left in reversed(range(_ATTEMPTS)):
                 try:
-                    self._move_for(need, variant, measured=measured)
+                    self._move_for(need, guarded, measured=measured)
                     break
                 except WorkerError as error:
                     if not (attempts_left and is_fault(error)):
@@ -275,13 +280,13 @@ class Planner:
             self._grown = before
             raise
         self._largest_bytes = 0.0  # Another form computes other values.
-        self._variant, self.replanned = variant, self.replanned or self._job.options.plan is not None
+        self._guarded, self.replanned = guarded, self.replanned or self._job.options.plan is not None
         self._outgrown = need if need.mode == "inference" and not measured else self._outgrown
         assert driver.plan is not None
         self._job.display.show(driver.plan)
         self._job.tell("A call outgrew the plan, so the cluster was planned again for it, with room to grow.")
 
-    def _move_for(self, need: Need, variant: Variant, *, measured: bool) -> None:
+    def _move_for(self, need: Need, guarded: GuardedGraph, *, measured: bool) -> None:
         self._snapshot()
         driver, claim = self._driver, self._driver.share.claim
         assert claim is not None
@@ -289,26 +294,26 @@ class Planner:
         if lost := [d.name for d in driver.cluster.devices if d.name not in {*present, *options.exclude}]:
             options = relaxed(options, claim.plan, driver.cluster.without(*lost))[1]
             options = options.model_copy(update={"microbatch_size": driver.options.microbatch_size})
-        if driver.updates_buffers and not variant.whole.updates:  # The profile cannot tell which layers do.
+        if driver.updates_buffers and not guarded.whole.updates:  # The profile cannot tell which layers do.
             options = options.model_copy(update={"max_replicas": 1})
-        size = claim.plan.microbatch_size if self._job.variants.depends_on_size else None
+        size = claim.plan.microbatch_size if self._job.graphs.depends_on_size else None
         size = size or (need.size if need.mode != "inference" else None)
         others = [self._outgrown] if self._outgrown else []
         growth = Growth(need, measured, others, self._job.weights.has_gradients, size)
-        solve = partial(self._solve, variant=variant, options=options, trains=self.for_training, growth=growth)
+        solve = partial(self._solve, guarded=guarded, options=options, trains=self.for_training, growth=growth)
         with torch.enable_grad():
             driver.move(driver.cluster, driver.options, solve, present)
 
     def refit(
-        self, variant: Variant, symbols: dict[str, int], values: Values, way: Fit
+        self, guarded: GuardedGraph, symbols: dict[str, int], values: Values, way: Fit
     ) -> tuple[list[int], Recomputation | None]:
         """The micro-batches for the backward of a call that ran as inference, and what they recompute."""
         if not self.for_training:
-            self._move(variant, self._driver.cluster, self._driver.options, trains=True)
+            self._move(guarded, self._driver.cluster, self._driver.options, trains=True)
         if not self.trains:
             self.on_first_backward()
         self.trains = True
-        size, unwanted = None if variant.splits_freely else way.parts[0], variant.unwanted(symbols)
-        self.make_room(Need(variant, symbols, "loss", unwanted, size), values)
-        again = self.fit(variant, symbols, "loss", unwanted, size)
+        size, unwanted = None if guarded.splits_freely else way.parts[0], guarded.unwanted(symbols)
+        self.make_room(Need(guarded, symbols, "loss", unwanted, size), values)
+        again = self.fit(guarded, symbols, "loss", unwanted, size)
         return way.parts if size else again.parts, again.recompute

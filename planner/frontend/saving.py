@@ -191,7 +191,7 @@ class Saver:
             with uninterrupted():
                 self._driver.apply(ForgetWeights(keys))
                 self._release(entries)
-                self._job.variants.keep(0)
+                self._job.graphs.keep(0)
             self.snapshot()
             self._driver.keys.difference_update(keys)
 

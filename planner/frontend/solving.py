@@ -11,8 +11,8 @@ from torch import nn
 from planner.capture.call import weights_of
 from planner.driver.command_queue import CommandQueue
 from planner.errors import CaptureError, ConfigError, InfeasibleError
-from planner.frontend.variants import Variant
-from planner.profiling.profiler import Subject, measure, model_digest
+from planner.frontend.guarded_graph import GuardedGraph
+from planner.profiling.profiler import ProfileTarget, measure, model_digest
 from planner.profiling.proof import Prover
 from planner.profiling.timing import Progress
 from planner.program.optimizers import Description
@@ -38,52 +38,52 @@ def check_switch(name: str, value: object) -> None:
         raise ConfigError(f"The option {name} cannot be {value!r}. Give True or False.")
 
 
-def subject_of(
+def target_of(
     model: nn.Module,
     optimizer: Description | None,
-    variant: Variant,
+    guarded: GuardedGraph,
     read: Callable[[str], torch.Tensor],
     *,
     name: str | None = None,
     keep_outputs: bool = False,
     compiled: bool = False,
-) -> Subject:
+) -> ProfileTarget:
     """What the profiler needs of a capture. Without an optimizer, it is for inference."""
-    return Subject(
+    return ProfileTarget(
         name or type(model).__name__,
-        variant.captured,
-        variant.example,
+        guarded.captured,
+        guarded.example,
         read,
         optimizer,
-        frozenset() if keep_outputs or optimizer is None else variant.unwanted(variant.captured.symbols),
+        frozenset() if keep_outputs or optimizer is None else guarded.unwanted(guarded.captured.symbols),
         model_digest(model),
         compiled,
     )
 
 
-def measure_subject(
-    subject: Subject, queue: CommandQueue, options: Options, *, refresh: bool, progress: Progress | None
+def measure_target(
+    target: ProfileTarget, queue: CommandQueue, options: Options, *, refresh: bool, progress: Progress | None
 ) -> Profile:
     """Profile a call at the options' micro-batch size, or at all that it admits."""
-    sizes, microbatch_size = subject.admitted_sizes(), options.microbatch_size
+    sizes, microbatch_size = target.admitted_sizes(), options.microbatch_size
     if microbatch_size is not None:
-        sizes = [max(min(microbatch_size, subject.rows), 1)]
-        interface, symbols = subject.captured.chain.division.program.interface, subject.captured.symbols
+        sizes = [max(min(microbatch_size, target.rows), 1)]
+        interface, symbols = target.captured.chain.division.program.interface, target.captured.symbols
         if not interface.admits(symbols, sizes[0]):
             guard = interface.broken_guard(interface.with_rows(symbols, sizes[0]))
             reason = f"the code at {guard.source} takes another path" if guard else "the model cannot run on so few"
             raise CaptureError(
                 f"Micro-batches of {sizes[0]} rows would not train as the whole batch does: {reason}. Leave "
-                f"`microbatch_size` out, or choose among {subject.admitted_sizes()}."
+                f"`microbatch_size` out, or choose among {target.admitted_sizes()}."
             )
-    return measure(subject, queue, Prover(queue), sizes, options, refresh=refresh, progress=progress)
+    return measure(target, queue, Prover(queue), sizes, options, refresh=refresh, progress=progress)
 
 
-def ample_sizes(subject: Subject) -> list[int] | None:
+def ample_sizes(target: ProfileTarget) -> list[int] | None:
     """The micro-batch sizes with enough rows for BatchNorm, or None if the size makes no difference."""
-    if not subject.captured.accumulates:
+    if not target.captured.accumulates:
         return None
-    return [size for size in subject.admitted_sizes() if size >= min(_ROWS_FOR_STATISTICS, subject.rows)]
+    return [size for size in target.admitted_sizes() if size >= min(_ROWS_FOR_STATISTICS, target.rows)]
 
 
 def choose_plan(ample: list[int] | None, profile: Profile, cluster: Cluster, options: Options) -> Plan:

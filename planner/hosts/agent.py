@@ -52,7 +52,7 @@ print(json.dumps(sorted(names)))
 """
 
 
-class Problem(Exception):
+class HostError(Exception):
     """A cause and its remedy."""
 
 
@@ -68,9 +68,9 @@ def _run(command: Sequence[object], timeout_s: float, problem: str) -> str:
             cwd="/",
         )
     except subprocess.TimeoutExpired:
-        raise Problem(f"{problem} It did not end in {timeout_s} s.") from None
+        raise HostError(f"{problem} It did not end in {timeout_s} s.") from None
     if done.returncode:
-        raise Problem(f"{problem} It said:\n{_last_lines(done.stderr or done.stdout)}")
+        raise HostError(f"{problem} It said:\n{_last_lines(done.stderr or done.stdout)}")
     return done.stdout
 
 
@@ -90,7 +90,7 @@ def _cards(smi: str) -> list[dict[str, Any]]:
         if card := re.fullmatch(r"(.+), (\d+)\.(\d+), (\d+)[\d.]*", line.strip()):
             cards.append({"name": card[1], "capability": [int(card[2]), int(card[3])], "driver": int(card[4])})
         elif line.count(",") >= 2 and not line.startswith("WARNING"):  # To skip a card would misnumber the others.
-            raise Problem(f"nvidia-smi cannot describe a card. {remedy} It said:\n{_last_lines(line)}")
+            raise HostError(f"nvidia-smi cannot describe a card. {remedy} It said:\n{_last_lines(line)}")
     return cards
 
 
@@ -99,7 +99,7 @@ def probe() -> dict[str, Any]:
     jetson, cards, torch = Path("/etc/nv_tegra_release").exists(), [], None
     if not jetson and (smi := shutil.which("nvidia-smi") or shutil.which("nvidia-smi", path=_WSL_TOOLS)):
         cards = _cards(smi)
-    with contextlib.suppress(Problem):
+    with contextlib.suppress(HostError):
         torch = json.loads(_run([sys.executable, "-c", _DESCRIBE_TORCH], _QUICK_S, "").splitlines()[-1])
     return {"jetson": jetson, "cards": cards, "torch": torch}
 
@@ -137,14 +137,14 @@ def _stop(worker: dict[str, Any]) -> None:
         while _is_alive(worker) and time.monotonic() < deadline:
             time.sleep(0.05)
     if _is_alive(worker):
-        raise Problem(f"Its worker, process {worker['pid']}, does not end. Reboot it.")
+        raise HostError(f"Its worker, process {worker['pid']}, does not end. Reboot it.")
 
 
 def _free_port(first: int, taken: set[int]) -> int:
     for port in (port for port in itertools.chain([first], range(_FIRST_PORT, 2**16)) if port not in taken):
         with contextlib.suppress(OSError), socket.create_server(("", port)):
             return port
-    raise Problem("It has no free port. Stop what holds them.")
+    raise HostError("It has no free port. Stop what holds them.")
 
 
 class Installation:
@@ -167,7 +167,7 @@ class Installation:
                     break
                 time.sleep(1)
             else:
-                raise Problem("Another `planner up` is still at work there. End it, and try again.")
+                raise HostError("Another `planner up` is still at work there. End it, and try again.")
             yield
 
     def _running(self) -> dict[str, Any]:
@@ -178,7 +178,7 @@ class Installation:
         with self._locked():
             workers = self._running()
             if workers and _read(self._key) != key:
-                raise Problem("Its workers hold another cluster's key. `planner down` for this host stops them.")
+                raise HostError("Its workers hold another cluster's key. `planner down` for this host stops them.")
             installed, refused = self._install(**wanted)
             self._own.mkdir(mode=0o700, exist_ok=True)
             _write(self._key, key)
@@ -229,7 +229,7 @@ class Installation:
                 try:
                     self._pip([*needed, *new["libraries"], library], f"pip cannot install {library}.")
                     new["libraries"].append(library)
-                except Problem as problem:
+                except HostError as problem:
                     refused[library] = str(problem)
             distributions = [*by_name, *map(_name, new["libraries"])]
             names = _run([self._python, "-c", _IMPORT_NAMES, *distributions], _QUICK_S, "Its environment is damaged.")
@@ -245,7 +245,7 @@ class Installation:
     def _make_environment(self, torch: dict[str, Any]) -> None:
         remedy = "Python cannot make an environment. On Debian and Ubuntu, install python3-venv."
         _run([sys.executable, "-m", "venv", "--clear", self._env], INSTALL_S, remedy)
-        with contextlib.suppress(Problem):  # A folder of wheels may lack it, and is read by any pip.
+        with contextlib.suppress(HostError):  # A folder of wheels may lack it, and is read by any pip.
             self._pip([_GOOD_PIP], "")
         if "folder" in torch:
             # The old one that comes with an environment would hide the one that this torch was installed with.
@@ -284,7 +284,7 @@ class Installation:
             if process.poll() is not None or time.monotonic() > deadline:
                 process.kill()
                 said = _last_lines(log.read_text(errors="replace"))
-                raise Problem(f"Its worker for {device} does not start. {log} says:\n{said}")
+                raise HostError(f"Its worker for {device} does not start. {log} says:\n{said}")
             time.sleep(0.1)
 
     def down(self, remove_weights: bool = False) -> dict[str, Any]:
@@ -309,9 +309,9 @@ def serve(action: str, arguments: dict[str, Any]) -> None:
     """Carry one request out, and print its answer."""
     try:
         if sys.platform != "linux":
-            raise Problem("It does not run Linux, which `planner up` needs. On Windows, use the sshd of WSL 2.")
+            raise HostError("It does not run Linux, which `planner up` needs. On Windows, use the sshd of WSL 2.")
         answer = probe() if action == "probe" else getattr(Installation(), action)(**arguments)
-    except Problem as problem:
+    except HostError as problem:
         answer = {"problem": str(problem)}
     except OSError as error:
         answer = {"problem": f"{error}. Check its disk, and the rights to its home folder or to $XDG_DATA_HOME."}

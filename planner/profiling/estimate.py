@@ -12,13 +12,13 @@ import torch
 
 from planner.errors import ConfigError, warn
 from planner.profiling.layers import Layers
-from planner.profiling.profiler import Subject, unmeasured
+from planner.profiling.profiler import ProfileTarget, unmeasured
 from planner.profiling.work import count_work
 from planner.spec.catalogue import Figures
 from planner.spec.cluster import Cluster, LinkSpeed
 from planner.spec.figures import figures_by_kind, is_this_cpu
 from planner.spec.options import Options
-from planner.spec.profile import Form, MeasuredDevice, Profile, Timing
+from planner.spec.profile import GraphRewrite, MeasuredDevice, Profile, Timing
 from planner.spec.units import parse_bandwidth, parse_bytes
 
 Work = Callable[[int], Sequence[tuple[float, float, float, float]]]
@@ -88,17 +88,17 @@ def estimate(
 
 
 def estimate_forms(
-    subject: Subject, cluster: Cluster, dtype: torch.dtype, options: Options, figures: Mapping[str, Figures]
+    target: ProfileTarget, cluster: Cluster, dtype: torch.dtype, options: Options, figures: Mapping[str, Figures]
 ) -> tuple[Profile, Cluster]:
     """Estimate a model in its plain form, and in the others that are worth it."""
 
-    def in_form(form: Form, cluster: Cluster) -> tuple[Layers, Profile, Cluster]:
-        layers, bare = unmeasured(subject, form)
-        work = partial(count_work, subject, layers)
+    def in_form(form: GraphRewrite, cluster: Cluster) -> tuple[Layers, Profile, Cluster]:
+        layers, bare = unmeasured(target, form)
+        work = partial(count_work, target, layers)
         return layers, *estimate(bare, work, cluster, dtype, options.microbatch_size, figures)
 
-    layers, plain, linked = in_form(Form(), cluster)
-    others = [in_form(form, linked)[1] for form in subject.other_forms(layers, plain, linked, options)]
+    layers, plain, linked = in_form(GraphRewrite(), cluster)
+    others = [in_form(form, linked)[1] for form in target.other_forms(layers, plain, linked, options)]
     return plain.with_forms_of(others), linked
 
 

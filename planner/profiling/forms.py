@@ -12,12 +12,12 @@ import numpy as np
 from planner.capture.capture import Captured
 from planner.capture.forms import splittable
 from planner.capture.heads import find_heads
-from planner.cost.devices import Machine
+from planner.cost.devices import ResolvedDevice
 from planner.cost.ranges import Tables
 from planner.errors import warn
 from planner.profiling.layers import Layers
 from planner.spec.options import Options
-from planner.spec.profile import Form, Profile
+from planner.spec.profile import GraphRewrite, Profile
 
 _NOTABLE_LOGITS = 1 / 16
 """Of the smallest device's memory, for one row with its gradients."""
@@ -31,7 +31,7 @@ _LEAST_BYTES = 2**22
 _MOST_SHARDS = 32
 
 
-def is_tight(profile: Profile, machines: Mapping[str, Machine]) -> bool:
+def is_tight(profile: Profile, machines: Mapping[str, ResolvedDevice]) -> bool:
     """Whether weights, state and a recomputed row take so much of the memory that offloading could matter."""
     pools = {machine.pool or name: machine.pool_bytes for name, machine in machines.items()}
     offered = min(sum(machine.memory_bytes for machine in machines.values()), sum(pools.values()))
@@ -49,12 +49,12 @@ def other_forms(
     captured: Captured,
     layers: Layers,
     profile: Profile,
-    machines: Mapping[str, Machine],
+    machines: Mapping[str, ResolvedDevice],
     options: Options,
     *,
     elementwise: bool,
     short: bool = False,
-) -> list[Form]:
+) -> list[GraphRewrite]:
     """The forms to try beside the plain one, whose profile is given. The thriftiest is last.
 
     Unless the optimizer is `elementwise`, only frozen weights are split. Where memory is known to be `short`, any
@@ -66,10 +66,10 @@ def other_forms(
     least_bytes = min(machine.memory_bytes for machine in machines.values())
     notable = short or _COPIES_OF_LOGITS * max(logits, default=0) > _NOTABLE_LOGITS * least_bytes
     if chunks := bool(logits) and (notable if options.chunk_loss is None else options.chunk_loss):
-        forms.append(Form(chunk_loss=True))
+        forms.append(GraphRewrite(chunk_loss=True))
     names = [name for name in splittable(division) if elementwise or name not in layers.trace.roots]
     if split := {} if options.split is False else _split(layers, names, profile, machines, forced=bool(options.split)):
-        forms.append(Form(chunk_loss=chunks, split=split))
+        forms.append(GraphRewrite(chunk_loss=chunks, split=split))
     if options.chunk_loss and not chunks:
         warn("`chunk_loss` has no effect: no linear layer of this model leads straight to a cross-entropy over labels.")
     if options.split and not split:
@@ -78,7 +78,7 @@ def other_forms(
 
 
 def _split(
-    layers: Layers, names: list[str], profile: Profile, machines: Mapping[str, Machine], *, forced: bool
+    layers: Layers, names: list[str], profile: Profile, machines: Mapping[str, ResolvedDevice], *, forced: bool
 ) -> dict[str, tuple[int, ...]]:
     trace, counts = layers.trace, Counter[str]()
     sizes = {name: trace.values[name].nbytes({}) for name in names}
@@ -99,7 +99,7 @@ def _split(
     }
 
 
-def _shard_counts(profile: Profile, machines: Mapping[str, Machine]) -> list[int]:
+def _shard_counts(profile: Profile, machines: Mapping[str, ResolvedDevice]) -> list[int]:
     """For each layer, into how many parts it should go to fit, or to stop being the bottleneck."""
     offered, held = [machine.memory_bytes for machine in machines.values()], np.array(_held_bytes(profile))
     for_memory = (held > _CROWDING * max(offered)) * held / (_SHARD_OF_MEMORY * statistics.median(offered))

@@ -25,7 +25,7 @@ from planner.program.operators import base_name, named_arguments
 from planner.program.settings import current_settings
 from planner.program.sizes import evaluate
 from planner.protocol.job_messages import TrialLayer
-from planner.spec.profile import Attention, Form, Layer, SharedWeight
+from planner.spec.profile import Attention, GraphRewrite, Layer, SharedWeight
 from planner.worker.attention import ATTENTION
 
 _GIVEN_BUFFER_BYTES = 4 * 2**20
@@ -256,10 +256,10 @@ def _needs_one_device(node: Node) -> bool:
 
 
 def offered_layers(
-    captured: Captured, unwanted: Collection[str], form: Form, *, trains: bool
+    captured: Captured, unwanted: Collection[str], form: GraphRewrite, *, trains: bool
 ) -> tuple[Layers, list[Layer]]:
     """The layers that the solver may arrange. Until it is measured, a layer is taken to save all that it computes."""
-    chain = captured.chain if form == Form() else in_form(captured.chain.division, captured.symbols, form)
+    chain = captured.chain if form == GraphRewrite() else in_form(captured.chain.division, captured.symbols, form)
     layers = Layers(chain, [cut.position for cut in chain.cuts]).without(unwanted)
     anchors = [None, *(cut.anchor for cut in chain.cuts)]
     described = layers.describe(captured.symbols, unwanted)

@@ -23,20 +23,20 @@ from planner.profiling.forms import is_tight, other_forms
 from planner.profiling.layers import Layers, offered_layers
 from planner.profiling.links import measure_links
 from planner.profiling.proof import Prover
-from planner.profiling.timing import Figures, Item, Progress, measure_items, warn_of_unfit
+from planner.profiling.timing import Figures, LayerAtSize, Progress, measure_items, warn_of_unfit
 from planner.program.batch import Batch, Values
 from planner.program.optimizers import Description, is_elementwise, usual_state_ratio
 from planner.protocol.job_messages import MeasureBacking
 from planner.schedule.actions import Mode
 from planner.spec.cluster import Cluster
 from planner.spec.options import Options
-from planner.spec.profile import Backing, Form, Layer, Profile, Timing
+from planner.spec.profile import Backing, GraphRewrite, Layer, Profile, Timing
 
 _SPLITS = (1, 2, 4, 8, 16, 32)
 
 
 @dataclass(frozen=True)
-class Subject:
+class ProfileTarget:
     """One call of a model, ready to be measured."""
 
     name: str
@@ -53,7 +53,7 @@ class Subject:
     short_of_memory: bool = False
     """Whether a call has outgrown a plan, so that all is worth measuring that might save memory."""
 
-    def at(self, values: Values, symbols: dict[str, int]) -> Subject:
+    def at(self, values: Values, symbols: dict[str, int]) -> ProfileTarget:
         """The same capture, with another call's inputs."""
         example = self.example or (self.values, self.captured.symbols)
         return replace(self, captured=replace(self.captured, symbols=symbols), values=values, example=example)
@@ -73,7 +73,7 @@ class Subject:
         parts = [size, self.rows - size] if size < self.rows else [size]
         return Batch(layers.program, self.values, self.captured.symbols, parts)
 
-    def other_forms(self, layers: Layers, profile: Profile, cluster: Cluster, options: Options) -> list[Form]:
+    def other_forms(self, layers: Layers, profile: Profile, cluster: Cluster, options: Options) -> list[GraphRewrite]:
         """The forms that are worth trying beside the plain one, whose layers and profile are given."""
         elementwise = self.optimizer is None or is_elementwise(self.optimizer)
         machines = resolve_devices(profile, cluster, tuple(device.name for device in profile.devices))
@@ -100,21 +100,21 @@ def _provenance() -> dict[str, str]:
     return {"date": datetime.date.today().isoformat(), "driver": f"torch {torch.__version__}"}
 
 
-def unmeasured(subject: Subject, form: Form | None = None) -> tuple[Layers, Profile]:
+def unmeasured(target: ProfileTarget, form: GraphRewrite | None = None) -> tuple[Layers, Profile]:
     """A model's layers, and their profile as far as shapes tell it, with no timings."""
-    form = form or Form()
-    layers, described = offered_layers(subject.captured, subject.unwanted, form, trains=subject.optimizer is not None)
+    form = form or GraphRewrite()
+    layers, described = offered_layers(target.captured, target.unwanted, form, trains=target.optimizer is not None)
     return layers, Profile(
         form=form,
-        name=subject.name,
-        batch_size=subject.rows,
-        optimizer_state_ratio=usual_state_ratio(subject.optimizer) if subject.optimizer else 0,
-        mode=subject.mode,
-        compiled=subject.compiled,
+        name=target.name,
+        batch_size=target.rows,
+        optimizer_state_ratio=usual_state_ratio(target.optimizer) if target.optimizer else 0,
+        mode=target.mode,
+        compiled=target.compiled,
         layers=tuple(described),
         timings=(),
         shared_weights=layers.shared_weights(),
-        provenance=_provenance() | {"model": subject.model_digest},
+        provenance=_provenance() | {"model": target.model_digest},
     )
 
 
@@ -133,7 +133,7 @@ def measure_cluster(queue: CommandQueue, progress: Progress | None = None) -> Pr
 
 
 def measure(
-    subject: Subject,
+    target: ProfileTarget,
     queue: CommandQueue,
     prover: Prover,
     sizes: Sequence[int],
@@ -143,18 +143,18 @@ def measure(
     progress: Progress | None,
 ) -> Profile:
     """Profile the devices, the links, and the layers at these micro-batch sizes, in each form that is worth it."""
-    kinds, session = find_kinds(queue, packages_called(subject.captured.chain.nodes, subject.optimizer)), queue.session
+    kinds, session = find_kinds(queue, packages_called(target.captured.chain.nodes, target.optimizer)), queue.session
     for kind in kinds:
-        if session.workers[kind.devices[0]].lacks_bf16 and _uses_bf16(subject.captured):
+        if session.workers[kind.devices[0]].lacks_bf16 and _uses_bf16(target.captured):
             warn(
                 f"{', '.join(kind.devices)} ({kind.name}) has no bf16 arithmetic, so it is planned at the speed at "
                 "which it emulates that. Use fp16 with a `GradScaler`, or fp32, to get more out of it."
             )
 
-    def in_form(form: Form) -> _Measured:
-        layers, bare = unmeasured(subject, form)
-        figures = _measure_layers(subject, layers, queue, kinds, sizes, refresh, progress)
-        _strike_out_unproved(figures, subject, layers, prover, kinds)
+    def in_form(form: GraphRewrite) -> _Measured:
+        layers, bare = unmeasured(target, form)
+        figures = _measure_layers(target, layers, queue, kinds, sizes, refresh, progress)
+        _strike_out_unproved(figures, target, layers, prover, kinds)
         found = {
             "layers": tuple(_with_bytes(index, layer, figures) for index, layer in enumerate(bare.layers)),
             "timings": tuple(_timing(kind, size, row) for (kind, size), row in figures.items()),
@@ -163,13 +163,13 @@ def measure(
         }
         return _Measured(layers, bare.model_copy(update=found), figures)
 
-    plain = in_form(Form())
-    others = list(map(in_form, subject.other_forms(plain.layers, plain.profile, session.cluster, options)))
+    plain = in_form(GraphRewrite())
+    others = list(map(in_form, target.other_forms(plain.layers, plain.profile, session.cluster, options)))
     thriftiest, devices = [plain, *others][-1], plain.profile.devices
     for kind in kinds:
         warn_of_unfit(kind, thriftiest.profile.layers, thriftiest.figures)
     machines = resolve_devices(plain.profile, session.cluster, tuple(session.workers))
-    tight = subject.short_of_memory or is_tight(plain.profile, machines)
+    tight = target.short_of_memory or is_tight(plain.profile, machines)
     if tight if options.offload is None else options.offload:
         groups = rounds(session, list(session.workers))
         backings = {n: b for group in groups for n, b in queue.ask_one(dict.fromkeys(group, MeasureBacking())).items()}
@@ -190,20 +190,20 @@ class _Measured(NamedTuple):
 
 def _strike_out_unproved(
     figures: dict[tuple[str, int], list[Figures]],
-    subject: Subject,
+    target: ProfileTarget,
     layers: Layers,
     prover: Prover,
     kinds: Sequence[DeviceKind],
 ) -> None:
     """Mark the layers that a device of a kind computes otherwise than the driver. One that fits at no size is not
     tried, since that could take its worker down."""
-    captured = subject.captured
-    values, symbols = subject.example or (subject.values, captured.symbols)
+    captured = target.captured
+    values, symbols = target.example or (target.values, captured.symbols)
     for kind in kinds:
         rows = [row for (name, _), row in figures.items() if name == kind.name]
         fitting = [at for at, layer in enumerate(zip(*rows, strict=True)) if not all("unfit" in f for f in layer)]
         for device in kind.devices:
-            faults = prover.faults(device, layers, fitting, values, symbols, subject.read, captured.device)
+            faults = prover.faults(device, layers, fitting, values, symbols, target.read, captured.device)
             for row, (index, reason) in itertools.product(rows, faults.items()):
                 row[index] = {"unfit": reason}
 
@@ -213,7 +213,7 @@ def _uses_bf16(captured: Captured) -> bool:
 
 
 def _measure_layers(
-    subject: Subject,
+    target: ProfileTarget,
     layers: Layers,
     queue: CommandQueue,
     kinds: Sequence[DeviceKind],
@@ -221,23 +221,23 @@ def _measure_layers(
     refresh: bool,
     progress: Progress | None,
 ) -> dict[tuple[str, int], list[Figures]]:
-    interface, symbols, optimizer = layers.program.interface, subject.captured.symbols, subject.optimizer
+    interface, symbols, optimizer = layers.program.interface, target.captured.symbols, target.optimizer
     flavour = (
         "" if optimizer is None else repr([optimizer["module"], optimizer["name"], _switches(optimizer["groups"][0])])
     )
-    batches = {size: subject.batch(layers, size) for size in sizes}
+    batches = {size: target.batch(layers, size) for size in sizes}
     keys: dict[int, list[str]] = {size: [] for size in sizes}
-    items: dict[str, Item] = {}
+    items: dict[str, LayerAtSize] = {}
     for index, size in itertools.product(range(len(layers.program.stages)), sizes):
         own = interface.with_rows(symbols, size)
-        key, make_request = layers.trial(index, batches[size], own, subject.read, train=optimizer is not None)
-        key += " compiled" * subject.compiled
+        key, make_request = layers.trial(index, batches[size], own, target.read, train=optimizer is not None)
+        key += " compiled" * target.compiled
         steps = optimizer if size == min(sizes) else None  # The optimizer's work does not depend on the batch.
         keys[size].append(key + flavour if steps else key)
         if keys[size][-1] not in items:
             estimated = layers.estimated_bytes(index, own, usual_state_ratio(steps) if steps else 0)
             shared = layers.weight_bytes(index)
-            items[keys[size][-1]] = Item(make_request, size, steps, estimated, subject.compiled, index, shared)
+            items[keys[size][-1]] = LayerAtSize(make_request, size, steps, estimated, target.compiled, index, shared)
 
     found = measure_items(items, queue, kinds, refresh=refresh, progress=progress)
     figures: dict[tuple[str, int], list[Figures]] = {}

@@ -29,7 +29,7 @@ _LEAST_TIMING_S = 1.5
 _MOST_REASONS = 3
 
 
-class Item(NamedTuple):
+class LayerAtSize(NamedTuple):
     """One layer at one size."""
 
     make_request: Callable[[], TrialLayer]
@@ -43,7 +43,7 @@ class Item(NamedTuple):
 
 
 def measure_items(
-    items: dict[str, Item],
+    items: dict[str, LayerAtSize],
     queue: CommandQueue,
     kinds: Sequence[DeviceKind],
     *,
@@ -78,7 +78,7 @@ def measure_items(
 
 def _add_layers(
     keys: Sequence[str],
-    items: dict[str, Item],
+    items: dict[str, LayerAtSize],
     found: dict[str, dict[str, Figures]],
     queue: CommandQueue,
     crashes: Counter[tuple[str, str]],
@@ -111,7 +111,7 @@ def _add_layers(
     return True
 
 
-def _with_failed_steps(found: dict[str, Figures], items: dict[str, Item]) -> dict[str, Figures]:
+def _with_failed_steps(found: dict[str, Figures], items: dict[str, LayerAtSize]) -> dict[str, Figures]:
     """An optimizer is tried at one size. Where it fails, its layer is unfit at all."""
     failed = {items[key].layer: own for key, own in found.items() if own.get("unfit", "").startswith(STEP_FAILS)}
     return {key: failed.get(items[key].layer, own) for key, own in found.items()}
@@ -133,12 +133,12 @@ def warn_of_unfit(kind: DeviceKind, layers: Sequence[Layer], figures: Mapping[tu
         warn(f"{', '.join(kind.devices)} cannot run layer {which}, so the plan avoids that: {reason}")
 
 
-def _bytes_together(items: Sequence[Item]) -> int:
+def _bytes_together(items: Sequence[LayerAtSize]) -> int:
     shared = {item.layer: item.weight_bytes for item in items}
     return sum(shared.values()) + sum(item.estimated_bytes - item.weight_bytes for item in items)
 
 
-def _loads(items: dict[str, Item], room_bytes: float) -> Iterator[list[str]]:
+def _loads(items: dict[str, LayerAtSize], room_bytes: float) -> Iterator[list[str]]:
     """Runs of items that can be timed together. One that is too large is alone."""
     keys: list[str] = []
     for key in items:

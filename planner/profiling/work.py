@@ -8,7 +8,7 @@ import torch
 from torch.utils.flop_counter import flop_registry
 
 from planner.profiling.layers import Layers
-from planner.profiling.profiler import Subject
+from planner.profiling.profiler import ProfileTarget
 from planner.program.nested import map_tensors
 from planner.program.operators import anything
 from planner.program.torch_internals import TorchDispatchMode
@@ -34,14 +34,14 @@ class _Counter(TorchDispatchMode):
         self.moved_bytes += tensor.numel() * tensor.element_size()
 
 
-def count_work(subject: Subject, layers: Layers, microbatch_size: int) -> list[tuple[float, float, float, float]]:
+def count_work(target: ProfileTarget, layers: Layers, microbatch_size: int) -> list[tuple[float, float, float, float]]:
     """For each layer: FLOPs and bytes of the forward, then of the backward."""
-    size = min(microbatch_size, subject.rows)
-    batch, own = subject.batch(layers, size), layers.program.interface.with_rows(subject.captured.symbols, size)
+    size = min(microbatch_size, target.rows)
+    batch, own = target.batch(layers, size), layers.program.interface.with_rows(target.captured.symbols, size)
     counted: dict[str, tuple[float, float, float, float]] = {}
     work = []
     for index in range(len(layers.program.stages)):
-        key, make_request = layers.trial(index, batch, own, subject.read, train=subject.optimizer is not None)
+        key, make_request = layers.trial(index, batch, own, target.read, train=target.optimizer is not None)
         if key not in counted:
             trial = Trial(make_request(), _META, anything)
             with _Counter() as forward:

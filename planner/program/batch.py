@@ -25,14 +25,14 @@ def _leading_to(graph: Graph, output: str) -> Graph:
     return Graph(nodes=tuple(reversed(nodes)), outputs=(output,))
 
 
-class Ends:
-    """The head and the tail of a program, ready to run."""
+class PrePostGraph:
+    """The prologue and the epilogue of a program, ready to run."""
 
     def __init__(self, program: Program, constants: Mapping[str, torch.Tensor], device: torch.device) -> None:
         self.program, self.constants, self.device = program, constants, device
-        self._head = Interpreter(program.head, device)
-        self._tail = Interpreter(program.tail, device)
-        self._loss = Interpreter(_leading_to(program.tail, program.loss), device) if program.loss else None
+        self._prologue = Interpreter(program.prologue, device)
+        self._epilogue = Interpreter(program.epilogue, device)
+        self._loss = Interpreter(_leading_to(program.epilogue, program.loss), device) if program.loss else None
 
     def start(
         self, inputs: Sequence[torch.Tensor], symbols: dict[str, int], read: Callable[[str], torch.Tensor]
@@ -41,15 +41,15 @@ class Ends:
         program = self.program
         values: Values = {**self.constants, **dict(zip(program.interface.inputs, inputs, strict=True))}
         values |= {name: evaluate(size, symbols) for name, size in (program.sizes | program.whole_sizes).items()}
-        weights = {name: read(key).to(self.device) for name, key in program.head_weights.items()}
+        weights = {name: read(key).to(self.device) for name, key in program.prologue_weights.items()}
         with torch.no_grad(), autocast(self.device, program.autocast):
-            values |= self._head.run(values | weights)
+            values |= self._prologue.run(values | weights)
         return values if all(bool(values[name]) == taken for name, taken in program.conditions.items()) else None
 
     def finish(self, values: Values) -> list[Any]:
         """The outputs, from `values` and the results among them. None stands for a result that was not fetched."""
         with autocast(self.device, self.program.autocast):
-            values = values | self._tail.run(values)
+            values = values | self._epilogue.run(values)
         return [values.get(name) for name in self.program.outputs]
 
     def loss_seeds(self, values: Values) -> dict[str, torch.Tensor]:
@@ -68,7 +68,7 @@ class Ends:
         try:
             loss = self._loss.run(values | {name: one.clone() for name, one in ones.items()})[program.loss]
             seeds = torch.autograd.grad(loss, list(leaves.values()))
-        except (RuntimeError, TypeError):  # The stand-ins did not suit the tail; any guess is a valid one.
+        except (RuntimeError, TypeError):  # The stand-ins did not suit the epilogue; any guess is a valid one.
             seeds = tuple(one.detach() for one in leaves.values())
         usable = all(seed.isfinite() and seed != 0 for seed in seeds)
         return {name: seed if usable else torch.ones_like(seed) for name, seed in zip(leaves, seeds, strict=True)}
@@ -143,7 +143,7 @@ class Batch:
 
 
 def run_in_process(
-    ends: Ends,
+    pre_post: PrePostGraph,
     weights: Mapping[str, torch.Tensor],
     values: Values,
     symbols: dict[str, int],
@@ -154,21 +154,21 @@ def run_in_process(
 
     `operators` replace those of some nodes.
     """
-    program = ends.program
+    program = pre_post.program
     batch = Batch(program, values, symbols, parts)
-    interpreters = [Interpreter(stage.graph, ends.device) for stage in program.stages]
+    interpreters = [Interpreter(stage.graph, pre_post.device) for stage in program.stages]
     pieces: dict[str, list[Any]] = {name: [] for name in program.results}
     before = {name: weights[stage.weights[name]].clone() for stage in program.stages for name in stage.once}
     for microbatch in range(len(parts)):
         crossing: Values = {}
         for stage, interpreter in zip(program.stages, interpreters, strict=True):
-            inputs = {**ends.constants, **{name: weights[key] for name, key in stage.weights.items()}, **crossing}
+            inputs = {**pre_post.constants, **{name: weights[key] for name, key in stage.weights.items()}, **crossing}
             inputs |= {name: before[name].clone() for name in stage.once if microbatch}
-            with autocast(ends.device, program.autocast):
+            with autocast(pre_post.device, program.autocast):
                 feeds = {name: batch.feed(name, microbatch) for name in stage.feeds}
                 made = interpreter.run(inputs | feeds, operators=operators)
             made = {name: value.clone() if torch.is_tensor(value) else value for name, value in made.items()}
             crossing = {name: made[name] for name in stage.sends}
             for name in stage.results:
                 pieces[name].append(made[name])
-    return ends.finish(values | {name: batch.merge(name, each) for name, each in pieces.items()})
+    return pre_post.finish(values | {name: batch.merge(name, each) for name, each in pieces.items()})

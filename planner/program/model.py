@@ -1,22 +1,27 @@
 """A model's forward as data: what the driver computes, and what each stage does.
 
-    inputs ──head──> supplied values ──split──> stage 0 ──> stage 1 ──> ... ──merge──> results ──tail──> outputs
+    inputs ──prologue──> supplied values ──split──> stage 0 ──> stage 1 ... ──merge──> results ──epilogue──> outputs
 
-The head and the tail run on the driver and see the whole batch. The head computes what follows from the inputs alone,
-such as the number of labels. The tail computes what follows from a reduction over the batch, such as their mean loss.
+The prologue and the epilogue run on the driver and see the whole batch. The prologue computes what follows from the
+inputs alone, such as the number of labels. The epilogue computes what follows from a reduction over the batch, such as
+their mean loss.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from planner.program.graph import Graph, Name
 from planner.program.sizes import Expression, holds
 from planner.spec.files import Document, Record
+
+
+def _stored_as(key: str) -> Any:
+    return Field(validation_alias=key, serialization_alias=key)
 
 
 class Guard(Record):
@@ -121,7 +126,7 @@ class Stage(Record):
 
 
 class Program(Document):
-    """A captured forward, as a head, stages and a tail."""
+    """A captured forward, as a prologue, stages and an epilogue."""
 
     format: Literal["planner-program"] = "planner-program"
     version: Literal[1] = 1
@@ -132,13 +137,13 @@ class Program(Document):
     """Sizes that a stage uses as numbers, as in a division by the batch size, and so takes from the whole batch."""
     split_dims: dict[Name, NonNegativeInt]
     """The batch dimension of each input or supplied value that has one."""
-    head: Graph
-    head_weights: dict[Name, str]
+    prologue: Graph = _stored_as("head")
+    prologue_weights: dict[Name, str] = _stored_as("head_weights")
     conditions: dict[Name, bool]
-    """The branches that the model took on the values of its inputs. The head tells whether they still hold."""
+    """The branches that the model took on the values of its inputs. The prologue tells whether they still hold."""
     stages: tuple[Stage, ...]
     results: dict[Name, Result]
-    tail: Graph
+    epilogue: Graph = _stored_as("tail")
     outputs: tuple[Name, ...]
     loss: Name | None = None
     """The output from which backward can start before the call returns."""

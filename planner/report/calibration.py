@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass, replace
 
-from planner.cost.busy import COMPUTE, Part, busy_s, spans_by_device
+from planner.cost.busy import COMPUTE, Resource, busy_s, spans_by_device
 from planner.cost.simulate import simulate
 from planner.errors import ConfigError
 from planner.report.scenario import Scenario
@@ -16,7 +16,7 @@ _ROUNDS = 5
 _MAX_FACTOR = 1e4
 
 
-DRIVER = Part("driver")
+DRIVER = Resource("driver")
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Calibration:
 
     plan: Plan
     profiled: Scenario
-    slowdowns: dict[Part, float]
+    slowdowns: dict[Resource, float]
     """How many times as long as profiled each part took."""
     driver_s: float = 0
     unexplained: float = 1
@@ -41,7 +41,7 @@ class Calibration:
         }
         return self.profiled.with_slowdowns(devices).with_link_slowdowns(links)
 
-    def restoring(self, part: Part) -> Calibration:
+    def restoring(self, part: Resource) -> Calibration:
         """Copy the calibration with one part as it was profiled."""
         slowdowns = {other: factor for other, factor in self.slowdowns.items() if other != part}
         return replace(self, slowdowns=slowdowns, driver_s=0 if part == DRIVER else self.driver_s)

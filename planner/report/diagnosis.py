@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from planner.cost.busy import Part, busy_s
+from planner.cost.busy import Resource, busy_s
 from planner.cost.simulate import simulate
 from planner.report.breakdown import Breakdown, breakdown
 from planner.report.calibration import DRIVER, Calibration, calibrate
@@ -27,8 +27,8 @@ class Diagnosis:
     predicted: Timeline
     measured: Timeline | None
     calibration: Calibration
-    bottleneck: Part
-    drifted: tuple[Part, ...]
+    bottleneck: Resource
+    drifted: tuple[Resource, ...]
     """The parts that cost the run notably more than was planned, the worst first."""
     sentences: tuple[str, ...]
     breakdown: dict[str, Breakdown]
@@ -46,7 +46,9 @@ def diagnose(plan: Plan, measured: Timeline | None = None) -> Diagnosis:
     busy = busy_s(plan, step)
     losses = _losses(fit, busy, step.step_s) if measured else {}
     drifted = tuple(sorted(losses, key=losses.__getitem__, reverse=True))
-    bottleneck = drifted[0] if drifted else max(busy, key=busy.__getitem__, default=Part("device", plan.devices[:1]))
+    bottleneck = (
+        drifted[0] if drifted else max(busy, key=busy.__getitem__, default=Resource("device", plan.devices[:1]))
+    )
     sentences = [_comparison(measured.step_s, plan.predicted.step_s)] if measured else overflows(plan)
     share = busy.get(bottleneck, 0) / (step.step_s or 1)
     if drifted:
@@ -54,7 +56,7 @@ def diagnose(plan: Plan, measured: Timeline | None = None) -> Diagnosis:
     elif plan.explanation and (not measured or (share < _BUSY and plan.explanation.limit.kind != "device")):
         limit = plan.explanation.limit
         sentences.append(limit_text(limit, "In the plan, the" if measured else "The"))
-        bottleneck = Part("link" if limit.kind == "sync" else limit.kind, limit.devices)
+        bottleneck = Resource("link" if limit.kind == "sync" else limit.kind, limit.devices)
     else:
         sentences.append(f"The bottleneck is {describe(bottleneck)}, busy for {share:.0%} of the step.")
     if fit.unexplained > 1 + 2 * _NOTABLE:
@@ -68,14 +70,14 @@ def diagnose(plan: Plan, measured: Timeline | None = None) -> Diagnosis:
     return Diagnosis(plan, predicted, measured, fit, bottleneck, drifted, tuple(sentences), parts)
 
 
-def describe(part: Part) -> str:
+def describe(part: Resource) -> str:
     """Name a part within a sentence, as in `the link between desk and orin`."""
     if part.kind == "link":
         return f"the {'link between' if len(part.devices) == 2 else 'network among'} {listed(part.devices)}"
     return f"the device {listed(part.devices)}" if part.kind == "device" else "the data loader"
 
 
-def _losses(fit: Calibration, busy: dict[Part, float], step_s: float) -> dict[Part, float]:
+def _losses(fit: Calibration, busy: dict[Resource, float], step_s: float) -> dict[Resource, float]:
     """For each part that was slower than profiled, the time that this cost."""
     slow = [part for part, factor in fit.slowdowns.items() if factor > 1 + _NOTABLE]
     planned_s = simulate(fit.plan).step_s
@@ -91,7 +93,7 @@ def _comparison(measured_s: float, predicted_s: float) -> str:
     return f"The step examined took {format_seconds(measured_s)}, where {format_seconds(predicted_s)} was predicted."
 
 
-def _drift(part: Part, fit: Calibration, lost_s: float, *, first: bool) -> str:
+def _drift(part: Resource, fit: Calibration, lost_s: float, *, first: bool) -> str:
     opening = f"The bottleneck is {describe(part)}" if first else f"Also slow is {describe(part)}"
     if part == DRIVER:
         return (

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from planner.cost.correction import as_new_kinds
-from planner.cost.devices import Machine, resolve_devices
+from planner.cost.devices import ResolvedDevice, resolve_devices
 from planner.cost.links import Network
 from planner.spec.cluster import Cluster, DeviceSpec, LinkSpec, LinkSpeed
 from planner.spec.plan import Plan
@@ -38,7 +38,7 @@ class Scenario:
         return Network(self.profile, self.cluster)
 
     @cached_property
-    def machines(self) -> dict[str, Machine]:
+    def machines(self) -> dict[str, ResolvedDevice]:
         return resolve_devices(self.profile, self.cluster)
 
     def holding(self, plan: Plan) -> Plan:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from planner.cost.busy import Part
+from planner.cost.busy import Resource
 from planner.cost.simulate import simulate
 from planner.errors import ConfigError, InfeasibleError
 from planner.report.calibration import DRIVER, Calibration
@@ -100,7 +100,7 @@ def _changes(diagnosis: Diagnosis) -> Iterator[_Change]:
         for text, scenario in _better_links(diagnosis, now):
             yield _Change(text, scenario, fit, options, "link")
     busiest = max(plan.devices, key=lambda name: diagnosis.breakdown[name].compute_s)
-    if Part("device", (busiest,)) not in diagnosis.drifted:
+    if Resource("device", (busiest,)) not in diagnosis.drifted:
         faster = now.with_slowdowns({busiest: 0.5})
         yield _Change(f"Replace {busiest} with a device twice as fast", faster, fit, options, "device")
     fastest = min(plan.devices, key=now.speed_s)
@@ -120,7 +120,7 @@ def _changes(diagnosis: Diagnosis) -> Iterator[_Change]:
         yield _Change(text, now.with_batch_size(size), slower_loop, options, "bubble")
 
 
-def _restoration(part: Part, fit: Calibration) -> str:
+def _restoration(part: Resource, fit: Calibration) -> str:
     if part == DRIVER:
         return f"Take the {format_seconds(fit.driver_s)} of loading out of the loop: prefetch in DataLoader workers"
     return f"Bring {describe(part)} back to the speed in the plan: {_REMEDIES[part.kind]}"
@@ -141,9 +141,8 @@ def _better_links(diagnosis: Diagnosis, now: Scenario) -> Iterator[tuple[str, Sc
     wanted = 10 ** round(math.log10(bandwidth * 80)) / 8
     slow = network.byte_s[:-1, :-1] > 1 / wanted
     if np.count_nonzero(slow | slow.T) == 2:
-        text = (
-            f"Raise {describe(Part('link', slowest))} from {format_bandwidth(bandwidth)} to {format_bandwidth(wanted)}"
-        )
+        link = describe(Resource("link", slowest))
+        text = f"Raise {link} from {format_bandwidth(bandwidth)} to {format_bandwidth(wanted)}"
     else:
         text = f"Raise every link to at least {format_bandwidth(wanted)}; the slowest has {format_bandwidth(bandwidth)}"
     yield text, now.with_each_link("bandwidth_bytes_per_s", lambda present: max(present, wanted))

@@ -23,7 +23,7 @@ from planner.driver.shards import Shards
 from planner.driver.sources import mapped_sources
 from planner.errors import ConfigError
 from planner.program import optimizers
-from planner.program.batch import Batch, Ends
+from planner.program.batch import Batch, PrePostGraph
 from planner.program.files import TensorFiles, checksum, from_json, save_tensors
 from planner.program.model import Program, Stage
 from planner.program.nested import outline
@@ -113,7 +113,7 @@ class EmittedJob:
         stages = tuple(StageFile.load(folder / stage_file(index)).stage for index in range(len(self.plan.stages)))
         program = self._manifest.program.model_copy(update={"stages": stages})
         self._weights, constants = TensorFiles([folder / WEIGHTS]), read_batch(folder / CONSTANTS)
-        self._ends = Ends(program, constants, torch.device("cpu"))
+        self._pre_post = PrePostGraph(program, constants, torch.device("cpu"))
         self._optimizer = from_json(json.loads(self._manifest.optimizer))
         self._states: dict[str, dict[str, Any]] = {}
         """Of an optimizer that steps here."""
@@ -201,7 +201,7 @@ class EmittedJob:
 
         shards = Shards(plan.profile.form)
         trainable = frozenset(shards.of(self._manifest.trainable))
-        prove(plan, queue, self._batch(self.example), self._ends.constants, shard, trainable)
+        prove(plan, queue, self._batch(self.example), self._pre_post.constants, shard, trainable)
 
     @property
     def param_groups(self) -> list[dict[str, object]]:
@@ -210,20 +210,20 @@ class EmittedJob:
 
     def loss(self, batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
         """Run a batch like the example, and return its loss."""
-        program, work = self._ends.program, self._batch(batch)
+        program, work = self._pre_post.program, self._batch(batch)
         self._checkpointer.call_begins(trains=True, updates=program.updates)
         mode: Literal["loss", "outputs"] = "loss" if program.loss else "outputs"
         settings = call_settings(0, program, self._manifest.trainable, ())
         self._driver.recorder.call_begins(as_planned=False)
-        return PendingCall(self._calls, self._driver.apply, self._ends, work, settings, mode).outputs({})[0]
+        return PendingCall(self._calls, self._driver.apply, self._pre_post, work, settings, mode).outputs({})[0]
 
     def _batch(self, batch: Mapping[str, torch.Tensor]) -> Batch:
-        program, example = self._ends.program, self.example
+        program, example = self._pre_post.program, self.example
         kinds = {name: (tensor.dtype, tensor.dim()) for name, tensor in batch.items()}
         tensors = [batch.get(name, example[name]) for name in self._manifest.inputs]
         same_kinds = kinds == {name: (tensor.dtype, tensor.dim()) for name, tensor in example.items()}
         symbols = program.interface.bind([tensor.shape for tensor in tensors]) if same_kinds else None
-        values = None if symbols is None else self._ends.start(tensors, symbols, self._weights.__getitem__)
+        values = None if symbols is None else self._pre_post.start(tensors, symbols, self._weights.__getitem__)
         parts = [] if symbols is None else program.interface.split(symbols, self.plan.microbatch_size)
         if symbols is None or values is None or not all(program.interface.admits(symbols, rows) for rows in parts):
             layout = ", ".join(f"{name}: {tensor.dtype} {list(tensor.shape)}" for name, tensor in example.items())

@@ -55,7 +55,7 @@ class Found(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Region:
+class Subproblem:
     """A node of the branch and bound: one micro-batch size, one box, and the arcs that are left in it."""
 
     bound_s: float
@@ -79,7 +79,7 @@ class Search:
         self.unopened = sorted((problem.fluid_s(size), size) for size in problem.sizes if problem.chains)
         self.paths: dict[tuple[int, Path], float] = {}
         self.graphs: dict[int, StageGraph] = {}
-        self.queue: list[tuple[float, int, Region]] = []
+        self.queue: list[tuple[float, int, Subproblem]] = []
         self.abandoned_s = np.inf
         """The lowest bound of the regions that were given up."""
         self._serial = itertools.count()
@@ -143,9 +143,9 @@ class Search:
             arcs = relaxation.survivors(distances, self.cutoff_s)
             # A partial plan has a column for each class.
             width = max(WIDTH * 16 // max(len(self.problem.classes.counts), 16), 1)
-            self._push(Region(max(bound_s, distances.bound_s, dropped_s), graph, links, arcs, prices, width))
+            self._push(Subproblem(max(bound_s, distances.bound_s, dropped_s), graph, links, arcs, prices, width))
 
-    def _visit(self, region: Region) -> None:
+    def _visit(self, region: Subproblem) -> None:
         graph, links, box = region.graph, region.links, region.box
         if np.isfinite(self.best_s):
             box = box._replace(most_steady_s=min(box.most_steady_s, self.cutoff_s - box.least_tail_s))
@@ -172,7 +172,7 @@ class Search:
         else:
             self._close(region)
 
-    def _split(self, region: Region, priced: Priced) -> list[Box]:
+    def _split(self, region: Subproblem, priced: Priced) -> list[Box]:
         hidden_s = np.subtract(priced.peak_s, priced.mean_s)
         if hidden_s.max() <= WORTH_SPLITTING * min(self.best_s, abs(region.bound_s)):
             return []
@@ -182,7 +182,7 @@ class Search:
             return [box._replace(most_steady_s=at_s[0]), box._replace(least_steady_s=at_s[0])]
         return [box._replace(most_tail_s=at_s[1]), box._replace(least_tail_s=at_s[1])]
 
-    def _close(self, region: Region) -> None:
+    def _close(self, region: Subproblem) -> None:
         seconds = (self.deadline - time.monotonic()) / 2
         bound_s = self._solve(region.graph, region.arcs, region.box, max(region.bound_s, 0), seconds)
         self.abandoned_s = min(self.abandoned_s, max(bound_s, region.bound_s))
@@ -210,7 +210,7 @@ class Search:
                 self._record(graph, [(value_s, path)])
         return np.inf if finished else bound_s
 
-    def _push(self, region: Region) -> None:
+    def _push(self, region: Subproblem) -> None:
         if region.bound_s < self.cutoff_s and len(region.arcs):
             heapq.heappush(self.queue, (region.bound_s, next(self._serial), region))
 

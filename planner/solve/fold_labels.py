@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from planner.cost.layout import Layout
-from planner.cost.objective import Team
+from planner.cost.objective import ReplicaGroup
 from planner.schedule.topology import Floats, Ints
 from planner.solve.branch import Candidate
 from planner.solve.fold_bounds import FoldBounds
@@ -26,7 +26,7 @@ _EFFORT_OF_A_CALL = 1000
 _EFFORT_OF_A_LABEL = 8
 
 
-class Labels(NamedTuple):
+class FoldLabels(NamedTuple):
     """Partial plans with the same number of levels, as columns."""
 
     taken: Ints
@@ -49,12 +49,12 @@ class Labels(NamedTuple):
     way: Ints
     """Which of the level's stages recompute, as an index of its ways."""
 
-    def take(self, which: np.ndarray) -> Labels:
+    def take(self, which: np.ndarray) -> FoldLabels:
         """Select rows."""
-        return Labels._make(column[which] for column in self)
+        return FoldLabels._make(column[which] for column in self)
 
 
-def _best(done: Labels) -> Labels:
+def _best(done: FoldLabels) -> FoldLabels:
     return done.take(np.argsort(done.fill_s + done.steady_s + done.tail_s, kind="stable")[:KEPT])
 
 
@@ -72,7 +72,7 @@ class FoldLabelling:
         used = np.zeros((1, len(self._costs.pools) + len(self._costs.shared_hosts)))
         last = zero + self._costs.last
         self._levels = [
-            Labels(zero, zero, last, zero, zero, none, nothing, nothing, nothing, used, nothing, zero, zero)
+            FoldLabels(zero, zero, last, zero, zero, none, nothing, nothing, nothing, used, nothing, zero, zero)
         ]
         for level in range(self._fold.devices):
             parts = [self._levels[-1].take(zero[:0])]
@@ -86,14 +86,14 @@ class FoldLabelling:
                     room = _AT_ONCE + 2 * len(parts[0].start)
             self._levels.append(self._thinned(level, parts))
 
-    def _thinned(self, level: int, parts: list[Labels]) -> Labels:
-        grown = Labels._make(map(np.concatenate, zip(*parts, strict=True)))
+    def _thinned(self, level: int, parts: list[FoldLabels]) -> FoldLabels:
+        grown = FoldLabels._make(map(np.concatenate, zip(*parts, strict=True)))
         return _best(grown) if level + 1 == self._fold.devices else self._undominated(grown)
 
     def _ways(self, level: int) -> list[tuple[bool, ...]]:
         return list(itertools.product(self._costs.problem.recomputes, repeat=1 + (level < self._fold.returning)))
 
-    def _add(self, level: int, device: int) -> Iterator[list[Labels]]:
+    def _add(self, level: int, device: int) -> Iterator[list[FoldLabels]]:
         """Every way to make the device this level, that could still win, so many at a time."""
         labels = self._levels[level]
         rows = np.flatnonzero(self._costs.orders.after[level][labels.taken, device] >= 0)
@@ -109,7 +109,7 @@ class FoldLabelling:
         for first in range(0, len(ways[0]), _AT_ONCE):
             yield self._placed(level, device, labels, *(column[first : first + _AT_ONCE] for column in ways))
 
-    def _linked(self, level: int, device: int, labels: Labels) -> Labels:
+    def _linked(self, level: int, device: int, labels: FoldLabels) -> FoldLabels:
         """Pay for the link to the device, and for that on which the pipeline leaves it for an outer level."""
         costs, returns = self._costs, self._fold.leaves(level)
         fill_s, used, pair_s = labels.fill_s, labels.used.copy(), np.zeros(len(labels.start))
@@ -128,7 +128,7 @@ class FoldLabelling:
         behind = here if returns else labels.behind
         return labels._replace(fill_s=fill_s, steady_s=steady_s, used=used, before=here, behind=behind)
 
-    def _cuts(self, level: int, device: int, labels: Labels) -> tuple[Ints, Ints, Ints]:
+    def _cuts(self, level: int, device: int, labels: FoldLabels) -> tuple[Ints, Ints, Ints]:
         """List the ways on, as the label, and the cuts between which layers are then left. The best labels go first."""
         bounds, fold, returns = self._bounds, self._fold, level < self._fold.returning
         seconds = bounds.running(device, 1, self._costs.problem.recomputes[0]).seconds
@@ -155,7 +155,9 @@ class FoldLabelling:
         self.effort += len(rows)
         return rows, lowest[rows] + np.arange(len(rows)) - firsts[rows]
 
-    def _placed(self, level: int, device: int, labels: Labels, row: Ints, start: Ints, end: Ints) -> list[Labels]:
+    def _placed(
+        self, level: int, device: int, labels: FoldLabels, row: Ints, start: Ints, end: Ints
+    ) -> list[FoldLabels]:
         costs, machine, returns = self._costs, self._costs.machines[device], level < self._fold.returning
         stack = [costs.range_of[labels.start[row], start], costs.range_of[end, labels.end[row]]][: 1 + returns]
         ways, parts = self._ways(level), []
@@ -190,7 +192,7 @@ class FoldLabelling:
             parts.append(self._promising(level + 1, self._shared(level, device, outer, grown)))
         return parts
 
-    def _shared(self, level: int, device: int, outer: Labels, grown: Labels) -> Labels:
+    def _shared(self, level: int, device: int, outer: FoldLabels, grown: FoldLabels) -> FoldLabels:
         """Pay for the tied weights whose second reader the device took, and for an interface that it has to itself."""
         costs, fill_s, steady_s, cuts = self._costs, grown.fill_s, grown.steady_s, self._costs.problem.cuts
         for column, (readers, sum_s) in enumerate(costs.ties):
@@ -209,13 +211,13 @@ class FoldLabelling:
             steady_s = np.maximum(steady_s, sum(costs.crossing_bytes[cut] for cut in ends) * costs.host_rates[device])
         return grown._replace(fill_s=fill_s, steady_s=steady_s)
 
-    def _promising(self, level: int, labels: Labels, *, linked: bool = False) -> Labels:
+    def _promising(self, level: int, labels: FoldLabels, *, linked: bool = False) -> FoldLabels:
         steady_s, rest_s = self._bounds.least(level, labels.taken, labels.start, labels.end, labels.steady_s, linked)
         bound_s = np.maximum(labels.bound_s, labels.fill_s + rest_s + steady_s + labels.tail_s)
         hopeful = (bound_s < self._cutoff_s) & self._bounds.have_room(level, labels.taken, labels.start, labels.end)
         return labels._replace(steady_s=steady_s, bound_s=bound_s).take(np.flatnonzero(hopeful))
 
-    def _undominated(self, labels: Labels) -> Labels:
+    def _undominated(self, labels: FoldLabels) -> FoldLabels:
         """Drop each label that another in the same position beats, however the plan goes on."""
         if len(labels.start) < 2:
             return labels
@@ -250,7 +252,7 @@ class FoldLabelling:
             inner = self._levels[level + 1].take(np.array(row))
             row = int(inner.parent)
             outer = self._levels[level].take(np.array(row))
-            team = Team.of((costs.orders.names[int(inner.before)],), (1.0,), 1)
+            team = ReplicaGroup.of((costs.orders.names[int(inner.before)],), (1.0,), 1)
             spans = (outer.start, inner.start), (inner.end, outer.end)
             for span, recompute in zip(spans, self._ways(level)[int(inner.way)], strict=False):
                 start, end = problem.cuts[list(span)].tolist()

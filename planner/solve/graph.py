@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from planner.cost.layout import Layout
 from planner.cost.memory import footprint, ways_to_recompute
-from planner.cost.objective import Formula, Team, Wires
+from planner.cost.objective import Formula, LinkFigures, ReplicaGroup
 from planner.schedule.orders import in_flight
 from planner.schedule.topology import Floats, Ints
 from planner.solve.problem import Problem
@@ -102,14 +102,14 @@ class StageGraph:
         """Fill the matrices `[earlier group, later group]` of links and tied weights."""
         classes, formula, present = self.problem.classes, self.formula, self.uses > 0
         first, last = classes.ends()
-        figures = np.zeros((len(Wires._fields), len(present), len(present)))
+        figures = np.zeros((len(LinkFigures._fields), len(present), len(present)))
         blocks = formula.wires(np.concatenate(first).tolist(), np.concatenate(last).tolist())
         for figure, block in zip(figures, blocks, strict=True):
             worst = np.nan_to_num(classes.worst(block), nan=0, posinf=np.inf)
             rows = np.where(present[:, :, None], worst, 0).max(axis=1)
             for later, members in enumerate(present):
                 figure[:, later] = rows[:, members].max(axis=1)
-        wires, compatible = Wires(*figures), self._compatible()
+        wires, compatible = LinkFigures(*figures), self._compatible()
         wires.trip_latency_s[~compatible] = np.inf
         turns = np.array([max(team.turns) for team in self.teams])
         self.link_s, self.link_byte_s, self.link_steady_byte_s = formula.link_rates(
@@ -150,7 +150,7 @@ class StageGraph:
             for part in parts
         ]
 
-    def _least_rest(self, team: Team) -> Floats:
+    def _least_rest(self, team: ReplicaGroup) -> Floats:
         """For each range, the least time of the busiest among the devices that run the other layers."""
         speed = self._total_speed - sum(self.problem.speed(name, self.microbatch_size) for name in team.devices)
         turns = 1 if self.formula.bottleneck else self.formula.count * self.formula.fullness
@@ -200,7 +200,7 @@ class StageGraph:
         return parts
 
     def _memory(
-        self, team: Team, recompute: bool, held: Ints, pooled: NDArray[np.bool_]
+        self, team: ReplicaGroup, recompute: bool, held: Ints, pooled: NDArray[np.bool_]
     ) -> tuple[Ints, list[tuple[Floats, Floats]]]:
         """The greatest depth at which each range fits, and for each way to recompute, what it takes of the pools: for
         each micro-batch in flight, and besides."""
@@ -243,7 +243,7 @@ class StageGraph:
         taken, stages = np.zeros(self.uses.shape[1], dtype=np.int64), []
         for arc in path:
             use, like = self.uses[arcs.group[arc]], self.teams[arcs.group[arc]]
-            team = Team(problem.classes.devices(use, taken), like.shares, like.dealt, like.turns)
+            team = ReplicaGroup(problem.classes.devices(use, taken), like.shares, like.dealt, like.turns)
             start, end = problem.cuts[[arcs.start[arc], arcs.end[arc]]].tolist()
             stages.append(problem.stage(team, start, end, bool(arcs.recompute[arc])))
             taken += use

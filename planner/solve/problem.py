@@ -14,7 +14,7 @@ import numpy as np
 
 from planner.cost.layout import Layout, Setting
 from planner.cost.memory import footprint, layout_excess
-from planner.cost.objective import Team
+from planner.cost.objective import ReplicaGroup
 from planner.cost.ranges import Ranges, split_batch
 from planner.cost.simulate import unfit_layer
 from planner.errors import ConfigError, InfeasibleError
@@ -232,22 +232,22 @@ class Problem:
         other.groups = groups[[group.sum() == 1 or tuple(group) in wanted for group in groups]], False
         return other
 
-    def team(self, devices: tuple[str, ...], microbatch_size: int) -> Team | None:
+    def team(self, devices: tuple[str, ...], microbatch_size: int) -> ReplicaGroup | None:
         """Replicas that share the micro-batches by speed, each with at least one; None if there are too few."""
         count, _ = split_batch(self.profile, microbatch_size)
         if len(devices) > count:
             return None
         speeds = [self.speed(name, microbatch_size) for name in devices]
         total = sum(speeds)
-        team = Team.of(devices, tuple(float(f"{speed / total:.4g}") for speed in speeds), count)
+        team = ReplicaGroup.of(devices, tuple(float(f"{speed / total:.4g}") for speed in speeds), count)
         if min(team.turns):
             return team
         turns = np.maximum(team.turns, 1)
         for _ in range(turns.sum() - count):
             turns[np.where(turns > 1, turns / np.array(speeds), 0).argmax()] -= 1
-        return Team.of(devices, tuple(map(float, turns)), count)
+        return ReplicaGroup.of(devices, tuple(map(float, turns)), count)
 
-    def stage(self, team: Team, start: int, end: int, recompute: bool) -> PlannedStage:
+    def stage(self, team: ReplicaGroup, start: int, end: int, recompute: bool) -> PlannedStage:
         """Make the stage in which a team runs the layers `[start, end)`."""
         shares = team.shares if len(set(team.shares)) > 1 else None
         compress = self.options.compress if end < len(self.profile.layers) else None

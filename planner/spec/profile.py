@@ -161,7 +161,7 @@ class MeasuredLink(Record):
     """Whether the way led through the driver."""
 
 
-class Form(Record):
+class GraphRewrite(Record):
     """How the model's graph is rewritten before it is cut into layers. All forms compute the same."""
 
     chunk_loss: bool = False
@@ -169,7 +169,7 @@ class Form(Record):
     """For each matrix that is split into shards, their bounds along its first dimension."""
 
     @model_validator(mode="after")
-    def _ascending(self) -> Form:
+    def _ascending(self) -> GraphRewrite:
         for key, bounds in self.split.items():
             if len(bounds) < 3 or bounds[0] or any(start >= stop for start, stop in pairwise(bounds)):
                 raise ValueError(f"the bounds of {key} are {list(bounds)}. Give three or more, rising from 0")
@@ -183,7 +183,7 @@ class Form(Record):
 class OtherForm(Record):
     """The layers of a model in another form, which the solver may choose."""
 
-    form: Form
+    form: GraphRewrite
     layers: Annotated[tuple[Layer, ...], Field(max_length=MAX_LAYERS)]
     timings: tuple[Timing, ...]
     shared_weights: tuple[SharedWeight, ...] = ()
@@ -215,7 +215,7 @@ class Profile(Document):
     devices: tuple[MeasuredDevice, ...] = ()
     links: tuple[MeasuredLink, ...] = ()
     provenance: dict[str, str] = Field(default_factory=dict)
-    form: Form = Field(default_factory=Form)
+    form: GraphRewrite = Field(default_factory=GraphRewrite)
     """Of `layers`. A plan's profile is in the form that the plan runs."""
     other_forms: tuple[OtherForm, ...] = ()
     offloaded: dict[str, Offloaded] = Field(default_factory=dict)

@@ -10,11 +10,11 @@ from planner.program.batch import Values
 from planner.program.settings import apply_settings
 from planner.protocol.job_messages import Act, DeviceProgram, FinishBackward
 from planner.schedule.actions import Kind
-from planner.worker.agenda import Agenda
 from planner.worker.context import JobContext
 from planner.worker.executor import Downloads, Execution
 from planner.worker.measuring.meter import Meter
 from planner.worker.reducer import Reducer
+from planner.worker.scheduler import ActionScheduler
 from planner.worker.stage import LoadedStage
 from planner.worker.store import Store
 
@@ -44,7 +44,7 @@ class Calls:
 
     def __init__(self, context: JobContext, store: Store, meter: Meter) -> None:
         self._context, self._store, self._meter = context, store, meter
-        self.agenda = Agenda(context, meter)
+        self.scheduler = ActionScheduler(context, meter)
         self._calls: dict[int, _Call] = {}
         self._to_answer: list[_Call] = []
         """Those whose results go to the driver unasked."""
@@ -57,7 +57,7 @@ class Calls:
             self.catch_up()
             self._forget(alike)
         if program.train and not program.joins:
-            self.agenda.clear()
+            self.scheduler.clear()
             self._store.drop_pending()
         apply_settings(program.call.torch_settings)
         if program.train:
@@ -76,7 +76,7 @@ class Calls:
     def _drop(self, calls: list[_Call]) -> None:
         for call in calls:
             for execution in call.executions.values():
-                self.agenda.drop(execution)
+                self.scheduler.drop(execution)
 
     def _forget(self, calls: list[_Call]) -> None:
         self._drop(calls)
@@ -87,18 +87,18 @@ class Calls:
         """Queue an action."""
         call = self._calls[act.call]
         call.has_backward |= act.action.kind is Kind.BACKWARD
-        self.agenda.add(call.executions[act.action.stage], act.action, act.values)
+        self.scheduler.add(call.executions[act.action.stage], act.action, act.values)
 
     @property
     def busy(self) -> bool:
         """Whether there is work for `advance`."""
-        return self.agenda.busy or any(call.forwards_done() for call in self._to_answer[:1])
+        return self.scheduler.busy or any(call.forwards_done() for call in self._to_answer[:1])
 
     def advance(self, called_away: Callable[[], bool]) -> None:
         """Do a little of what is queued, or wait until that can be done or the worker is `called_away`."""
         due = bool(self._to_answer) and self._to_answer[0].forwards_done()
-        if self.agenda.busy:
-            self.agenda.advance(called_away, self._answer)
+        if self.scheduler.busy:
+            self.scheduler.advance(called_away, self._answer)
         if due or not self._context.device.runs_behind:  # A GPU gets one more action before the host waits for it.
             self._answer()
 
@@ -109,7 +109,7 @@ class Calls:
             self._context.reply(call.program.reply, _arrived([each.results for each in call.executions.values()]))
 
     def _run_until(self, done: Callable[[], bool]) -> None:
-        while self.agenda.queued and not done():
+        while self.scheduler.queued and not done():
             self.advance(lambda: False)
         self._answer()
 
@@ -131,10 +131,10 @@ class Calls:
 
     def finish_backward(self, command: FinishBackward) -> tuple[list[str], dict[int, Values], bool]:
         """Run all backwards, and give the answer to the command."""
-        weights, agenda = self._store.weights, self.agenda
-        agenda.sum_with(Reducer(command, weights, agenda.owes, self._context) if command.buckets else None)
+        weights, scheduler = self._store.weights, self.scheduler
+        scheduler.sum_with(Reducer(command, weights, scheduler.owes, self._context) if command.buckets else None)
         self.catch_up()
-        agenda.finish()
+        scheduler.finish()
         calls = [call for call in self._calls.values() if call.program.train]
         gradients = self._wait_for([each.input_gradients for call in calls for each in call.executions.values()])
         self._forget(calls[:-1])
@@ -154,7 +154,7 @@ class Calls:
 
     def abort(self) -> None:
         """Forget what is queued. A call that only waits for its backward may still get it."""
-        self.agenda.clear()
+        self.scheduler.clear()
         self._to_answer.clear()
 
     def end(self) -> None:

@@ -35,9 +35,9 @@ from planner.worker.context import JobContext
 from planner.worker.devices import open_device
 from planner.worker.devices.limit import MemoryLimit
 from planner.worker.introductions import Introductions
-from planner.worker.leftovers import Leftovers
 from planner.worker.peers import Peers
 from planner.worker.relay import Relay
+from planner.worker.retained import RetainedWeights
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ class Connection:
         link: Link,
         slot: ComputeSlot,
         on_damage: Callable[[], None],
-        leftovers: Leftovers,
+        retained: RetainedWeights,
         limit: MemoryLimit,
     ) -> None:
         """`on_damage` is called when the device has failed, before any other job can meet that."""
@@ -70,7 +70,7 @@ class Connection:
         self.link = link
         self.slot, self._on_damage = slot, on_damage
         self.peers = Peers(hello.name, lambda peer, reason: link.send(messages.PeerLost(peer, reason)), slot.waiting)
-        self.leftovers, leftovers.wanted = leftovers, False
+        self.retained, retained.wanted = retained, False
         self.ended_at: float | None = None
         self.releasing = False
         """Whether the job has stopped, and only its memory is yet to be given back."""
@@ -156,7 +156,7 @@ class Connection:
             self.slot.on_switch,
             lambda number, value: self.link.send(messages.Reply(number, value)),
             lambda text: self.link.send(messages.Notice(text)),
-            self.leftovers,
+            self.retained,
         )
 
     def _info(self) -> WorkerInfo:
@@ -183,7 +183,7 @@ class Connection:
             pid=os.getpid(),
             wall_clock_s=time.time(),
             local=self._settings.local,
-            leftover_bytes=self.leftovers.nbytes,
+            leftover_bytes=self.retained.nbytes,
             after_assert=self._settings.after_assert,
         )
 
@@ -203,7 +203,7 @@ class Connection:
             case messages.Relayed(peer, mail):
                 self.peers.deliver(peer, mail)
             case messages.Close(returns):
-                self.leftovers.wanted = returns
+                self.retained.wanted = returns
                 self.end("the driver closed it")
             case messages.Fatal(reason):
                 self.end(reason)

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from planner.worker.devices import Device
-from planner.worker.leftovers import Leftovers
 from planner.worker.peers import Peers
+from planner.worker.retained import RetainedWeights
 
 
 def is_allowed(module_name: str, packages: Sequence[str] | None) -> bool:
@@ -35,7 +35,7 @@ class JobContext:
     """Sends the driver a value that it expects under a number."""
     tell: Callable[[str], None] = lambda text: None
     """Has the driver warn the user, with the worker's name before the text."""
-    leftovers: Leftovers = field(default_factory=Leftovers)
+    retained: RetainedWeights = field(default_factory=RetainedWeights)
 
     def may_import(self, module_name: str) -> bool:
         """Whether the worker lets jobs import this module."""

@@ -20,7 +20,7 @@ ONE_AT_A_TIME = ("nccl",)
 """The backends of which a process may have only one operation under way, over all its groups."""
 
 
-class Meeting(NamedTuple):
+class Rendezvous(NamedTuple):
     """Where two workers find each other."""
 
     host: str
@@ -36,21 +36,21 @@ def backends() -> tuple[str, ...]:
     return ("gloo",) * dist.is_gloo_available() + ("nccl",) * dist.is_nccl_available()
 
 
-def host_meeting(endpoint: tuple[str, int], patience_s: float) -> tuple[Meeting, Any]:
+def host_meeting(endpoint: tuple[str, int], patience_s: float) -> tuple[Rendezvous, Any]:
     """Open a store only on the interface that leads to `endpoint`, whatever this machine's name resolves to."""
     family, _, _, _, address = socket.getaddrinfo(*endpoint, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect(address)  # This sends nothing.
         host, guest = probe.getsockname()[0], probe.getpeername()[0]
     listener = socket.create_server((host, 0), family=family)
-    meeting, timeout = Meeting(host, listener.getsockname()[1], guest), datetime.timedelta(seconds=patience_s)
+    meeting, timeout = Rendezvous(host, listener.getsockname()[1], guest), datetime.timedelta(seconds=patience_s)
     store = dist.TCPStore(
         host, meeting.port, is_master=True, timeout=timeout, wait_for_workers=False, master_listen_fd=listener.detach()
     )
     return meeting, store
 
 
-def attend(meeting: Meeting, patience_s: float) -> Any:
+def attend(meeting: Rendezvous, patience_s: float) -> Any:
     """Connect to the store of a meeting that the other worker hosts."""
     return dist.TCPStore(meeting.host, meeting.port, timeout=datetime.timedelta(seconds=patience_s))
 

@@ -13,8 +13,8 @@ from planner.protocol.timeouts import in_thread
 from planner.worker import groups
 from planner.worker.devices import Device
 from planner.worker.direct import Direct, Duplex, first_line
+from planner.worker.nccl import NcclTransfers
 from planner.worker.task_thread import TaskThread
-from planner.worker.turns import InTurns
 
 
 class Introductions:
@@ -48,7 +48,7 @@ class Introductions:
 
     def _meet(self, meetings: dict[str, tuple[str, Any]], name: str) -> None:
         """Open and try the lanes, since NCCL connects only at first use. The host has the store, and is rank 0."""
-        backend, meeting = meetings[name][0], groups.Meeting(*meetings[name][1])
+        backend, meeting = meetings[name][0], groups.Rendezvous(*meetings[name][1])
         store = self._stores.pop(name, None)
         rank, in_turns = int(store is None), backend in groups.ONE_AT_A_TIME
         store, address = (groups.attend(meeting, self._patience_s), meeting.guest) if rank else (store, meeting.host)
@@ -58,7 +58,7 @@ class Introductions:
                 lanes.append(groups.Lane(backend, store, rank, number, address, self._device.torch, self._patience_s))
                 lanes[-1].move(torch.zeros(1, dtype=torch.uint8, device=lanes[-1].device), sends=rank == number)
         if in_turns:
-            self._made[name] = InTurns(lanes[0], self._mover, self._device, leads=self._name < name)
+            self._made[name] = NcclTransfers(lanes[0], self._mover, self._device, leads=self._name < name)
         else:
             self._made[name] = Duplex(lanes[rank], lanes[1 - rank])
 

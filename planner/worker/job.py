@@ -63,7 +63,7 @@ class Job:
     def _held_bytes(self) -> int:
         store = self._store
         held = in_memory([store.weights, store.grads, store.states, store.resident], self._context.device)
-        return sum(storages(held).values()) + self._context.leftovers.nbytes
+        return sum(storages(held).values()) + self._context.retained.nbytes
 
     @cached_property
     def _meter(self) -> Meter:
@@ -149,9 +149,9 @@ class Job:
             case messages.UnloadStage(program):
                 self._stages.pop(program, None)
             case messages.KeepLeftovers(keys):
-                return self._context.leftovers.keep_only(keys)
+                return self._context.retained.keep_only(keys)
             case messages.ReuseLeftovers(wanted):
-                store.write(found := {key: self._context.leftovers.take(key, own) for key, own in wanted.items()})
+                store.write(found := {key: self._context.retained.take(key, own) for key, own in wanted.items()})
                 return {key: list(parts) for key, parts in found.items()}
             case messages.LoadCachedWeights(digests):
                 return [key for key, digest in digests.items() if not self._load_cached(key, digest)]
@@ -168,7 +168,7 @@ class Job:
             case messages.MeasureBacking():
                 return store.offloader.measure()
             case messages.AddLayer():
-                self._context.leftovers.make_room(ROOM_TO_SPARE * command.estimated_bytes)
+                self._context.retained.make_room(ROOM_TO_SPARE * command.estimated_bytes)
                 return self._timer.add(command)
             case messages.TimeLayers(seconds):
                 return self._timer.time(seconds)
@@ -210,6 +210,6 @@ class Job:
         store, resting = self._store, self._store.offloader.resting_state
         store.offloader.reader.close()
         awake = [key for key, weight in store.weights.items() if not (is_mapped(weight) or key in resting)]
-        self._context.leftovers.leave(store.read(awake, ["weight", "state"]), self._context.device)
+        self._context.retained.leave(store.read(awake, ["weight", "state"]), self._context.device)
         apply_settings(self._settings)
         machine.keep_freed_memory()

@@ -25,7 +25,7 @@ from planner.worker.compute_lock import ComputeLock, ComputeSlot
 from planner.worker.connection import Connection
 from planner.worker.context import is_allowed
 from planner.worker.devices.limit import MemoryLimit
-from planner.worker.leftovers import Leftovers
+from planner.worker.retained import RetainedWeights
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def _refuse(link: Link, error: Exception) -> None:
 
 
 class _Left(NamedTuple):
-    weights: Leftovers
+    weights: RetainedWeights
     at_s: float
 
 
@@ -98,8 +98,8 @@ class Server:
             gc.freeze()  # What the jobs have imported stays for good, and later collections need not walk it.
         with self._changed:
             del self._connections[connection.hello.job]
-            if connection.leftovers.wanted:
-                self._left[connection.hello.series] = _Left(connection.leftovers, time.monotonic())
+            if connection.retained.wanted:
+                self._left[connection.hello.series] = _Left(connection.retained, time.monotonic())
             self._main_is_free |= threading.current_thread() is threading.main_thread()
             self._changed.notify_all()
 
@@ -175,9 +175,9 @@ class Server:
 
     def _start(self, hello: Hello, link: Link) -> None:
         slot, on_damage = ComputeSlot(self._compute), partial(self._end_others, hello.job)
-        leftovers = self._left.pop(hello.series).weights if hello.series in self._left else Leftovers()
-        self._free_leftovers(older_than_s=0)
-        connection = Connection(self._settings, hello, link, slot, on_damage, leftovers, self._limit)
+        retained = self._left.pop(hello.series).weights if hello.series in self._left else RetainedWeights()
+        self._free_retained(older_than_s=0)
+        connection = Connection(self._settings, hello, link, slot, on_damage, retained, self._limit)
         self._connections[hello.job] = connection
         self._settings = self._settings.model_copy(update={"after_assert": False})
         if self._main_is_free:
@@ -186,7 +186,7 @@ class Server:
         else:
             start_thread("job", self._run, connection)
 
-    def _free_leftovers(self, *, older_than_s: float) -> None:
+    def _free_retained(self, *, older_than_s: float) -> None:
         with self._changed:
             for series in [
                 series for series, left in self._left.items() if time.monotonic() >= left.at_s + older_than_s
@@ -212,7 +212,7 @@ class Server:
         while True:
             time.sleep(_WATCH_S)
             self._send_heartbeat()
-            self._free_leftovers(older_than_s=_LEFTOVERS_S)
+            self._free_retained(older_than_s=_LEFTOVERS_S)
             connections = self._running()
             leaving = [each.ended_at for each in connections if not (each.slot.queued or each.releasing)]
             overdue = stall.update(min(filter(None, leaving), default=object()), _WATCH_S) > LEAVING_S

@@ -15,7 +15,7 @@ from planner import CaptureError
 from planner.capture import tree
 from planner.capture.call import call_of, weights_of
 from planner.capture.capture import capture
-from planner.program.batch import Ends, run_in_process
+from planner.program.batch import PrePostGraph, run_in_process
 from planner.program.compare import probe_gradients
 from tests.support import tiny, zoo
 from tests.support.parity import assert_same
@@ -36,7 +36,7 @@ def observe(model, run):
 def run_cut(model, found, tensors, positions, size):
     program = found.chain.program(positions)
     symbols = program.interface.bind([tensor.shape for tensor in tensors])
-    ends, weights = Ends(program, found.chain.trace.constants, found.device), weights_of(model)
+    ends, weights = PrePostGraph(program, found.chain.trace.constants, found.device), weights_of(model)
     values = ends.start(tensors, symbols, weights.__getitem__)
     return observe(
         model, lambda: run_in_process(ends, weights, values, symbols, program.interface.split(symbols, size))
@@ -150,7 +150,7 @@ def test_losses_are_those_of_the_whole_batch(options):
 def test_two_losses_with_their_own_counts_need_no_second_run():
     model = Custom(lambda m, x, y: F.cross_entropy(m.chain(x), y) + 3 * F.nll_loss(m.a(x), y.clamp(min=0)))
     found = assert_exact(model, X, LABELS)
-    ends = Ends(found.chain.program([]), {}, found.device)
+    ends = PrePostGraph(found.chain.program([]), {}, found.device)
     seeds = ends.loss_seeds(ends.start([X, LABELS], found.symbols, None))
     assert sorted(seed.item() for seed in seeds.values()) == pytest.approx([1 / 3, 3 / 6])
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from planner.capture.branches import trace_branches
-from planner.capture.call import Call, Guesses, call_of
+from planner.capture.call import BranchGuesses, ModuleCall, call_of
 from planner.errors import CaptureError
 from tests.support.tiny import Custom, numbers
 
@@ -12,7 +12,7 @@ from tests.support.tiny import Custom, numbers
 def traced(forward):
     model = Custom(forward)
     call = call_of(model, model.forward, (numbers(4, 4),), {})
-    call = Call(model, call.forward, call.tensors, call.shape, guesses=Guesses(weights_at_hand=True))
+    call = ModuleCall(model, call.forward, call.tensors, call.shape, guesses=BranchGuesses(weights_at_hand=True))
     return trace_branches(call, symbolic_len=False)
 
 

@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 from safetensors.torch import load_file
 
-from planner.frontend.launch.imports import after_import
+from planner.launch.imports import after_import
 from tests.support.launched import GAN, write
 from tests.support.parity import assert_same
 

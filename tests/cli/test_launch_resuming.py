@@ -13,7 +13,7 @@ import torch
 
 from planner.driver.checkpoint import Checkpoint
 from planner.driver.dispatch import Dispatcher
-from planner.frontend.launch.appends import appending_once
+from planner.launch.appends import appending_once
 from tests.support import stopped_scripts
 from tests.support.parity import assert_same
 from tests.support.workers import ROOT, revive
@@ -112,8 +112,8 @@ def test_a_script_that_has_read_its_weights_is_refused_and_can_start_from_them(l
 
 
 def test_an_output_that_is_too_large_to_record_counts_only_if_it_is_read(launch, monkeypatch):
-    monkeypatch.setattr("planner.frontend.launch.history._OUTPUT_BYTES", 16)
-    monkeypatch.setattr("planner.frontend.launch.history._HELD_BYTES", 0)
+    monkeypatch.setattr("planner.launch.history._OUTPUT_BYTES", 16)
+    monkeypatch.setattr("planner.launch.history._HELD_BYTES", 0)
     body = """
         class Both(Net):
             def forward(self, x):

@@ -125,7 +125,7 @@ def test_what_nvidia_smi_says_is_read_or_quoted(monkeypatch):
     monkeypatch.setattr(agent, "_run", lambda *_: said)
     assert agent._cards("smi") == [{"name": "Tesla V100, 32GB", "capability": [7, 0], "driver": 550}]
     said += "Unknown Error, [N/A], 550.54.14"
-    with pytest.raises(agent.Problem, match="Unknown Error"):
+    with pytest.raises(agent.HostError, match="Unknown Error"):
         agent._cards("smi")
 
 
@@ -175,7 +175,7 @@ def test_a_library_that_pip_refuses_is_left_out_and_tried_again(tmp_path, monkey
         elif "pip" in command:
             installs.append(command[-1])
             if unavailable.intersection(command):
-                raise agent.Problem(problem)
+                raise agent.HostError(problem)
         return json.dumps(command[3:]) if "-c" in command else ""
 
     def install(libraries, extras=()):

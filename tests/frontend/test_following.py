@@ -6,7 +6,7 @@ import warnings
 import pytest
 
 import planner
-from planner.driver import drift, lookout
+from planner.driver import drift, node_prober
 from planner.driver.session import Session
 from planner.frontend import tuning
 from tests.support import extras, tiny
@@ -16,8 +16,8 @@ from tests.support.workers import until
 
 @pytest.fixture(autouse=True)
 def _look_often(monkeypatch):
-    monkeypatch.setattr(lookout, "LOOK_EVERY_S", 0.1)
-    monkeypatch.setattr(lookout, "_FIRST_PAUSE_S", 0)
+    monkeypatch.setattr(node_prober, "LOOK_EVERY_S", 0.1)
+    monkeypatch.setattr(node_prober, "_FIRST_PAUSE_S", 0)
 
 
 class Pair:

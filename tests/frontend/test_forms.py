@@ -10,18 +10,22 @@ from torch.nn import functional as F
 import planner
 from planner.capture.forms import splittable
 from planner.capture.heads import find_heads
-from planner.frontend import variants
-from planner.frontend.api import subject_to_estimate
+from planner.frontend import guarded_graph
+from planner.frontend.api import target_to_estimate
 from planner.frontend.scripts.emit import emit
 from planner.runtime.emitted import EmittedJob
-from planner.spec.profile import Form
+from planner.spec.profile import GraphRewrite
 from planner.worker.devices import Device
 from planner.worker.offload import Offloader
 from tests.support import tiny, zoo
 from tests.support.parity import adamw, assert_same, compare, hand_plan, sgd
 
 SHARDS = {"embed.weight": (0, 1, 6, tiny.VOCAB), "blocks.1.weight": (0, 3, tiny.WIDTH)}
-FORMS = {"chunks": Form(chunk_loss=True), "shards": Form(split=SHARDS), "both": Form(chunk_loss=True, split=SHARDS)}
+FORMS = {
+    "chunks": GraphRewrite(chunk_loss=True),
+    "shards": GraphRewrite(split=SHARDS),
+    "both": GraphRewrite(chunk_loss=True, split=SHARDS),
+}
 GROUPS = {
     "chunks": [["w0", "w1"], ["w2"]],
     "shards": [["w0"], ["w1"], ["w2"], ["w1"], ["w0"]],
@@ -31,8 +35,8 @@ GROUPS = {
 
 @pytest.fixture(autouse=True)
 def _leave_logits_behind(monkeypatch):
-    monkeypatch.setattr(variants, "_SMALL_OUTPUTS_BYTES", 0)
-    monkeypatch.setattr(variants, "_TINY_OUTPUT_BYTES", 8)
+    monkeypatch.setattr(guarded_graph, "_SMALL_OUTPUTS_BYTES", 0)
+    monkeypatch.setattr(guarded_graph, "_TINY_OUTPUT_BYTES", 8)
 
 
 def everything(model, optimizer):
@@ -168,11 +172,13 @@ def test_only_a_known_way_from_head_to_loss_is_rewritten(cluster, name):
         tiny.Custom(lambda self, x, y: loss(self.chain(x), y)),
         (tiny.numbers(3, 5, 4), torch.arange(15).view(3, 5) % 3),
     )
-    division = subject_to_estimate(model, batch, {}, sgd(model.parameters())).captured.chain.division
+    division = target_to_estimate(model, batch, {}, sgd(model.parameters())).captured.chain.division
     assert len(list(find_heads(division))) == known
     assert len(splittable(division)) == 3
     if known:
-        plan = hand_plan(model, batch, cluster(), tiny.CHAIN, form=Form(chunk_loss=True, split={"c.weight": (0, 2, 4)}))
+        plan = hand_plan(
+            model, batch, cluster(), tiny.CHAIN, form=GraphRewrite(chunk_loss=True, split={"c.weight": (0, 2, 4)})
+        )
         compare(model, lambda model, _: model(*batch).backward(), cluster(), plan=plan)
 
 
@@ -184,8 +190,8 @@ def test_a_head_is_chunked_under_an_autocast_inside_the_forward(cluster):
             return F.cross_entropy(self.chain(x).float().flatten(0, 1), y.flatten())
 
     model, batch = tiny.Custom(forward).float(), (tiny.numbers(4, 5, 4).float(), torch.arange(20).view(4, 5) % 3)
-    assert list(find_heads(subject_to_estimate(model, batch, {}, sgd(model.parameters())).captured.chain.division))
-    plan = hand_plan(model, batch, cluster(), tiny.CHAIN, form=Form(chunk_loss=True), microbatch_size=4)
+    assert list(find_heads(target_to_estimate(model, batch, {}, sgd(model.parameters())).captured.chain.division))
+    plan = hand_plan(model, batch, cluster(), tiny.CHAIN, form=GraphRewrite(chunk_loss=True), microbatch_size=4)
     compare(model, lambda model, _: (loss := model(*batch), loss.backward())[0], cluster(), plan=plan, tolerance=2e-3)
 
 
@@ -200,6 +206,6 @@ def test_any_other_use_of_a_split_matrix_gets_it_whole(cluster):
 
     model = tiny.Custom(forward)
     plan = hand_plan(
-        model, (tiny.numbers(4, 4), False), cluster(), tiny.CHAIN, form=Form(split={"c.weight": (0, 2, 4)})
+        model, (tiny.numbers(4, 4), False), cluster(), tiny.CHAIN, form=GraphRewrite(split={"c.weight": (0, 2, 4)})
     )
     compare(model, loop, cluster(), plan=plan)

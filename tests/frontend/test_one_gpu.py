@@ -229,8 +229,8 @@ def test_the_trainer_in_bf16_converts_outputs_that_were_not_kept(cluster, tmp_pa
 
     plan = hand_plan(model, words(0, rows=8), cluster(), CHAIN, microbatch_size=8)
     pipe, _ = compare(model, loop, cluster(), plan=plan, tolerance=2e-3)
-    [variant] = pipe._job.variants._variants  # accelerate's wrapper must not lead the watch into the pipeline itself.
-    assert id(pipe._job) not in variant.watch._seen
+    [guarded] = pipe._job.graphs._graphs  # accelerate's wrapper must not lead the watch into the pipeline itself.
+    assert id(pipe._job) not in guarded.watch._seen
 
 
 @needs_a_card

@@ -103,8 +103,8 @@ def each_card_has_its_own_bytes():
     rows = [row(length, 64).bfloat16() for length in (32, 512)]
     with pytest.warns(planner.PlannerWarning, match="no bf16"):
         short, long = (planner.profile(model, (x,), {}, cluster, optimizer=sgd(model.parameters())) for x in rows)
-    variant, _ = capture_example(model, (rows[1],), {}, trains=True, microbatch_size=None)
-    estimate = scaled(short, variant, variant.captured.symbols, frozenset(), trains=True)
+    guarded, _ = capture_example(model, (rows[1],), {}, trains=True, microbatch_size=None)
+    estimate = scaled(short, guarded, guarded.captured.symbols, frozenset(), trains=True)
     saved = {}
     for kind in ("new", "old"):
         saved[kind], guessed = (Tables(each).saved_bytes(kind, 1) for each in (long, estimate))

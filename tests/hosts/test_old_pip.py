@@ -50,7 +50,7 @@ def test_an_old_pip_is_replaced_before_it_meets_the_index(tmp_path, monkeypatch)
             agent.Installation()._make_environment, {"index": f"{site}/index", "requirement": "torch"}
         )
         try:
-            with monkeypatch.context() as unmended, pytest.raises(agent.Problem, match=r"typing.extensions"):
+            with monkeypatch.context() as unmended, pytest.raises(agent.HostError, match=r"typing.extensions"):
                 unmended.setattr(agent, "_GOOD_PIP", "pip")
                 make()
             make()

@@ -19,8 +19,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 import planner
 from planner.cli import launch as command
 from planner.cli.main import main
+from planner.frontend.graph_cache import GraphCache
 from planner.frontend.optimizers.stepping import parameters_of
-from planner.frontend.variant_cache import VariantCache
 from planner.program.optimizers import is_rebuilt
 from tests.support.device import ON_A_CARD
 
@@ -53,11 +53,11 @@ class Run:
 @contextlib.contextmanager
 def _watched(script, arguments, folder):
     """Record a run, and leave the process as it was."""
-    run, make, add = Run(), planner.Pipeline.__init__, VariantCache.add
+    run, make, add = Run(), planner.Pipeline.__init__, GraphCache.add
 
-    def counting(cache, variant):
+    def counting(cache, guarded):
         run.captures += 1
-        add(cache, variant)
+        add(cache, guarded)
 
     folder.mkdir(exist_ok=True)
     environment = dict(os.environ)
@@ -73,7 +73,7 @@ def _watched(script, arguments, folder):
         patch.setattr(sys, "path", [str(script.parent), *sys.path])
         patch.setitem(sys.modules, "__main__", sys.modules["__main__"])
         patch.setattr(planner.Pipeline, "__init__", lambda pipe, *args: make(pipe, *args) or run.pipes.append(pipe))
-        patch.setattr(VariantCache, "add", counting)
+        patch.setattr(GraphCache, "add", counting)
         patch.setattr(torch.cuda, "device_count", lambda: int(ON_A_CARD))  # Or a plain Trainer uses `DataParallel`.
         patch.setattr(command, "say", run.told.append)
         try:

@@ -123,7 +123,7 @@ def test_a_layer_too_large_for_the_device_is_recorded_and_the_rest_measured(clus
 
 def test_an_unlike_worker_must_prove_its_layers(cluster, key, workers, monkeypatch):
     monkeypatch.setattr(proof, "is_foreign", lambda *_: True)
-    monkeypatch.setattr("planner.frontend.variants.is_foreign", lambda *_: True)
+    monkeypatch.setattr("planner.frontend.guarded_graph.is_foreign", lambda *_: True)
     x = numbers(4, 4)
 
     def build():

@@ -3,7 +3,7 @@
 import pytest
 
 from planner import ConfigError
-from planner.cost.busy import Part
+from planner.cost.busy import Resource
 from planner.cost.simulate import simulate
 from planner.report.calibration import DRIVER
 from planner.report.diagnosis import diagnose
@@ -28,8 +28,8 @@ def run(plan, devices=None, links=None, loading_s=0):
 def test_a_slowed_part_is_named_and_the_first_gain_is_real(plan, cause):
     ends = plan.devices[1:]
     part, measured = {
-        "device": (Part("device", ("b",)), run(plan, devices={"b": 3})),
-        "link": (Part("link", ends), run(plan, links={frozenset(ends): 50})),
+        "device": (Resource("device", ("b",)), run(plan, devices={"b": 3})),
+        "link": (Resource("link", ends), run(plan, links={frozenset(ends): 50})),
         "driver": (DRIVER, run(plan, loading_s=0.4)),
     }[cause]
     diagnosis = diagnose(plan, measured)

@@ -5,7 +5,7 @@ import pytest
 import planner
 from planner.cost.memory import memory_excess, resting_bytes
 from planner.cost.simulate import rescore
-from planner.spec.profile import Backing, Form, MeasuredDevice
+from planner.spec.profile import Backing, GraphRewrite, MeasuredDevice
 from tests.support.plans import toy_cluster, toy_profile
 
 MB = 10**6
@@ -30,7 +30,7 @@ def chunked(time_factor):
     return heavy.with_forms_of(
         [
             plain.retimed(lambda ts: [t.slowed(time_factor) for t in ts]).model_copy(
-                update={"form": Form(chunk_loss=True)}
+                update={"form": GraphRewrite(chunk_loss=True)}
             )
         ]
     )

@@ -211,8 +211,8 @@ class Arena:
             if kind == "return" and step == STEPS - 1:
                 moments["started"] = time.monotonic()
                 worker.start()
-                lookout = pipe._caller.follower._lookout
-                until(lambda: lookout._answered >= set(lookout.missing), 60, "the lookout")
+                prober = pipe._caller.follower._prober
+                until(lambda: prober._answered >= set(prober.missing), 60, "the prober")
             elif kind == "return" and step == STEPS:
                 assert f"w{victim}" in pipe.plan.devices and pipe.timeline()
                 moments["resumed"] = moments["struck"] + time.monotonic() - moments["started"]

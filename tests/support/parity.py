@@ -7,7 +7,7 @@ import warnings
 import torch
 
 import planner
-from planner.frontend.api import subject_to_estimate
+from planner.frontend.api import target_to_estimate
 from planner.profiling.profiler import unmeasured
 from planner.spec.plan import Plan, PlannedStage, Predicted, SolverResult
 from planner.spec.profile import Offloaded, Timing
@@ -47,8 +47,8 @@ def hand_plan(
 ):
     """A plan with these groups of devices as its stages, made without measuring anything. `offloaded` has shares."""
     args, kwargs = ((), args) if isinstance(args, dict) else (args, {})
-    subject = subject_to_estimate(model, args, kwargs, sgd(model.parameters()))
-    _, profile = unmeasured(subject, form)
+    target = target_to_estimate(model, args, kwargs, sgd(model.parameters()))
+    _, profile = unmeasured(target, form)
     resting = {name: Offloaded(share=offloaded[name], state_ratio=2, host_bytes_per_s=1e9) for name in offloaded}
     count = len(profile.layers)
     ones = (1e-3,) * count

@@ -11,7 +11,7 @@ from planner.program.functions import argument_name, gradient_name
 from planner.program.graph import Function, Graph, Node, Traced, free_names, renamed
 
 
-class Entered(NamedTuple):
+class FunctionMark(NamedTuple):
     """A mark: the value that it made, the one that it read, and how many nodes came before it."""
 
     name: str
@@ -31,7 +31,7 @@ class Folded(NamedTuple):
 
 def fold(
     call: FunctionCall,
-    marks: Sequence[Entered],
+    marks: Sequence[FunctionMark],
     leave: Sequence[Any],
     nodes: Sequence[Node],
     values: Mapping[str, Value],

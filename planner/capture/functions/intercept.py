@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from planner.capture.functions.outputs import Learner, is_importable
+from planner.capture.functions.outputs import SignatureInference, is_importable
 from planner.capture.source import user_line
 from planner.errors import CaptureError
 from planner.program.functions import size_of
@@ -121,7 +121,7 @@ def _free_sizes(tensors: Sequence[Tensor]) -> int:
 class Interceptor:
     """Fills `calls`. A library's Functions that train or loop, and those in `by_name`, are called by name."""
 
-    def __init__(self, calls: list[FunctionCall], by_name: Collection[type], learner: Learner) -> None:
+    def __init__(self, calls: list[FunctionCall], by_name: Collection[type], learner: SignatureInference) -> None:
         self._calls, self._by_name, self._learner = calls, by_name, learner
         self.tracing: FunctionCall | None = None
         """The Function whose own code is running."""

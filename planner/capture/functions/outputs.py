@@ -35,7 +35,7 @@ def is_importable(cls: type) -> bool:
     return reduce(lambda owner, name: getattr(owner, name, None), cls.__qualname__.split("."), module) is cls
 
 
-class Learnt(NamedTuple):
+class FunctionSignature(NamedTuple):
     """How to call a Function by name, and what it returns. Outputs are numbered without those that are None."""
 
     named: Named
@@ -95,7 +95,7 @@ class _Input(NamedTuple):
         return tensor.requires_grad_().clone() if self.requires_grad else tensor  # A leaf could not be marked dirty.
 
 
-class Learner:
+class SignatureInference:
     """Learns each kind of call once in an export."""
 
     def __init__(self, traced: Sequence[Tensor], real: Sequence[Tensor]) -> None:
@@ -105,9 +105,9 @@ class Learner:
             for stand_in, tensor in zip(traced, real, strict=True)
             for dim, size in enumerate(stand_in.shape)
         }
-        self._known: dict[Any, Learnt] = {}
+        self._known: dict[Any, FunctionSignature] = {}
 
-    def learn(self, cls: type, args: Sequence[Any]) -> tuple[list[Tensor], list[Any], Learnt]:
+    def learn(self, cls: type, args: Sequence[Any]) -> tuple[list[Tensor], list[Any], FunctionSignature]:
         """The tensors and the free sizes in a call's arguments, and what it returns."""
         found: list[Any] = []
         _encode(args, found)
@@ -120,7 +120,7 @@ class Learner:
         dtype = tagged.torch_name(torch.get_autocast_dtype(device.type)) if casts else None
         key = cls, repr(named), tuple(inputs), grad, dtype
 
-        def run() -> Learnt:
+        def run() -> FunctionSignature:
             with torch.set_grad_enabled(grad), autocast(device, dtype):
                 return self._learn(cls, named, inputs, device)
 
@@ -149,7 +149,7 @@ class Learner:
                 for run in range(_RUNS if symbols else 1)
             ]
 
-    def _learn(self, cls: type, named: Named, inputs: Sequence[_Input], device: torch.device) -> Learnt:
+    def _learn(self, cls: type, named: Named, inputs: Sequence[_Input], device: torch.device) -> FunctionSignature:
         function, failure = NamedFunction(cls.__qualname__, named, device, anything), None
         for assignments in self._assignments(inputs):
             try:
@@ -177,7 +177,7 @@ class Learner:
             for index, output in enumerate(first.outputs)
         )
         differentiable = [output.requires_grad for output in first.outputs if output is not None]
-        return Learnt(
+        return FunctionSignature(
             named.model_copy(update={"outputs": outputs}), first.is_tuple, differentiable, first.dirty, first.views
         )
 

@@ -74,29 +74,29 @@ def emit(
         raise ConfigError(f"{empty[0]} is on the meta device, so there are no weights to write. Load them first.")
     kwargs = kwargs | ({"target_": target} if loss_fn else {})
     size = plan.options.microbatch_size
-    variant, _ = capture_example(
+    guarded, _ = capture_example(
         model, args, kwargs, trains=True, microbatch_size=size, forward=_loss_of(model, loss_fn)
     )
-    if variant.changes or variant.branches.late or variant.branches.by_chance:
+    if guarded.changes or guarded.branches.late or guarded.branches.by_chance:
         raise ConfigError(
             "The model changes its arguments, or branches on activations or by chance. That needs its Python code, "
             "which an emitted folder lacks. Use `parallelize`."
         )
-    for note in (*variant.captured.notes, *variant.captured.exceptions):
+    for note in (*guarded.captured.notes, *guarded.captured.exceptions):
         warn(note)
-    program = variant.cut(plan)
+    program = guarded.cut(plan)
     keys = {id(tensor): key for key, tensor in tensors.items()}
     leaves, shape = tree.flatten({**dict(enumerate(args)), **kwargs})
     inputs = [name.removesuffix("_") if name == "target_" else name for name in tree.paths(shape)]
     manifest = emitted.Manifest(
         program=program.model_copy(update={"stages": ()}),
         inputs=tuple(inputs),
-        trainable=tuple(variant.trainable),
+        trainable=tuple(guarded.trainable),
         names=names_in_state_dict(model),
         optimizer=json.dumps(to_json(optimizers.describe(optimizer, lambda parameter: keys.get(id(parameter))))),
         torch_version=str(torch.__version__),
     )
-    count = math.ceil(program.interface.rows(variant.captured.symbols) / plan.microbatch_size)
+    count = math.ceil(program.interface.rows(guarded.captured.symbols) / plan.microbatch_size)
 
     # The manifest goes first and comes last, so that a folder with parts of two programs does not run.
     (folder / emitted.MANIFEST).unlink(missing_ok=True)
@@ -107,17 +107,17 @@ def emit(
     _write_programs(folder, program, plan, dict(zip(program.interface.inputs, inputs, strict=True)))
     plan.save(folder / emitted.PLAN)
     save_tensors(folder / emitted.WEIGHTS, tensors)
-    save_tensors(folder / emitted.CONSTANTS, variant.constants)
+    save_tensors(folder / emitted.CONSTANTS, guarded.constants)
     save_tensors(folder / emitted.EXAMPLE, dict(zip(inputs, leaves, strict=True)))
     write_text(folder / "train.py", Path(__file__).with_name("train_template.py").read_text(encoding="utf-8"))
-    write_text(folder / emitted.MANIFEST, manifest.model_dump_json(indent=1) + "\n")
+    write_text(folder / emitted.MANIFEST, manifest.model_dump_json(indent=1, by_alias=True) + "\n")
 
 
 def _write_programs(folder: Path, program: Program, plan: Plan, inputs: dict[str, str]) -> None:
-    origins = {name: f"the batch's {label}" for name, label in inputs.items()} | program.head_weights
+    origins = {name: f"the batch's {label}" for name, label in inputs.items()} | program.prologue_weights
     origins |= {name: f"a size: {size}" for name, size in (program.sizes | program.whole_sizes).items()}
     merged = {name: f"{result.merge} over the micro-batches" for name, result in program.results.items()}
-    ends = {"head": program.head, "tail": program.tail}
+    ends = {"prologue": program.prologue, "epilogue": program.epilogue}
     write_text(
         folder / "driver.py", render_module("What the driver computes on the whole batch", ends, origins | merged)
     )

@@ -40,14 +40,14 @@ def sketch_beside(layer: TrialLayer, held: Any, context: JobContext, folder: Pat
     """What `trial.sketch` gives. If memory is short, some of the `held` tensors wait in a file, and then all."""
     device = context.device
     enough_bytes = ROOM_TO_SPARE * sum(math.prod(shape) * dtype.itemsize for dtype, shape in layer.made_up.values())
-    context.leftovers.make_room(enough_bytes)
+    context.retained.make_room(enough_bytes)
     try:
         trial.import_libraries(layer, device.torch, context.may_import)
     except ConfigError as error:
         return trial.in_words(error)
     for wanted_bytes in (0, enough_bytes, math.inf):
         if wanted_bytes:
-            context.leftovers.keep_only(())
+            context.retained.keep_only(())
         with _freeing(wanted_bytes, in_memory(held, device), device, folder) as freed_bytes:
             with device.trying(math.inf, -freed_bytes):
                 found = trial.sketch(layer, device.torch, context.may_import)

@@ -59,7 +59,7 @@ def test_the_rendering_runs_and_names_stay_text(cluster, tmp_path):
     weights = {"p_model_first_weight": model.first.weight, "p_model_first_bias": model.first.bias}
     [loss] = forward(device=x.device, input_0=x, input_1=target, **weights).values()
     assert_same(loss, nn.MSELoss()(model(x), target))
-    assert {"head", "tail"} <= runpy.run_path(tmp_path / "driver.py").keys()
+    assert {"prologue", "epilogue"} <= runpy.run_path(tmp_path / "driver.py").keys()
 
 
 def test_a_folder_with_other_files_is_left_alone(chain_plan, tmp_path):

@@ -20,8 +20,8 @@ import torch
 from planner.program import interpret
 from planner.program.nested import map_tensors
 from planner.worker import devices, groups
-from planner.worker.agenda import Agenda
 from planner.worker.devices.cuda import CudaDevice
+from planner.worker.scheduler import ActionScheduler
 
 ASSERT = "CUDA error: device-side assert triggered\nCUDA kernel errors might be asynchronously reported"
 FOLDER = Path(os.environ.get("LATE_DEVICE", ""))
@@ -37,7 +37,7 @@ def _log(name, line):
 
 def _in_an_action():
     frame = sys._getframe()
-    while frame and frame.f_code not in (Agenda._run.__code__, Agenda._add_weight_gradients.__code__):
+    while frame and frame.f_code not in (ActionScheduler._run.__code__, ActionScheduler._add_weight_gradients.__code__):
         frame = frame.f_back
     return frame is not None
 

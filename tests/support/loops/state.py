@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 import planner
 from planner.spec.options import Options
-from planner.spec.profile import Form
+from planner.spec.profile import GraphRewrite
 from tests.support import functions
 from tests.support.device import DEVICE
 from tests.support.parity import hand_plan, tight
@@ -38,9 +38,9 @@ UNREPLICATED = Options(max_replicas=1)
 """For the plan that a growing batch brings, since replicas may not write to a buffer."""
 SHARDS = {"a.weight": (0, 1, WIDTH), "b.weight": (0, 2, WIDTH)}
 REWRITES = {
-    "chunked": {"form": Form(chunk_loss=True)},
-    "split": {"form": Form(split=SHARDS)},
-    "split and chunked": {"form": Form(chunk_loss=True, split=SHARDS), "offloaded": {"w0": 1}},
+    "chunked": {"form": GraphRewrite(chunk_loss=True)},
+    "split": {"form": GraphRewrite(split=SHARDS)},
+    "split and chunked": {"form": GraphRewrite(chunk_loss=True, split=SHARDS), "offloaded": {"w0": 1}},
     "offloaded": {"offloaded": {"w1": 1, "w2": 0.5}},
     "recomputed": {"recompute": True, "recomputed_layers": 2},
     "tight": {},

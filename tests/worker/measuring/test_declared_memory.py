@@ -23,7 +23,7 @@ def anonymous_bytes(pid):
 
 def test_a_worker_stays_within_it_in_profiling_proving_loading_and_training(key, monkeypatch):
     monkeypatch.setattr(proof, "is_foreign", lambda *_: True)
-    monkeypatch.setattr("planner.frontend.variants.is_foreign", lambda *_: True)
+    monkeypatch.setattr("planner.frontend.guarded_graph.is_foreign", lambda *_: True)
     with Worker(key) as worker:  # What it imports for its first job is no part of any plan.
         small = Custom(lambda m, x: m.a(x))
         compare(small, lambda model, _: model(numbers(2, 4)).sum().backward(), cluster_of([worker], memory="90MiB"))

@@ -13,10 +13,10 @@ from typing import Any
 from torch.optim import Optimizer
 
 from planner.errors import CaptureError, ConfigError, InfeasibleError, PlannerError
-from planner.frontend.launch.forwards import Around
-from planner.frontend.launch.resuming import Resuming, StartingWeights
-from planner.frontend.launch.watcher import Model
 from planner.frontend.pipeline import Pipeline, parallelize
+from planner.launch.forwards import ForwardWrapper
+from planner.launch.resuming import Resuming, StartingWeights
+from planner.launch.watcher import FoundModel
 from planner.spec.timeline import Timeline
 
 _REFUSALS = (CaptureError, ConfigError, InfeasibleError)
@@ -30,7 +30,7 @@ class Launched:
     recent: deque[Timeline]
     steps: int = 0
     """For a frozen model, its calls."""
-    guard: Around | None = None
+    guard: ForwardWrapper | None = None
 
     def count_step(self) -> None:
         """Note that a step has ended."""
@@ -59,13 +59,13 @@ class LaunchedJob:
         """`options` are those of `parallelize`."""
         self._options, self._say, self._resuming = options, functools.cache(say), resuming
         self._recorded_steps, self._starting_weights = recorded_steps, starting_weights
-        self.launched: dict[Model, Launched] = {}
+        self.launched: dict[FoundModel, Launched] = {}
         self._others: set[int] = set()
 
-    def _is_first(self, model: Model) -> bool:
+    def _is_first(self, model: FoundModel) -> bool:
         return next(iter(self.launched), model) is model
 
-    def start(self, model: Model, optimizers: Sequence[Optimizer]) -> None:
+    def start(self, model: FoundModel, optimizers: Sequence[Optimizer]) -> None:
         """Make a model's pipeline."""
         options, first = dict(self._options), self._is_first(model)
         if first:
@@ -86,14 +86,14 @@ class LaunchedJob:
             return self._tell_of_refusal(model, error)
         if first and self._resuming:
             self._resuming.start(pipe._job)
-        guard = Around(model.module, functools.partial(self._call_frozen, model)) if model.frozen else None
+        guard = ForwardWrapper(model.module, functools.partial(self._call_frozen, model)) if model.frozen else None
         self.launched[model] = Launched(pipe, deque(maxlen=self._recorded_steps), guard=guard)
 
-    def _refuse_to_resume(self, model: Model) -> None:
+    def _refuse_to_resume(self, model: FoundModel) -> None:
         if self._resuming:
             self._resuming.note_second_model(model.label)
 
-    def _call_frozen(self, model: Model, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _call_frozen(self, model: FoundModel, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """A frozen model that cannot be a pipeline goes back to the script's process, where it does the same."""
         if (launched := self.launched.get(model)) is None:
             return forward(*args, **kwargs)
@@ -107,17 +107,17 @@ class LaunchedJob:
             return outputs
         return forward(*args, **kwargs)
 
-    def _tell_of_refusal(self, model: Model, error: PlannerError) -> None:
+    def _tell_of_refusal(self, model: FoundModel, error: PlannerError) -> None:
         self._say(f"Warning: {model.label} runs in this process after all. {error}")
 
-    def call(self, model: Model, run: Callable[[], Any], arguments: Any) -> Any:
+    def call(self, model: FoundModel, run: Callable[[], Any], arguments: Any) -> Any:
         """Run a call."""
         return run()
 
     def before_step(self, optimizer: Optimizer, frame: FrameType, *, closure: bool) -> None:
         """Note that a step begins."""
 
-    def after_step(self, model: Model, optimizers: Sequence[Optimizer]) -> None:
+    def after_step(self, model: FoundModel, optimizers: Sequence[Optimizer]) -> None:
         """Note that a model's step has ended."""
         if not self._is_first(model):
             self._refuse_to_resume(model)

@@ -15,13 +15,13 @@ from torch.optim import Optimizer
 
 from planner.capture import tree
 from planner.errors import ConfigError
-from planner.frontend.launch.job import LaunchedJob
-from planner.frontend.launch.script import run_as_main
-from planner.frontend.launch.shield import Shield
-from planner.frontend.launch.steady import Steady, repeatable
-from planner.frontend.launch.watcher import Model, Watcher
 from planner.frontend.optimizers.stepping import parameters_of
 from planner.frontend.tensors.not_kept import NotKept
+from planner.launch.job import LaunchedJob
+from planner.launch.randomness import DisableRandomness, repeatable
+from planner.launch.script import run_as_main
+from planner.launch.shield import Shield
+from planner.launch.watcher import FoundModel, Watcher
 from planner.program.files import save_tensors
 from planner.program.tagged import torch_name
 from planner.spec.files import write_text
@@ -40,7 +40,7 @@ def step_file(folder: Path, step: int) -> Path:
     return folder / f"{step}.safetensors"
 
 
-class Trace:
+class StepRecording:
     """One run of a script, plain or pipelined, that is stopped right after its last wanted step."""
 
     def __init__(
@@ -55,10 +55,10 @@ class Trace:
         """Without a `job` the run is plain. `stop` takes an exit status, and lets no more of the script run."""
         self._folder, self._wanted, self._job, self._say, self._stop = folder, steps, job, say, stop
         self._watcher = Watcher(self, names, say)
-        self._models: list[Model] = []
-        self._steps: Counter[Model] = Counter()
-        self._order: list[Model] = []
-        self._calls: Counter[Model] = Counter()
+        self._models: list[FoundModel] = []
+        self._steps: Counter[FoundModel] = Counter()
+        self._order: list[FoundModel] = []
+        self._calls: Counter[FoundModel] = Counter()
         self._other_steps: Counter[int] = Counter()
         self._tensors: dict[str, torch.Tensor] = {}
         self._read: set[int] = set()
@@ -105,11 +105,11 @@ class Trace:
     def _keep(self, name: str, tensor: torch.Tensor) -> None:
         self._tensors[name] = tensor.detach().clone().to_dense().cpu()
 
-    def _of(self, model: Model) -> str:
+    def _of(self, model: FoundModel) -> str:
         """What sets a model's tensors apart from the first one's."""
         return "" if model is self._models[0] else f" in {model.label}"
 
-    def _named(self, models: Iterable[Model], optimizers: Iterable[Optimizer]) -> dict[str, torch.Tensor]:
+    def _named(self, models: Iterable[FoundModel], optimizers: Iterable[Optimizer]) -> dict[str, torch.Tensor]:
         """The trainable parameters of the models, and those beside all models that the optimizers have."""
         named: dict[str, torch.Tensor] = {
             name + self._of(model): p for model in models for name, p in model.module.named_parameters()
@@ -123,7 +123,7 @@ class Trace:
                     named[f"parameter {place} of {whose}, outside the model"] = parameter
         return {name: parameter for name, parameter in named.items() if parameter.requires_grad}
 
-    def _write(self, model: Model, optimizers: Sequence[Optimizer]) -> None:
+    def _write(self, model: FoundModel, optimizers: Sequence[Optimizer]) -> None:
         for name, parameter in self._named([model], optimizers).items():
             self._keep(f"weight {name}", parameter)
         for name, buffer in model.module.named_buffers():
@@ -132,7 +132,7 @@ class Trace:
         self._tensors, self._calls = {}, Counter()
         self._read -= set(map(id, optimizers))
 
-    def start(self, model: Model, optimizers: Sequence[Optimizer]) -> None:
+    def start(self, model: FoundModel, optimizers: Sequence[Optimizer]) -> None:
         """Note the first weights, and take the model's randomness out."""
         self._models.append(model)
         self._precisions |= {p.dtype for p in model.module.parameters() if p.is_floating_point()}
@@ -141,11 +141,11 @@ class Trace:
         elif not model.frozen:
             for name, parameter in self._named([model], ()).items():
                 self._keep(f"{INITIAL}weight {name}", parameter)
-        Steady(self._precisions.add).apply(model.module)
+        DisableRandomness(self._precisions.add).apply(model.module)
         if self._job:
             self._job.start(model, optimizers)
 
-    def call(self, model: Model, run: Callable[[], Any], arguments: Any) -> Any:
+    def call(self, model: FoundModel, run: Callable[[], Any], arguments: Any) -> Any:
         """Run a call, and note its data and its small outputs."""
         self._calls[model] += 1
         which = f"of call {self._calls[model]}{self._of(model)}"
@@ -178,7 +178,7 @@ class Trace:
         if not closure:
             self._keep_gradients(optimizer)
 
-    def after_step(self, model: Model, optimizers: Sequence[Optimizer]) -> None:
+    def after_step(self, model: FoundModel, optimizers: Sequence[Optimizer]) -> None:
         """Write the step down, and stop if each trained model has taken enough."""
         self._steps[model] += 1
         self._order.append(model)

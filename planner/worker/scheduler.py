@@ -59,7 +59,7 @@ class _Lane:
         return bool(self.weights) and len(self.weights) > (self.weights[-1].execution.own.defer or 0)
 
 
-class Agenda:
+class ActionScheduler:
     """The actions that one job's driver has sent, and that have not run."""
 
     def __init__(self, context: JobContext, meter: Meter) -> None:

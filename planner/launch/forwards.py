@@ -10,7 +10,7 @@ from torch import nn
 from planner.capture.state import Unwatched
 
 
-class Around(Unwatched):
+class ForwardWrapper(Unwatched):
     """Takes the place of a module's forward, and calls `around(forward, *args, **kwargs)`.
 
     A copy of the module, deep or pickled, gets the ordinary forward back.

@@ -16,16 +16,16 @@ from torch import nn
 from planner.capture.call import weights_of
 from planner.capture.memory import device_of, free_bytes, size_bytes
 from planner.frontend.integrations import transformers
-from planner.frontend.launch.imports import after_import
-from planner.frontend.launch.loading import Loading
 from planner.frontend.moves import Conversion, apply_on_gpu
+from planner.launch.imports import after_import
+from planner.launch.loading import Loading
 from planner.program.torch_internals import MODULE_CONVERSION, intercepted_functions
 
 _SHARE_OF_A_GPU = 0.5
 """Frozen modules may take this much of a card's free memory, all together."""
 
 
-class Placement:
+class HostPlacement:
     """Keeps in the host's memory the modules that a script loads onto a GPU, or moves there."""
 
     def __init__(self, stack: ExitStack) -> None:

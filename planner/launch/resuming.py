@@ -21,12 +21,12 @@ from planner.driver.checkpoint_folder import CheckpointFolder
 from planner.errors import ConfigError
 from planner.frontend.frozen import already_loaded
 from planner.frontend.job import JobState
-from planner.frontend.launch.appends import appending_once
-from planner.frontend.launch.choice import trains
-from planner.frontend.launch.history import VERSION, History
-from planner.frontend.launch.history_file import refuse_incomplete
-from planner.frontend.launch.script import seed_all
-from planner.frontend.launch.steady import repeatable
+from planner.launch.appends import appending_once
+from planner.launch.choice import trains
+from planner.launch.history import VERSION, History
+from planner.launch.history_file import refuse_incomplete
+from planner.launch.randomness import repeatable
+from planner.launch.script import seed_all
 from planner.spec.files import replacing
 
 _NOTES_FILE = ".planner-script.json"

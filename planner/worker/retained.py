@@ -10,7 +10,7 @@ from planner.worker.devices import Device
 from planner.worker.measuring.footprint import storages
 
 
-class Leftovers:
+class RetainedWeights:
     """What the last session of a job has left. A part is used again only if its hash is that of the wanted value."""
 
     def __init__(self) -> None:

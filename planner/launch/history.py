@@ -22,13 +22,13 @@ from planner.driver.calls import call_settings
 from planner.driver.checkpoint import Checkpoint
 from planner.driver.witness import Witness
 from planner.errors import ConfigError
+from planner.frontend.guarded_graph import Match
 from planner.frontend.job import JobState
-from planner.frontend.launch.history_file import HistoryFile
 from planner.frontend.tensors.copies import Slot
 from planner.frontend.tensors.handles import placeholder
 from planner.frontend.tensors.later import Later
 from planner.frontend.tensors.not_kept import PENDING, NotKept
-from planner.frontend.variants import Match
+from planner.launch.history_file import HistoryFile
 from planner.program.files import checksum
 from planner.program.torch_internals import version
 from planner.protocol.job_messages import StepOptimizer
@@ -170,7 +170,7 @@ class History(Witness):
     def call(self, match: Match, run: Callable[[Match], Any]) -> Any:
         if self._stopped:
             return run(match)
-        job, variant = self._job, match.variant
+        job, guarded = self._job, match.guarded
         self._check_origin()
         if reason := self._why_not_recorded(match):
             self.give_up(reason)
@@ -178,29 +178,29 @@ class History(Witness):
         if self.behind:
             return self._replay_call(match, self._next("call", inputs, "gives its model other data"))
         self._to_replay.clear()
-        if variant.differentiable and job.calls.versions != self._versions and self._next_obstacle:
+        if guarded.differentiable and job.calls.versions != self._versions and self._next_obstacle:
             self._stop()  # A loop without an optimizer has taken a step.
         try:
             outputs = run(match)
         except BaseException:
             self.give_up("it went on after a call of its model had raised")
             raise
-        self.has_computed |= variant.differentiable
-        if variant.whole.updates and not (variant.differentiable or self._trains):
+        self.has_computed |= guarded.differentiable
+        if guarded.whole.updates and not (guarded.differentiable or self._trains):
             self._obstacle = self._obstacle or "it changed buffers, in a call without gradients, after its last step"
-        self._trains |= variant.differentiable
+        self._trains |= guarded.differentiable
         if not self._next_obstacle:
             nbytes = sum(each.nbytes for each in outputs if torch.is_tensor(each) and each.nbytes <= _OUTPUT_BYTES)
             self._record(["call", inputs, list(map(self._described, outputs))], nbytes)
         return outputs
 
     def _why_not_recorded(self, match: Match) -> str | None:
-        variant, updates = match.variant, match.variant.whole.updates
+        guarded, updates = match.guarded, match.guarded.whole.updates
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in match.call.tensors):
             return "it needs the gradient of an input of its model"
-        if variant.branches.late or not updates.keys().isdisjoint(variant.whole.head_weights.values()):
+        if guarded.branches.late or not updates.keys().isdisjoint(guarded.whole.prologue_weights.values()):
             return "its model branches on what it computes"
-        if variant.staying:
+        if guarded.staying:
             return "it generates with a cache"
         if held := next((key for key in updates if Slot(key, "weight") in self._job.weights.copies), None):
             return f"it holds the memory of {held}"
@@ -358,17 +358,17 @@ class History(Witness):
         self._with_grad = step.get("with_grad", self._with_grad)
 
     def _replay_call(self, match: Match, recorded: list[Any]) -> list[Any]:
-        variant, weights = match.variant, self._job.weights
-        if variant.branches.by_chance:  # The call takes the same random numbers as one that runs.
-            draw(variant.branches)
-        call_settings(variant.number, variant.whole, (), ())
-        self._trains |= variant.differentiable
+        guarded, weights = match.guarded, self._job.weights
+        if guarded.branches.by_chance:  # The call takes the same random numbers as one that runs.
+            draw(guarded.branches)
+        call_settings(guarded.number, guarded.whole, (), ())
+        self._trains |= guarded.differentiable
         outputs, tensors = list(recorded), {i: each for i, each in enumerate(recorded) if isinstance(each, dict)}
         for index, about in tensors.items():
             like = torch.empty(about["shape"], dtype=about["dtype"], device="meta")
-            outputs[index] = about["value"] if "value" in about else placeholder(like, variant.ends.device).detach()
+            outputs[index] = about["value"] if "value" in about else placeholder(like, guarded.pre_post.device).detach()
         if places := [index for index, about in tensors.items() if about["grad"]]:
-            anchor, keys = torch.zeros((), device="cpu", requires_grad=True), set(variant.trainable)
+            anchor, keys = torch.zeros((), device="cpu", requires_grad=True), set(guarded.trainable)
 
             def commit(_: torch.Tensor) -> None:
                 if not self.behind:

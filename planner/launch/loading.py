@@ -16,10 +16,10 @@ from torch import nn
 
 from planner.capture.on_host import named_gpu
 from planner.frontend.integrations.accelerate import show_device_map
-from planner.frontend.launch.imports import after_import
 from planner.frontend.moves import quantize_for
 from planner.frontend.tensor_files import keep_files_off_the_gpus
 from planner.frontend.tensors.host_backed import show
+from planner.launch.imports import after_import
 from planner.program.integrations.bitsandbytes import awaits_quantization
 from planner.program.nested import map_tensors
 

@@ -20,7 +20,7 @@ _ANSWER_S = 2.0
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 30.0, 1800.0
 
 
-class Lookout:
+class NodeProber:
     """Calls the devices that it is told to miss, until they answer."""
 
     def __init__(self, cluster: Cluster, file: Path | None) -> None:
@@ -34,7 +34,7 @@ class Lookout:
         self._paused_until_s: dict[str, float] = {}
         self._read: object = None
         self._stopped = threading.Event()
-        start_thread("lookout", self._watch)
+        start_thread("node prober", self._watch)
 
     def take(self) -> set[str]:
         """The missing devices that have answered. One that was found before is not looked for again at once."""

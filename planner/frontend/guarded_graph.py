@@ -13,11 +13,11 @@ import torch
 
 from planner.capture import tree
 from planner.capture.branches import draw
-from planner.capture.call import Call, Guesses
+from planner.capture.call import BranchGuesses, ModuleCall
 from planner.capture.capture import Captured
 from planner.capture.cuts import Chain
 from planner.capture.divide import lowest_precision
-from planner.capture.effects import Effects, Place, objects_among
+from planner.capture.effects import Effects, EffectTarget, objects_among
 from planner.capture.forms import in_form
 from planner.capture.indices import out_of_range
 from planner.capture.reads import Reads
@@ -27,17 +27,17 @@ from planner.errors import WorkerError
 from planner.frontend.tensors.handles import placeholder
 from planner.profiling.layers import Layers
 from planner.profiling.proof import Prover, is_foreign
-from planner.program.batch import Ends, Values
+from planner.program.batch import PrePostGraph, Values
 from planner.program.model import Program
 from planner.program.sizes import evaluate, symbols_in
 from planner.spec.plan import Plan
-from planner.spec.profile import Form, Profile
+from planner.spec.profile import GraphRewrite, Profile
 
 _SMALL_OUTPUTS_BYTES = 2**20
 _TINY_OUTPUT_BYTES = 2**12
 
 
-def signature(call: Call) -> tuple[Any, ...]:
+def signature(call: ModuleCall) -> tuple[Any, ...]:
     """All that must be equal in two calls of one capture, apart from sizes and Python state."""
     tensors = tuple((t.dtype, t.dim(), t.requires_grad and torch.is_grad_enabled()) for t in call.tensors)
     return (
@@ -54,19 +54,19 @@ def signature(call: Call) -> tuple[Any, ...]:
 class Match(NamedTuple):
     """A call, with the capture that holds for it."""
 
-    variant: Variant
-    call: Call
+    guarded: GuardedGraph
+    call: ModuleCall
     symbols: dict[str, int]
     values: Values
 
 
-class Variant:
+class GuardedGraph:
     """One capture of a model, with what tells whether it holds for a call."""
 
     def __init__(
         self,
         number: int,
-        call: Call,
+        call: ModuleCall,
         captured: Captured,
         read: Callable[[str], torch.Tensor],
         reads: Reads | None = None,
@@ -76,21 +76,21 @@ class Variant:
         self.branches = self.trace.branches
         self.signature, self.watch = signature(call), call.watch(captured.chain.trace.outside, reads)
         self.whole = self.chain.program([])
-        self.ends = Ends(self.whole, self.constants, torch.device("cpu"))
-        self.keys = [*dict.fromkeys([*self.whole.stages[0].weights.values(), *self.whole.head_weights.values()])]
+        self.pre_post = PrePostGraph(self.whole, self.constants, torch.device("cpu"))
+        self.keys = [*dict.fromkeys([*self.whole.stages[0].weights.values(), *self.whole.prologue_weights.values()])]
         self.trainable = [key for name, key in self.whole.stages[0].weights.items() if name in self.trace.roots]
         foreign = any(node.package and node.name in self.chain.division.differentiable for node in self.trace.nodes)
         self.scale_matters = foreign or lowest_precision(self.trace) == torch.float16
         """fp16 underflows, and the backward of another package's operator may clip or round."""
         self.differentiable = torch.is_grad_enabled() and any(r.differentiable for r in self.whole.results.values())
         copies = [tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in call.tensors]
-        self.call = replace(call, tensors=copies, guesses=Guesses())
-        self.example: Values = self.ends.start(copies, captured.symbols, read) or {}
+        self.call = replace(call, tensors=copies, guesses=BranchGuesses())
+        self.example: Values = self.pre_post.start(copies, captured.symbols, read) or {}
         """The call that was captured, for profiling and for proofs."""
         self._layers: tuple[Profile, Layers] | None = None
-        self._formed = Form(), self.chain
+        self._formed = GraphRewrite(), self.chain
 
-    def match(self, call: Call, read: Callable[[str], torch.Tensor]) -> Match | None:
+    def match(self, call: ModuleCall, read: Callable[[str], torch.Tensor]) -> Match | None:
         """Bind a call of the same signature, if this capture holds for it as far as the driver can tell."""
         guesses = call.guesses
         if self.branches.answers[: guesses.settled] != guesses.answers[: guesses.settled]:
@@ -98,7 +98,7 @@ class Variant:
         symbols = self.whole.interface.bind([tensor.shape for tensor in call.tensors])
         if symbols is None or not self._is_drawn() or self.watch.change() is not None:
             return None
-        values = self.ends.start(call.tensors, symbols, read)
+        values = self.pre_post.start(call.tensors, symbols, read)
         return None if values is None else Match(self, call, symbols, values)
 
     def _is_drawn(self) -> bool:
@@ -107,15 +107,15 @@ class Variant:
         with torch.random.fork_rng(devices=()):
             return all(self.branches.answers[index] == answer for index, answer in draw(self.branches).items())
 
-    def missed(self, outputs: Sequence[Any]) -> Guesses | None:
+    def missed(self, outputs: Sequence[Any]) -> BranchGuesses | None:
         """What a call's outputs tell of its branches, if it should have taken another."""
         late, answers = self.branches.late, self.branches.answers
         seen = dict(zip(late, map(bool, outputs[len(outputs) - len(late) :]), strict=True))
         wrong = next((index for index in late if seen[index] != answers[index]), None)
-        return None if wrong is None else Guesses(tuple(seen.get(i, a) for i, a in enumerate(answers)), wrong + 1)
+        return None if wrong is None else BranchGuesses(tuple(seen.get(i, a) for i, a in enumerate(answers)), wrong + 1)
 
     @cached_property
-    def changes(self) -> dict[Place, list[str]]:
+    def changes(self) -> dict[EffectTarget, list[str]]:
         """The outputs that go to each place which the forward changes."""
         shape = self.trace.output_shape
         if shape.cls is not Effects:
@@ -139,7 +139,7 @@ class Variant:
         )
         alone = {name for name, count in Counter(self.whole.outputs).items() if stored[name] == count}
         tensors = (name for name in alone & self.whole.results.keys() if self.trace.values[name].shape is not None)
-        return frozenset(name for name in tensors if not self.trace.values[name].ragged) - {*self.whole.tail.inputs}
+        return frozenset(name for name in tensors if not self.trace.values[name].ragged) - {*self.whole.epilogue.inputs}
 
     @property
     def splits_freely(self) -> bool:
@@ -161,13 +161,13 @@ class Variant:
             return None
         if sum(value.nbytes(symbols) for value in values.values()) > 2 * _SMALL_OUTPUTS_BYTES:
             return None
-        return {n: torch.empty(v.size(symbols), dtype=v.dtype, device=self.ends.device) for n, v in values.items()}
+        return {n: torch.empty(v.size(symbols), dtype=v.dtype, device=self.pre_post.device) for n, v in values.items()}
 
     def unwanted(self, symbols: dict[str, int]) -> frozenset[str]:
         """The outputs too large to bring back from a training call unasked. Once one is, so are the caches after it."""
         if self.whole.loss is None:
             return frozenset()
-        needed = {*self.whole.tail.inputs, self.whole.loss, *chain.from_iterable(self.changes.values())}
+        needed = {*self.whole.epilogue.inputs, self.whole.loss, *chain.from_iterable(self.changes.values())}
         room_bytes, unwanted = _SMALL_OUTPUTS_BYTES, set()
         for name in dict.fromkeys(self.whole.outputs):
             if name in self.whole.results and name not in needed and not self.trace.values[name].ragged:
@@ -180,7 +180,7 @@ class Variant:
     def placeholder(self, name: str, symbols: dict[str, int]) -> torch.Tensor:
         """A tensor like that result, with no memory."""
         value = self.trace.values[name]
-        return placeholder(torch.empty(value.size(symbols), dtype=value.dtype, device="meta"), self.ends.device)
+        return placeholder(torch.empty(value.size(symbols), dtype=value.dtype, device="meta"), self.pre_post.device)
 
     def out_of_range(self, values: Values, symbols: dict[str, int]) -> str | None:
         """Words for a label or an index of this call that is out of range, if one can be found without the workers."""
@@ -191,7 +191,7 @@ class Variant:
     def output_names(self) -> Sequence[str]:
         return [path.removeprefix("output." * bool(self.changes)) for path in tree.paths(self.trace.output_shape)]
 
-    def _chain(self, form: Form) -> Chain:
+    def _chain(self, form: GraphRewrite) -> Chain:
         if self._formed[0] != form:
             self._formed = form, in_form(self.chain.division, self.captured.symbols, form)
         return self._formed[1]

@@ -21,7 +21,7 @@ from planner.worker.direct import Direct
 from planner.worker.task_thread import TaskThread
 
 
-class InTurns(Direct):
+class NcclTransfers(Direct):
     """One lane for both directions, on the worker's shared thread."""
 
     def __init__(self, lane: groups.Lane, mover: TaskThread, device: Device, *, leads: bool) -> None:

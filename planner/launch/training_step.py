@@ -14,8 +14,8 @@ from typing import Any
 
 from torch import nn
 
-from planner.frontend.launch.choice import MOST, size
-from planner.frontend.launch.forwards import Around
+from planner.launch.choice import MOST, size
+from planner.launch.forwards import ForwardWrapper
 
 _STATEMENTS = (ast.FunctionDef, ast.Assign, ast.AugAssign, ast.AnnAssign, ast.For, ast.Return)
 _READS_OR_STEPS = {"item", "tolist", "numpy", "backward", "forward"}
@@ -68,14 +68,14 @@ def _called_size(child: nn.Module) -> int:
     return 0 if type(child).forward is nn.Module.forward else size(child)
 
 
-def accept_steps(module: nn.Module) -> Around:
+def accept_steps(module: nn.Module) -> ForwardWrapper:
     """Let a module's forward run a step, when `call_step` hands it one."""
 
     def dispatch(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         step = kwargs.pop("training_step", None)
         return forward(*args, **kwargs) if step is None else step(module, *args, **kwargs)
 
-    return Around(module, dispatch)
+    return ForwardWrapper(module, dispatch)
 
 
 def call_step(module: nn.Module, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

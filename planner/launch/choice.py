@@ -51,7 +51,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module
 
 
-class Census:
+class ModuleScan:
     """The modules of this moment, and those of them that are trained. Taking it walks all of Python's objects."""
 
     def __init__(self, optimizers: Callable[[], Sequence[Optimizer]]) -> None:
@@ -105,7 +105,7 @@ def _among(module: nn.Module, modules: Iterable[nn.Module]) -> bool:
     return any(module is each for each in modules)
 
 
-def named(module: nn.Module, census: Census, names: Sequence[str]) -> str | None:
+def named(module: nn.Module, census: ModuleScan, names: Sequence[str]) -> str | None:
     """The one of `--model`'s names that means this module, if any. Raises where that fits several."""
     own = census.names(module)
     name = next((name for name in names if name in own), None)
@@ -120,7 +120,7 @@ def named(module: nn.Module, census: Census, names: Sequence[str]) -> str | None
     return name
 
 
-def is_large(module: nn.Module, census: Census, running: Sequence[nn.Module]) -> bool:
+def is_large(module: nn.Module, census: ModuleScan, running: Sequence[nn.Module]) -> bool:
     """Whether a trained module is a model in its own right. `running` are those that were found before."""
     holders = census.holders(module)
     for rival in census.rivals(module):
@@ -133,14 +133,14 @@ def is_large(module: nn.Module, census: Census, running: Sequence[nn.Module]) ->
     return True
 
 
-def is_large_beside(frozen: nn.Module, trained: Sequence[nn.Module], census: Callable[[], Census]) -> bool:
+def is_large_beside(frozen: nn.Module, trained: Sequence[nn.Module], census: Callable[[], ModuleScan]) -> bool:
     """Whether a module that no optimizer has is a model in its own right, and not a helper or a layer of one."""
     if size(frozen) < _LARGE * max(map(size, trained)):
         return False
     return all(size(frozen) >= _COMPARABLE * size(holder) for holder in census().holders(frozen))
 
 
-def left_behind(module: nn.Module, census: Census) -> str | None:
+def left_behind(module: nn.Module, census: ModuleScan) -> str | None:
     """Words for the user, if the module is but one part of what its optimizers train."""
     whole = max([module, *census.holders(module)], key=size)
     stepped = {id(p) for each in census.optimizers if trains(each, module) for p in parameters_of(each)}

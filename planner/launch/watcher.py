@@ -25,15 +25,15 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from planner.frontend.launch import choice, training_step
-from planner.frontend.launch.choice import Census, is_compiled, trains, unwrapped
-from planner.frontend.launch.placement import Placement
 from planner.frontend.optimizers.stepping import parameters_of
+from planner.launch import choice, training_step
+from planner.launch.choice import ModuleScan, is_compiled, trains, unwrapped
+from planner.launch.placement import HostPlacement
 from planner.program.optimizers import is_rebuilt
 
 
 @dataclass(eq=False)
-class Model:
+class FoundModel:
     """A module that was found to be worth parallelizing."""
 
     module: nn.Module
@@ -47,19 +47,19 @@ class Model:
     idle: set[int] = field(default_factory=set)
 
 
-class Listener(Protocol):
+class ModelListener(Protocol):
     """What is done with a script's models. The first is one that it trains."""
 
-    def start(self, model: Model, optimizers: Sequence[Optimizer]) -> None:
+    def start(self, model: FoundModel, optimizers: Sequence[Optimizer]) -> None:
         """A model is about to be called: for training for the first time, unless it is frozen."""
 
-    def call(self, model: Model, run: Callable[[], Any], arguments: Any) -> Any:
+    def call(self, model: FoundModel, run: Callable[[], Any], arguments: Any) -> Any:
         """Carry out a call with gradients on, or any call of a frozen model."""
 
     def before_step(self, optimizer: Optimizer, frame: FrameType, *, closure: bool) -> None:
         """One of a model's optimizers is about to step, in this frame."""
 
-    def after_step(self, model: Model, optimizers: Sequence[Optimizer]) -> None:
+    def after_step(self, model: FoundModel, optimizers: Sequence[Optimizer]) -> None:
         """All of the model's optimizers have stepped."""
 
     def other_step(self, optimizer: Optimizer) -> None:
@@ -79,12 +79,12 @@ class Watcher:
     Earlier calls run as they would without planner.
     """
 
-    def __init__(self, listener: Listener, names: Sequence[str], say: Callable[[str], None]) -> None:
+    def __init__(self, listener: ModelListener, names: Sequence[str], say: Callable[[str], None]) -> None:
         """With `names`, only those modules are models."""
         self._listener, self._named, self._say = listener, bool(names), functools.cache(say)
         self.missing = list(dict.fromkeys(names))
         """The names that no model has had so far."""
-        self.models: dict[int, Model] = {}
+        self.models: dict[int, FoundModel] = {}
         """By the id of the module."""
         self.expected = 0
         """How many trained models the script seems to have, once the first is found."""
@@ -95,7 +95,7 @@ class Watcher:
         self._passed_over: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._seen: dict[str, None] = {}
         self._classes: set[type] = set()
-        self._taken: Census | None = None
+        self._taken: ModuleScan | None = None
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -117,7 +117,7 @@ class Watcher:
             self._passed_over.clear()
 
         with self._stack as stack:
-            self._placement = Placement(stack)
+            self._placement = HostPlacement(stack)
             stack.enter_context(mock.patch.object(nn.Module, "__call__", __call__))
             stack.enter_context(mock.patch.object(Optimizer, "add_param_group", noting))
             stack.enter_context(register_module_module_registration_hook(self._meet_parent))
@@ -165,7 +165,7 @@ class Watcher:
         label = census.label(module)
         if any(each.label == label for each in self.models.values()):
             label += f"-{len(self.models) + 1}"
-        model = Model(module, label, not trained, whole_steps)
+        model = FoundModel(module, label, not trained, whole_steps)
         self._listener.start(model, optimizers)
         self.models[id(module)], self._taken = model, None
 
@@ -188,10 +188,10 @@ class Watcher:
             self._say(note)
         return True
 
-    def _census(self) -> Census:
+    def _census(self) -> ModuleScan:
         """Within one outermost call, one census serves all modules."""
         if self._taken is None:
-            self._taken = Census(self.optimizers)
+            self._taken = ModuleScan(self.optimizers)
         return self._taken
 
     def _call(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -247,7 +247,7 @@ class Watcher:
             closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
             self._listener.before_step(optimizer, frame, closure=closure is not None)
 
-    def _models_of(self, optimizer: Optimizer) -> list[Model]:
+    def _models_of(self, optimizer: Optimizer) -> list[FoundModel]:
         return [model for model in self.models.values() if trains(optimizer, model.module)]
 
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
@@ -258,7 +258,7 @@ class Watcher:
         for model in models:
             self._count_step(model, optimizer)
 
-    def _count_step(self, model: Model, optimizer: Optimizer) -> None:
+    def _count_step(self, model: FoundModel, optimizer: Optimizer) -> None:
         own = self._optimizers_of(model.module)
         if id(optimizer) in model.stepped:  # The others have missed their turn, and are not waited for again.
             model.idle = set(map(id, own)) - model.stepped

@@ -12,7 +12,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from planner.frontend.launch.shield import Shield
+from planner.launch.shield import Shield
 
 NAMES = "log", "rows", "best.pt", "model.safetensors", "values.npy", "old", "last", "moved", "direct", "out/run/weights"
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from planner.frontend.launch.trace import FACTS, INITIAL, step_file
+from planner.launch.recording import FACTS, INITIAL, step_file
 from planner.program.compare import first_difference
 from planner.program.files import TensorFiles
 from planner.program.tagged import torch_value

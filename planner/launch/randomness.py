@@ -19,8 +19,8 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from planner.frontend.launch.forwards import Around
-from planner.frontend.launch.script import seed_all
+from planner.launch.forwards import ForwardWrapper
+from planner.launch.script import seed_all
 
 _DRAWN = 0.75
 _RATES = {"scaled_dot_product_attention": 4, "multi_head_attention_forward": 10}
@@ -50,7 +50,7 @@ class _NoDraws(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-class Steady(threading.local):
+class DisableRandomness(threading.local):
     """Runs forwards without random draws."""
 
     def __init__(self, note_precision: Callable[[torch.dtype], None]) -> None:
@@ -61,7 +61,7 @@ class Steady(threading.local):
         """Take the draws out of a model for good. Each part gets its own, since checkpointing calls parts again."""
         for module in model.modules():
             if not isinstance(module, torch.jit.ScriptModule):
-                Around(module, self._run)
+                ForwardWrapper(module, self._run)
 
     def _run(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
