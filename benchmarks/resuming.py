@@ -5,6 +5,7 @@ python -m benchmarks.resuming [--scripts 200] [--first-seed 0] [--checkout FOLDE
 """
 
 import argparse
+import signal
 import sys
 import tempfile
 import time
@@ -24,6 +25,7 @@ def main():
     parser.add_argument("--checkout", type=Path, help="run the planner in this folder, with workers of its own")
     options = parser.parse_args()
     torch.set_num_threads(1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
     endings, began_s = Counter(), time.monotonic()
     with own_workers(0 if options.checkout else 2) as (_, workers):
         for seed in range(options.first_seed, options.first_seed + options.scripts):

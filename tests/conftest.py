@@ -1,19 +1,22 @@
 import gc
 import os
 import shutil
+import signal
 import sys
 import tempfile
 
 import pytest
 import torch
 
-from tests.support import device, tiny
+from tests.support import device, tiny, warm
 from tests.support.parity import compare
 from tests.support.workers import Worker, cluster_of, revive
 
 
 def pytest_configure(config):
     os.environ.pop("COLUMNS", None)  # readline sets it for the processes that xdist starts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
+    warm.use_for_workers()
     folder = os.environ["PLANNER_CACHE_DIR"] = tempfile.mkdtemp(prefix="planner-cache-")
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 

@@ -2,19 +2,19 @@
 
 import json
 import os
-import subprocess
 import sys
 
 import pytest
 
 import planner
+from tests.support import warm
 from tests.support.workers import ROOT
 
 
 def run(name, steps, *flags):
     folder = ROOT / "examples" / name
     command = [sys.executable, "-m", "planner", "run", "--steps", str(steps), "--json", *flags]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=280)
+    done = warm.run(command, cwd=folder, capture_output=True, text=True, timeout=280)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 

@@ -2,9 +2,7 @@
 
 import json
 import signal
-import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 from subprocess import PIPE
 
@@ -14,6 +12,7 @@ from planner import Plan, Profile
 from planner.driver.checkpoint import Checkpoint
 from planner.frontend.scripts.loop import Loop
 from planner.frontend.scripts.script import load_script
+from tests.support import warm
 
 MODEL = """\
 import os, torch
@@ -71,8 +70,7 @@ def batches():
 def test_an_interrupt_writes_a_checkpoint_from_which_the_run_goes_on(stop, planner, job):
     Path("model.py").write_text(SHUFFLED_WITH_DROPOUT)
     command = [sys.executable, "-m", "planner", "run", *f"{SPLIT} --steps 100000 --checkpoint saved --json".split()]
-    hear_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A shell's background job ignores it.
-    with subprocess.Popen(command, stdout=PIPE, stderr=PIPE, text=True, preexec_fn=hear_ctrl_c) as process:
+    with warm.Popen(command, stdout=PIPE, stderr=PIPE, text=True) as process:
         try:
             next(line for line in process.stderr if line.split()[:2] == ["step", "4"])
             process.send_signal(stop)

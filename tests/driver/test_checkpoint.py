@@ -1,7 +1,6 @@
 import copy
 import random
 import signal
-import subprocess
 import sys
 
 import pytest
@@ -11,7 +10,7 @@ from safetensors.torch import load_file, save_file
 import planner
 from planner import ConfigError
 from planner.driver.checkpoint import Checkpoint
-from tests.support import tiny
+from tests.support import tiny, warm
 from tests.support.parity import adamw, assert_same, sgd
 from tests.support.tiny import train
 from tests.support.workers import ROOT
@@ -80,7 +79,7 @@ def test_a_driver_killed_while_saving_leaves_the_previous_checkpoint(moment, tmp
     (tmp_path / "notes.txt").write_text("mine")
     with planner.parallelize(model, optimizer) as pipe:
         pipe.save(tmp_path)
-    done = subprocess.run([sys.executable, "-c", KILLED_WHILE_SAVING, tmp_path, moment], cwd=ROOT, timeout=120)
+    done = warm.run([sys.executable, "-c", KILLED_WHILE_SAVING, tmp_path, moment], cwd=ROOT, timeout=120)
     assert done.returncode == -signal.SIGKILL
     with planner.parallelize(other, second) as pipe:
         pipe.load(tmp_path)

@@ -19,7 +19,7 @@ from safetensors.torch import load_file, save_file
 import planner
 from planner.driver.checkpoint import MODEL_FILE, Checkpoint, write_checkpoint
 from planner.driver.journal import Journal
-from tests.support import tiny
+from tests.support import tiny, warm
 from tests.support.parity import adamw, assert_same
 from tests.support.workers import ROOT
 
@@ -132,7 +132,7 @@ def test_a_driver_that_dies_is_resumed(how, step, cluster, chain_plan, undisturb
     monkeypatch.setenv("PLANNER_CACHE_DIR", str(tmp_path))
     chain_plan.save(tmp_path / "plan.json")
     command = [sys.executable, "-c", SCRIPT, json.dumps(cluster()), tmp_path / "plan.json", how]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)
+    done = warm.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)
     assert done.returncode == -(signal.SIGKILL if how == "kill" else signal.SIGTERM), done.stderr
     if how == "kill":
         with pytest.warns(planner.PlannerWarning, match="An earlier run was killed") as caught:
@@ -159,7 +159,7 @@ def test_an_unwritable_cache_names_its_remedy(tmp_path, monkeypatch):
 def test_a_script_that_never_closes_keeps_its_last_step_and_saves_at_exit(cluster, chain_plan, undisturbed, tmp_path):
     chain_plan.save(tmp_path / "plan.json")
     command = [sys.executable, "-c", UNCLOSED, json.dumps(cluster()), tmp_path / "plan.json", tmp_path]
-    with subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as script:
+    with warm.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as script:
         assert script.stdout.readline()
         with pytest.raises(planner.ConfigError, match="Another job"):
             planner.parallelize(*pair(), cluster(), checkpoint=tmp_path)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import torch
 
+from tests.support import warm
 from tests.support.parity import assert_same
 from tests.support.workers import ROOT
 
@@ -151,14 +152,13 @@ def _results(folder):
 
 def _launch(folder, checkout, stop="0 0 0"):
     flags = ["--checkpoint", "kept", "--stages", "2", "--microbatch-size", "8", "train.py"]
-    return subprocess.run(
+    return (warm.run if checkout == ROOT else subprocess.run)(
         [sys.executable, "-m", "planner", "launch", *flags],
         cwd=folder,
         env=os.environ | {"STOP": stop, "PYTHONPATH": str(checkout)},
         capture_output=True,
         text=True,
         timeout=_HANG_S,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A shell's background job ignores it.
     )
 
 

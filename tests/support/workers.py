@@ -15,6 +15,8 @@ from pathlib import Path
 
 import psutil
 
+from tests.support import warm
+
 ROOT = Path(__file__).resolve().parents[2]
 START_S = 120
 
@@ -89,12 +91,12 @@ class Worker:
         command = [self.python, "-c", _COMMAND, *way, "--key", str(self.key), *self.options]
         path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         self.entry = None
-        self.process = subprocess.Popen(
+        self.process = (subprocess.Popen if self.env else warm.Popen)(
             [*self.prefix, *command],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            env={**os.environ, "PYTHONPATH": path, **self.env},
+            env={**os.environ, "PYTHONPATH": path, warm.SUPERVISOR: "1", **self.env},
             start_new_session=True,
         )
         return self.wait_until_ready() if wait else self

@@ -1,5 +1,4 @@
 import runpy
-import subprocess
 import sys
 
 import pytest
@@ -12,7 +11,7 @@ from planner import ConfigError
 from planner.frontend.scripts.emit import emit
 from planner.runtime import proving
 from planner.runtime.emitted import EmittedJob
-from tests.support import extras, optimizers, tiny
+from tests.support import extras, optimizers, tiny, warm
 from tests.support.parity import adamw, assert_same, hand_plan
 from tests.support.tiny import numbers, train, words
 
@@ -26,7 +25,7 @@ def test_the_folder_trains_as_the_model_does_without_its_code(cluster, chain_pla
         save_file(words(seed, rows=5, length=7), tmp_path / f"{seed}.safetensors")
     options = ["--steps", "3", "--cluster", "cluster.json", "--save", "trained.safetensors"]
     command = [sys.executable, "stages/train.py", *options, "--batches", *(f"{seed}.safetensors" for seed in range(3))]
-    output = subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, text=True, timeout=120).stdout
+    output = warm.run(command, cwd=tmp_path, check=True, capture_output=True, text=True, timeout=120).stdout
     losses = train(model, optimizer, rows=5, length=7)
     assert [float(line.split()[-1]) for line in output.splitlines()] == pytest.approx(losses, rel=1e-5)
     assert_same(load_file(tmp_path / "trained.safetensors"), dict(model.state_dict()))
