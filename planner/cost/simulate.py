@@ -53,7 +53,10 @@ def rescore(plan: PlanSource) -> Plan:
         gap = max(1 - old.bound_s / value_s, 0.0)
         solver = old.model_copy(update={"status": "edited", "value_s": value_s, "gap": gap, "fingerprint": problem})
     else:
-        solver = SolverResult(status="edited", gap=1.0, seconds=old.seconds, objective=old.objective, value_s=value_s)
+        status = "retimed" if (old.fingerprint or "").endswith(f"-{solution}") else "edited"
+        solver = SolverResult(status=status, gap=1.0, seconds=old.seconds, objective=old.objective, value_s=value_s)
+        if status == "retimed":
+            solver = solver.model_copy(update={"fingerprint": f"{problem}-{solution}"})
     return plan.model_copy(update={"predicted": predicted, "solver": solver, "explanation": None})
 
 

@@ -147,6 +147,8 @@ def proof(plan: Plan) -> str:
         "feasible": "the search stopped early",
         "edited": "the plan was changed after solving",
     }.get(solver.status, solver.status)
+    if solver.status == "retimed":
+        return "The solver chose this plan from other timings than it has now, so no lower bound is known for these."
     if solver.status == "edited" and not solver.bound_s:
         return "The plan was changed after solving, so no lower bound is known."
     text = f"Gap {solver.gap:.1%}: {how} ({format_seconds(solver.seconds)} of solving)."

@@ -80,7 +80,7 @@ class SolverResult(Record):
     status: str
     """`optimal`: the plan meets the bound. `ranked`: the search finished, and the simulator found this plan faster
     than the objective's optimum. `feasible`: the search stopped early, as at its time limit. `edited`: the plan was
-    changed after solving."""
+    changed after solving. `retimed`: its choices are the solver's, and the figures are later ones, as of a run."""
     gap: float
     """`(value_s - bound_s) / value_s`."""
     seconds: float

@@ -2,11 +2,13 @@ import json
 
 import pytest
 
+from planner.cost.correction import corrected, predicted_anew
 from planner.cost.layout import Layout, Setting
 from planner.cost.links import link_lookup
 from planner.cost.objective import layout_value
 from planner.cost.simulate import rescore, simulate
 from planner.errors import ConfigError
+from planner.report.wording import proof
 from planner.solve.search import solve
 from tests.cost.plans import written
 from tests.solve.cases import MB, even_cluster, even_profile
@@ -113,3 +115,12 @@ def test_an_edited_plan_keeps_only_true_claims():
     assert edited.solver.gap == pytest.approx(1 - 108 / 150) == rescore(edited).solver.gap
     data["profile"]["batch_size"] = 16
     assert (rescore(data).solver.bound_s, rescore(data).solver.gap) == (None, 1)
+
+
+def test_a_plan_whose_timings_a_run_has_corrected_is_not_called_edited():
+    plan = solve(even_profile(), even_cluster(), max_replicas=1, stages_per_device=1)
+    recorded = predicted_anew(plan, corrected(plan, plan.profile, {"a": 1.2, "b": 1.2}))
+    opened = rescore(json.loads(recorded.to_json()))
+    assert (opened.solver.status, opened.solver.bound_s) == ("retimed", None)
+    assert rescore(opened) == opened
+    assert "changed after solving" not in proof(opened)
