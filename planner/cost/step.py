@@ -5,8 +5,7 @@ from __future__ import annotations
 import heapq
 import math
 from bisect import bisect_left
-from collections import defaultdict, deque
-from dataclasses import dataclass, field
+from collections import defaultdict
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -17,9 +16,10 @@ from planner.cost.memory import held_microbatches
 from planner.cost.ranges import microbatch_sizes
 from planner.cost.traffic import Traffic
 from planner.errors import ConfigError
-from planner.schedule.actions import Action, Kind, precedence
+from planner.schedule.actions import Action, Kind
 from planner.schedule.orders import deal, shares_of
 from planner.schedule.reduction import BUCKET_BYTES
+from planner.schedule.rule import StageQueue, next_action
 
 EventKind = Literal["forward", "backward", "weight", "transfer", "sync", "optimizer"]
 
@@ -50,29 +50,17 @@ class _Times(NamedTuple):
     """The amounts of deferred work after which it can be put aside, one for each layer. The last is all of it."""
 
 
-@dataclass(slots=True)
-class _Lane:
-    """One stage on one device, and how far it has come."""
+class _Lane(StageQueue[Action]):
+    """One stage on one device, with its times."""
 
-    stage: int
-    microbatches: list[int]
-    window: int
-    defer: int | None
-    times: dict[int, _Times]
-    """By the size of the micro-batch."""
-    forwards: int = 0
-    backwards: int = 0
-    owed: deque[int] = field(default_factory=deque)
-    """The micro-batches whose weights' gradients wait."""
-    paid_s: float = 0.0
-    """What is done of the first of them."""
-    last_s: tuple[float, float] = (0.0, 0.0)
-    """The end and the length of its latest work on gradients."""
-
-    @property
-    def finished(self) -> bool:
-        """Whether it has run its last backward."""
-        return self.backwards == len(self.microbatches)
+    def __init__(self, stage: int, window: float, defer: int | None, times: dict[int, _Times]) -> None:
+        super().__init__(window, defer)
+        self.stage, self.times = stage, times
+        """By the size of the micro-batch."""
+        self.paid_s = 0.0
+        """What is done of the first weight gradients that wait."""
+        self.last_s = 0.0, 0.0
+        """The end and the length of its latest work on gradients."""
 
 
 class _Inbox:
@@ -88,7 +76,7 @@ class _Inbox:
 
 
 class SimulatedStep:
-    """The result of a simulation, in which each free device takes the ready action that has precedence."""
+    """The result of a simulation, in which each free device follows the workers' rule."""
 
     def __init__(self, setting: Setting, layout: Layout) -> None:
         self._setting, self._layout, self._net = setting, layout, setting.network
@@ -140,7 +128,9 @@ class SimulatedStep:
             defer = stage.defer if self._ranges.trains else None
             for device, window in zip(devices, held[at], strict=True):
                 times = {size: self._times(at, device, size) for size in {self._sizes[0], self._sizes[-1]}}
-                self._lanes.setdefault(device, []).append(_Lane(at, own[device], window, defer, times))
+                self._lanes.setdefault(device, []).append(lane := _Lane(at, window, defer, times))
+                lane.forwards += [Action(at, _FORWARD, each) for each in own[device]]
+                lane.backwards += [Action(at, _BACKWARD, each) for each in own[device] if self._ranges.trains]
             self._owners.append(owners)
             from_driver = self._profile.mode == "outputs" and at in self._returning
             self._forward_mail.append(_Inbox((at > 0) + (at in self._inputs), count))
@@ -210,45 +200,35 @@ class SimulatedStep:
             self._pay(device, self._filling.pop(device), now_s - self._free_s[device])
             if self._free_s[device] > now_s:
                 return self._wake(device, now_s)
-        ready: list[tuple[Action, _Lane]] = []
-        next_s, soon_s = math.inf, now_s * (1 + _INSTANT)
-        for lane in self._lanes[device]:
-            if lane.defer is not None and len(lane.owed) > lane.defer:
-                self._pay(device, lane, math.inf)
-                return self._wake(device, now_s)
-            holds = lane.forwards - lane.backwards
-            if holds < lane.window and lane.forwards < len(lane.microbatches):
-                microbatch = lane.microbatches[lane.forwards]
-                if (at_s := self._forward_mail[lane.stage].ready_s[microbatch]) <= soon_s:
-                    ready.append((Action(lane.stage, _FORWARD, microbatch), lane))
-                elif at_s < next_s:
-                    next_s = at_s
-            if holds and self._ranges.trains:
-                microbatch = lane.microbatches[lane.backwards]
-                if (at_s := self._backward_mail[lane.stage].ready_s[microbatch]) <= soon_s:
-                    ready.append((Action(lane.stage, _BACKWARD, microbatch), lane))
-                elif at_s < next_s:
-                    next_s = at_s
-        if ready:
-            action, lane = min(ready, key=lambda pair: precedence(pair[0])) if len(ready) > 1 else ready[0]
+        lanes, soon_s, later_s = self._lanes[device], now_s * (1 + _INSTANT), [math.inf]
+
+        def has_input(action: Action) -> bool:
+            mail = self._forward_mail if action.kind is _FORWARD else self._backward_mail
+            later_s.append(at_s := mail[action.stage].ready_s[action.microbatch])
+            return at_s <= soon_s
+
+        fills = self._net.fills[device] or not any(lane.backwards for lane in lanes)
+        if (action := next_action(lanes, has_input, fills=fills)) is None:
+            return self._wake(device, min(later_s))
+        lane = lanes[0] if len(lanes) == 1 else next(lane for lane in lanes if lane.stage == action.stage)
+        if action.kind is not Kind.WEIGHT:
             return self._run(device, lane, action, now_s)
-        owing = [lane for lane in self._lanes[device] if lane.owed]
-        if owing and (self._net.fills[device] or all(lane.finished for lane in self._lanes[device])):
-            lane = min(owing, key=lambda lane: precedence(Action(lane.stage, Kind.WEIGHT, lane.owed[0])))
-            self._filling[device] = lane
-            left_s = lane.times[self._sizes[lane.owed[0]]].pauses_s[-1] - lane.paid_s
-            next_s = min(next_s, self._free_s[device] + left_s)
-        return self._wake(device, next_s)
+        if lane.overdue:
+            self._pay(device, lane, math.inf)
+            return self._wake(device, now_s)
+        self._filling[device] = lane
+        left_s = lane.times[self._sizes[action.microbatch]].pauses_s[-1] - lane.paid_s
+        return self._wake(device, min(*later_s, self._free_s[device] + left_s))
 
     def _pay(self, device: int, lane: _Lane, least_s: float) -> None:
         """Do a stage's oldest deferred work for that long, and then on to the end of a layer."""
-        microbatch, start_s = lane.owed[0], self._free_s[device]
+        microbatch, start_s = lane.weights[0].microbatch, self._free_s[device]
         pauses_s = lane.times[self._sizes[microbatch]].pauses_s
         pause = bisect_left(pauses_s, lane.paid_s + least_s - start_s * _INSTANT, hi=len(pauses_s) - 1)
         took_s = max(pauses_s[pause] - lane.paid_s, 0.0)
         lane.paid_s += took_s
         if pauses_s[pause] >= pauses_s[-1]:
-            lane.owed.popleft()
+            lane.weights.popleft()
             lane.paid_s = 0.0
         if took_s:
             self.events.append(RawEvent(device, "weight", start_s, start_s + took_s, microbatch, None, lane.stage))
@@ -277,13 +257,15 @@ class SimulatedStep:
         self.busy_s[device] += receiving_s + work_s + sending_s
         lane.last_s = self._free_s[device], work_s
         if forward:
-            lane.forwards += 1
-            self.most_held[stage] = max(self.most_held[stage], lane.forwards - lane.backwards)
+            lane.forwards.popleft()
+            lane.held += 1
+            self.most_held[stage] = max(self.most_held[stage], lane.held)
         else:
-            lane.backwards += 1
+            lane.backwards.popleft()
+            lane.held -= 1
             if lane.defer is not None:
-                lane.owed.append(microbatch)
-                self.most_owed[stage] = max(self.most_owed[stage], len(lane.owed))
+                lane.weights.append(Action(stage, Kind.WEIGHT, microbatch))
+                self.most_owed[stage] = max(self.most_owed[stage], len(lane.weights))
         self._wake(device, end_s)
 
     def _send(self, device: int, stage: int, microbatch: int, forward: bool, now_s: float) -> None:

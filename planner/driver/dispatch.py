@@ -41,17 +41,6 @@ class Sent(NamedTuple):
     """Where they were asked for, the results of each device that has any."""
 
 
-def _windows(schedule: Schedule) -> Counter[tuple[str, int]]:
-    """The most micro-batches that each device holds on each of its stages."""
-    most: Counter[tuple[str, int]] = Counter()
-    held: Counter[tuple[str, int]] = Counter()
-    for device, actions in schedule.actions.items():
-        for stage, kind, _ in actions:
-            held[device, stage] += (kind is Kind.FORWARD) - (kind is Kind.BACKWARD)
-            most[device, stage] = max(most[device, stage], held[device, stage])
-    return most
-
-
 def gather_results(run: RunCall, answers: Iterable[Mapping[int, Mapping[str, Any]]]) -> Pieces:
     """Put the devices' results in the order of the micro-batches."""
     results: Pieces = {name: [None] * run.microbatches for name in run.call.wanted}
@@ -68,21 +57,21 @@ class Dispatcher:
     def __init__(self, queue: CommandQueue, plan: Plan) -> None:
         self._queue, self._plan, self.numbers = queue, plan, itertools.count()
         self._shards = Shards(plan.profile.form)
-        self._layouts: dict[tuple[int, Mode, bool, int], tuple[Owners, Counter[tuple[str, int]]]] = {}
+        self._schedules: dict[tuple[int, Mode, bool, int], Schedule] = {}
         self._recomputation: dict[bool, dict[str, int]] = {}
 
     def follow(self, plan: Plan) -> None:
         """Run later calls as another plan with the same stages does."""
-        self._plan, self._layouts, self._recomputation = plan, {}, {}
+        self._plan, self._schedules, self._recomputation = plan, {}, {}
 
-    def _layout(self, run: RunCall) -> tuple[Owners, Counter[tuple[str, int]]]:
+    def _schedule(self, run: RunCall) -> Schedule:
         known = run.microbatches, run.mode, (defers := self._defers(run)), run.calls
-        if known not in self._layouts:
+        if known not in self._schedules:
             stages = self._plan.stages if defers else thrifty(Layout.of(self._plan)).stages
             plan = self._plan.model_copy(update={"stages": stages})
             validate(schedule := build_schedule(plan, run.calls * run.microbatches, run.mode, run.calls))
-            self._layouts[known] = schedule.owners, _windows(schedule)
-        return self._layouts[known]
+            self._schedules[known] = schedule
+        return self._schedules[known]
 
     def _defers(self, run: RunCall) -> bool:
         return run.recompute is None or run.recompute.defers
@@ -102,7 +91,7 @@ class Dispatcher:
     def owners(self, run: RunCall, turn: int = 0) -> Owners:
         """The devices of a call that follows so many others in its step. Calls go to replicas in turn."""
         start = turn % run.calls * run.microbatches
-        return tuple(each[start : start + run.microbatches] for each in self._layout(run)[0])
+        return tuple(each[start : start + run.microbatches] for each in self._schedule(run).owners)
 
     def _stage_program(self, run: RunCall, owners: Owners, device: str, index: int) -> StageProgram:
         stages, train, count = self._plan.stages, run.mode != "inference", owners[index].count(device)
@@ -112,7 +101,7 @@ class Dispatcher:
             count,
             before=Neighbour(owners[index - 1], stages[index - 1].compress) if index else None,
             after=Neighbour(owners[index + 1], stages[index].compress) if index + 1 < len(stages) else None,
-            window=max(self._layout(run)[1][device, index], count if run.mode == "outputs" else 1),
+            window=max(self._schedule(run).windows[device, index], count if run.mode == "outputs" else 1),
             recompute=self._recomputed(run, device, index) if train else 0,
             defer=stages[index].defer if train and self._defers(run) else None,
             spills=bool(offloaded and offloaded.activation_bytes),

@@ -1,4 +1,4 @@
-"""A schedule: a list of printable actions for each device."""
+"""A schedule, and the printable actions that follow from it."""
 
 from __future__ import annotations
 
@@ -29,24 +29,16 @@ class Action(NamedTuple):
         return f"{self.kind.name[0]}{self.microbatch}"
 
 
-_RANK = {Kind.FORWARD: 0, Kind.BACKWARD: 1, Kind.WEIGHT: 2}
-
-
-def precedence(action: Action) -> tuple[int, ...]:
-    """A sort key: of the actions that are ready, a free device takes the least."""
-    return _RANK[action.kind], action.microbatch, action.stage
-
-
 @dataclass(frozen=True)
 class Schedule:
-    """The actions of each device, in an order that cannot deadlock. Sends never block, so they need no action."""
+    """Who runs each micro-batch of a step, and within what limits. `rule` makes an order of that as the step runs."""
 
-    actions: dict[str, tuple[Action, ...]]
     owners: tuple[tuple[str, ...], ...]
     """`owners[stage][microbatch]` is the device that runs it."""
-
-    def __str__(self) -> str:
-        width = max(map(len, self.actions), default=0)
-        folded = any(len({action.stage for action in todo}) > 1 for todo in self.actions.values())
-        lines = {name: [f"{a.stage if folded else ''}{a}" for a in todo] for name, todo in self.actions.items()}
-        return "\n".join(f"{name:<{width}}  {' '.join(words)}" for name, words in lines.items())
+    windows: dict[tuple[str, int], int]
+    """The most micro-batches that a device holds on a stage."""
+    defers: tuple[int | None, ...]
+    """For each stage that defers, of how many backwards the weight gradients may wait."""
+    trains: bool
+    together: int = 1
+    """How many micro-batches must all have come through the last stage before their gradients are known."""

@@ -1,4 +1,4 @@
-"""The order of forwards and backwards on each device.
+"""From a plan to a schedule: the owner of each micro-batch, and the window of each stage.
 
 Every stage follows one pattern, set by its window: the number of micro-batches that it has in flight.
 
@@ -6,30 +6,24 @@ Every stage follows one pattern, set by its window: the number of micro-batches 
     window 2   F0 F1 B0 F2 B1 F3 B2 B3
     window 1   F0 B0 F1 B1 F2 B2 F3 B3
 
-GPipe is the window that holds all micro-batches. Windows that never grow along the pipeline cannot deadlock, and a
-replica runs its own part of the stage's order, which only removes waits.
+GPipe is the window that holds all micro-batches. A replica runs its own part of the stage's order.
 
 A stage that defers sends its inputs' gradients first, and computes its weights' so many backwards later. The last of
 those run while the stages before it finish, which would be idle time.
 
     window 1, defer 1   F0 B0 F1 B1 W0 F2 B2 W1 F3 B3 W2 W3
-
-A device with several stages merges their orders. Workers keep to the windows and the owners, and within those take
-whichever action is ready, so these lists are one of the orders that a step can take.
 """
 
 from __future__ import annotations
 
 import heapq
-from collections import defaultdict, deque
 from collections.abc import Sequence
-from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
 
 from planner.errors import ConfigError
-from planner.schedule.actions import Action, Kind, Mode, Schedule, precedence
+from planner.schedule.actions import Mode, Schedule
 from planner.spec.plan import Plan, PlannedStage
 
 
@@ -41,40 +35,18 @@ def build_schedule(plan: Plan, microbatches: int, mode: Mode, calls: int = 1) ->
 def order_stages(
     stages: Sequence[PlannedStage], schedule: str, microbatches: int, mode: Mode, calls: int = 1
 ) -> Schedule:
-    """Deal the micro-batches to each stage's devices, and order their actions by `1f1b` or `gpipe`."""
+    """Deal the micro-batches to each stage's devices, and give each the window of `1f1b` or `gpipe`."""
     if microbatches < 1:
         raise ConfigError(f"A schedule cannot have {microbatches} micro-batches. Pass a batch with at least one row.")
-    sizes = windows(stages, schedule, microbatches, mode, calls)
-    actions: dict[str, list[Action]] = {name: [] for stage in stages for name in stage.devices}
-    owners = []
-    for at, stage in enumerate(stages):
-        owners.append(tuple(stage.devices[replica] for replica in deal(shares_of(stage), microbatches)))
-        for index, name in enumerate(owners[at]):
-            actions[name].append(Action(at, Kind.FORWARD, index))
-            if mode != "inference":
-                actions[name].append(Action(at, Kind.BACKWARD, index))
-
-    def tick(action: Action) -> tuple[int, ...]:
-        """A moment on one clock for all stages, which is after those of all that the action waits for."""
-        stage, kind, index = action
-        if kind is Kind.FORWARD:
-            return 2 * index - sizes[stage], 0, stage
-        return 2 * (index - 1) + sizes[stage], 1, -stage
-
-    ordered = {name: _deferring(sorted(todo, key=tick), stages) for name, todo in actions.items()}
-    return Schedule(ordered, tuple(owners))
-
-
-def _deferring(todo: list[Action], stages: Sequence[PlannedStage]) -> tuple[Action, ...]:
-    result: list[Action] = []
-    owed: dict[int, deque[Action]] = defaultdict(deque)
-    for action in todo:
-        result.append(action)
-        if action.kind is Kind.BACKWARD and (lag := stages[action.stage].defer) is not None:
-            owed[action.stage].append(action._replace(kind=Kind.WEIGHT))
-            if len(owed[action.stage]) > lag:
-                result.append(owed[action.stage].popleft())
-    return (*result, *sorted(chain(*owed.values()), key=precedence))
+    owners: list[tuple[str, ...]] = []
+    held: dict[tuple[str, int], int] = {}
+    for at, (stage, size) in enumerate(zip(stages, windows(stages, schedule, microbatches, mode, calls), strict=True)):
+        dealt = deal(shares_of(stage), microbatches)
+        owners.append(tuple(stage.devices[replica] for replica in dealt))
+        most = in_flight(dealt, len(stage.devices), [size])[0].tolist()
+        held |= {(device, at): own for device, own in zip(stage.devices, most, strict=True)}
+    together = -(-microbatches // calls) if mode == "outputs" else 1
+    return Schedule(tuple(owners), held, tuple(stage.defer for stage in stages), mode != "inference", together)
 
 
 def windows(stages: Sequence[PlannedStage], schedule: str, microbatches: int, mode: Mode, calls: int = 1) -> list[int]:

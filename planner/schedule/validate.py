@@ -1,75 +1,69 @@
-"""Proof that a schedule does all its work once and cannot deadlock."""
+"""Plays a schedule by the workers' rule, to prove that it runs to its end and to show its order."""
 
 from __future__ import annotations
 
-from collections import Counter
+import math
 
 from planner.errors import ConfigError
 from planner.schedule.actions import Action, Kind, Schedule
-
-_REMEDY = "Build the schedule again from the plan."
-
-
-def validate(schedule: Schedule) -> None:
-    """Raise `ConfigError` unless the schedule runs to its end."""
-    _check_work(schedule)
-    _check_progress(schedule)
+from planner.schedule.rule import StageQueue, next_action
 
 
-def _check_work(schedule: Schedule) -> None:
-    if len({len(owners) for owners in schedule.owners}) != 1 or not schedule.owners[0]:
-        raise ConfigError(f"The stages do not all have the same micro-batches, at least one. {_REMEDY}")
-    trains = any(action.kind is Kind.BACKWARD for todo in schedule.actions.values() for action in todo)
-    wanted: dict[str, Counter[Action]] = {name: Counter() for name in schedule.actions}
-    for stage, owners in enumerate(schedule.owners):
-        for microbatch, name in enumerate(owners):
-            kinds = (Kind.FORWARD, Kind.BACKWARD) if trains else (Kind.FORWARD,)
-            wanted.setdefault(name, Counter()).update(Action(stage, kind, microbatch) for kind in kinds)
-    for name, work in wanted.items():
-        given = Counter(schedule.actions.get(name, ()))
-        for stage in {action.stage for action in given if action.kind is Kind.WEIGHT}:
-            backwards, weights = (
-                [action.microbatch for action in schedule.actions[name] if action[:2] == (stage, kind)]
-                for kind in (Kind.BACKWARD, Kind.WEIGHT)
-            )
-            if weights != backwards:
-                raise ConfigError(f"{name} does not add its weights' gradients once each, in order. {_REMEDY}")
-            work.update(Action(stage, Kind.WEIGHT, microbatch) for microbatch in weights)
-        if missing := work - given:
-            raise ConfigError(f"{name} never runs {next(iter(missing))}. {_REMEDY}")
-        if extra := given - work:
-            raise ConfigError(f"{name} runs {next(iter(extra))} twice, or does not own it. {_REMEDY}")
+def validate(schedule: Schedule) -> dict[str, list[Action]]:
+    """Each device's actions, in their order if all took equally long. Raises `ConfigError` on a deadlock.
 
+    Other speeds give other orders, but no deadlock: an action that has become ready stays so.
+    """
+    queues, done, last = _queues(schedule), set[Action](), len(schedule.owners) - 1
 
-def _needed(action: Action, last: int) -> Action:
-    stage, kind, microbatch = action
-    if kind is Kind.FORWARD:
-        return Action(stage - 1, kind, microbatch)
-    if kind is Kind.WEIGHT:
-        return Action(stage, Kind.BACKWARD, microbatch)
-    return Action(stage + 1, kind, microbatch) if stage < last else Action(stage, Kind.FORWARD, microbatch)
+    def has_input(action: Action) -> bool:
+        stage, kind, microbatch = action
+        if kind is Kind.FORWARD:
+            return not stage or Action(stage - 1, kind, microbatch) in done
+        if stage < last:
+            return Action(stage + 1, kind, microbatch) in done
+        together = range(start := microbatch - microbatch % schedule.together, start + schedule.together)
+        return all(Action(last, Kind.FORWARD, each) in done for each in together if each < len(schedule.owners[last]))
 
-
-def _check_progress(schedule: Schedule) -> None:
-    done: set[Action] = set()
-    position = dict.fromkeys(schedule.actions, 0)
-    waiting: dict[Action, str] = {}
-    ready = list(position)
-    while ready:
-        name = ready.pop()
-        for action in schedule.actions[name][position[name] :]:
-            needed = _needed(action, len(schedule.owners) - 1)
-            if needed.stage >= 0 and needed not in done:
-                waiting[needed] = name
-                break
-            done.add(action)
-            position[name] += 1
-            if action in waiting:
-                ready.append(waiting.pop(action))
+    order: dict[str, list[Action]] = {device: [] for device in queues}
+    while turn := {d: a for d, own in queues.items() if (a := next_action(own.values(), has_input, fills=True))}:
+        for device, action in turn.items():
+            _run(queues[device][action.stage], action)
+            order[device].append(action)
+        done.update(turn.values())
     stuck = [
-        f"{name} waits at {schedule.actions[name][index]}"
-        for name, index in position.items()
-        if index < len(schedule.actions[name])
+        f"{device} waits at {(queue.forwards or queue.backwards)[0]}"
+        for device, own in queues.items()
+        for queue in own.values()
+        if queue.forwards or queue.backwards
     ]
     if stuck:
-        raise ConfigError(f"The schedule deadlocks: {', '.join(stuck)}. {_REMEDY}")
+        raise ConfigError(f"The schedule deadlocks: {', '.join(stuck)}. Solve the plan again.")
+    return order
+
+
+def show(schedule: Schedule) -> str:
+    """A line of actions for each device. Where one has several stages, each action begins with its stage."""
+    order = validate(schedule)
+    width, folded = max(map(len, order)), len(order) < len(schedule.windows)
+    lines = {name: [f"{action.stage if folded else ''}{action}" for action in todo] for name, todo in order.items()}
+    return "\n".join(f"{name:<{width}}  {' '.join(words)}" for name, words in lines.items())
+
+
+def _queues(schedule: Schedule) -> dict[str, dict[int, StageQueue[Action]]]:
+    queues: dict[str, dict[int, StageQueue[Action]]] = {}
+    for (device, stage), window in schedule.windows.items():
+        queue = StageQueue[Action](window if schedule.trains else math.inf, schedule.defers[stage])
+        queues.setdefault(device, {})[stage] = queue
+    for stage, owners in enumerate(schedule.owners):
+        for microbatch, device in enumerate(owners):
+            queues[device][stage].forwards.append(Action(stage, Kind.FORWARD, microbatch))
+            queues[device][stage].backwards += [Action(stage, Kind.BACKWARD, microbatch)] * schedule.trains
+    return queues
+
+
+def _run(queue: StageQueue[Action], action: Action) -> None:
+    {Kind.FORWARD: queue.forwards, Kind.BACKWARD: queue.backwards, Kind.WEIGHT: queue.weights}[action.kind].popleft()
+    queue.held += (action.kind is Kind.FORWARD) - (action.kind is Kind.BACKWARD)
+    if action.kind is Kind.BACKWARD and queue.defer is not None:
+        queue.weights.append(action._replace(kind=Kind.WEIGHT))

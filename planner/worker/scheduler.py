@@ -1,21 +1,20 @@
 """Chooses a worker's next action, among those of all its stages and of all calls that overlap.
 
-A stage runs its forwards in order, and its backwards too. A forward also waits while the stage holds a full window of
-micro-batches. So the oldest micro-batch can always go on, and nothing deadlocks. Of the actions that are ready, the
-first by `precedence` runs. While none is, deferred weight gradients are computed, an operator at a time.
+The choice is that of `schedule/rule.py`. Deferred weight gradients fill a wait an operator at a time.
 """
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+import math
+from collections import defaultdict
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
 from planner.program.batch import Values
-from planner.schedule.actions import Action, Kind, precedence
+from planner.schedule.actions import Action, Kind
+from planner.schedule.rule import StageQueue, next_action
 from planner.worker.context import JobContext
 from planner.worker.executor import Execution
 from planner.worker.measuring.meter import Meter
@@ -28,35 +27,31 @@ class _Task(NamedTuple):
     values: Values
 
     @property
-    def rank(self) -> tuple[int, ...]:
-        return precedence(self.action._replace(microbatch=self.execution.program.first + self.action.microbatch))
+    def stage(self) -> int:
+        return self.action.stage
+
+    @property
+    def kind(self) -> Kind:
+        return self.action.kind
+
+    @property
+    def microbatch(self) -> int:
+        return self.execution.program.first + self.action.microbatch
 
 
-@dataclass
-class _Lane:
-    """What one stage has yet to do."""
+class _Lane(StageQueue[_Task]):
+    """The queue of a stage whose calls each bring their own window."""
 
-    forwards: deque[_Task] = field(default_factory=deque)
-    backwards: deque[_Task] = field(default_factory=deque)
-    weights: deque[_Task] = field(default_factory=deque)
-    held: int = 0
-    """The micro-batches whose activations it has."""
     way: object = None
-    """The `Execution.way` of those. The plan has no memory for a mix."""
+    """The `Execution.way` of the micro-batches that it holds. The plan has no memory for a mix."""
 
-    def _has_room(self, execution: Execution) -> bool:
-        return self.held < execution.own.window and (not self.held or self.way == execution.way)
-
-    def allowed(self) -> Iterator[_Task]:
-        """The actions that may run once their input is there."""
-        if self.forwards and (not (execution := self.forwards[0].execution).keeps or self._has_room(execution)):
-            yield self.forwards[0]
-        if self.backwards and self.backwards[0].action.microbatch in self.backwards[0].execution.activations:
-            yield self.backwards[0]
-
-    def overdue(self) -> bool:
-        """Whether more weight gradients wait than the plan has memory for."""
-        return bool(self.weights) and len(self.weights) > (self.weights[-1].execution.own.defer or 0)
+    def allowed(self) -> list[_Task]:
+        if self.forwards:
+            execution = self.forwards[0].execution
+            mixes = self.held and self.way != execution.way
+            self.window = math.inf if not execution.keeps else 0 if mixes else execution.own.window
+        tasks = super().allowed()
+        return [t for t in tasks if t.kind is Kind.FORWARD or t.action.microbatch in t.execution.activations]
 
 
 class ActionScheduler:
@@ -66,12 +61,12 @@ class ActionScheduler:
         self._peers, self._tick, self._meter = context.peers, context.tick, meter
         # The host of a GPU is idle long before the GPU is, and would queue the filling ahead of more urgent work.
         self._fills = not context.device.runs_behind
-        self._lanes: dict[tuple[int, bool], _Lane] = {}
+        self._lanes: dict[tuple[int, bool], _Lane] = defaultdict(_Lane)
         self._owing: dict[Execution, None] = {}
         self._reducer: Reducer | None = None
 
     def _lane(self, execution: Execution) -> _Lane:
-        return self._lanes.setdefault((execution.own.index, execution.program.train), _Lane())
+        return self._lanes[execution.own.index, execution.program.train]
 
     def add(self, execution: Execution, action: Action, values: Values) -> None:
         """Queue a forward or a backward."""
@@ -115,21 +110,21 @@ class ActionScheduler:
         """
         self._tick()
         lanes = self._lanes.values()
-        if overdue := next((lane for lane in lanes if lane.overdue()), None):
-            return self._add_weight_gradients(overdue, lambda: False)
-        tasks = sorted((task for lane in lanes for task in lane.allowed()), key=lambda task: task.rank)
-        needs = [task.execution.awaits(task.action) for task in tasks]
 
-        def ready() -> _Task | None:
-            return next((t for t, need in zip(tasks, needs, strict=True) if not need or self._peers.has(*need)), None)
+        def has_input(task: _Task) -> bool:
+            return not (need := task.execution.awaits(task.action)) or self._peers.has(*need)
 
-        if task := ready():
+        if (task := next_action(lanes, has_input, fills=self._fills)) is None:
+            idles()
+            needs = [task.execution.awaits(task.action) for lane in lanes for task in lane.allowed()]
+            return self._peers.wait_for_any([need for need in needs if need], called_away)
+        if task.kind is not Kind.WEIGHT:
             return self._run(task)
-        if owing := [lane for lane in lanes if lane.weights and self._fills]:
-            oldest = min(owing, key=lambda lane: lane.weights[0].rank)
-            return self._add_weight_gradients(oldest, lambda: called_away() or ready() is not None)
-        idles()
-        return self._peers.wait_for_any([need for need in needs if need], called_away)
+        if (lane := self._lane(task.execution)).overdue:
+            return self._add_weight_gradients(lane, lambda: False)
+        return self._add_weight_gradients(
+            lane, lambda: called_away() or next_action(lanes, has_input, fills=False) is not None
+        )
 
     def _run(self, task: _Task) -> None:
         execution, action, values = task
@@ -151,6 +146,7 @@ class ActionScheduler:
             finally:
                 lane.held -= action.microbatch not in execution.activations
             if execution.own.defer is not None:
+                lane.defer = execution.own.defer
                 lane.weights.append(_Task(execution, action._replace(kind=Kind.WEIGHT), {}))
 
     def _add_weight_gradients(self, lane: _Lane, enough: Callable[[], bool]) -> None:
@@ -173,8 +169,8 @@ class ActionScheduler:
 
     def finish(self) -> None:
         """With no forward or backward left, make the pending gradients whole, and wait for their sums."""
-        while owing := [lane for lane in self._lanes.values() if lane.weights]:
-            self._add_weight_gradients(min(owing, key=lambda lane: lane.weights[0].rank), lambda: False)
+        while task := next_action(self._lanes.values(), lambda _: False, fills=True):
+            self._add_weight_gradients(self._lane(task.execution), lambda: False)
         for execution in list(self._owing):
             execution.weight_gradients.settle()
         self._owing.clear()

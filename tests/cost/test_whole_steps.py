@@ -104,16 +104,16 @@ def test_any_shape_does_all_its_work_within_its_windows(seed):
     ]
     plan = rescore(written(profile, cluster, *stages, microbatch_size=2, schedule=rng.choice(["1f1b", "gpipe"])))
     schedule = build_schedule(plan, plan.predicted.microbatches, plan.profile.mode, plan.profile.calls)
-    validate(schedule)
     events = [event for event in simulate(plan).events if event.stage is not None]
-    for name, todo in schedule.actions.items():
+    for name, todo in validate(schedule).items():
         own = [event for event in events if event.device == name]
         assert all(one.end_s <= other.start_s + 1e-6 for one, other in itertools.pairwise(own))
         played = [(e.stage, Kind(e.kind), e.microbatch) for e in own]
         assert set(played) == set(todo)
         assert all(count == 1 for action, count in Counter(played).items() if action[1] is not Kind.WEIGHT)
         for stage in {action.stage for action in todo} if plan.profile.mode != "inference" else ():
-            assert most_held(played, stage) <= most_held(todo, stage) == plan.predicted.stages[stage].in_flight
+            most = max(most_held(played, stage), most_held(todo, stage))
+            assert most <= schedule.windows[name, stage] == plan.predicted.stages[stage].in_flight
 
 
 def most_held(actions, stage):

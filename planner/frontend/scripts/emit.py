@@ -26,6 +26,7 @@ from planner.program.model import Program
 from planner.program.render import render_module
 from planner.runtime import emitted
 from planner.schedule.orders import build_schedule
+from planner.schedule.validate import show
 from planner.spec.files import write_text
 from planner.spec.plan import Plan
 
@@ -100,7 +101,7 @@ def emit(
 
     # The manifest goes first and comes last, so that a folder with parts of two programs does not run.
     (folder / emitted.MANIFEST).unlink(missing_ok=True)
-    write_text(folder / _SCHEDULE, f"{build_schedule(plan, count, 'loss' if program.loss else 'outputs')}\n")
+    write_text(folder / _SCHEDULE, show(build_schedule(plan, count, "loss" if program.loss else "outputs")) + "\n")
     for path in folder.iterdir():
         if re.fullmatch(r"stage_\d+\.(json|py)", path.name):
             path.unlink()
