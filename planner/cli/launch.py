@@ -24,6 +24,7 @@ SETTINGS = {"allow_interspersed_args": False}
 
 _BOOTSTRAP = (
     "import json, sys; run = json.loads(sys.argv[1]); sys.path[:] = run.pop('path'); "
+    "from planner.launch.overlay import overlay_working_folder; overlay_working_folder(run['folder']); "
     "from planner.cli.launch import trace_run; trace_run(**run)"
 )
 

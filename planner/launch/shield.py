@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import builtins
 import functools
+import inspect
 import io
 import os
 import shutil
@@ -181,6 +182,8 @@ class Shield:
             (os, "mkdir", self._make_folder),
             (shutil, "rmtree", self._remove_tree),
             *((owner, "save", saving) for owner in (torch, torch.serialization)),
+            *((owner, "save", saving) for owner in (torch.jit.ScriptModule, torch.jit.RecursiveScriptModule)),
+            (torch.export, "save", saving),
             (safetensors.torch, "serialize_file", saving),
             *((owner, "connect", connecting) for owner in (sqlite3, sqlite3.dbapi2)),
         ]
@@ -198,10 +201,10 @@ class Shield:
 
 
 class _Redirected(functools.partial[Any]):
-    """Like a built-in function, it does not become a method where a class has it as an attribute."""
+    """Where a class has it as an attribute, it becomes a method only if the original would."""
 
-    def __get__(self, *_: object) -> _Redirected:
-        return self
+    def __get__(self, instance: object, _: object = None) -> Any:
+        return functools.partial(self, instance) if instance is not None and inspect.isfunction(self.args[0]) else self
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.args[0], name)

@@ -1,6 +1,7 @@
 """`planner launch --verify`."""
 
 import json
+import os
 from pathlib import Path
 from unittest import mock
 
@@ -38,6 +39,18 @@ finally:
     ran = launch(UNSEEDED + body, "--verify 2")
     assert ran.status == 0 and "Verified: Noisy trains on w" in ran.out and "20 tensors of 2 steps" in ran.out
     assert not Path("result.pt").exists()
+
+
+@pytest.mark.skipif(os.system("unshare -Urm true 2>/dev/null") != 0, reason="it needs namespaces")
+def test_verify_keeps_the_working_folder_from_other_programs_too(launch):
+    Path("best.pt").write_text("mine")
+    body = """
+import os
+assert os.system("test ! -e new && echo theirs > best.pt && touch new") == 0 and open("best.pt").read() == "theirs\\n"
+train(lambda x, _: model(x).square().mean(), optimizer)
+"""
+    assert launch(UNSEEDED + body, "--verify 1").status == 0
+    assert (Path("best.pt").read_text(), Path("new").exists()) == ("mine", False)
 
 
 class Stopped(SystemExit):

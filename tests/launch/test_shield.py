@@ -14,7 +14,19 @@ from safetensors.torch import save_file
 
 from planner.launch.shield import Shield
 
-NAMES = "log", "rows", "best.pt", "model.safetensors", "values.npy", "old", "last", "moved", "direct", "out/run/weights"
+NAMES = (
+    "log",
+    "rows",
+    "best.pt",
+    "model.safetensors",
+    "values.npy",
+    "old",
+    "last",
+    "moved",
+    "direct",
+    "traced",
+    "out/run/weights",
+)
 
 
 def test_a_script_changes_no_file_that_existed_and_sees_its_own_changes(tmp_path, monkeypatch):
@@ -30,6 +42,7 @@ def test_a_script_changes_no_file_that_existed_and_sees_its_own_changes(tmp_path
             file.write("+")
         torch.save(1, f="link")
         save_file({"a": torch.ones(1)}, "model.safetensors")
+        torch.jit.save(torch.jit.trace(torch.nn.ReLU(), torch.ones(1)), "traced")
         np.save("values.npy", np.ones(2))
         Path("old").unlink()
         Path("next").write_text("next")
