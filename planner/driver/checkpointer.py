@@ -131,8 +131,7 @@ class Checkpointer:
             try:
                 self.snapshot(at_first_call=True)
             except ConfigError as error:
-                if not self._driver.journal.postpone():
-                    raise
+                self._driver.journal.postpone()
                 self._complain(error)
         if self._folder and self._snapshot_at not in (None, self._kept):
             try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 import os
 import shutil
@@ -95,12 +96,17 @@ class Journal:
         _refuse_unwritable(root)
         _clear_orphans(root, host)
         self._log_path, self.status_path = self._folder / "commands.log", self._folder / STATUS_FILE
-        self.replays = replays
+        self.recovers = replays
+        self._dropped = False
+        """Whether the log was given up, for want of room, until the next snapshot."""
         self.snapshot: Checkpoint | None = None
         self.sources = Sources(self._folder / _SNAPSHOT)
         self._held: list[JournalEntry] = []
         """The log has their numbers. They own their tensors, which nothing changes."""
         self._held_bytes = 0
+        self._overflow: list[bytes] = []
+        """The confirmed entries for which the disk had no room. They follow those of the log."""
+        self._unconfirmed: bytes | None = None
         self.spent_s = 0.0
         """On snapshots and their copies. The log costs the same however often they are taken."""
         self._began_s = self._snapshot_at_s = time.monotonic()
@@ -144,27 +150,46 @@ class Journal:
             self.spent_s += time.monotonic() - self._excused_s - start_s
 
     def write(self, entry: JournalEntry) -> None:
-        """Log an entry before it is carried out, so that a full disk stops it. It counts once it is confirmed."""
-        if self.replays:
-            with self._writing(), open(self._log.fileno(), "r+b", closefd=False) as file:
-                file.seek(self._log_bytes)  # Over anything that was never confirmed.
-                if (nbytes := _gradient_bytes(entry)) > _LARGE_GRADIENTS_BYTES:
-                    wire.dump(len(self._held), file)
-                    self._held.append(entry)
-                    self._held_bytes += nbytes
-                else:
-                    wire.dump(entry, file)
-                self._written_bytes = file.tell()
+        """Log an entry before it is carried out: on the disk, or else in memory. It counts once it is confirmed."""
+        if not self.replays:
+            return
+        record: JournalEntry | int = entry
+        if (nbytes := _gradient_bytes(entry)) > _LARGE_GRADIENTS_BYTES:
+            record, self._held_bytes = len(self._held), self._held_bytes + nbytes
+            self._held.append(entry)
+        if not self._overflow:
+            with suppress(OSError):
+                with open(self._log.fileno(), "r+b", closefd=False) as file:
+                    file.seek(self._log_bytes)  # Over anything that was never confirmed.
+                    wire.dump(record, file)
+                    end = file.tell()
+                self._written_bytes, self._unconfirmed = end, None
+                return
+        wire.dump(record, memory := io.BytesIO())
+        self._written_bytes, self._unconfirmed = self._log_bytes, memory.getvalue()
+
+    @property
+    def replays(self) -> bool:
+        """Whether entries are logged."""
+        return self.recovers and not self._dropped
 
     @property
     def complete(self) -> bool:
         """Whether the snapshot and the log hold all that the workers have done."""
         return self.replays or not self._changes
 
+    @property
+    def why_incomplete(self) -> str:
+        """Why a fault cannot be recovered from, if so."""
+        return "the disk had no room for a snapshot" if self.recovers else "`recover=False` keeps no way back"
+
     def confirm(self) -> None:
         """Count the entry that was written last."""
         self._changes += 1
         self._log_bytes = self._written_bytes
+        if self._unconfirmed is not None:
+            self._overflow.append(self._unconfirmed)
+            self._held_bytes, self._unconfirmed = self._held_bytes + len(self._unconfirmed), None
 
     def distrust(self) -> None:
         """Make a snapshot due at once, since the workers did something that no replay would."""
@@ -179,7 +204,11 @@ class Journal:
         with open(self._log.fileno(), "rb", closefd=False) as file:
             file.seek(0)
             while file.tell() < self._log_bytes:
-                yield self._held[entry] if isinstance(entry := wire.load(file), int) else entry
+                yield self._load(file)
+        yield from map(self._load, map(io.BytesIO, self._overflow))
+
+    def _load(self, file: IO[bytes]) -> JournalEntry:
+        return self._held[entry] if isinstance(entry := wire.load(file), int) else entry
 
     def due(self, transfer_s: float) -> bool:
         """Whether it is time for a snapshot. `transfer_s` is the least that the links allow for one. With infinity,
@@ -196,10 +225,17 @@ class Journal:
             or not (self._log_path.exists() and self.sources.folder.exists())
         )
 
-    def postpone(self) -> bool:
-        """Wait before the next attempt at a snapshot that has failed. Returns whether the job can do without it."""
+    def postpone(self) -> None:
+        """Wait before the next attempt at a snapshot that has failed. A log that cannot go on without is dropped."""
         self._snapshot_at_s = time.monotonic()
-        return not (self._distrusted or self.overfull())
+        if self._distrusted or self.overfull():
+            self._forget_log()
+            self._dropped, self._changes = True, 1
+
+    def _forget_log(self) -> None:
+        self._written_bytes = self._log_bytes = self._changes = self._held_bytes = 0
+        self._held, self._overflow, self._unconfirmed = [], [], None
+        self._distrusted = self._dropped = False
 
     def overfull(self) -> bool:
         """Whether the log takes too much of the disk or of the memory."""
@@ -214,8 +250,8 @@ class Journal:
             for folder in (self._folder.parent, self._folder, self._folder / _SNAPSHOT):
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             write(self._folder / _SNAPSHOT)
-            self.snapshot, self._written_bytes, self._log_bytes = Checkpoint(self._folder / _SNAPSHOT), 0, 0
-            self._changes, self._distrusted, self._held, self._held_bytes = 0, False, [], 0
+            self.snapshot = Checkpoint(self._folder / _SNAPSHOT)
+            self._forget_log()
             log = self._log_path.open("w+b", buffering=0)
             self._files.close()
             self._log = self._files.enter_context(log)

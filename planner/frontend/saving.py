@@ -237,14 +237,9 @@ class Saver:
             raise unheard
 
     def _hand_in(self) -> None:
-        try:
-            self._driver.overlap.end()
-            self._weights.flush(all_of_them=False)
-            self._driver.flush_edits()
-        except ConfigError:  # A full disk must not keep the weights from coming home.
-            self._driver.journal.replays = False
-            self._driver.overlap.end()
-            self._weights.flush(all_of_them=False)
+        self._driver.overlap.end()
+        self._weights.flush(all_of_them=False)
+        self._driver.flush_edits()
 
     def _bring_home(self) -> None:
         entries = self._driver.read(list(self._weights.tensors), PARTS)

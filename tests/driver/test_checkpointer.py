@@ -20,6 +20,7 @@ import planner
 from planner.driver.checkpoint import MODEL_FILE, Checkpoint, write_checkpoint
 from planner.driver.journal import Journal
 from tests.support import tiny, warm
+from tests.support.loops.operations import no_space
 from tests.support.parity import adamw, assert_same
 from tests.support.workers import ROOT
 
@@ -207,6 +208,22 @@ def test_a_deleted_cache_and_a_full_checkpoint_disk_cost_nothing(
             loop(*job, 3)
     assert len(caught) == 1
     assert_same((job[0].state_dict(), load_file(tmp_path / "kept" / MODEL_FILE)), (undisturbed, undisturbed))
+
+
+def test_a_job_outlasts_a_full_disk_that_its_log_outgrows(cluster, chain_plan, undisturbed):
+    with planner.parallelize(*(job := pair()), cluster(), plan=chain_plan) as pipe:
+        loop(*job, 0, until=1)
+        with (
+            mock.patch.object(Journal, "overfull", return_value=True),
+            pytest.warns(planner.PlannerWarning, match="Training goes on"),
+            no_space(),
+        ):
+            loop(*job, 1, until=3)
+        with mock.patch.object(Journal, "due", return_value=True):
+            loop(*job, 3, until=4)
+        pipe._job.driver.disconnect(returns=True)  # With room again, it recovers again.
+        loop(*job, 4)
+    assert_same(job[0].state_dict(), undisturbed)
 
 
 def test_a_job_that_waits_names_a_folder_that_would_outlive_it(cluster, chain_plan, undisturbed, monkeypatch):

@@ -51,9 +51,9 @@ def test_a_batch_outgrows_the_plan_within_a_step(cluster, tmp_path, use):
     assert grow.call_count == 1
 
 
-def test_a_backward_that_a_full_disk_stops_does_not_count_in_a_held_gradient(cluster, tmp_path):
+def test_a_backward_on_a_full_disk_counts_once_in_a_held_gradient(cluster, tmp_path):
     begin = [("start", 0, "sgd", "all", "sgd"), ("parallelize", "v", "1f1b", "first", None), ("train", "inside", 4)]
-    burst = [("assign", "grad", "all", "held"), ("edit", "foreach", "grad", "all"), ("full_disk", "backward", "retry")]
+    burst = [("assign", "grad", "all", "held"), ("edit", "foreach", "grad", "all"), ("full_disk", "backward")]
     replay(state.Arena(cluster(), tmp_path), [begin, burst])
 
 

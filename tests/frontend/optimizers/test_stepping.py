@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import warnings
 from functools import partial
 
 import pytest
@@ -165,19 +166,13 @@ def test_a_full_disk_loses_nothing(step_on, cluster, chain_plan):
     model, plain = tiny.language(), tiny.language()
     optimizer, reference = adamw(model.parameters()), adamw(plain.parameters())
 
-    def twice(action):
-        with no_space(), pytest.raises(ConfigError, match="Free some space"):
-            action()
-        return action()
-
     pipe = planner.parallelize(model, optimizer, cluster(), plan=chain_plan, step_on=step_on)
     train(model, optimizer, [0])
-    optimizer.zero_grad()
-    twice(lambda: model(**words(1)))["loss"].backward()
-    model.embed.weight.grad.mul_(1)
-    twice(optimizer.step)
-    optimizer.zero_grad()
-    with no_space():
+    with no_space(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Step . is not saved")
+        train(model, optimizer, [1])
+        pipe._job.driver.disconnect(returns=True)  # So the step is replayed, from memory.
+        optimizer.zero_grad()
         pipe.close()
     train(plain, reference, [0, 1])
     assert_same((model.state_dict(), optimizer.state_dict()), (plain.state_dict(), reference.state_dict()))

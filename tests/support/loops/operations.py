@@ -352,8 +352,8 @@ def no_space():
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
-@operation(6, ["call", "backward", "step"], ["retry", "skip"])
-def full_disk(side, during, then):
+@operation(6, ["call", "backward", "step"])
+def full_disk(side, during):
     if not side.called or (during == "step" and isinstance(side.optimizers[0], torch.optim.LBFGS)):
         return SKIPPED
     if during == "step" and side.optimizers[0] not in side.known:
@@ -368,11 +368,5 @@ def full_disk(side, during, then):
         "backward": lambda: loss.backward(retain_graph=True),
         "step": lambda: step(side, "first"),
     }[during]
-    if side.pipe:
-        side.refused = False
-        try:
-            with no_space():
-                return attempt()
-        except planner.ConfigError:
-            side.refused = True
-    return None if (side.leader or side).refused and then == "skip" else attempt()
+    with no_space() if side.pipe else contextlib.nullcontext():
+        return attempt()

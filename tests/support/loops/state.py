@@ -129,7 +129,6 @@ class Side:
         """Those that wait for their backward."""
         self.references = []
         self.saved = {}
-        self.refused = False
         """Whether the full disk stopped the last operation that met one."""
         self.batches = 0
 
