@@ -9,7 +9,8 @@ import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
+
+from planner import patches
 
 
 class _Earlier:
@@ -83,5 +84,6 @@ def appending_once(sizes: dict[str, int], noted: Callable[[], None], replaying: 
         vars(continuing).update(mode=mode, earlier=earlier[path], replaying=replaying)
         return continuing
 
-    with mock.patch.object(builtins, "open", open), mock.patch.object(io, "open", open):
+    reason = "A resumed script would append its first run's lines again."
+    with patches.together(patches.replace(owner, "open", open, "launch", reason) for owner in (builtins, io)):
         yield

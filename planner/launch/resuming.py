@@ -15,6 +15,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim import Optimizer
 
+from planner import patches
 from planner.capture.call import weights_of
 from planner.driver.checkpoint import Checkpoint
 from planner.driver.checkpoint_folder import CheckpointFolder
@@ -167,14 +168,15 @@ class StartingWeights:
                 if any(trains(each, module) for each in optimizers()) and not self._checkpoint.misfit(_shapes(module)):
                     self.fill(module)
 
-        with register_module_forward_pre_hook(look) as self._hook:
+        remove, reason = register_module_forward_pre_hook(look).remove, "--from-weights must find the model."
+        with patches.register("every module's forward", remove, "launch", reason) as self._hook:
             yield
 
     def fill(self, model: nn.Module) -> None:
         """Give a model the weights, unless it has got them."""
         if self._filled is model:
             return
-        self._hook.remove()
+        self._hook.undo()
         self._checkpoint.refuse_other_model(_shapes(model))
         self._filled, weights = model, weights_of(model)
         with torch.no_grad():

@@ -17,17 +17,18 @@ import stat
 import sys
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest import mock
 from urllib.parse import quote, unquote, urlsplit
 
 import safetensors.torch
 import torch
 
+from planner import patches
 from planner.spec.folders import cache_folder
 
+_REASON = "--verify must leave the files that exist as they are."
 _WRITES = os.O_WRONLY | os.O_RDWR
 _stat, _open = os.stat, io.open
 
@@ -190,9 +191,10 @@ class Shield:
         self._scratch.mkdir()
         self._made |= {self._real(self._scratch), self._real(cache_folder(""))}
         sys.addaudithook(self._audit)
-        with ExitStack() as stack:
-            for owner, name, redirected in table:
-                stack.enter_context(mock.patch.object(owner, name, _Redirected(redirected, getattr(owner, name))))
+        with patches.together(
+            patches.replace(owner, name, _Redirected(redirected, getattr(owner, name)), "launch", _REASON)
+            for owner, name, redirected in table
+        ):
             self._active = True
             try:
                 yield
