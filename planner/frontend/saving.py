@@ -23,6 +23,7 @@ from planner.frontend.optimizers.adoption import Adopted
 from planner.frontend.optimizers.saved import SavedOptimizer, match, saved_optimizers
 from planner.frontend.tensors.host_backed import beside
 from planner.frontend.tensors.wrappers import guard_wrappers
+from planner.program.files import to_json
 from planner.program.integrations import bitsandbytes
 from planner.program.nested import outline
 from planner.program.torch_internals import inside, own_tensors, unsaved_buffers
@@ -57,6 +58,20 @@ def _quantization_settings(model: nn.Module) -> dict[str, torch.Tensor]:
         if bitsandbytes.state_tensors(parameter)
         for name, tensor in bitsandbytes.settings_entry(parameter).items()
     }
+
+
+def _extra_states(model: nn.Module, *, strict: bool) -> dict[str, Any]:
+    """What `get_extra_state` gives, by the module's name. Unless `strict`, what cannot be stored is left out."""
+    states = {}
+    for name, module in model.named_modules():
+        if type(module).get_extra_state is not nn.Module.get_extra_state:
+            try:
+                to_json(state := module.get_extra_state())
+                states[name] = state
+            except ConfigError as error:
+                if strict:
+                    raise ConfigError(f"In `get_extra_state` of {name or 'the model'}: {error}") from None
+    return states
 
 
 def _entry_of(tensor: torch.Tensor) -> WeightParts:
@@ -120,6 +135,7 @@ class Saver:
         for name, tensor in _quantization_settings(self._model).items():
             local[f"settings:{name}"], names[f"settings:{name}"] = _entry_of(tensor), (name,)
         facts = facts | {"step": self._job.checkpointer.steps, "optimizers": [each.facts for each in saved]}
+        facts["module_states"] = _extra_states(self._model, strict=strict)
         outlines = outline(local) | self._driver.outlines(remote)
         durable = strict or self._driver.journal.snapshot is not None  # The first snapshot holds no work yet.
         sources = {} if strict else frozen_sources(self._job, tensors, outlines, durable=durable)
@@ -150,6 +166,8 @@ class Saver:
         for key in (key for key in tensors if key not in same):
             entry = checkpoint.entry(key)
             _fill(tensors[key], entry | {"grad": None} if checkpoint.facts.get("drop_gradients") else entry)
+        for name, state in checkpoint.facts.get("module_states", {}).items():
+            self._model.get_submodule(name).set_extra_state(state)
         self._weights.flush()
         self._job.checkpointer.note_loaded(checkpoint)
 

@@ -114,3 +114,25 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(tmp_path):
     save_file({"weight": torch.ones(1)}, tmp_path / "model.safetensors")
     with pytest.raises(ConfigError, match="load_state_dict"):
         Checkpoint(tmp_path)
+
+
+class Versioned(torch.nn.Linear):
+    note = None
+
+    def get_extra_state(self):
+        return self.note
+
+    def set_extra_state(self, state):
+        self.note = state
+
+
+def test_a_modules_extra_state_is_saved_or_the_save_raises(cluster, tmp_path):
+    model = torch.nn.Sequential(Versioned(2, 2))
+    with planner.parallelize(model, None, cluster()) as pipe:
+        model[0].note = {"scale": torch.ones(2), "round": 3}
+        pipe.save(tmp_path)
+        model[0].note = object()
+        with pytest.raises(ConfigError, match="get_extra_state` of 0"):
+            pipe.save(tmp_path)
+        pipe.load(tmp_path)
+    assert_same(model[0].note, {"scale": torch.ones(2), "round": 3})
