@@ -47,7 +47,6 @@ def tables(results):
         lines += [
             "",
             f"Of the {trained} that train plainly, {len(matches)} match: {len(matches) / trained:.1%}. Among those, "
-            f"{sum(each['accumulates'] for each in matches)} are compared with accumulation, "
             f"{sum(each['captures'] > 1 for each in matches)} are captured again for the second shape, and "
             f"{len(whole)} run without micro-batches.",
         ]

@@ -50,19 +50,16 @@ class _WeightsInUse(TorchFunctionMode):
         return result
 
 
-def _train(model, steps, rate, *, accumulate=False, pipeline=None):
+def _train(model, steps, rate, *, pipeline=None):
     """Each step's loss and gradients, and how far each weight and buffer has moved after the last."""
     before = copy.deepcopy(model.state_dict())
     optimizer, seen = torch.optim.SGD(model.parameters(), lr=rate), {}
     with pipeline(model, optimizer) if pipeline else torch.enable_grad():
         for step, batch in enumerate(steps, 1):
             optimizer.zero_grad()
-            total = 0
-            for part, share in _parts(batch) if accumulate else [(batch, 1)]:
-                loss = model(**{key: value.clone() for key, value in part.items()}).loss * share
-                loss.backward()
-                total += loss.detach()
-            seen[f"loss of step {step}"] = {"": total}
+            loss = model(**{key: value.clone() for key, value in batch.items()}).loss
+            loss.backward()
+            seen[f"loss of step {step}"] = {"": loss.detach()}
             seen[f"gradient of step {step}"] = {
                 name: parameter.grad.clone().to_dense()
                 for name, parameter in model.named_parameters()
@@ -71,13 +68,6 @@ def _train(model, steps, rate, *, accumulate=False, pipeline=None):
             optimizer.step()
     seen["change of"] = {name: value.double() - before[name].double() for name, value in model.state_dict().items()}
     return seen
-
-
-def _parts(batch):
-    """The micro-batches, each with its share of the labels."""
-    for pieces in zip(*(value.split(MICROBATCH_SIZE) for value in batch.values()), strict=True):
-        part = dict(zip(batch, pieces, strict=True))
-        yield part, (part["labels"] >= 0).sum() / (batch["labels"] >= 0).sum()
 
 
 def worst_difference(expected, actual, weights):
@@ -196,10 +186,8 @@ def trial(name, task, cluster):
                 traceback.print_exc()
             return {"outcome": REFUSED, "cause": _words(error), "level": level, "refusals": refusals}
     notes = [str(warning.message) for warning in caught if warning.category is planner.PlannerWarning]
-    if accumulates := any("accumulation" in note for note in notes):
-        expected = _train(copy.deepcopy(model), steps, rate, accumulate=True)
     error, tensor = worst_difference(expected, actual, model.state_dict())
-    result = {"outcome": MATCH, "level": level, "error": error, "notes": notes, "accumulates": accumulates}
+    result = {"outcome": MATCH, "level": level, "error": error, "notes": notes}
     result |= {"captures": len(programs), "split": all(program.interface.batch_symbols for program in programs)}
     if not error <= TOLERANCE:
         return result | {"outcome": WRONG, "cause": f"The {tensor} differs by {error:.1e} of its norm."}

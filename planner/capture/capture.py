@@ -13,7 +13,7 @@ import torch
 
 from planner.capture.branches import trace_branches
 from planner.capture.call import ModuleCall, untouched
-from planner.capture.check import Checker, normalises_over_batch, refuse_lasting_state
+from planner.capture.check import Checker, refuse_lasting_state
 from planner.capture.cuts import Chain
 from planner.capture.divide import (
     Division,
@@ -28,6 +28,7 @@ from planner.capture.sample import SAMPLE_ROWS, saving_within_memory, shortened
 from planner.capture.trace import Trace
 from planner.errors import CaptureError
 from planner.program.integrations.bitsandbytes import settled_layers
+from planner.program.operators import normalises_over_batch
 
 WHOLE = -1
 """As a micro-batch size: the call will never be split."""
@@ -46,12 +47,6 @@ class Captured:
     """Where the script has the model."""
     notes: tuple[str, ...]
     """What the user should be told once."""
-    exceptions: tuple[str, ...]
-    """How the result depends on the micro-batches, if there are several."""
-
-    @property
-    def accumulates(self) -> bool:
-        return bool(self.exceptions)
 
 
 def capture(
@@ -162,25 +157,13 @@ def _checked(call: ModuleCall, trace: Trace, division: Division, symbols: dict[s
         interface = division.program.interface.model_copy(update={"least_rows": least_rows})
         chain.division = replace(division, program=division.program.model_copy(update={"interface": interface}))
 
-    notes, exceptions = [], []
+    notes = []
     if skip is not None:
         notes.append(
             f"The captured model was not compared with the plain one, since {skip}. Hooks, custom backward functions, "
             "branches, counters and reductions over the batch were checked; its outputs and gradients were not."
         )
-    if norms:
-        exceptions.append(
-            f"BatchNorm (first in {norms[0].module or 'the model'}) sees one micro-batch at a time, so training equals "
-            "gradient accumulation over the micro-batches. Set `microbatch_size` to choose their size."
-        )
-    elif batch_symbols and any(trace.writers(name) for name in trace.statistics):
-        exceptions.append("InstanceNorm's running statistics move with every micro-batch, as under accumulation.")
-    if division.routers:
-        exceptions.append(
-            "The auxiliary router loss is computed for each micro-batch and averaged by rows, as under gradient "
-            "accumulation. Set `microbatch_size` to choose their size."
-        )
-    return Captured(chain, symbols, call.device, tuple(notes), tuple(exceptions))
+    return Captured(chain, symbols, call.device, tuple(notes))
 
 
 def _check_structure(call: ModuleCall, trace: Trace) -> None:

@@ -23,18 +23,13 @@ from planner.program.compare import NoRandomness, condensed, first_difference, p
 from planner.program.graph import Graph, Node
 from planner.program.interpret import Interpreter
 from planner.program.model import Program
-from planner.program.operators import base_name, named_arguments, with_argument
+from planner.program.operators import named_arguments, normalises_over_batch, with_argument
 from planner.program.weight_gradients import WeightGradients, separable_operators
 
 _Backward = Callable[[Sequence[Any]], dict[str, torch.Tensor | None]]
 _WHOLE_GRADIENTS_BYTES = 2**26
 """Gradients of more than this in all are compared condensed."""
 _STATE_REMEDY = "Compute it in the training loop and pass it to the model as a tensor, or return it as an output."
-
-
-def normalises_over_batch(node: Node) -> bool:
-    """Whether a node is a BatchNorm in training mode."""
-    return "batch_norm" in base_name(node) and bool(named_arguments(node).get("training"))
 
 
 def _python_random_state() -> tuple[Any, ...]:
@@ -167,7 +162,7 @@ class Checker:
                 "Look there for Python state that changes from call to call, or for code that behaves otherwise under "
                 "`torch.export`, and move it out of the wrapped module."
             )
-        if not any(map(self._is_exception, self._nodes)):
+        if not any(map(normalises_over_batch, self._nodes)):
             self._whole = {name: value for name, value in seen.items() if not name.startswith("second ")}
 
     def agrees_when_split(self, plain: dict[str, Any], parts: Sequence[int]) -> bool:
@@ -175,7 +170,7 @@ class Checker:
 
         That answers `compare_with` and `compare_split` at once, with one backward less. False tells nothing.
         """
-        if self.trace.statistics or any(node.function or self._is_exception(node) for node in self._nodes):
+        if self.trace.statistics or any(node.function or normalises_over_batch(node) for node in self._nodes):
             return False
         try:
             return first_difference(plain, self._run(self.program, parts, calls=2), self.precision) is None
@@ -184,7 +179,7 @@ class Checker:
 
     def compare_split(self, parts: Sequence[int]) -> None:
         """Raise `SamplesDepend` unless these micro-batches give what the whole sample does."""
-        program = self._without_exceptions()
+        program = self._without_batch_norm()
         if self._whole is None:
             self._whole = self._run(program, [self.rows])
         try:
@@ -197,15 +192,10 @@ class Checker:
             culprit = self._culprit(program, parts[0])
             raise SamplesDepend(f"{culprit} depends on the rest of the batch: on micro-batches, the {difference}")
 
-    def _is_exception(self, node: Node) -> bool:
-        return node.name in self.chain.division.routers or normalises_over_batch(node)
-
-    def _without_exceptions(self) -> Program:
-        """The program less BatchNorm and router losses, which are known to differ and could hide what else does."""
+    def _without_batch_norm(self) -> Program:
+        """The program less BatchNorm, which is known to depend on the whole batch and could hide what else does."""
 
         def plain(node: Node) -> Node:
-            if node.name in self.chain.division.routers:
-                return node.replace(op="aten.zeros.default", args=([],), kwargs={"device": {"device": None}})
             if not normalises_over_batch(node):
                 return node
             if named_arguments(node)["running_mean"] is None:

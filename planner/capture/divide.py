@@ -56,8 +56,8 @@ class Division:
     rebuilt: frozenset[str]
     """The nodes of the body that follow from the inputs alone. Each stage that needs one computes it itself."""
     differentiable: frozenset[str]
-    routers: frozenset[str]
-    """Auxiliary router losses, which are computed for each micro-batch."""
+    loss: str | None
+    """The output that is the loss. The program names it too if its backward can start before the call returns."""
     doubtful: bool
     """Exact, but perhaps along the wrong dimension: the driver has to move rows, or no result depends on the split."""
 
@@ -207,14 +207,15 @@ class _Divider:
             return along == [] or read[0] in [dim % rank for dim in (along if isinstance(along, list) else [along])]
         return False
 
-    def _routing(self) -> tuple[set[str], set[str]]:
-        """The nodes that must stay within a micro-batch though they mix its samples, and the router losses.
+    def _routing(self) -> tuple[set[str], dict[str, str]]:
+        """The nodes that stay within a micro-batch though they mix its samples, and the values that follow from a
+        count of a router's choices, each with the node that counted.
 
         A mixture of experts sorts and counts its tokens only to put them back in place; the comparison with the plain
-        model decides whether it really does.
+        model decides whether it really does. What a router's loss counts does not stay: it is summed over the batch.
         """
         trace = self.trace
-        discrete, chosen, counts, routers = (set[str]() for _ in range(4))
+        discrete, chosen, counts = set[str](), set[str](), dict[str, str]()
         for node in trace.nodes:
             name, value = node.name, trace.values[node.name]
             later = [read for read in trace.needs[name] if read not in self.early]
@@ -224,23 +225,28 @@ class _Divider:
                 discrete.add(name)
                 if any(read in chosen or base_name(trace.by_name.get(read, node)) == "topk" for read in later):
                     chosen.add(name)
-            if name in chosen and name in self.mixing and value.shape and self.dims[name] is None:
-                counts.add(name)
-            elif self.dims[name] is None and any(read in counts for read in later):
-                (routers if value.shape == () and name in self.differentiable else counts).add(name)
-            elif counts.intersection(node.reads) and _hands_values_to_rows(node, value):
+            counted = [read for read in later if read in counts]
+            if name in chosen and name in self.mixing and self.dims[name] is None:
+                counts[name] = name
+            elif counted and self.dims[name] is None:
+                counts[name] = counts[counted[0]]
+            elif counted and (_hands_values_to_rows(node, value) or trace.values[counted[0]].floating):
                 raise RowsMove(trace.place(name))  # Routing takes counts as sizes and offsets, never as values.
         others = trace.by_name.keys() - discrete - self.early - self.mixing
-        per_sample = [name for name in others if isinstance(self.dims[name], int)]
-        return (trace.ancestors(per_sample) & chosen) | trace.ancestors(routers), routers
+        local = trace.ancestors(name for name in others if isinstance(self.dims[name], int)) & chosen
+        for node in trace.ordered(local & self.mixing):
+            # A token's place in its expert's queue, which a capacity cuts off, depends on all the rows before it.
+            if base_name(node).startswith("cum"):
+                raise RowsMove(trace.place(node.name))
+        return local, counts
 
-    def _supplied(self, for_routers: set[str]) -> dict[str, str]:
+    def _supplied(self) -> dict[str, str]:
         """The early values that mix samples, each with the node that began it. The driver has the batch for them."""
         supplied: dict[str, str] = {}
         for node in self.trace.nodes:
             inherited = (supplied[need] for need in self.trace.needs[node.name] if need in supplied)
             cause = next(inherited, node.name if node.name in self.mixing else None)
-            if cause and node.name in self.early and node.name not in for_routers:
+            if cause and node.name in self.early:
                 supplied[node.name] = cause
         return supplied
 
@@ -284,7 +290,7 @@ class _Divider:
                 return epilogue
             overwritten |= written
 
-    def _refuse_weights_in(self, epilogue: dict[str, str]) -> None:
+    def _refuse_weights_in(self, epilogue: dict[str, str], counts: dict[str, str]) -> None:
         trace = self.trace
         buffers = frozenset().union(*(trace.values[name].storages for name in trace.weights))
         for name, cause in epilogue.items():
@@ -297,7 +303,27 @@ class _Divider:
             if large or node.draw is not None or trace.writes.get(name, frozenset()) & buffers:
                 if cause in self.movers:
                     raise RowsMove(trace.place(self.movers[cause]))
+                if counted := trace.ordered(trace.ancestors([name], epilogue) & counts.keys()):
+                    raise RowsMove(trace.place(counts[counted[0].name]))
                 raise SamplesDepend(f"{trace.place(cause)} combines samples, and {trace.place(name)} builds on that")
+
+    def _refuse_local(self, results: dict[str, Result], writers: list[str], counts: dict[str, str]) -> None:
+        """Raise if a value that holds only within a micro-batch would leave it: a position, or one of the `counts`
+        that route its tokens."""
+        trace = self.trace
+        for name in (*results, *writers):
+            joined = name in results and results[name].merge == "concat"
+            origin = self.positions.local.get(name) if joined else counts.get(name)
+            if joined and not origin and name in self.positions.chosen:
+                # The choices of several layers, one after the other, are not in the order of the rows.
+                origin = next((n.name for n in trace.ordered(trace.ancestors([name])) if self._stacks_rows(n)), None)
+            if origin:
+                raise RowsMove(trace.place(origin))
+
+    def _stacks_rows(self, node: Node) -> bool:
+        if base_name(node) not in ("cat", "concat", "concatenate") or len(node.reads) < 2:
+            return False
+        return named_arguments(node)["dim"] % len(self.trace.values[node.name].shape or (1,)) == self.dims[node.name]
 
     def _result(self, name: str) -> Result:
         dim, differentiable = self.dims[name], name in self.differentiable
@@ -308,16 +334,22 @@ class _Divider:
         is_tensor = self.trace.values[name].shape is not None
         return Result(merge="first" if is_tensor else "sum", differentiable=differentiable)
 
-    def _loss(self, epilogue: dict[str, str], results: dict[str, Result]) -> str | None:
+    def _loss(self) -> str | None:
         trace = self.trace
         loss = loss_in(tree.unflatten(trace.output_shape, trace.outputs))
-        if not isinstance(loss, str) or loss not in self.differentiable or trace.values[loss].shape not in ((), (1,)):
-            return None
+        is_loss = isinstance(loss, str) and loss in self.differentiable and trace.values[loss].shape in ((), (1,))
+        return loss if is_loss else None
+
+    def _starts_early(self, loss: str, epilogue: dict[str, str], results: dict[str, Result]) -> bool:
+        """Whether a backward from a guess at the results' gradients is likely to be a multiple of the real one. Those
+        of a router's loss depend on the whole batch's counts."""
+        trace = self.trace
         if any(node.function and not node.function.linear and node.name not in epilogue for node in trace.nodes):
-            return None  # A backward from a guessed gradient could not be scaled to the real one.
-        reached = trace.ancestors([loss], epilogue)
-        scalars = all(trace.values[name].shape in ((), (1,), None) for name in reached & results.keys())
-        return loss if scalars and reached & results.keys() & self.differentiable else None
+            return False
+        reached = trace.ancestors([loss], epilogue) & results.keys()
+        return all(trace.values[name].shape in ((), (1,), None) for name in reached) and bool(
+            reached & self.differentiable
+        )
 
     def _stateful(self) -> bool:
         """Whether an output depends on a buffer that changes. Normalisation updates its statistics, but uses none."""
@@ -330,10 +362,10 @@ class _Divider:
             for read in node.reads
         )
 
-    def _for_stage(self, node: Node, whole_sizes: dict[str, object], exact: bool) -> Node:
+    def _for_stage(self, node: Node, whole_sizes: dict[str, object]) -> Node:
         if node.draw is not None and self.dims[node.name] is None:
             return node.replace(shared_draw=True)
-        if exact and base_name(node).rstrip("_") in ("div", "mul") and self.trace.values[node.name].floating:
+        if base_name(node).rstrip("_") in ("div", "mul") and self.trace.values[node.name].floating:
             size = node.args[1].get("ref") if isinstance(node.args[1], dict) else None
             if size in self.trace.sizes and symbols_in(self.trace.sizes[size]) & self.batch:
                 whole_sizes[f"whole_{size}"] = self.trace.sizes[size]
@@ -342,10 +374,8 @@ class _Divider:
 
     def division(self) -> Division:
         trace = self.trace
-        local, routers = self._routing() if self.batch else (set(), set())
-        self.merges |= dict.fromkeys(routers, "mean")
-        for_routers = trace.ancestors(routers)
-        supplied = self._supplied(for_routers)
+        local, counts = self._routing() if self.batch else (set(), {})
+        supplied = self._supplied()
         self._keep_whole(supplied)
         epilogue = self._epilogue(local - self.movers.keys())
 
@@ -354,21 +384,18 @@ class _Divider:
         checks = [node.name for node in trace.nodes if base_name(node).startswith("_assert")]
         live = trace.ancestors([*trace.outputs, *finals, *checks])
         epilogue = {name: cause for name, cause in epilogue.items() if name in live}
-        self._refuse_weights_in(epilogue)
+        self._refuse_weights_in(epilogue, counts)
         epilogue_nodes = trace.ordered(epilogue)
         wanted = free_names(epilogue_nodes, trace.outputs)
         known = self.early | set(trace.interface.inputs)
         results = {name: self._result(name) for name in wanted if name not in known}
-        for name, result in results.items():
-            if result.merge == "concat" and name in self.positions.local:
-                raise RowsMove(trace.place(self.positions.local[name]))
+        self._refuse_local(results, finals, {name: at for name, at in counts.items() if at in local})
 
         own = (live & trace.by_name.keys()) - self.early - epilogue.keys()
         in_body = trace.ancestors(own, trace.by_name.keys() - supplied.keys()) - supplied.keys()
         whole_sizes: dict[str, object] = {}
         body = tuple(
-            self._for_stage(node, whole_sizes, node.name not in for_routers) if node.name in own else node
-            for node in trace.ordered(in_body)
+            self._for_stage(node, whole_sizes) if node.name in own else node for node in trace.ordered(in_body)
         )
         fed = [name for name in free_names(body) if name in supplied or name in trace.interface.inputs]
 
@@ -377,6 +404,7 @@ class _Divider:
         prologue = Graph(
             nodes=trace.ordered(trace.ancestors(from_prologue)), outputs=tuple(dict.fromkeys(from_prologue))
         )
+        loss = self._loss()
         program = Program(
             interface=trace.interface,
             sizes=trace.sizes,
@@ -391,13 +419,13 @@ class _Divider:
                 nodes=epilogue_nodes, outputs=tuple(name for name in dict.fromkeys(trace.outputs) if name in epilogue)
             ),
             outputs=trace.outputs,
-            loss=self._loss(epilogue, results),
+            loss=loss if loss and self._starts_early(loss, epilogue, results) else None,
             autocast=trace.autocast,
             stateful=self._stateful(),
         )
         rebuilt = frozenset(node.name for node in body if node.name in self.early)
         doubtful = bool(epilogue.keys() & self.movers.keys()) or all(r.merge == "first" for r in results.values())
-        return Division(trace, program, body, rebuilt, self.differentiable, frozenset(routers & live), doubtful)
+        return Division(trace, program, body, rebuilt, self.differentiable, loss, doubtful)
 
 
 def lowest_precision(trace: Trace) -> torch.dtype:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 
 from planner.capture.trace import Trace, Value
-from planner.program.graph import Node, ref
+from planner.program.graph import Node, ref, references
 from planner.program.operators import base_name, named_arguments, with_argument
 
 _MEAN, _SUM = 1, 2
@@ -23,11 +23,22 @@ _ELEMENTWISE = frozenset(
 def reduction_of(node: Node, trace: Trace) -> Literal["sum", "mean"] | None:
     """How a reduction over the batch merges. A mean can go by rows only where each row counts the same."""
     reduction = named_arguments(node).get("reduction")
-    if base_name(node) in ("sum", "nansum", "count_nonzero") or reduction == _SUM:
+    if base_name(node) in ("sum", "nansum", "count_nonzero") or reduction == _SUM or _counts(node, trace):
         return "sum"
     if (base_name(node) == "mean" or reduction == _MEAN) and not any(trace.values[name].ragged for name in node.reads):
         return "mean"
     return None
+
+
+def _counts(node: Node, trace: Trace) -> bool:
+    """Whether a node adds its rows into fixed bins that start at zero, as a router counts the tokens of each expert."""
+    name, named = base_name(node).rstrip("_"), named_arguments(node)
+    if name == "histc":  # Equal bounds stand for those of the data.
+        return not any(references([named["min"], named["max"]])) and named["min"] != named["max"]
+    if name not in ("scatter_add", "index_add") or (bins := trace.by_name.get(named["self"]["ref"])) is None:
+        return False
+    readers = [other for other in trace.nodes if bins.name in other.reads]
+    return base_name(bins) in ("zeros", "new_zeros", "zeros_like") and readers == [node]
 
 
 def additive_losses(trace: Trace) -> Trace:

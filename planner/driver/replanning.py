@@ -65,7 +65,7 @@ def best_for(share: MemoryShare, options: Options, session: Session, caps: Mappi
     cluster = _capped(session.cluster, {**known, **caps})
     asked, free, _ = relaxed(options, plan, cluster)
     smaller = [plan.microbatch_size >> shift for shift in range(1, plan.microbatch_size.bit_length())]
-    attempts = [asked, free] + [free.model_copy(update={"microbatch_size": size}) for size in smaller]
+    attempts = [asked, free] + [free.model_copy(update={"kept_size": size}) for size in smaller]
     for attempt in attempts[:-1]:
         with contextlib.suppress(InfeasibleError):
             return share.solve(session, profile, cluster, attempt, solve_plainly, relaxed)
@@ -103,10 +103,10 @@ def for_survivors(options: Options, cluster: Cluster) -> Options:
 
 def relaxed(options: Options, plan: Plan, cluster: Cluster) -> list[Options]:
     """What was asked for gives way step by step, since going on matters more. The micro-batch size goes last: it
-    decides BatchNorm's statistics and dropout's masks."""
+    decides dropout's masks."""
     asked: dict[str, Any] = for_survivors(options, cluster).model_dump() | {
         "time_limit": min(options.time_limit, _TIME_LIMIT_S),
-        "microbatch_size": plan.microbatch_size,
+        "kept_size": plan.microbatch_size,
     }
     free = asked | {"stages": None, "use_all_devices": False}
-    return [Options.of(**each) for each in (asked, free, free | {"microbatch_size": None})]
+    return [Options.of(**each) for each in (asked, free, free | {"kept_size": None})]

@@ -252,8 +252,8 @@ def _without(demand: Demand, lost: set[str]) -> Cluster:
 
 
 def _same_size_first(options: Options, plan: Plan, cluster: Cluster) -> list[Options]:
-    """The micro-batch size decides BatchNorm's statistics and dropout's masks."""
-    return [options.model_copy(update={"microbatch_size": plan.microbatch_size}), options]
+    """The micro-batch size decides dropout's masks."""
+    return [options.model_copy(update={"kept_size": plan.microbatch_size}), options]
 
 
 def _who_holds(claims: dict[MemoryShare, Claim]) -> str:

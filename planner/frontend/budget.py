@@ -45,7 +45,9 @@ def scaled(
     described = layers.describe(symbols, unwanted)
     if not trains:
         described = [{k: v for k, v in new.items() if not k.endswith("_bytes")} for new in described]
-    update = {"batch_size": guarded.whole.interface.rows(symbols)}
+    update: dict[str, object] = {"batch_size": guarded.whole.interface.rows(symbols)}
+    if guarded.whole.batch_statistics and not profile.batch_statistics:
+        update["batch_statistics"] = "whole"
     found = rescaled(profile, described, layers.cast_bytes(), None if trains else layers.forward_bytes(symbols))
     return found.model_copy(update=update | ({"shared_weights": layers.shared_weights()} if trains else {}))
 
@@ -106,9 +108,8 @@ def fit(
     ways: list[tuple[Mode, Mode, Layout]] = [(mode, mode, layout) for layout in layouts[: 1 + trains]]
     if mode == "outputs" and not guarded.whole.stateful:
         ways += [("inference", "loss", layout) for layout in layouts]
-    planned = only_size or max(plan.microbatch_size, interface.least_rows)
-    # Smaller micro-batches would change what BatchNorm computes.
-    fixed = only_size or guarded.captured.accumulates
+    fixed = guarded.whole.required_size(symbols, plan.options.microbatch_size) or only_size
+    planned = fixed or max(plan.microbatch_size, interface.least_rows)
     sizes = [planned] if fixed else [planned >> shift for shift in range(planned.bit_length())]
     excess: dict[str, tuple[int, int]] = {}
     for size in sizes:
@@ -140,8 +141,10 @@ def fit(
                     parts, runs, own, layout.stages, note if changes else None, same, computed_bytes(profile), calls
                 )
     device, (needed, offered) = max(excess.items(), key=lambda item: item[1][0] - item[1][1])
+    consent = " Its BatchNorm sees the whole batch at once; a `microbatch_size` below the batch size would need less."
     raise InfeasibleError(
         f"This call would need {format_bytes(needed)} on {device}, which offers {format_bytes(offered)}."
+        + consent * (guarded.whole.batch_statistics and len(parts) == 1)
     )
 
 

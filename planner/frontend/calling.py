@@ -157,7 +157,7 @@ class Caller:
         self._tape.play()
         if mode != "inference" and not job.checkpointer.within_step:
             self.follower.step_begins()
-        self._tuner.call_begins(trains=mode != "inference", size_matters=job.graphs.depends_on_size)
+        self._tuner.call_begins(trains=mode != "inference")
         self._count += 1
         if mode != "inference" or guarded.whole.updates:
             job.checkpointer.call_begins(trains=guarded.differentiable, updates=guarded.whole.updates)

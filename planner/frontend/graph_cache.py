@@ -27,11 +27,6 @@ class GraphCache:
         self._new_states: Counter[str] = Counter()
         """For each attribute, how often it had a value that no capture was made for."""
 
-    @property
-    def depends_on_size(self) -> bool:
-        """Whether the size of the micro-batches changes what a capture computes, as under BatchNorm."""
-        return any(guarded.captured.accumulates for guarded in self._graphs)
-
     def find(self, call: ModuleCall, read: Callable[[str], torch.Tensor]) -> Match | None:
         """The capture that holds for a call."""
         wanted = signature(call)

@@ -63,7 +63,7 @@ class Growth(NamedTuple):
 
     def solve(self, solve: Solve, profile: Profile, cluster: Cluster, options: Options) -> Plan:
         """The best plan with the most room that fits, or else with none."""
-        options = options.model_copy(update={"microbatch_size": self.microbatch_size or options.microbatch_size})
+        options = options.model_copy(update={"kept_size": self.microbatch_size})
         brief = options.model_copy(update={"time_limit": min(options.time_limit, _ROOM_TIME_LIMIT_S)})
         beside = self.need.mode == "inference" and not self.measured
         for room in (*_ROOM, 1.0) if self.others or beside else _ROOM:
@@ -95,7 +95,7 @@ class Growth(NamedTuple):
         alone: bool = False,
     ) -> Plan:
         forms = profile.in_each_form()
-        first, *rest = (self._widened(form, room, others, alone) for form in forms)
+        first, *rest = (self._widened(form, room, others, alone, options.microbatch_size) for form in forms)
         roomy = solve(first.with_forms_of(rest), cluster, options)
         chosen = {name: getattr(roomy.profile, name) for name in ("offloaded", "calls_per_step")}
         true = next(form for form in forms if form.form == roomy.profile.form).model_copy(update=chosen)
@@ -108,7 +108,9 @@ class Growth(NamedTuple):
         claimed = plan.predicted.model_copy(update={"memory_bytes": roomy.predicted.memory_bytes})
         return plan.model_copy(update={"predicted": claimed})
 
-    def _widened(self, profile: Profile, room: float, others: Sequence[Need], alone: bool) -> Profile:
+    def _widened(
+        self, profile: Profile, room: float, others: Sequence[Need], alone: bool, asked: int | None
+    ) -> Profile:
         need, wide = self.need, profile
         if not self.measured and need.mode == "inference":
             others = [*others, need]
@@ -117,6 +119,7 @@ class Growth(NamedTuple):
         wide = enlarged(wide, 0 if alone else room)
         for other in others:
             interface = other.guarded.whole.interface
-            size = min(other.size or interface.least_rows, interface.rows(other.symbols))
+            fixed = other.guarded.whole.required_size(other.symbols, asked) or other.size
+            size = min(fixed or interface.least_rows, interface.rows(other.symbols))
             wide = with_room_for(wide, enlarged(other.scaled(profile), room), size)
         return with_gradients(wide) if self.accumulating else wide

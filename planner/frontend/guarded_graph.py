@@ -146,7 +146,7 @@ class GuardedGraph:
         """Whether other micro-batches would give the same outputs, in pieces of known sizes."""
         sizes = [size for name in self.whole.results for size in self.trace.values[name].shape or ()]
         unknown = any(DATA_DEPENDENT in symbols_in(size) for size in sizes)
-        return not (unknown or self.whole.random or self.captured.accumulates)
+        return not (unknown or self.whole.random or self.whole.batch_statistics)
 
     @cached_property
     def may_overlap(self) -> bool:
@@ -165,9 +165,9 @@ class GuardedGraph:
 
     def unwanted(self, symbols: dict[str, int]) -> frozenset[str]:
         """The outputs too large to bring back from a training call unasked. Once one is, so are the caches after it."""
-        if self.whole.loss is None:
+        if (loss := self.chain.division.loss) is None:
             return frozenset()
-        needed = {*self.whole.epilogue.inputs, self.whole.loss, *chain.from_iterable(self.changes.values())}
+        needed = {*self.whole.epilogue.inputs, loss, *chain.from_iterable(self.changes.values())}
         room_bytes, unwanted = _SMALL_OUTPUTS_BYTES, set()
         for name in dict.fromkeys(self.whole.outputs):
             if name in self.whole.results and name not in needed and not self.trace.values[name].ragged:

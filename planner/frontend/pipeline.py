@@ -225,6 +225,8 @@ def parallelize(
         asked = given.options.model_copy(
             update=kept | checked.model_dump(include={"microbatch_size"}, exclude_none=True)
         )
+        if asked.microbatch_size != given.options.microbatch_size:
+            given = given.model_copy(update={"options": asked})
     driver = RecoveringDriver(machines, asked, recover=recover is not False, timeout_s=timeout, wait_s=wait_for_devices)
     on_progress = progress if callable(progress) else None
     settings = JobOptions(given, keep_outputs, refresh, on_progress, step_on, overlap, compile, file)

@@ -15,7 +15,7 @@ from planner.driver.entries import Recomputation
 from planner.driver.reconnecting import is_fault
 from planner.driver.replanning import relaxed
 from planner.driver.session import Session
-from planner.driver.sharing import Solve
+from planner.driver.sharing import Solve, solve_plainly
 from planner.errors import ConfigError, InfeasibleError, WorkerError
 from planner.frontend.budget import Fit, Stages
 from planner.frontend.growing import Growth, Need
@@ -23,7 +23,7 @@ from planner.frontend.guarded_graph import GuardedGraph
 from planner.frontend.integrations.accumulation import loop_of_trainer
 from planner.frontend.job import JobState
 from planner.frontend.optimizers.adoption import Adopted, planned_for
-from planner.frontend.solving import ample_sizes, choose_plan, measure_target, target_of
+from planner.frontend.solving import measure_target, target_of
 from planner.program.batch import Values
 from planner.program.nested import map_tensors
 from planner.schedule.actions import Mode
@@ -158,7 +158,7 @@ class Planner:
         if self._grown and self._grown[0] is guarded:
             unwanted = guarded.unwanted(self._grown[2]) if trains and not given.keep_outputs else frozenset()
             target = replace(target.at(*self._grown[1:]), unwanted=unwanted)
-        choose: Solve = partial(choose_plan, ample_sizes(target))
+        choose: Solve = solve_plainly
         if growth:
             unwanted = (growth.need.unwanted or frozenset()) if growth.measured else target.unwanted
             target, choose = replace(target, unwanted=unwanted, short_of_memory=True), partial(growth.solve, choose)
@@ -211,7 +211,7 @@ class Planner:
         way = self._fit(need := Need(guarded, symbols, mode, unwanted, size))
         if isinstance(way, InfeasibleError):
             raise InfeasibleError(f"{way}{self._driver.share.company()}")
-        notes = [*guarded.captured.notes, *guarded.captured.exceptions * (len(way.parts) > 1), way.note]
+        notes = [*guarded.captured.notes, way.note]
         for note in filter(None, notes):
             self._job.tell(note)
         if mode != "inference":
@@ -293,11 +293,10 @@ class Planner:
         options, present = driver.options, set(claim.demand.places)
         if lost := [d.name for d in driver.cluster.devices if d.name not in {*present, *options.exclude}]:
             options = relaxed(options, claim.plan, driver.cluster.without(*lost))[1]
-            options = options.model_copy(update={"microbatch_size": driver.options.microbatch_size})
+            options = options.model_copy(update={"kept_size": None})
         if driver.updates_buffers and not guarded.whole.updates:  # The profile cannot tell which layers do.
             options = options.model_copy(update={"max_replicas": 1})
-        size = claim.plan.microbatch_size if self._job.graphs.depends_on_size else None
-        size = size or (need.size if need.mode != "inference" else None)
+        size = need.size if need.mode != "inference" else None
         others = [self._outgrown] if self._outgrown else []
         growth = Growth(need, measured, others, self._job.weights.has_gradients, size)
         solve = partial(self._solve, guarded=guarded, options=options, trains=self.for_training, growth=growth)

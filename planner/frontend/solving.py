@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 
 import torch
@@ -10,20 +9,16 @@ from torch import nn
 
 from planner.capture.call import weights_of
 from planner.driver.command_queue import CommandQueue
-from planner.errors import CaptureError, ConfigError, InfeasibleError
+from planner.errors import CaptureError, ConfigError
 from planner.frontend.guarded_graph import GuardedGraph
 from planner.profiling.profiler import ProfileTarget, measure, model_digest
 from planner.profiling.proof import Prover
 from planner.profiling.timing import Progress
 from planner.program.optimizers import Description
-from planner.solve.search import solve
 from planner.spec.cluster import Cluster
 from planner.spec.options import Options
 from planner.spec.plan import Plan
 from planner.spec.profile import Profile
-
-_ROWS_FOR_STATISTICS = 8
-"""BatchNorm over fewer rows trains poorly, so the solver goes below this only when nothing else fits."""
 
 
 def default_cluster() -> Cluster:
@@ -77,21 +72,6 @@ def measure_target(
                 f"`microbatch_size` out, or choose among {target.admitted_sizes()}."
             )
     return measure(target, queue, Prover(queue), sizes, options, refresh=refresh, progress=progress)
-
-
-def ample_sizes(target: ProfileTarget) -> list[int] | None:
-    """The micro-batch sizes with enough rows for BatchNorm, or None if the size makes no difference."""
-    if not target.captured.accumulates:
-        return None
-    return [size for size in target.admitted_sizes() if size >= min(_ROWS_FOR_STATISTICS, target.rows)]
-
-
-def choose_plan(ample: list[int] | None, profile: Profile, cluster: Cluster, options: Options) -> Plan:
-    """Solve, at one of the `ample` micro-batch sizes if that fits."""
-    if ample is not None and options.microbatch_size is None:
-        with contextlib.suppress(InfeasibleError):
-            return solve(profile, cluster, microbatch_sizes=ample, **options.model_dump())
-    return solve(profile, cluster, **options.model_dump())
 
 
 def refuse_other_models_plan(plan: Plan, model: nn.Module) -> None:

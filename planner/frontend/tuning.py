@@ -70,9 +70,8 @@ class Tuner:
         self._rest_s = 0.0
         """By how much the measured step is longer than the simulated one."""
 
-    def call_begins(self, *, trains: bool, size_matters: bool) -> None:
-        """Note a call, and before the first of a step, act on the last. With `size_matters`, the size of the
-        micro-batches changes what the model computes."""
+    def call_begins(self, *, trains: bool) -> None:
+        """Note a call, and before the first of a step, act on the last."""
         driver = self._driver
         if self._job.options.plan is not None or driver.plan is None or driver.plan.profile.mode == "inference":
             return
@@ -86,7 +85,7 @@ class Tuner:
             drift.adapts = not driver.share.company()
             if step.calls and len(self._seen) <= _TIMED_STEPS:
                 self._learn(step)
-            self._improve(size_matters)
+            self._improve()
         step, overlap, now_s = self._step, driver.overlap, time.perf_counter()
         step.calls += 1
         if trains:
@@ -128,7 +127,7 @@ class Tuner:
         self._driver.amend(plan)
         self._plan = plan
 
-    def _improve(self, size_matters: bool) -> None:
+    def _improve(self) -> None:
         driver, plan, claim = self._driver, self._plan, self._driver.share.claim
         if plan is None or not (claim and claim.solve) or self._moves >= _MAX_MOVES or driver.share.company():
             return
@@ -136,7 +135,6 @@ class Tuner:
         if self._unsolved and pays(now_s, (1 - _LIKELY_GAIN) * now_s, self._steps, driver.setup_s):
             self._unsolved, options = False, claim.demand.options
             changes = {"time_limit": min(options.time_limit, _TIME_LIMIT_S)}
-            changes |= {"microbatch_size": plan.microbatch_size} if size_matters else {}
             try:
                 solved = claim.solve(plan.profile, claim.demand.cluster, options.model_copy(update=changes))
                 self._better = lengthened(solved.model_copy(update={"options": plan.options}), self._rest_s)

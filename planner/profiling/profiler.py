@@ -110,6 +110,7 @@ def unmeasured(target: ProfileTarget, form: GraphRewrite | None = None) -> tuple
         batch_size=target.rows,
         optimizer_state_ratio=usual_state_ratio(target.optimizer) if target.optimizer else 0,
         mode=target.mode,
+        batch_statistics="whole" if layers.program.batch_statistics else None,
         compiled=target.compiled,
         layers=tuple(described),
         timings=(),

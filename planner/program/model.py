@@ -16,6 +16,7 @@ from typing import Any, Literal
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from planner.program.graph import Graph, Name
+from planner.program.operators import takes_batch_statistics
 from planner.program.sizes import Expression, holds
 from planner.spec.files import Document, Record
 
@@ -165,6 +166,17 @@ class Program(Document):
     @cached_property
     def random(self) -> bool:
         return any(node.draw is not None for stage in self.stages for node in stage.graph.nodes)
+
+    @cached_property
+    def batch_statistics(self) -> bool:
+        """Whether micro-batches would change what the call computes, as they do under BatchNorm."""
+        nodes = (node for stage in self.stages for node in stage.graph.nodes)
+        return bool(self.interface.batch_symbols) and any(map(takes_batch_statistics, nodes))
+
+    def required_size(self, symbols: dict[str, int], asked: int | None) -> int | None:
+        """The only micro-batch size for a call with batch statistics: the one that the user `asked` for, or else the
+        whole batch. None where any size computes the same."""
+        return asked or self.interface.rows(symbols) if self.batch_statistics else None
 
     @cached_property
     def updates(self) -> dict[str, int]:

@@ -94,6 +94,17 @@ def named_arguments(node: Node) -> dict[str, Any]:
     return defaults | dict(zip((item.name for item in schema.arguments), node.args, strict=False)) | node.kwargs
 
 
+def normalises_over_batch(node: Node) -> bool:
+    """Whether a node is a BatchNorm in training mode."""
+    return "batch_norm" in base_name(node) and bool(named_arguments(node).get("training"))
+
+
+def takes_batch_statistics(node: Node) -> bool:
+    """Whether a node normalises over the batch, or moves running statistics by it as InstanceNorm can."""
+    named = named_arguments(node) if base_name(node) == "instance_norm" else {}
+    return normalises_over_batch(node) or bool(named.get("use_input_stats") and named.get("running_mean"))
+
+
 def is_pointwise(node: Node) -> bool:
     """Whether each element of a node's value follows from the elements in the same place."""
     return not node.function and torch.Tag.pointwise in getattr(resolve(node), "tags", ())

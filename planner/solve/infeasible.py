@@ -20,7 +20,7 @@ from planner.solve.branch import Search
 from planner.solve.candidates import interleaved
 from planner.solve.fold_search import FoldSearch
 from planner.solve.problem import Problem
-from planner.solve.remedies import smaller_problems
+from planner.solve.remedies import Ladder, smaller_problems
 from planner.spec.options import Options
 from planner.spec.units import format_bytes
 
@@ -29,6 +29,7 @@ PRECISION = 0.01
 SECONDS_PER_TRY = 1.0
 FEW_DEVICES = MOST_NAMED = 4
 _UNFIT = "No device could run layer"
+_ACCUMULATES = ", with which BatchNorm sees one micro-batch at a time, as under gradient accumulation"
 
 
 class NoPlan(NamedTuple):
@@ -55,6 +56,7 @@ def oversized_layer(problem: Problem) -> str | None:
     name, (machine, size) = problem.profile.layers[worst].name, cases[case]
     if math.isinf(short[case, worst]):
         smaller = "make the inputs shorter" + " or `microbatch_size` smaller" * (size > 1)
+        smaller += _ACCUMULATES * bool(size > 1 and problem.profile.batch_statistics)
         return (
             f"{_UNFIT} {name} at micro-batch size {size} when it was profiled. {_workers_words(problem, worst)}"
             f"Add a device that can. If memory is what lacks, {smaller}, or load the model in half precision."
@@ -87,7 +89,7 @@ def diagnose(problem: Problem, deadline: float, cause: str | None = None, known:
     as the `known` ones have been."""
     if cause and cause.startswith(_UNFIT):  # Nothing is known of that layer, so no remedy can be checked.
         return InfeasibleError(f"No plan fits. {cause}")
-    remedies = list(known)
+    remedies = [*known, *islice((remedy for remedy, other in _accumulating(problem) if any_plan(other, deadline)), 1)]
     more_memory: list[str] = []
     roomy = any_plan(_with_memory(problem, math.inf), deadline)
     if roomy:
@@ -137,7 +139,7 @@ def _with_memory(problem: Problem, extra_bytes: float) -> Problem:
         name: replace(m, memory_bytes=m.memory_bytes + extra_bytes, pool_bytes=m.pool_bytes + extra_bytes)
         for name, m in setting.machines.items()
     }
-    changes = {"microbatch_size": problem.sizes[0]}
+    changes = {"kept_size": problem.sizes[0]}
     # Replicas each hold all their stage's weights, so on a large cluster they are not worth the time to try.
     if len(problem.devices) > FEW_DEVICES and not problem.options.use_all_devices:
         changes["max_replicas"] = 1
@@ -165,6 +167,16 @@ def _least_shortfall(problem: Problem, layout: Layout, deadline: float) -> tuple
     raise InfeasibleError("No plan was found in time, though one exists. Raise time_limit.")
 
 
+def _accumulating(problem: Problem) -> Ladder:
+    """Ever smaller micro-batches for a model with batch statistics, which only the user can allow."""
+    profile, options = problem.profile, problem.options
+    if profile.batch_statistics and options.microbatch_size is None:
+        sizes = {timing.microbatch_size for timing in profile.timings if timing.microbatch_size < profile.batch_size}
+        for size in sorted(sizes, reverse=True):
+            smaller = options.model_copy(update={"microbatch_size": size})
+            yield f"set microbatch_size={size}{_ACCUMULATES}", Problem(problem.setting, smaller)
+
+
 def _variants(problem: Problem) -> Iterator[tuple[str, Problem]]:
     profile, cluster, options, defaults = problem.profile, problem.setting.cluster, problem.options, Options()
     changes = [
@@ -182,7 +194,7 @@ def _variants(problem: Problem) -> Iterator[tuple[str, Problem]]:
         )
         if getattr(options, name) != getattr(defaults, name)
     ]
-    if problem.sizes[0] > 1 and options.microbatch_size is None:
+    if problem.sizes[0] > 1 and options.microbatch_size is None and not profile.batch_statistics:
         changes.append(("set microbatch_size=1", profile, options.model_copy(update={"microbatch_size": 1})))
     if profile.mode == "outputs":
         remedy = "have the model return its loss, so that backwards can start early"

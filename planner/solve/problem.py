@@ -172,6 +172,10 @@ class Problem:
 
     def _offered_sizes(self) -> list[int]:
         asked, batch = self.options.microbatch_size, self.profile.batch_size
+        if not self.profile.batch_statistics:
+            asked = self.options.kept_size or asked
+        elif not asked:
+            return [batch]
         if asked:
             if self.admitted and asked not in self.admitted and min(asked, batch) not in self.admitted:
                 sizes = ", ".join(map(str, sorted(self.admitted)))

@@ -68,7 +68,7 @@ def solve(
         }
         helpful = [name for name in freed if isinstance(best_plan(measured, machines, freed[name], search), Plan)]
         raise diagnose(found.problem, deadline, cause, [f"drop the option {name}" for name in helpful])
-    plan = found.model_copy(update={"options": chosen})
+    plan = found.model_copy(update={"options": chosen.model_copy(update={"kept_size": None})})
     stamp = {"fingerprint": fingerprint(plan), "seconds": time.monotonic() - began}
     return plan.model_copy(update={"solver": plan.solver.model_copy(update=stamp)})
 

@@ -32,6 +32,7 @@ _WANTED = {
     "stages_per_device": "a whole number from 1",
     "calls_per_step": "a whole number from 1",
     "microbatch_size": "a whole number from 1",
+    "kept_size": "a whole number from 1",
     "schedule": "'1f1b' or 'gpipe'",
     "max_replicas": "a whole number from 1",
     "use_all_devices": "True or False",
@@ -59,6 +60,9 @@ class Options(Record):
     calls_per_step: Count | None = None
     """In place of the profile's."""
     microbatch_size: Count | None = None
+    """Only ever the user's. Below the batch size, it is their consent that BatchNorm sees micro-batches."""
+    kept_size: Count | None = None
+    """The micro-batch size that a running job asks for when it solves again. It is no consent."""
     schedule: ScheduleName | None = None
     max_replicas: Count | None = None
     use_all_devices: bool = False

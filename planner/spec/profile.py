@@ -207,6 +207,9 @@ class Profile(Document):
     mode: Literal["loss", "outputs", "inference"] = "loss"
     """What a call does. `loss`: forward and backward in any schedule. `outputs`: all forwards, a round trip through
     the driver, then all backwards. `inference`: forwards alone, with no gradients and no optimizer."""
+    batch_statistics: Literal["whole", "summed"] | None = None
+    """Set where layers such as BatchNorm take statistics over the batch. `whole`: a call is one micro-batch. `summed`:
+    it may also be shared among replicas that sum those statistics. Only the option `microbatch_size` allows others."""
     compiled: bool = False
     """Whether the layers were timed compiled. Under a plan that is made from it, the workers compile their stages."""
     layers: Annotated[tuple[Layer, ...], Field(max_length=MAX_LAYERS)]

@@ -31,7 +31,7 @@ def test_only_what_is_needed_is_imported():
 
 
 def test_every_option_of_the_solver_is_a_flag():
-    assert set(_SOLVER_FLAGS) == set(Options.model_fields)
+    assert set(_SOLVER_FLAGS) == set(Options.model_fields) - {"kept_size"}
 
 
 def test_solve_shows_and_writes_the_plan(planner):

@@ -1,6 +1,7 @@
 """What training loops do, on three workers against plain PyTorch."""
 
 import copy
+import functools
 import io
 
 import pytest
@@ -316,10 +317,9 @@ def test_batchnorm_moves_once_under_recomputation_and_repeats(cluster):
 
     plan = hand_plan(model, (numbers(7, 4),), cluster(), CHAIN, microbatch_size=3, recompute=True)
     # One row alone has no statistics, so it joins the micro-batch before it.
-    _, told = compare(
-        model, loop, cluster(), plan=plan, plain_loop=lambda *pair: loop(*pair, lambda x: x.split([3, 4]))
-    )
-    assert ["BatchNorm" in message for message in told] == [True]
+    accumulation = functools.partial(loop, parts=lambda x: x.split([3, 4]))
+    _, told = compare(model, loop, cluster(), plan=plan, microbatch_size=3, plain_loop=accumulation)
+    assert not told
 
 
 def decaying(m, x):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from planner.frontend.solving import choose_plan
+from planner.driver.sharing import solve_plainly
 from tests.support import zoo
 from tests.support.parity import compare
 
@@ -36,11 +36,11 @@ def training(case, shapes, microbatch_size=None):
 def test_model_trains_as_in_plain_pytorch(name, cluster, monkeypatch):
     def deferring(*arguments):
         """Whatever this machine's timings favour, each way to run a backward is met."""
-        plan = choose_plan(*arguments)
+        plan = solve_plainly(*arguments)
         stages = (stage.model_copy(update={"defer": lag}) for stage, lag in zip(plan.stages, (None, 0, 2), strict=True))
         return plan.model_copy(update={"stages": tuple(stages)})
 
-    monkeypatch.setattr("planner.frontend.planning.choose_plan", deferring)
+    monkeypatch.setattr("planner.frontend.planning.solve_plainly", deferring)
     case = zoo.CASES[name]
     torch.manual_seed(0)
     pipe, told = compare(
@@ -53,18 +53,19 @@ def test_model_trains_as_in_plain_pytorch(name, cluster, monkeypatch):
         microbatch_size=2,
     )
     assert len(pipe.plan.stages) == 3
-    assert ["BatchNorm" in message for message in told] == [True] * case.accumulates
+    assert not told
 
 
-def test_router_loss_equals_accumulation_and_is_told_once(cluster):
-    def unpadded(rows, length):
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_routers_loss_is_that_of_the_whole_batch(masked, cluster):
+    def batch(rows, length):
         ids = torch.randint(zoo.VOCAB, (rows, length))
-        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
+        mask = (torch.arange(length) < torch.randint(2, length + 1, (rows, 1))).long()
+        return {"input_ids": ids, "labels": ids} | ({"attention_mask": mask} if masked else {})
 
     sizes = {**zoo.MIXTRAL, "output_router_logits": True, "router_aux_loss_coef": 0.5}
-    case = zoo.Case(zoo.hf("MixtralForCausalLM", "MixtralConfig", **sizes), unpadded)
+    case = zoo.Case(zoo.hf("MixtralForCausalLM", "MixtralConfig", **sizes), batch)
     torch.manual_seed(0)
-    loop, accumulation = training(case, SHAPES[:3]), training(case, SHAPES[:3], 2)
     options = {"stages": 3, "microbatch_size": 2, "tolerance": 2e-5}
-    _, told = compare(case.build().train(), loop, cluster(kind="test"), plain_loop=accumulation, **options)
-    assert ["router" in message for message in told] == [True]
+    pipe, told = compare(case.build().train(), training(case, SHAPES[:3]), cluster(kind="test"), **options)
+    assert not told and pipe.plan.predicted.microbatches > 1

@@ -83,7 +83,7 @@ def emit(
             "The model changes its arguments, or branches on activations or by chance. That needs its Python code, "
             "which an emitted folder lacks. Use `parallelize`."
         )
-    for note in (*guarded.captured.notes, *guarded.captured.exceptions):
+    for note in guarded.captured.notes:
         warn(note)
     program = guarded.cut(plan)
     keys = {id(tensor): key for key, tensor in tensors.items()}
@@ -97,7 +97,8 @@ def emit(
         optimizer=json.dumps(to_json(optimizers.describe(optimizer, lambda parameter: keys.get(id(parameter))))),
         torch_version=str(torch.__version__),
     )
-    count = math.ceil(program.interface.rows(guarded.captured.symbols) / plan.microbatch_size)
+    size = program.required_size(guarded.captured.symbols, size) or plan.microbatch_size
+    count = math.ceil(program.interface.rows(guarded.captured.symbols) / size)
 
     # The manifest goes first and comes last, so that a folder with parts of two programs does not run.
     (folder / emitted.MANIFEST).unlink(missing_ok=True)
