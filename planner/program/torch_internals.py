@@ -15,11 +15,12 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+from planner import patches
 
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
@@ -83,6 +84,11 @@ def in_graph(tensor: Tensor) -> bool:
 def view_base(tensor: Tensor) -> Tensor | None:
     """The tensor that this one is a view of."""
     return tensor._base
+
+
+def in_backward() -> bool:
+    """Whether autograd has called the code that asks."""
+    return torch._C._current_graph_task_id() != -1
 
 
 def version(tensor: Tensor) -> int:
@@ -169,7 +175,7 @@ def custom_function(node: Any) -> Any:
     return node._forward_cls if custom else None
 
 
-def intercepted_functions(handler: Callable[..., Any]) -> AbstractContextManager[Any]:
+def intercepted_functions(handler: Callable[..., Any], scope: patches.Scope = "thread") -> patches.Patch:
     """A context in which this thread's `cls.apply(*args)` is `handler(cls, args, plain)`, for any `autograd.Function`.
 
     Up to torch 2.13 it replaces what `Function.apply` itself calls, and so also sees an `apply` that was looked up
@@ -189,7 +195,7 @@ def intercepted_functions(handler: Callable[..., Any]) -> AbstractContextManager
             args, kwargs = bound.args, bound.kwargs
         return handler(cls, args, plain) if threading.get_ident() == thread and not kwargs else plain()
 
-    return mock.patch.object(base, "apply", classmethod(apply))
+    return patches.replace(base, "apply", classmethod(apply), scope, "No mode hears of a custom Function's call.")
 
 
 def is_fake(tensor: Tensor) -> bool:
@@ -217,17 +223,16 @@ def fakes_report(device_for: Callable[[FrameType], torch.device | None]) -> Abst
         asking, own = own.f_back, None  # A frame that holds itself would live until a collection.
         return device_for(asking) or plain(tensor)
 
-    return mock.patch.object(fake, "device", property(device))
+    return patches.replace(fake, "device", property(device), "thread", "A script for a GPU is traced on the host.")
 
 
 def custom_functions_cast_on_the_cpu() -> AbstractContextManager[Any]:
     """A context in which `torch.amp.custom_fwd(device_type="cuda", cast_inputs=...)` casts tensors on the CPU."""
-    plain = torch.amp.autocast_mode._cast
 
-    def cast(value: Any, device_type: str, dtype: torch.dtype) -> Any:
+    def cast(plain: Any, value: Any, device_type: str, dtype: torch.dtype) -> Any:
         return plain(value, "cpu" if device_type == "cuda" else device_type, dtype)
 
-    return mock.patch.object(torch.amp.autocast_mode, "_cast", cast)
+    return patches.wrap(torch.amp.autocast_mode, "_cast", cast, "thread", "A script for a GPU is traced on the host.")
 
 
 def without_memory(like: Tensor, device: torch.device) -> Tensor:
@@ -250,52 +255,50 @@ def leaves(value: Any) -> list[Any]:
 
 def unvalidated_distributions() -> AbstractContextManager[Any]:
     """A context in which distributions do not check the values of their arguments."""
-    return mock.patch.object(torch.distributions.Distribution, "_validate_args", False)
+    reason = "Their checks branch on values."
+    return patches.replace(torch.distributions.Distribution, "_validate_args", False, "thread", reason)
 
 
 def unsolved_guards() -> AbstractContextManager[Any]:
     """A context in which export keeps its guards as they are. It solves them only to suggest ranges, and may fail."""
 
-    def freeze(fake_mode: Any, **_: Any) -> None:
+    def freeze(_plain: Any, fake_mode: Any, **_: Any) -> None:
         fake_mode.shape_env.frozen = True
 
-    return mock.patch("torch.export._trace.produce_guards_and_solve_constraints", freeze)
+    trace = importlib.import_module("torch.export._trace")
+    return patches.wrap(trace, "produce_guards_and_solve_constraints", freeze, "thread", "Solving guards may fail.")
 
 
 def unbatched_vmap() -> AbstractContextManager[Any]:
     """A context in which export records `vmap` as the ordinary operators that it comes to."""
-    apis, thread = importlib.import_module("torch._functorch.apis"), threading.get_ident()
-    proxies, plain = importlib.import_module("torch.fx.experimental.proxy_tensor"), apis.vmap_impl
+    apis, utils = map(importlib.import_module, ("torch._functorch.apis", "torch._export.utils"))
+    proxies = importlib.import_module("torch.fx.experimental.proxy_tensor")
+    reason = "Export would record `vmap` as operators that no worker has."
 
-    def vmap(*args: Any, **kwargs: Any) -> Any:
+    def vmap(plain: Any, *args: Any, **kwargs: Any) -> Any:
         mode = proxies.get_proxy_mode()
-        if threading.get_ident() != thread or mode is None or not mode.pre_dispatch:
+        if mode is None or not mode.pre_dispatch:
             return plain(*args, **kwargs)
         with (
-            mock.patch("torch._export.utils._maybe_find_pre_dispatch_tf_mode_for_export", lambda: None),
+            patches.replace(utils, "_maybe_find_pre_dispatch_tf_mode_for_export", lambda: None, "thread", reason),
             proxies.disable_proxy_modes_tracing(),
             proxies.ProxyTorchDispatchMode(mode.tracer, mode.tracing_mode, False, mode._allow_fake_constant, False),
         ):
             return plain(*args, **kwargs)
 
-    return mock.patch.object(apis, "vmap_impl", vmap)
+    return patches.wrap(apis, "vmap_impl", vmap, "thread", reason)
 
 
-@contextmanager
-def intercepted_scripts(handler: Callable[..., Any]) -> Iterator[None]:
+def intercepted_scripts(handler: Callable[..., Any]) -> AbstractContextManager[Any]:
     """A context in which this thread's call of TorchScript `code` is `handler(code, *args, **kwargs)`."""
-    thread = threading.get_ident()
 
-    def patched(cls: type) -> AbstractContextManager[Any]:
-        plain = cls.__call__
+    def call(_plain: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return handler(*args, **kwargs)
 
-        def call(*args: Any, **kwargs: Any) -> Any:
-            return (handler if threading.get_ident() == thread else plain)(*args, **kwargs)
-
-        return mock.patch.object(cls, "__call__", call)
-
-    with patched(torch._C.ScriptFunction), patched(torch._C.ScriptMethod):
-        yield
+    return patches.together(
+        patches.wrap(cls, "__call__", call, "thread", "Export cannot look into TorchScript.")
+        for cls in (torch._C.ScriptFunction, torch._C.ScriptMethod)
+    )
 
 
 def script_attribute(module: Any, name: str) -> Any:
@@ -458,6 +461,7 @@ NEEDED: dict[str, Callable[[], object]] = {
     "torch._C._storage_Use_Count": _counts_users,
     "Tensor._use_count": _sees_graphs,
     "Tensor._base": lambda: view_base(torch.zeros(1)[:]) is not None,
+    "torch._C._current_graph_task_id": lambda: not in_backward(),
     "Tensor._version": lambda: version(torch.zeros(1).add_(1)) > version(torch.zeros(1)),
     "Tensor._backward_hooks or Tensor._post_accumulate_grad_hooks": _sees_gradient_hooks,
     **_each(_holds_hook, "Module", *MODULE_HOOKS),
