@@ -20,7 +20,8 @@ def run(name, steps, *flags):
 
 
 def test_the_gpt_needs_both_workers_and_learns():
-    result = run("gpt", 8, "--no-offload")  # A plan that offloads, as noisy timings may choose, lets one worker do.
+    # Timings decide whether the best plan offloads. If it does, so do its baselines, and then one worker is enough.
+    result = run("gpt", 8, "--no-offload")
     assert {name for stage in result["plan"]["stages"] for name in stage["devices"]} == {"left", "right"}
     [single] = [each for each in result["plan"]["explanation"]["baselines"] if each["name"] == "single device"]
     assert "step_s" not in single

@@ -63,7 +63,7 @@ class Checkpointer:
         self._random_after_step: dict[str, Any] | None = None
         self._failing = False
         """Whether the last attempt to save has failed, which was said."""
-        driver.recorder.on_step, driver.kept_elsewhere = self._note_step, self._where_kept
+        driver.recorder.on_step, driver.checkpointer = self._note_step, self
 
     def keep_in(self, folder: CheckpointFolder, *, ends_whole: bool = False, replaces: bool = False) -> None:
         """Copy each snapshot to a folder. If it `ends_whole`, the last one there gets its frozen weights too. A
@@ -227,7 +227,7 @@ class Checkpointer:
         self._kept, self._kept_steps = self._snapshot_at, self._driver.journal.snapshot.facts["step"]
         self._failing = False
 
-    def _where_kept(self) -> tuple[Path, int] | None:
+    def where_kept(self) -> tuple[Path, int] | None:
         """The folder and its step, if that is as late as can be had without the workers."""
         if self._folder and self._folder.held and self._snapshot_at not in (None, self._kept):
             try:

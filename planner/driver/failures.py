@@ -6,11 +6,19 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from planner.protocol.errors import KERNEL_ASSERT, KernelAssert, LostError, RemoteError
+from planner.protocol.errors import KERNEL_ASSERT, KernelAssert, LostError, RemoteError, UnfinishedStep
 from planner.protocol.link_messages import Raised
 from planner.spec.cluster import DeviceSpec
 
 _MET_AN_ASSERT = f"met a {KERNEL_ASSERT}: a label, an index or a probability is out of range. Its log names the kernel."
+
+
+def is_fault(error: BaseException) -> bool:
+    """Whether an error is the cluster's, so that a recovery may help, and not the model's."""
+    if isinstance(error, RemoteError):
+        lost_a_step = error.error_type == UnfinishedStep.__name__
+        return error.out_of_memory or lost_a_step or (error.broken and not isinstance(error, KernelAssert))
+    return isinstance(error, LostError)
 
 
 def died_of_an_assert(name: str) -> KernelAssert:

@@ -8,7 +8,7 @@ import socket
 import threading
 import uuid
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -64,15 +64,15 @@ def usable(cluster: Cluster, exclude: Sequence[str], devices: Collection[str] | 
 
 
 @contextmanager
-def starting_workers(cluster: Cluster) -> Iterator[Callable[[], None]]:
+def starting_workers(cluster: Cluster) -> Iterator[ExitStack]:
     """Start the local workers, so that they import torch while the block captures a model.
 
-    They stop at the block's end, or when the function that it is given is called, unless a session has them by then.
+    They stop at the block's end, or when the stack that it is given is closed, unless a session has them by then.
     """
     with ExitStack() as stack:
         for process in acquire(cluster, credentials_for(cluster), early=True).values():
             stack.callback(release, process)
-        yield stack.close
+        yield stack
 
 
 def own_name() -> str:

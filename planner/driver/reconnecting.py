@@ -8,33 +8,39 @@ import math
 import time
 import uuid
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar, cast
 
 import torch
 
 from planner.driver import local_workers, termination
 from planner.driver.command_queue import CommandQueue
 from planner.driver.driver import Driver
-from planner.driver.failures import died_of_an_assert
+from planner.driver.failures import died_of_an_assert, is_fault
 from planner.driver.interrupts import is_held_back
 from planner.driver.joining import reachable, starting_workers, usable
 from planner.driver.journal import Journal
 from planner.driver.publishing import Publisher
 from planner.driver.recorder import Recorder
-from planner.driver.replanning import for_survivors, hopeless, plan_after_fault
+from planner.driver.replanning.events import Fault, FirstCall
+from planner.driver.replanning.replanner import Replanner
+from planner.driver.replanning.survivors import hopeless
 from planner.driver.session import Session
-from planner.driver.sharing import MemoryShare
 from planner.errors import ConfigError, InfeasibleError, PlannerError, WorkerError, warn
 from planner.program.model import Program
-from planner.protocol.errors import KERNEL_ASSERT, KernelAssert, LostError, RemoteError, UnfinishedStep
+from planner.protocol.errors import KERNEL_ASSERT, LostError, RemoteError
 from planner.protocol.job_messages import WeightParts
 from planner.protocol.machine import host_id
 from planner.protocol.process import WorkerProcess
 from planner.spec.cluster import Cluster
 from planner.spec.options import Options
 from planner.spec.plan import Plan
+
+if TYPE_CHECKING:
+    from planner.driver.checkpointer import Checkpointer
+    from planner.driver.recovery import RecoveringDriver
 
 logger = logging.getLogger(__name__)
 
@@ -67,14 +73,6 @@ class Source(Protocol):
     def vet(self, plan: Plan, queue: CommandQueue, read: Callable[[str], torch.Tensor]) -> None: ...
 
 
-def is_fault(error: BaseException) -> bool:
-    """Whether an error is the cluster's, so that a recovery may help, and not the model's."""
-    if isinstance(error, RemoteError):
-        lost_a_step = error.error_type == UnfinishedStep.__name__
-        return error.out_of_memory or lost_a_step or (error.broken and not isinstance(error, KernelAssert))
-    return isinstance(error, LostError)
-
-
 def check_wait(seconds: object) -> None:
     """Raise unless this can be the option `wait_for_devices`."""
     if isinstance(seconds, bool) or not isinstance(seconds, (int, float)) or not 0 <= seconds < math.inf:
@@ -84,19 +82,17 @@ def check_wait(seconds: object) -> None:
 class Reconnecting:
     """A `Driver` with a journal, from which it makes a new one whenever the workers were lost or let go."""
 
+    checkpointer: Checkpointer
+
     def __init__(self, cluster: Cluster, options: Options, *, recover: bool, timeout_s: float, wait_s: float) -> None:
         self.cluster, self._timeout_s, self._wait_s = cluster, timeout_s, wait_s
         self._wait_until_s: float | None = None
         """When the wait for devices ends, from its beginning until the job has workers again."""
-        self.kept_elsewhere: Callable[[], tuple[Path, int] | None] = lambda: None
-        """Gives the job's checkpoint folder and the step in it, if that has all that the journal could give."""
         self.options = options
         """The user's. A plan made after a fault may have relaxed its own."""
         self.journal = Journal(host_id(), replays=recover)
         self.recorder = Recorder(self._running)
-        self.share = MemoryShare(self)
-        self.take_snapshot: Callable[[], None] = lambda: None
-        """Has whoever knows the whole model call `snapshot`."""
+        self.replanner = Replanner(cast("RecoveringDriver", self))
         self.keys: set[str] = set()
         """The weights that the workers hold."""
         self.failure: WorkerError | None = None
@@ -105,8 +101,10 @@ class Reconnecting:
         self._queue: CommandQueue | None = None
         self._driver: Driver | None = None
         self._sources: dict[int, Source] = {}
-        self._hand_over: Callable[[], None] = lambda: None
-        """Leaves the workers that started early to the session, which stops those that the plan does not use."""
+        self._starting = ExitStack()
+        """Holds the local workers that started early, until a session has them and stops those that it does not use."""
+        self._reached = False
+        """Whether the workers have answered, since `start` was called."""
         self._news: str | None = None
         self._restarting: set[str | None] = set()
         self._series = uuid.uuid4().hex
@@ -116,22 +114,27 @@ class Reconnecting:
 
     @contextmanager
     def expecting(self, devices: Collection[str] | None = None) -> Iterator[None]:
-        """A block that is to `connect`. The local workers start at its beginning, unless the job has a plan already."""
+        """A block that is to `start`. The local workers start at its beginning, unless the job has a plan already."""
         if self._driver is not None:
             yield
             return
-        with starting_workers(usable(self.cluster, self.options.exclude, devices)) as self._hand_over:
+        with starting_workers(usable(self.cluster, self.options.exclude, devices)) as self._starting:
             yield
 
-    def connect(self, devices: Collection[str] | None = None) -> CommandQueue:
-        """Call the workers for the first time. Those that the job cannot use are not, and so may be switched off."""
-        self._queue = self._open(self.cluster, self.options, devices)
-        self._hand_over()
-        return self._queue
+    def reopen(self, cluster: Cluster, options: Options, devices: Collection[str] | None) -> CommandQueue:
+        """Leave the workers, and call these. Those that the job cannot use are not called, and so may be off."""
+        self.disconnect(returns=True)
+        session = Session.open(
+            usable(cluster, options.exclude, devices), timeout_s=self._timeout_s, series=self._series
+        )
+        self._reached = True
+        self._starting.close()
+        return CommandQueue(session)
 
-    def _open(self, cluster: Cluster, options: Options, devices: Collection[str] | None = None) -> CommandQueue:
-        cluster = usable(cluster, options.exclude, devices)
-        return CommandQueue(Session.open(cluster, timeout_s=self._timeout_s, series=self._series))
+    @property
+    def connected(self) -> bool:
+        """Whether the job has its workers."""
+        return self._queue is not None
 
     def _running(self) -> tuple[Plan, Session]:
         assert self._driver is not None
@@ -146,52 +149,53 @@ class Reconnecting:
         """The latest under a plan. It may be closed."""
         return self._running()[1]
 
-    def start(self, queue: CommandQueue, plan: Plan) -> None:
-        """Begin under the first plan, which `share` has made or kept."""
-        queue.session.keep_only(plan.devices)
-        self._driver = Driver(queue, plan)
+    def start(self, event: FirstCall) -> None:
+        """Begin under the first plan. After a fault, one that was not given is solved again for the survivors."""
+        faults: list[WorkerError] = []
+        self._reached = False
+        try:
+            while self._driver is None:
+                try:
+                    self._move_to_survivors(event, faults) if faults else self.replanner.on(event)
+                except LostError as error:
+                    faults.append(error)
+                    self._restarting |= {error.device} if error.restarts else set()
+                    solves_again = self._reached and self.journal.recovers and not isinstance(event.wanted, Plan)
+                    if not solves_again or len(faults) >= _MAX_ATTEMPTS:
+                        raise
+        except BaseException as error:
+            self._let_go()
+            if faults and isinstance(error, InfeasibleError):
+                raise WorkerError(f"{faults[0]}\n{_NO_ROOM.capitalize()}. {error}", device=faults[0].device) from error
+            raise
+        plan = self._driver.plan
         self.setup_s += _COMPILING_S * plan.profile.compiled
         self._publisher = Publisher(self.journal.status_path, self._series, self.recorder, self._running)
-
-    def start_solved(self, queue: CommandQueue, solve: Callable[[CommandQueue, Options], Plan]) -> None:
-        """Begin under the plan that `solve` makes. After a fault it measures and solves again, for the survivors."""
-        faults: list[WorkerError] = []
-
-        def start(queue: CommandQueue) -> None:
-            self._queue = queue
-            try:
-                options = for_survivors(self.options, queue.session.cluster) if faults else self.options
-                self.start(queue, solve(queue, options))
-            except (WorkerError, InfeasibleError):
-                self.disconnect(returns=True)
-                self.share.release()
-                raise
-
-        while self._driver is None:
-            try:
-                self._with_survivors(faults, start) if faults else start(queue)
-            except LostError as error:
-                faults.append(error)
-                self._restarting |= {error.device} if error.restarts else set()
-                if not self.journal.replays or len(faults) >= _MAX_ATTEMPTS:
-                    raise
-            except InfeasibleError as error:
-                if not faults:
-                    raise
-                raise WorkerError(f"{faults[0]}\n{_NO_ROOM.capitalize()}. {error}", device=faults[0].device) from error
-        self._release_held()
         if faults:
-            warn(_recovery_message(faults[0], self._driver.plan, self._driver.plan))
+            warn(_recovery_message(faults[0], plan, plan))
 
     def disconnect(self, *, returns: bool = False) -> None:
         """Let the workers go. Whatever needs them next recovers first. If it `returns` at once, they keep their
         processes and their weights."""
         queue, self._queue = self._queue, None
         if queue is not None:
-            self._held += queue.session.hold_processes() if returns else []
-            queue.session.close(returns=returns)
+            self.hang_up(queue, returns=returns)
         if not returns:
             self._release_held()
+
+    def hang_up(self, queue: CommandQueue, *, returns: bool) -> None:
+        """Close a queue's session. If the job `returns`, its local workers go on running."""
+        self._held += queue.session.hold_processes() if returns else []
+        queue.session.close(returns=returns)
+
+    def reconnect(self) -> None:
+        """Recover now, if the job is without its workers."""
+        self._do(lambda _: None)
+        self._tell_news()
+
+    def _let_go(self) -> None:
+        self.disconnect()
+        self.replanner.close()
 
     def _release_held(self) -> None:
         while self._held:
@@ -218,7 +222,7 @@ class Reconnecting:
     def _start_over(self, error: PlannerError, reason: str, *, possible: bool) -> None:
         """Have all workers start again from the journal, which does not have the entry that raised."""
         if not possible:
-            raise self._give_up(error, f"{reason}, and `recover=False` keeps no way back")
+            raise self._give_up(error, f"{reason}, and {self.journal.why_incomplete}")
         self.disconnect(returns=True)
 
     def _tell_news(self) -> None:
@@ -231,7 +235,7 @@ class Reconnecting:
         if self.failure is not None:
             raise self.failure
         if self._queue is None and not self.journal.complete:
-            raise self._give_up(WorkerError("The workers were let go."), "`recover=False` keeps no way back")
+            raise self._give_up(WorkerError("The workers were let go."), self.journal.why_incomplete)
         assert self._driver is not None
         before = self._driver.plan
         faults: list[WorkerError] = []
@@ -258,7 +262,7 @@ class Reconnecting:
                 self.disconnect(returns=self.journal.replays)
                 self.journal.excuse(time.monotonic() - began_s)
                 if not self.journal.replays:
-                    raise self._give_up(faults[0], "`recover=False` was passed") from error
+                    raise self._give_up(faults[0], self.journal.why_incomplete) from error
             except (InfeasibleError, ConfigError) as error:
                 if not faults:
                     raise
@@ -273,17 +277,17 @@ class Reconnecting:
         """Raise if a worker was lost to a device-side assert, which the same command would only cause again."""
         assert self._queue is not None
         # On a shared worker another model's data may be to blame, so the command gets a second try.
-        if len(faults) > self.share.has_company(self._queue.session) and (name := faults[-1].device):
+        if len(faults) > bool(self.replanner.neighbours(self._queue.session)) and (name := faults[-1].device):
             successor = self._queue.session.workers.get(name)
             if KERNEL_ASSERT in str(faults[-1]) or (successor and successor.after_assert):
                 raise died_of_an_assert(name)
 
     def _recover(self, faults: Sequence[WorkerError]) -> None:
         """If this is interrupted, the driver stays disconnected, and the next command starts it over."""
-        self._with_survivors(faults, lambda queue: self.restore(queue, lambda: self._plan_after(faults, queue.session)))
+        self._move_to_survivors(Fault(faults), faults)
 
-    def _with_survivors(self, faults: Sequence[WorkerError], start: Callable[[CommandQueue], None]) -> None:
-        """Call `start` with the workers that answer. While it finds those too few, wait for more."""
+    def _move_to_survivors(self, event: FirstCall | Fault, faults: Sequence[WorkerError]) -> None:
+        """Raise an event for the workers that answer. While no plan fits those, wait for more."""
         cluster = self.cluster.without_excluded(self.options.exclude)
         expected, deadline = self._restarting & {d.name for d in cluster.devices}, time.monotonic() + _REOPEN_S
         while expected and time.monotonic() < deadline:
@@ -301,7 +305,7 @@ class Reconnecting:
             try:
                 if not alive:
                     raise InfeasibleError("No device answers.")
-                start(self._open(self.cluster, self.options, alive))
+                self.replanner.on(replace(event, alive=alive))
                 self._wait_until_s = None
                 self.journal.take_back()
                 return
@@ -314,7 +318,7 @@ class Reconnecting:
         if self._wait_until_s is None:
             self._wait_until_s = time.monotonic() + self._wait_s
             if self._wait_s:
-                kept = self.kept_elsewhere() or self.journal.lend()
+                kept = self.checkpointer.where_kept() or self.journal.lend()
                 saved = f"Step {kept[1]} is saved in {kept[0]}. " if kept else ""
                 warn(
                     f"The job cannot go on without {', '.join(sorted(wanted - alive))}. {saved}It waits up to "
@@ -330,27 +334,21 @@ class Reconnecting:
             raise
         return set()
 
-    def _plan_after(self, faults: Sequence[WorkerError], session: Session) -> Plan:
-        return plan_after_fault(self.share, self.options, session, faults)
-
-    def restore(self, queue: CommandQueue, make_plan: Callable[[], Plan]) -> None:
-        """Bring new workers to the state of the old ones."""
-        snapshot = self.journal.snapshot
-        assert snapshot is not None
-        try:
-            self._driver = driver = Driver(queue, make_plan())
-            queue.session.keep_only(driver.plan.devices)
-            programs = {number: source.cut(driver.plan) for number, source in self._sources.items()}
+    def restore(self, queue: CommandQueue, plan: Plan) -> None:
+        """Go on under a plan on new workers, which are first brought to the state of the old ones."""
+        queue.session.keep_only(plan.devices)
+        first, self._driver = self._driver is None, (driver := Driver(queue, plan))
+        if not first:
+            snapshot = self.journal.snapshot
+            assert snapshot is not None
+            programs = {number: source.cut(plan) for number, source in self._sources.items()}
             driver.placement.keep_retained(programs.values())
             for number, source in self._sources.items():
                 self._load(driver, number, source, programs[number])
-            homeless = self.keys - driver.placement.held
-            driver.placement.place(dict.fromkeys(homeless, driver.plan.devices[:1]), snapshot.entry)
+            unplaced = self.keys - driver.placement.held
+            driver.placement.place(dict.fromkeys(unplaced, plan.devices[:1]), snapshot.entry)
             for entry in self.journal.entries():
                 driver.apply(entry)
-        except BaseException:
-            queue.session.close(returns=True)
-            raise
         self._queue = queue
         self._release_held()
 
@@ -361,42 +359,18 @@ class Reconnecting:
         self._driver.plan = plan
         self._driver.dispatcher.follow(plan)
 
-    def move(
-        self,
-        cluster: Cluster,
-        options: Options,
-        make_plan: Callable[[CommandQueue], Plan],
-        devices: Collection[str] | None = None,
-    ) -> None:
-        """Go on under another plan, from a snapshot just taken. If that fails, the next command recovers the old."""
-        self.disconnect(returns=True)
-        queue = self._open(cluster, options, devices)
-        self.restore(queue, lambda: make_plan(queue))
-        self.cluster, self.options = cluster, options
-        self.recorder.restart()
-
-    def can_give_way(self, *, after_fault: bool) -> bool:
-        """Whether `give_way` would lose nothing."""
-        return self.journal.snapshot is not None and (self.journal.replays or not after_fault)
-
-    def give_way(self, plan: Plan, *, after_fault: bool) -> None:
-        """Leave the workers to another model. The next command comes back to them, under this plan.
-
-        After a fault the workers may be gone, so the log takes the place of a new snapshot.
-        """
-        if not after_fault and self._queue is not None:
-            self.take_snapshot()
+    def leave_for(self, plan: Plan) -> None:
+        """Leave the workers to another model. The next command comes back to them, under this plan."""
         self.disconnect()
         assert self._driver is not None
         before, self._driver = self._driver.plan, Driver(self._driver.queue, plan)
         if change := _change_of_size(before, plan):
-            warn(f"{self.share.name} was planned again, to leave memory to another model.{change}")
+            warn(f"{self.replanner.name} was planned again, to leave memory to another model.{change}")
 
     def _give_up(self, fault: PlannerError, reason: str) -> WorkerError:
-        self.disconnect()
-        self.share.release()
+        self._let_go()
         folder: Path | None
-        if kept := self.kept_elsewhere():
+        if kept := self.checkpointer.where_kept():
             folder, step = kept
         else:
             folder, snapshot = self.journal.hand_over(), self.journal.snapshot
@@ -415,8 +389,7 @@ class Reconnecting:
 
     def close(self) -> None:
         """Let the workers go, and remove the journal."""
-        self.disconnect()
-        self.share.release()
+        self._let_go()
         if self._publisher:
             self._publisher.stop()
         self.journal.close()

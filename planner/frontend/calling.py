@@ -24,20 +24,17 @@ from planner.driver.interrupts import uninterrupted
 from planner.errors import CaptureError, InfeasibleError
 from planner.frontend.budget import Fit
 from planner.frontend.capturing import Capturer
-from planner.frontend.following import Follower
-from planner.frontend.growing import Need
 from planner.frontend.guarded_graph import GuardedGraph, Match
 from planner.frontend.integrations.trl import drop_repeated_hooks
 from planner.frontend.job import JobState
 from planner.frontend.moves import BatchMover
 from planner.frontend.overlapping import OverlappingCall, Surroundings
-from planner.frontend.planning import Planner
+from planner.frontend.planning import Need, Planner
 from planner.frontend.saving import Saver
 from planner.frontend.tensors.cached import Cache, overwrite
 from planner.frontend.tensors.copies import Slot
 from planner.frontend.tensors.later import Tape
 from planner.frontend.tensors.not_kept import NotKept
-from planner.frontend.tuning import Tuner
 from planner.program.batch import Batch, Values
 from planner.program.torch_internals import unhandled
 from planner.protocol.errors import KernelAssert, RemoteError
@@ -66,12 +63,10 @@ class Caller:
 
     def __init__(self, job: JobState, planner: Planner, saver: Saver) -> None:
         self._job, self._planner = job, planner
-        self.follower = Follower(job, planner, saver.snapshot)
         self.capturer, self.cache = Capturer(job, planner, saver), Cache(job.driver, job.calls)
         self._tape, self._count = Tape(job.driver.overlap.lock), 0
         self._erred_late = False
         """Whether an error has surfaced after its call. A loop that goes on may have skipped the wrong work."""
-        self._tuner = Tuner(job, saver.snapshot)
         self._counters: set[tree.Counter] = set()
         self._room: dict[int, tuple[object, float]] = {}
         """For captures that run whole, the plan under which that was last found to fit, and up to what inputs."""
@@ -155,9 +150,7 @@ class Caller:
         keep = keep or mode == "inference" or not planner.trains
         unwanted = frozenset() if keep else guarded.unwanted(symbols)
         self._tape.play()
-        if mode != "inference" and not job.checkpointer.within_step:
-            self.follower.step_begins()
-        self._tuner.call_begins(trains=mode != "inference")
+        planner.call_begins(trains=mode != "inference")
         self._count += 1
         if mode != "inference" or guarded.whole.updates:
             job.checkpointer.call_begins(trains=guarded.differentiable, updates=guarded.whole.updates)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from torch import nn
 
@@ -30,7 +29,6 @@ class JobOptions:
     step_on: StepOn
     overlap: bool
     compile: bool
-    cluster_file: Path | None
 
 
 class JobState:

@@ -55,9 +55,8 @@ class Pipeline:
         self._wrappers = [type(each).__name__ for each in given if each not in optimizers]
         adopted = Adopted(job, optimizers, lambda: self._saver.snapshot())
         self._job, self._saver = job, Saver(job, adopted)
-        self._planner = Planner(job, adopted, self._saver.snapshot, trains=optimizer is not None)
+        self._planner = Planner(job, adopted, trains=optimizer is not None)
         self._caller = Caller(job, self._planner, self._saver)
-        self._planner.on_first_backward = job.checkpointer.note_training
         job.driver.recorder.has_optimizer = bool(optimizers)
         stand_ins = {
             MODULE_CONVERSION: Conversion(job.model, self._saver.release_all),
@@ -122,7 +121,6 @@ class Pipeline:
         if not self._router.open:
             return
         try:
-            self._caller.follower.close()
             self._caller.cache.bring_home()
             try:
                 self._job.checkpointer.close()
@@ -146,7 +144,7 @@ def parallelize(
     cluster: Cluster | Mapping[str, Any] | PathLike | None = None,
     *,
     plan: Plan | Mapping[str, Any] | PathLike | None = None,
-    recover: bool | None = True,
+    recover: bool = True,
     timeout: float = 20.0,
     wait_for_devices: float = WAIT_S,
     keep_outputs: bool = False,
@@ -193,6 +191,7 @@ def parallelize(
     if isinstance(timeout, bool) or not isinstance(timeout, (int, float)) or not 0 < timeout < math.inf:
         raise ConfigError(f"The option timeout cannot be {timeout!r}. Give a number of seconds above 0.")
     check_wait(wait_for_devices)
+    check_switch("recover", recover)
     check_switch("overlap", overlap)
     if not (progress is None or isinstance(progress, bool) or callable(progress)):
         raise ConfigError(f"The option progress cannot be {progress!r}. Give False or a function, or leave it out.")
@@ -227,10 +226,12 @@ def parallelize(
         )
         if asked.microbatch_size != given.options.microbatch_size:
             given = given.model_copy(update={"options": asked})
-    driver = RecoveringDriver(machines, asked, recover=recover is not False, timeout_s=timeout, wait_s=wait_for_devices)
+    driver = RecoveringDriver(machines, asked, recover=recover, timeout_s=timeout, wait_s=wait_for_devices)
     on_progress = progress if callable(progress) else None
-    settings = JobOptions(given, keep_outputs, refresh, on_progress, step_on, overlap, compile, file)
+    settings = JobOptions(given, keep_outputs, refresh, on_progress, step_on, overlap, compile)
     job = JobState(model, driver, settings, Display(wanted=progress in (None, True)))
+    driver.replanner.name, driver.replanner.terminal = type(model).__name__, job.display
+    driver.replanner.follow(file)
     if folder:
         job.checkpointer.keep_in(CheckpointFolder(folder))
     return Pipeline(job, optimizer)

@@ -1,24 +1,21 @@
-"""Decides when a job is planned and for what, and how each call fits the plan."""
+"""Fits each call into the plan, and tells the driver's `Replanner` when the calls need another."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
-from typing import Any
+import contextlib
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 
 from planner.capture.call import weights_of
+from planner.driver.checkpoint import Checkpoint
 from planner.driver.command_queue import CommandQueue
 from planner.driver.entries import Recomputation
-from planner.driver.reconnecting import is_fault
-from planner.driver.replanning import relaxed
-from planner.driver.session import Session
-from planner.driver.sharing import Solve, solve_plainly
-from planner.errors import ConfigError, InfeasibleError, WorkerError
-from planner.frontend.budget import Fit, Stages
-from planner.frontend.growing import Growth, Need
+from planner.driver.replanning.events import FirstCall, NewWorkload, Outgrown, UserRequest
+from planner.driver.replanning.room import Room
+from planner.errors import ConfigError, InfeasibleError
+from planner.frontend.budget import Fit, Stages, computed_bytes, fit, scaled
 from planner.frontend.guarded_graph import GuardedGraph
 from planner.frontend.integrations.accumulation import loop_of_trainer
 from planner.frontend.job import JobState
@@ -33,35 +30,100 @@ from planner.spec.plan import Plan
 from planner.spec.profile import Profile
 
 _MAX_FITS = 1024
-_ATTEMPTS = 3
-"""At a new plan for one call, if workers fail meanwhile."""
+
+
+class Need(NamedTuple):
+    """All of a call that decides its memory."""
+
+    guarded: GuardedGraph
+    symbols: dict[str, int]
+    mode: Mode
+    unwanted: frozenset[str] | None
+    """None if it can do without those results that a plan computes only on demand."""
+    size: int | None = None
+    """The rows of its micro-batches, if they must be so many."""
+
+    def least_rows(self, asked: int | None) -> int:
+        """The rows of the smallest micro-batch that it can run in, if the user has `asked` for this size."""
+        whole = self.guarded.whole
+        fixed = whole.required_size(self.symbols, asked) or self.size
+        return min(fixed or whole.interface.least_rows, whole.interface.rows(self.symbols))
+
+    def left_out(self, profile: Profile) -> frozenset[str]:
+        """The most results that it does without, under a plan with this profile."""
+        return self.guarded.on_demand(profile) if self.unwanted is None else self.unwanted
+
+    def fit(self, plan: Plan, *, accumulating: bool, floor: Stages | None = None) -> Fit:
+        """How it runs under a plan."""
+        call = self.guarded, self.symbols, self.mode, self.left_out(plan.profile)
+        return fit(plan, *call, accumulating=accumulating, only_size=self.size, floor=floor)
+
+    def scaled(self, profile: Profile) -> Profile:
+        """A profile, at this call's sizes."""
+        return scaled(profile, self.guarded, self.symbols, self.left_out(profile), trains=self.mode != "inference")
+
+    def exceeds(self, profile: Profile) -> bool:
+        """Whether it is larger than the call that a profile is of."""
+        return computed_bytes(self.scaled(profile)) > computed_bytes(profile)
+
+
+@dataclass(frozen=True)
+class CapturedWorkload:
+    """A capture of the model, as the `Workload` that plans are made for."""
+
+    planner: Planner
+    guarded: GuardedGraph
+    trains: bool = False
+    """Whether to plan for training, even if the present plan is not for that."""
+    example: tuple[Values, dict[str, int]] | None = None
+    """A call that is measured in the place of the capture's own, since it outgrew a plan."""
+    short_of_memory: bool = False
+    """Whether a call has just outgrown the plan."""
+    unwanted: frozenset[str] | None = None
+    """The results that that call does without, if it is the example."""
+
+    @torch.enable_grad()
+    def measure(
+        self, queue: CommandQueue, options: Options, snapshot: Checkpoint | None, *, refresh: bool
+    ) -> list[Profile]:
+        """Profile the call. While the optimizer is a guess, a second profile is for one without state."""
+        job, guarded, trains = self.planner.job, self.guarded, self.trains or self.planner.for_training
+        given, known = job.options, [optimizer for optimizer, _ in self.planner.adopted]
+        read: Any = (lambda key: snapshot.entry(key)["weight"]) if snapshot else weights_of(job.model).__getitem__
+        stepping = planned_for(known, given.step_on) if trains else None
+        target = target_of(job.model, stepping, guarded, read, keep_outputs=given.keep_outputs, compiled=given.compile)
+        if self.example:
+            unwanted = guarded.unwanted(self.example[1]) if trains and not given.keep_outputs else frozenset()
+            target = replace(target.at(*self.example), unwanted=unwanted)
+        unwanted = target.unwanted if self.unwanted is None else self.unwanted
+        target = replace(target, unwanted=unwanted, short_of_memory=self.short_of_memory)
+        with job.display.phase("Profiling") as bar:
+            refresh, progress = refresh or given.refresh, given.progress or bar
+            profile = measure_target(target, queue, options, refresh=refresh, progress=progress)
+        if trains and given.overlap and guarded.may_overlap:
+            profile = profile.model_copy(update=job.driver.replanner.measured_loop() or loop_of_trainer())
+        # The real optimizer may have no state, and can step on the driver if it has.
+        return [profile] if known or not trains else [profile, profile.model_copy(update={"optimizer_state_ratio": 0})]
 
 
 class Planner:
-    """Makes the first plan, and each later one that no fault calls for."""
+    """Knows what one model's calls need of a plan."""
 
-    def __init__(self, job: JobState, adopted: Adopted, snapshot: Callable[[], None], *, trains: bool) -> None:
-        self._job, self._driver, self._adopted, self._snapshot = job, job.driver, adopted, snapshot
+    def __init__(self, job: JobState, adopted: Adopted, *, trains: bool) -> None:
+        self.job, self.adopted, self._driver, self._replanner = job, adopted, job.driver, job.driver.replanner
         self.trains = trains
         """Known from an optimizer or a backward. Until then, calls do no more than inference needs."""
         self._may_train = job.options.plan is None
         """Whether to plan for training before that is known. Not once it was found not to fit."""
-        self.on_first_backward: Callable[[], None] = lambda: None
-        """Called if that is how it becomes known that the job trains."""
-        self.replanned = False
-        """Whether the user has asked for another plan than the first, or a call has needed one."""
-        self._guarded: GuardedGraph | None = None
-        self._grown: tuple[GuardedGraph, Values, dict[str, int]] | None = None
-        """The call that is measured in the place of that capture's own, since it outgrew a plan."""
-        self._outgrown: Need | None = None
-        """The last call without gradients that did."""
+        self._workload: CapturedWorkload | None = None
+        self._outgrown: list[Need] = []
+        """The last call without gradients that outgrew a plan."""
         self._largest_bytes = 0.0
         self._floor: Stages | None = None
         """What the last training call recomputed."""
         self._fits: dict[Any, Fit | InfeasibleError] = {}
         self._refusals: dict[Any, InfeasibleError] = {}
         self._fits_plan: Plan | None = None
-        self._driver.share.name, self._driver.take_snapshot = type(job.model).__name__, snapshot
 
     @property
     def for_training(self) -> bool:
@@ -69,135 +131,50 @@ class Planner:
         return self._driver.plan is not None and (self.trains or self._driver.plan.profile.mode != "inference")
 
     def _looks_like_training(self, guarded: GuardedGraph) -> bool:
-        return not self.trains and self._may_train and self._job.model.training and guarded.differentiable
+        return not self.trains and self._may_train and self.job.model.training and guarded.differentiable
 
-    def _guesses_training(self, guarded: GuardedGraph, session: Session) -> bool:
+    def _has_optimizer(self) -> bool:
         """Beside other models, one that no optimizer has is taken for a teacher, until its first backward."""
-        if self._looks_like_training(guarded) and self._driver.share.has_company(session):
-            self._may_train = any(self._adopted) or bool(self._adopted.others())
-        return self._looks_like_training(guarded)
+        return any(self.adopted) or bool(self.adopted.others())
 
     def plan(self, guarded: GuardedGraph) -> None:
         """Take note of a new capture. For the first, call the workers and make the plan."""
+        workload = CapturedWorkload(self, guarded, self.trains)
         if self._driver.plan is None:
-            plan = self._job.options.plan
-            with self._job.display.phase("Calling the workers"):
-                queue = self._driver.connect(plan.devices if plan else None)
-            try:
-                if plan is None:
-                    self._driver.start_solved(queue, partial(self._solve_first, guarded))
-                else:
-                    self._driver.share.keep(queue.session, plan)
-                    self._driver.start(queue, plan)
-            except BaseException:
-                self._driver.disconnect()
-                self._driver.share.release()
-                raise
-        if self._guarded is None or (guarded.differentiable and not self._guarded.differentiable):
-            self._guarded = guarded
+            guess = replace(workload, trains=True) if self._looks_like_training(guarded) else None
+            self._driver.start(
+                FirstCall(self.job.options.plan or workload, guess, bool(guess) and self._has_optimizer())
+            )
+            self._may_train &= not guess or self.for_training
+        if self._workload is None or (guarded.differentiable and not self._workload.guarded.differentiable):
+            self._workload = workload
 
-    def _solve_first(self, guarded: GuardedGraph, queue: CommandQueue, options: Options) -> Plan:
-        if self._guesses_training(guarded, queue.session):
-            try:
-                return self._solve(queue, guarded, options, trains=True)
-            except InfeasibleError:
-                self._may_train = False
-        return self._solve(queue, guarded, options, trains=self.trains)
+    def plan_anew(self, guarded: GuardedGraph, *, trains: bool = False) -> None:
+        """Exchange the plan for one that is made for this capture, and for training if it `trains`."""
+        same = self._workload and self._workload.guarded is guarded
+        workload = CapturedWorkload(self, guarded, trains, self._workload.example if self._workload and same else None)
+        self._replanner.on(NewWorkload(workload))
+        self._workload = workload
 
     def notice_training(self, guarded: GuardedGraph) -> None:
         """Exchange a plan for inference for one for training, if this call looks like that and one fits."""
-        if not self.for_training and self._guesses_training(guarded, self._driver.session):
-            try:
-                self._move(guarded, self._driver.cluster, self._driver.options, trains=True)
-            except InfeasibleError:
-                self._may_train = False
+        if not self.for_training and self._looks_like_training(guarded):
+            if not self._replanner.neighbours() or self._has_optimizer():
+                with contextlib.suppress(InfeasibleError):
+                    self.plan_anew(guarded, trains=True)
+            self._may_train = self.for_training
 
     def replan(self, cluster: Cluster | None, options: dict[str, Any]) -> None:
         """Measure and solve again, at the user's wish."""
-        if self._guarded is None:
+        if self._workload is None:
             raise ConfigError("There is no plan to change yet. Call the model first.")
         merged = Options.of(**self._driver.options.model_dump() | options)
-        self._move(self._guarded, cluster or self._driver.cluster, merged, trains=self.for_training, refresh=True)
-        self.replanned = True
+        self._replanner.on(UserRequest(self._workload, cluster, merged))
 
-    def solve_again(self, queue: CommandQueue, options: Options) -> Plan:
-        """Measure what is not cached, and solve, for workers of which some are new."""
-        assert self._guarded is not None
-        with torch.enable_grad():
-            return self._solve(queue, self._guarded, options, trains=self.for_training)
-
-    def plan_anew(self, guarded: GuardedGraph) -> None:
-        """Exchange the plan for one that is made for this capture."""
-        self._move(guarded, self._driver.cluster, self._driver.options, trains=self.for_training)
-
-    def _move(
-        self, guarded: GuardedGraph, cluster: Cluster, options: Options, *, trains: bool, refresh: bool = False
-    ) -> None:
-        self._snapshot()
-        with torch.enable_grad():
-            solve = partial(self._solve, guarded=guarded, options=options, trains=trains, refresh=refresh)
-            self._driver.move(cluster, options, solve)
-        self._job.display.show(self._driver.plan)
-        self._guarded = guarded
-
-    def _solve(
-        self,
-        queue: CommandQueue,
-        guarded: GuardedGraph,
-        options: Options,
-        *,
-        trains: bool,
-        refresh: bool = False,
-        growth: Growth | None = None,
-    ) -> Plan:
-        model, given, snapshot = self._job.model, self._job.options, self._driver.journal.snapshot
-        read: Any = (lambda key: snapshot.entry(key)["weight"]) if snapshot else weights_of(model).__getitem__
-        known = [optimizer for optimizer, _ in self._adopted]
-        stepping = planned_for(known, given.step_on) if trains else None
-        target = target_of(model, stepping, guarded, read, keep_outputs=given.keep_outputs, compiled=given.compile)
-        if self._grown and self._grown[0] is guarded:
-            unwanted = guarded.unwanted(self._grown[2]) if trains and not given.keep_outputs else frozenset()
-            target = replace(target.at(*self._grown[1:]), unwanted=unwanted)
-        choose: Solve = solve_plainly
-        if growth:
-            unwanted = (growth.need.unwanted or frozenset()) if growth.measured else target.unwanted
-            target, choose = replace(target, unwanted=unwanted, short_of_memory=True), partial(growth.solve, choose)
-        session, share, refresh = queue.session, self._driver.share, refresh or given.refresh
-
-        def measure() -> Profile:
-            with self._job.display.phase("Profiling") as bar:
-                progress = given.progress or bar
-                found = measure_target(target, queue, options, refresh=refresh, progress=progress)
-            return found.model_copy(update=self._loop() if trains and given.overlap and guarded.may_overlap else {})
-
-        def solve(profile: Profile) -> Plan:
-            asked = options.model_copy(update={"exclude": ()})
-            with self._job.display.phase("Solving"):
-                return share.solve(session, profile, session.cluster, asked, choose)
-
-        def solve_for_any_optimizer(profile: Profile) -> Plan:
-            try:
-                return solve(profile)
-            except InfeasibleError:
-                if known or not trains:
-                    raise
-            # The optimizer was a guess. The real one may have no state, and can step on the driver if it has.
-            return solve(profile.model_copy(update={"optimizer_state_ratio": 0}))
-
-        profile = measure()
-        try:
-            return solve_for_any_optimizer(profile)
-        except InfeasibleError:
-            # Other models may have left a layer too little memory even to be measured.
-            if not (any(timing.unfit for timing in profile.timings) and share.clear_workers(session)):
-                raise
-        return solve_for_any_optimizer(measure())
-
-    def _loop(self) -> dict[str, Any]:
-        """What is known of the loop: from its steps so far, or else from its trainer."""
-        if (plan := self._driver.plan) is not None and self._driver.recorder.steps:
-            return plan.profile.model_dump(include={"calls_per_step", "reads_loss", "driver_s_per_call"})
-        return loop_of_trainer()
+    def call_begins(self, *, trains: bool) -> None:
+        """Let the job move, if that is due, before a call is fitted."""
+        assert self._workload is not None
+        self._replanner.call_begins(self._workload, trains=trains)
 
     def fit(
         self,
@@ -210,26 +187,26 @@ class Planner:
         """How a call runs within the plan's memory. `size` fixes that of its micro-batches."""
         way = self._fit(need := Need(guarded, symbols, mode, unwanted, size))
         if isinstance(way, InfeasibleError):
-            raise InfeasibleError(f"{way}{self._driver.share.company()}")
-        notes = [*guarded.captured.notes, way.note]
-        for note in filter(None, notes):
-            self._job.tell(note)
+            others = self._replanner.neighbours()
+            raise InfeasibleError(f"{way} The memory is shared: {others}." if others else str(way))
+        for note in filter(None, [*guarded.captured.notes, way.note]):
+            self.job.tell(note)
         if mode != "inference":
             self._floor = way.stages
             if way.computed_bytes > self._largest_bytes:
-                largest = Growth(need, False, (), self._job.weights.has_gradients, None)
-                self._largest_bytes, self._driver.share.for_largest_call = way.computed_bytes, largest.preferred
+                self._largest_bytes = way.computed_bytes
+                self._replanner.largest_call = Room(need, self.job.weights.has_gradients, required=False)
         return way
 
     def _fit(self, need: Need) -> Fit | InfeasibleError:
-        plan, accumulating = self._driver.share.budget(), self._job.weights.has_gradients
+        plan, accumulating = self._replanner.budget(), self.job.weights.has_gradients
         if self._fits_plan is not plan or len(self._fits) > _MAX_FITS:
             self._fits, self._refusals, self._fits_plan, self._floor = {}, {}, plan, None
         need, floor = need._replace(unwanted=need.left_out(plan.profile)), None
         if need.mode != "inference":
             # A stage empties before it recomputes in another way, so the calls that overlap only ever add to that.
             floor = self._floor if self._driver.overlap.unsettled and len(plan.stages) > 1 else None
-            floor = floor or (plan.stages if self._job.options.plan or self._driver.options.recompute else None)
+            floor = floor or (plan.stages if self.job.options.plan or self._driver.options.recompute else None)
         if (known := (*self._key(need), floor)) not in self._fits:
             try:
                 self._fits[known] = need.fit(plan, accumulating=accumulating, floor=floor)
@@ -238,7 +215,7 @@ class Planner:
         return self._fits[known]
 
     def _key(self, need: Need) -> tuple[Any, ...]:
-        return need.guarded.number, tuple(need.symbols.values()), *need[2:], self._job.weights.has_gradients
+        return need.guarded.number, tuple(need.symbols.values()), *need[2:], self.job.weights.has_gradients
 
     def holds(self, need: Need) -> bool:
         """Whether the plan has room for a call."""
@@ -254,63 +231,34 @@ class Planner:
             except InfeasibleError as error:
                 self._refusals[self._key(need)] = error.with_traceback(None)
         advice = " Gradients from earlier calls are part of that, unless you call `zero_grad()` before the model."
-        advice *= self._job.weights.has_gradients
+        advice *= self.job.weights.has_gradients
         reason = self._refusals[self._key(need)]
         raise InfeasibleError(f"{shortfall}{advice} It was not run, since no other plan holds it either. {reason}")
 
     def _grow(self, need: Need, values: Values | None) -> None:
-        driver, guarded, trains, before = self._driver, self._guarded, self.for_training, self._grown
-        assert guarded is not None
+        workload, trains = self._workload, need.mode != "inference"
+        assert workload is not None
         # A cache that is on the workers cannot be measured with, and a part of the model does not stand for the whole.
-        whole = set(guarded.keys) <= set(need.guarded.keys) and not need.guarded.staying
-        measured = values is not None and whole and trains == (need.mode != "inference")
-        if measured:
-            guarded = need.guarded
-            self._grown = guarded, map_tensors(lambda tensor: tensor.detach().clone(), values), need.symbols
-        try:
-            for attempts_left in reversed(range(_ATTEMPTS)):
-                try:
-                    self._move_for(need, guarded, measured=measured)
-                    break
-                except WorkerError as error:
-                    if not (attempts_left and is_fault(error)):
-                        raise
-                    driver.ask(lambda _: None)  # This recovers, and so finds out who is left.
-        except BaseException:
-            self._grown = before
-            raise
-        self._largest_bytes = 0.0  # Another form computes other values.
-        self._guarded, self.replanned = guarded, self.replanned or self._job.options.plan is not None
-        self._outgrown = need if need.mode == "inference" and not measured else self._outgrown
-        assert driver.plan is not None
-        self._job.display.show(driver.plan)
-        self._job.tell("A call outgrew the plan, so the cluster was planned again for it, with room to grow.")
-
-    def _move_for(self, need: Need, guarded: GuardedGraph, *, measured: bool) -> None:
-        self._snapshot()
-        driver, claim = self._driver, self._driver.share.claim
-        assert claim is not None
-        options, present = driver.options, set(claim.demand.places)
-        if lost := [d.name for d in driver.cluster.devices if d.name not in {*present, *options.exclude}]:
-            options = relaxed(options, claim.plan, driver.cluster.without(*lost))[1]
-            options = options.model_copy(update={"kept_size": None})
-        if driver.updates_buffers and not guarded.whole.updates:  # The profile cannot tell which layers do.
-            options = options.model_copy(update={"max_replicas": 1})
-        size = need.size if need.mode != "inference" else None
-        others = [self._outgrown] if self._outgrown else []
-        growth = Growth(need, measured, others, self._job.weights.has_gradients, size)
-        solve = partial(self._solve, guarded=guarded, options=options, trains=self.for_training, growth=growth)
-        with torch.enable_grad():
-            driver.move(driver.cluster, driver.options, solve, present)
+        whole = set(workload.guarded.keys) <= set(need.guarded.keys) and not need.guarded.staying
+        if measured := values is not None and whole and trains == self.for_training:
+            example = map_tensors(lambda tensor: tensor.detach().clone(), values), need.symbols
+            workload = CapturedWorkload(self, need.guarded, example=example)
+        size = need.size if trains else None
+        room = Room(need, self.job.weights.has_gradients, True, measured, self._outgrown, size)
+        pressed = replace(workload, short_of_memory=True, unwanted=(need.unwanted or frozenset()) if measured else None)
+        self._replanner.on(Outgrown(pressed, room, not workload.guarded.whole.updates))
+        self._workload, self._largest_bytes = workload, 0.0  # Another form computes other values.
+        self._outgrown = self._outgrown if trains or measured else [need]
+        self.job.tell("A call outgrew the plan, so the cluster was planned again for it, with room to grow.")
 
     def refit(
         self, guarded: GuardedGraph, symbols: dict[str, int], values: Values, way: Fit
     ) -> tuple[list[int], Recomputation | None]:
         """The micro-batches for the backward of a call that ran as inference, and what they recompute."""
         if not self.for_training:
-            self._move(guarded, self._driver.cluster, self._driver.options, trains=True)
+            self.plan_anew(guarded, trains=True)
         if not self.trains:
-            self.on_first_backward()
+            self.job.checkpointer.note_training()
         self.trains = True
         size, unwanted = None if guarded.splits_freely else way.parts[0], guarded.unwanted(symbols)
         self.make_room(Need(guarded, symbols, "loss", unwanted, size), values)

@@ -19,6 +19,8 @@ from planner.driver.checkpointer import Checkpointer
 from planner.driver.command_queue import CommandQueue
 from planner.driver.interrupts import uninterrupted
 from planner.driver.reconnecting import WAIT_S, check_wait
+from planner.driver.recovery import RecoveringDriver
+from planner.driver.replanning.events import FirstCall
 from planner.driver.shards import Shards
 from planner.driver.sources import mapped_sources
 from planner.errors import ConfigError
@@ -28,7 +30,6 @@ from planner.program.files import TensorFiles, checksum, from_json, save_tensors
 from planner.program.model import Program, Stage
 from planner.program.nested import outline
 from planner.protocol.job_messages import EditGradients, StepOptimizer, WeightParts
-from planner.runtime.fixed_stages import FixedStagesDriver
 from planner.runtime.proving import prove
 from planner.runtime.saved_optimizer import read_optimizer, stored_optimizer
 from planner.spec.cluster import Cluster
@@ -128,10 +129,10 @@ class EmittedJob:
                 f"The plan uses {min(missing)}, which the cluster lacks. Give the cluster it was made for."
             )
         self._calls = CallState()
-        self._driver = FixedStagesDriver(
+        self._driver = RecoveringDriver(
             machines, Options(), recover=True, timeout_s=_TIMEOUT_S, wait_s=wait_for_devices
         )
-        self._driver.recorder.has_optimizer = True
+        self._driver.recorder.has_optimizer = self._driver.replanner.fixed_cuts = True
         self._checkpointer = Checkpointer(self._driver, self._calls)
         self._checkpointer.state = self
         try:
@@ -159,7 +160,7 @@ class EmittedJob:
         self._checkpointer.note_loaded(checkpoint)
 
     def _start(self, stages: _Stages) -> None:
-        self._driver.start(self._driver.connect(self.plan.devices), self.plan)
+        self._driver.start(FirstCall(self.plan))
         shards, sources = Shards(self.plan.profile.form), self._driver.journal.sources
         used = shards.wholes(key for stage in stages.program.stages for key in stage.weights.values())
         sources.changing.update(stages.trainable, stages.program.updates)

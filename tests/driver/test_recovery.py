@@ -13,7 +13,7 @@ import planner
 from planner import PlannerWarning, WorkerError
 from planner.cost.simulate import rescore
 from planner.driver import journal
-from planner.driver.replanning import hopeless
+from planner.driver.replanning.survivors import hopeless
 from planner.protocol.errors import LostError
 from planner.protocol.job_messages import CommitGradients, StepOptimizer, WriteWeights
 from tests.support import chaos, extras, tiny

@@ -1,15 +1,18 @@
 """The job follows the cluster: machines come, return and slow down, and those that stay keep what they have."""
 
 import json
-import warnings
 
 import pytest
 
 import planner
-from planner.driver import drift, node_prober
+from planner.cost.simulate import simulate
+from planner.driver import drift
+from planner.driver.recorder import Recorder
+from planner.driver.replanning import node_prober
 from planner.driver.session import Session
-from planner.frontend import tuning
-from tests.support import extras, tiny
+from planner.frontend import planning
+from planner.report.scenario import Scenario
+from tests.support import tiny
 from tests.support.parity import adamw, assert_same, hand_plan
 from tests.support.workers import until
 
@@ -36,8 +39,8 @@ def test_a_machine_is_added_is_lost_and_returns(cluster, workers, tmp_path):
     with planner.parallelize(pair.model, pair.optimizer, path, use_all_devices=True, microbatch_size=2) as pipe:
         pair.step()
         path.write_text("{")
-        with pytest.warns(planner.PlannerWarning, match="as it was.*cluster.json"):
-            until(lambda: pair.step() and pipe._job._told)
+        with pytest.warns(planner.PlannerWarning, match="as it was.*cluster.json") as told:
+            until(lambda: pair.step() and len(told))
         path.write_text(json.dumps(cluster(2)))
         with pytest.warns(planner.PlannerWarning, match="taken in w1"):
             until(lambda: pair.step() and len(pipe.plan.devices) == 2, 60)
@@ -83,27 +86,32 @@ def test_survivors_keep_their_processes_and_only_the_weights_that_are_still_righ
     assert_same(pair.model.state_dict(), pair.plain.state_dict())
 
 
-def test_a_device_that_stays_slow_is_given_less(cluster, workers, tmp_path, monkeypatch):
-    monkeypatch.setattr(drift, "LOOK_EVERY_S", 0)
-    monkeypatch.setattr(tuning, "_STEPS_TO_COME", 10**9)
+def test_a_device_that_stays_slow_is_given_less(cluster, monkeypatch):
+    """The workers and the move are real. The times are simulated, since this machine's load would blur them."""
+    profiles, slowdowns, measure = [], {}, planning.measure_target
 
-    def build():
-        model = tiny.language()
-        for block in model.blocks:
-            block.register_forward_hook(lambda module, inputs, output: extras.busy(output, str(tmp_path)))
-        return model
+    def a_second_for_each_layer(timing):
+        seconds = {"forward_s": 0.5, "backward_s": 0.5, "weight_s": 0.0, "optimizer_s": 0.0}
+        return timing.model_copy(update={name: (s,) * len(timing.forward_s) for name, s in seconds.items()})
 
-    def layers_of_w1():
+    def even_profile(*args, **kwargs):
+        profiles.append(measure(*args, **kwargs).retimed(lambda timings: list(map(a_second_for_each_layer, timings))))
+        return profiles[0]
+
+    def timeline(_):
+        return simulate(Scenario.of(profiles[0], pipe.plan.cluster).with_slowdowns(slowdowns).holding(pipe.plan))
+
+    def layers_of_w1_after(steps):
+        for _ in range(steps):
+            pair.step()
         return sum(end - start for stage in pipe.plan.stages if "w1" in stage.devices for start, end in [stage.layers])
 
-    pair, options = Pair(build), {"max_replicas": 1, "microbatch_size": 1, "stages_per_device": 1, "stages": 2}
+    monkeypatch.setattr(drift, "LOOK_EVERY_S", 0)
+    monkeypatch.setattr(planning, "measure_target", even_profile)
+    monkeypatch.setattr(Recorder, "timeline", timeline)
+    pair, options = Pair(), {"max_replicas": 1, "microbatch_size": 1, "stages_per_device": 1, "stages": 2}
     with planner.parallelize(pair.model, pair.optimizer, cluster(2), **options) as pipe:
-        # A plan's first steps correct it without a word, and each move begins those anew.
-        tuner, driver = pipe._caller._tuner, pipe._job.driver
-        until(lambda: pair.step() and tuner._plan is driver.plan and len(tuner._seen) > tuning._TIMED_STEPS, 90)
-        before = layers_of_w1()
-        (tmp_path / str(workers[1].child.pid)).touch()
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            until(lambda: pair.step() and layers_of_w1() < before, 90)
-        assert any("device w1" in str(each.message) and "given less" in str(each.message) for each in caught)
+        before = layers_of_w1_after(7)  # A plan's first steps correct it without a word.
+        slowdowns["w1"] = 10
+        with pytest.warns(planner.PlannerWarning, match="device w1.*given less"):
+            assert layers_of_w1_after(drift.LOOKS + 7) < before

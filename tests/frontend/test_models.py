@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from planner.driver.sharing import solve_plainly
+from planner.driver.replanning.room import best_plan
 from tests.support import zoo
 from tests.support.parity import compare
 
@@ -36,11 +36,11 @@ def training(case, shapes, microbatch_size=None):
 def test_model_trains_as_in_plain_pytorch(name, cluster, monkeypatch):
     def deferring(*arguments):
         """Whatever this machine's timings favour, each way to run a backward is met."""
-        plan = solve_plainly(*arguments)
+        plan = best_plan(*arguments)
         stages = (stage.model_copy(update={"defer": lag}) for stage, lag in zip(plan.stages, (None, 0, 2), strict=True))
         return plan.model_copy(update={"stages": tuple(stages)})
 
-    monkeypatch.setattr("planner.frontend.planning.solve_plainly", deferring)
+    monkeypatch.setattr("planner.driver.replanning.replanner.best_plan", deferring)
     case = zoo.CASES[name]
     torch.manual_seed(0)
     pipe, told = compare(

@@ -211,7 +211,7 @@ class Arena:
             if kind == "return" and step == STEPS - 1:
                 moments["started"] = time.monotonic()
                 worker.start()
-                prober = pipe._caller.follower._prober
+                prober = pipe._job.driver.replanner._prober
                 until(lambda: prober._answered >= set(prober.missing), 60, "the prober")
             elif kind == "return" and step == STEPS:
                 assert f"w{victim}" in pipe.plan.devices and pipe.timeline()

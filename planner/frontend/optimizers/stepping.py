@@ -130,7 +130,7 @@ class Stepper:
         if not keys or not (forced or weights.on_driver.isdisjoint(keys)):  # Another optimizer has fetched them.
             return ""
         if not forced and not self.state.holds_any(keys):
-            if not (self._planned or has_room_for_state(self._job.driver.share.budget(), state_ratio(optimizer))):
+            if not (self._planned or has_room_for_state(self._job.driver.replanner.budget(), state_ratio(optimizer))):
                 return "the plan has no room for its state (`pipe.replan()` would make some)"
             if sys.getrefcount(optimizer.state) > 2:
                 return "something else, such as a wrapper, holds its `state`"

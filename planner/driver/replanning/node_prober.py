@@ -11,7 +11,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from planner.driver.joining import reachable, usable
-from planner.errors import ConfigError, PlannerError
+from planner.errors import ConfigError, PlannerError, warn
 from planner.protocol.timeouts import start_thread
 from planner.spec.cluster import Cluster
 
@@ -27,7 +27,7 @@ class NodeProber:
         self.cluster, self.file = cluster, file
         """It gains the devices that the file does."""
         self.missing: Collection[str] = ()
-        self.complaint: str | None = None
+        self._complaint: str | None = None
         """Why the file could not be used, the last time that it changed."""
         self._answered: set[str] = set()
         self._found = Counter[str]()
@@ -36,8 +36,12 @@ class NodeProber:
         self._stopped = threading.Event()
         start_thread("node prober", self._watch)
 
-    def take(self) -> set[str]:
-        """The missing devices that have answered. One that was found before is not looked for again at once."""
+    def take(self, missing: Collection[str]) -> set[str]:
+        """Look for these devices from now on, and give those that have answered. One that was found before is not
+        looked for again at once."""
+        self.missing, complaint, self._complaint = missing, self._complaint, None
+        if complaint:
+            warn(complaint)
         found, self._answered = self._answered.intersection(self.missing), set()
         for name in found:
             pause_s = min(_FIRST_PAUSE_S * math.ldexp(1, min(self._found[name], 20)), _LONGEST_PAUSE_S)
@@ -65,7 +69,7 @@ class NodeProber:
         except OSError:
             pass
         except ConfigError as error:
-            self.complaint = f"The job goes on with the cluster as it was. {error}"
+            self._complaint = f"The job goes on with the cluster as it was. {error}"
 
 
 def _grown(old: Cluster, new: Cluster) -> Cluster:

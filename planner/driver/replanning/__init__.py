@@ -1,0 +1,1 @@
+"""Decides when a job gets another plan, and moves it there. Each reason is a class in `events`."""

@@ -1,0 +1,291 @@
+"""Takes each reason to plan again, decides whether that pays, and moves the job."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+import weakref
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from planner.driver.command_queue import CommandQueue
+from planner.driver.failures import is_fault
+from planner.driver.replanning.events import Crowded, DevicesFound, Event, Workload
+from planner.driver.replanning.node_prober import NodeProber
+from planner.driver.replanning.room import Room, best_plan
+from planner.driver.replanning.sharing import Claim, Neighbours, holdings, places_of, pools_of
+from planner.driver.replanning.step_monitor import StepMonitor, same_placement
+from planner.driver.replanning.survivors import capped, relaxed, with_relays
+from planner.driver.session import Session
+from planner.errors import InfeasibleError, PlannerError, warn
+from planner.solve.together import Demand, fits, less
+from planner.spec.cluster import Cluster
+from planner.spec.options import Options
+from planner.spec.plan import Plan
+from planner.spec.profile import Profile
+
+if TYPE_CHECKING:
+    from planner.driver.recovery import RecoveringDriver
+
+_LEAST_GAIN = 0.03
+_STEPS_TO_COME = 100
+"""Or as many as have been taken, if those are more."""
+
+_JOBS: weakref.WeakValueDictionary[int, Replanner] = weakref.WeakValueDictionary()
+"""The jobs of this process that claim memory. It outlives jobs because it is what one must know of the others."""
+
+
+class Terminal(Protocol):
+    """Where a job shows its progress."""
+
+    def phase(self, title: str) -> contextlib.AbstractContextManager[Any]: ...
+    def show(self, plan: Plan) -> None: ...
+
+
+class Replanner:
+    """Gives one job all its plans, within the memory that the other jobs of the process leave it."""
+
+    claim: Claim
+    """The latest plan, from the first one on."""
+
+    def __init__(self, driver: RecoveringDriver) -> None:
+        self.driver, self.name = driver, "the model"
+        self.terminal: Terminal | None = None
+        self.given: Plan | None = None
+        """The user's plan, to which the job returns after a fault, until an event has replaced it for good."""
+        self.fixed_cuts = False
+        """Whether stages can only move whole, as those of an emitted folder."""
+        self.largest_call: Room | None = None
+        """The largest training call so far, which a recovery may have to run again."""
+        self.monitor: StepMonitor | None = StepMonitor()
+        self._prober: NodeProber | None = None
+        self._cluster_file: Path | None = None
+        self._budget: tuple[list[Claim], Plan] | None = None
+
+    def on(self, event: Event) -> bool:
+        """Move to the plan that an event calls for, if that pays. Returns whether the event is dealt with."""
+        gain_s = event.gain_s(self)
+        if event.proposal and gain_s > 0 and same_placement(event.proposal, self.claim.plan):
+            self.amend(event.proposal)
+            return True
+        if not self.pays(gain_s, event.horizon_s):
+            return False
+        if event.from_snapshot:
+            self.driver.checkpointer.snapshot()
+        for attempts_left in reversed(range(event.attempts)):
+            try:
+                self._move(event)
+                break
+            except PlannerError as error:
+                if attempts_left and is_fault(error):
+                    self.driver.reconnect()  # This finds out who is left.
+                elif event.setback:
+                    warn(f"{event.setback} {error}")
+                    break
+                else:
+                    raise
+        return True
+
+    def pays(self, gain_s: float, horizon_s: float = 0) -> bool:
+        """Whether a step that is so much shorter is worth a move: notably shorter, and soon enough repaid."""
+        if self.driver.plan is None:
+            return True
+        step_s = self.claim.plan.predicted.step_s
+        steps = max(_STEPS_TO_COME, self.driver.recorder.steps, horizon_s / step_s if step_s else 0)
+        return gain_s > _LEAST_GAIN * step_s and gain_s * steps > self.driver.setup_s
+
+    def _move(self, event: Event) -> None:
+        """Leave the workers, call those of the destination, and plan. If that fails, the next command recovers."""
+        driver = self.driver
+        if isinstance(event, Crowded):
+            self.claim = event.claim
+            return driver.leave_for(event.claim.plan)
+        before = self.claim if event.proposal else None
+        cluster, options, devices = event.destination(self)
+        with self.phase(event.title):
+            with self.phase("Calling the workers" if driver.plan is None else ""):
+                queue = driver.reopen(cluster, options, devices)
+            try:
+                driver.restore(queue, event.plan(self, queue))
+            except BaseException:
+                driver.hang_up(queue, returns=True)
+                if before:
+                    self.claim = before
+                raise
+        driver.cluster, driver.options = cluster, options
+        if event.from_snapshot:
+            driver.recorder.restart()
+            if self.terminal:
+                self.terminal.show(self.claim.plan)
+        return event.done(self)
+
+    def phase(self, title: str) -> contextlib.AbstractContextManager[Any]:
+        """A block during which a terminal shows this title, if there is one."""
+        return self.terminal.phase(title) if self.terminal and title else contextlib.nullcontext()
+
+    def call_begins(self, workload: Workload, *, trains: bool) -> None:
+        """Note a call. Before the first of a step, act on what the prober and the monitor have found."""
+        if trains and not (self.driver.checkpointer.within_step or self.driver.failure):
+            self._look_for_devices(workload)
+        if self.monitor and self.claim.plan.profile.mode != "inference":
+            self.monitor.call_begins(self, trains=trains)
+
+    def measured_loop(self) -> dict[str, Any]:
+        """What the steps so far have shown of the loop, as fields of a profile."""
+        if self.driver.plan is None or not self.driver.recorder.steps:
+            return {}
+        return self.driver.plan.profile.model_dump(include={"calls_per_step", "reads_loss", "driver_s_per_call"})
+
+    def follow(self, cluster_file: Path | None) -> None:
+        """From now on, take in the devices that are added to this file, or to none."""
+        if self._prober:
+            self._prober.stop()
+        self._prober, self._cluster_file = None, cluster_file
+
+    def _look_for_devices(self, workload: Workload) -> None:
+        if (prober := self._prober) is None:
+            prober = self._prober = NodeProber(self.driver.cluster, self._cluster_file)
+            weakref.finalize(self, prober.stop)
+        cluster = prober.cluster
+        if self.given:
+            wanted, present = set(self.given.devices), set(self.claim.plan.devices)
+        else:
+            wanted = {device.name for device in cluster.without_excluded(self.driver.options.exclude).devices}
+            present = {device.name for device in self.claim.demand.cluster.devices}
+        if found := prober.take(wanted - present):
+            self.on(DevicesFound(workload, cluster, present, found))
+
+    def close(self) -> None:
+        """Stop looking for devices, and leave the memory to the other jobs."""
+        self.follow(self._cluster_file)
+        _JOBS.pop(id(self), None)
+
+    # The ways in which an event makes its plan. Each claims the plan's memory.
+
+    def measure_and_solve(
+        self,
+        queue: CommandQueue,
+        workload: Workload,
+        options: Options,
+        *,
+        room: Room | None = None,
+        refresh: bool = False,
+    ) -> Plan:
+        """Measure what is not cached, and solve. If other jobs left a layer too little memory even to be measured,
+        they leave the workers for a second try."""
+        session, asked = queue.session, options.model_copy(update={"exclude": ()})
+
+        def solve(profiles: list[Profile]) -> Plan:
+            with self.phase("Solving"):
+                return self._solve_first(session, session.cluster, [(each, asked) for each in profiles], room)
+
+        profiles = list(workload.measure(queue, options, self.driver.journal.snapshot, refresh=refresh))
+        try:
+            return solve(profiles)
+        except InfeasibleError:
+            leaving = {job: job.claim for job in self.neighbours(session).jobs if job.can_move(after_fault=False)}
+            if not (leaving and any(timing.unfit for timing in profiles[0].timings)):
+                raise
+        _crowd(leaving, after_fault=False)
+        return solve(list(workload.measure(queue, options, self.driver.journal.snapshot, refresh=refresh)))
+
+    def solve_as_measured(self, session: Session, caps: Mapping[str, int] = {}) -> Plan:
+        """Solve with what was measured before, and relax the options as far as need be. `caps` lower the memory."""
+        plan, alone = self.claim.plan, self.claim.demand
+        profile, known = with_relays(alone.profile, session), {d.name: d.memory_bytes for d in alone.cluster.devices}
+        cluster = capped(session.cluster, {**known, **caps})
+        asked, free, _ = relaxed(self.driver.options, plan, cluster)
+        smaller = [plan.microbatch_size >> shift for shift in range(1, plan.microbatch_size.bit_length())]
+        ladder = [asked, free, *(free.model_copy(update={"kept_size": size}) for size in smaller)]
+        ways = [(profile, options) for options in ladder]
+        return self._solve_first(session, cluster, ways, self.largest_call, after_fault=True)
+
+    def keep(self, session: Session, plan: Plan) -> Plan:
+        """Take a plan that the user gave. If its memory is not free, the other jobs are planned again."""
+        claim = Claim(plan, Demand(plan.profile, plan.cluster, plan.options, places_of(session)), given=True)
+        others = self.neighbours(session)
+        others.measure(session)
+        room = others.capacity(claim.demand)
+        if others and not fits({at: n for at, n in claim.use.items() if at in others.taken}, less(room, others.taken)):
+            if (moves := others.make_room(None, less(room, claim.use), plan.options.time_limit)) is None:
+                wanted = f"The given plan needs {holdings(plan)}. Solve again, or leave `plan` out."
+                raise InfeasibleError(f"{others.refusal(self.name)} {wanted}")
+            _crowd(moves, after_fault=False)
+        return self._take(claim)
+
+    def exchange(self, plan: Plan) -> Plan:
+        """Take another plan for the same demand. It must fit where the old one did."""
+        return self._take(replace(self.claim, plan=plan))
+
+    def amend(self, plan: Plan, profile: Profile | None = None) -> None:
+        """Go on under a plan with the same layers on the same devices. Later plans are solved from `profile`."""
+        demand = replace(self.claim.demand, profile=profile or self.claim.demand.profile)
+        self.driver.amend(self._take(replace(self.claim, plan=plan, demand=demand)))
+
+    def _take(self, claim: Claim) -> Plan:
+        self.claim, _JOBS[id(self)] = claim, self
+        return claim.plan
+
+    def _solve_first(
+        self,
+        session: Session,
+        cluster: Cluster,
+        ways: list[tuple[Profile, Options]],
+        room: Room | None,
+        *,
+        after_fault: bool = False,
+    ) -> Plan:
+        *preferred, last = (Demand(profile, cluster, options, places_of(session)) for profile, options in ways)
+        for demand in preferred:
+            with contextlib.suppress(InfeasibleError):
+                return self._solve(session, demand, room, after_fault)
+        return self._solve(session, last, room, after_fault)
+
+    def _solve(self, session: Session, demand: Demand, room: Room | None, after_fault: bool) -> Plan:
+        """Plan within what the other jobs leave. If nothing fits there, they are planned again: after a fault, without
+        the workers that this job has lost."""
+        others = self.neighbours(session)
+        others.measure(session)
+        if not others:
+            return self._take(Claim(best_plan(demand.profile, demand.cluster, demand.options, room), demand, room))
+        demand, limit_s = demand.within(pools_of(demand)), demand.options.time_limit
+        capacity, deadline = others.capacity(demand), time.monotonic() + limit_s
+        if demand.any_use(less(capacity, others.taken), deadline) is None:
+            if demand.any_use(capacity, deadline) is None:
+                best_plan(demand.profile, demand.cluster, demand.options, room)  # If it has none alone, this says why.
+            had = {places.worker for places in self.claim.demand.places.values()} if after_fault else None
+            lost = None if had is None else had - {places.worker for places in demand.places.values()}
+            _crowd(others.make_room(demand, capacity, limit_s, lost) or {}, after_fault=after_fault)
+        narrow = demand.within(less(capacity, others.taken))
+        try:
+            return self._take(Claim(best_plan(narrow.profile, narrow.cluster, narrow.options, room), demand, room))
+        except InfeasibleError as error:
+            raise InfeasibleError(f"{others.refusal(self.name)} In what is left: {error}") from None
+
+    # The other jobs of the process.
+
+    def neighbours(self, session: Session | None = None) -> Neighbours:
+        """The other jobs that may use the memory of these workers; by default, of this job's."""
+        places = places_of(session) if session else self.claim.demand.places
+        return Neighbours(places, [job for job in list(_JOBS.values()) if job is not self])
+
+    def can_move(self, *, after_fault: bool) -> bool:
+        """Whether the job could leave its workers to another, and lose nothing."""
+        journal = self.driver.journal
+        return journal.snapshot is not None and (journal.replays or not after_fault) and not self.fixed_cuts
+
+    def budget(self) -> Plan:
+        """The plan, with the memory that its calls may grow into. It stays the same object while no claim changes."""
+        others = self.neighbours()
+        claims = [self.claim, *(job.claim for job in others.jobs)]
+        if self._budget is None or list(map(id, self._budget[0])) != list(map(id, claims)):
+            self._budget = claims, others.budget(self.claim)
+        return self._budget[1]
+
+
+def _crowd(claims: Mapping[Replanner, Claim], *, after_fault: bool) -> None:
+    """After a fault the workers may be gone, so the log takes the place of a new snapshot."""
+    for job, claim in claims.items():
+        job.on(Crowded(claim, from_snapshot=job.driver.connected and not after_fault))
