@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import random
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,9 +15,11 @@ import torch
 from torch import nn
 
 from planner.capture import effects, tree
+from planner.capture.derived import DerivedWeight, derived_weights
 from planner.capture.memory import device_of
 from planner.capture.quantized import inner_tensors
 from planner.capture.reads import Reads
+from planner.capture.slots import StateSlot
 from planner.capture.state import StateSnapshot
 from planner.program.function_state import function_state
 from planner.program.tagged import torch_name
@@ -24,18 +27,31 @@ from planner.program.torch_internals import inside, version
 
 
 def weights_of(model: nn.Module) -> dict[str, torch.Tensor]:
-    """A model's parameters, its buffers and the tensors inside its quantized parameters, by name."""
+    """A model's parameters, its buffers, the tensors inside its quantized parameters and its derived weights."""
     own = [(key, parameter) for key, parameter in model.named_parameters() if not inside(parameter)]
-    return dict([*own, *model.named_buffers()]) | inner_tensors(model)
+    return dict([*own, *model.named_buffers()]) | unlisted_tensors(model)
+
+
+def weights_to_load(model: nn.Module, stored: Collection[str]) -> dict[str, torch.Tensor]:
+    """The weights that a checkpoint with these keys must fill. It need not have those that the next call derives."""
+    derived = derived_weights(model)
+    return {key: tensor for key, tensor in weights_of(model).items() if key in stored or key not in derived}
+
+
+def unlisted_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    """The weights that no module lists, by name."""
+    return inner_tensors(model) | {key: weight.buffer for key, weight in derived_weights(model).items()}
 
 
 class _WiderWatch(StateSnapshot):
     """Also follows what the Functions that workers import read, and which tensors quantized parameters have."""
 
-    def __init__(
-        self, call: ModuleCall, others: Mapping[str, Any], reads: Reads | None, functions: Sequence[type]
-    ) -> None:
-        super().__init__(call.model, others, reads, [(module, name) for module, name, _ in call.kept])
+    def __init__(self, call: ModuleCall, outside: Sequence[torch.Tensor | type], *, only_read: bool) -> None:
+        others = {"an argument": tuple(tree.opaque(call.shape)), "a tensor outside the model": tuple(outside)}
+        # The forward may use a derived weight before its hook has run, and so as an earlier call has left it.
+        carried = [slot for slot in call.carried() if not any(slot.get() is each for each in outside)]
+        super().__init__(call.model, others, call.reads, carried, only_read=only_read)
+        functions = [each for each in outside if isinstance(each, type)]
         self._inner = inner_tensors(call.model)
         self._function_states = {cls: function_state(cls) for cls in functions}
 
@@ -68,38 +84,84 @@ class ModuleCall:
     shape: tree.TreeSpec
     """Of `(args, kwargs, the values of what is kept)`."""
     autocast: str | None = None
-    kept: tuple[effects.TensorAttribute, ...] = ()
+    kept: tuple[effects.KeptSlot, ...] = ()
     overwritten: frozenset[int] = frozenset()
     """The tensors that the forward is known to write to. It gets copies."""
     guesses: BranchGuesses = field(default_factory=BranchGuesses)
+    reads: Reads = field(default_factory=Reads)
+    derived_value: Callable[[DerivedWeight, bool], torch.Tensor] | None = None
+    """Makes what a derived weight's attribute holds after a call. Without it, the capture is for a program that runs
+    without the model's Python objects, and its outputs have none of the state that the forward writes once."""
 
     @property
     def device(self) -> torch.device:
         """Where the model is."""
         return device_of(itertools.chain(self.model.parameters(), self.tensors))
 
-    def watch(self, outside: Sequence[torch.Tensor | type] = (), reads: Reads | None = None) -> StateSnapshot:
-        """Note the Python state of the model, of the arguments, and of the `outside` tensors and Functions."""
-        others = {"an argument": tuple(tree.opaque(self.shape)), "a tensor outside the model": tuple(outside)}
-        return _WiderWatch(self, others, reads, [item for item in outside if isinstance(item, type)])
+    def carried(self) -> set[StateSlot]:
+        """The slots that the forward writes at every call, and that a capture does not freeze."""
+        return {*(slot for slot, _ in self.kept), *self._derived}
 
-    def run(self, tensors: Sequence[torch.Tensor]) -> Any:
-        """Call the forward with these tensors in place of the call's own. If it changes anything, give `Effects`."""
+    @functools.cached_property
+    def _derived(self) -> dict[StateSlot, DerivedWeight]:
+        return {StateSlot(vars(each.module), each.name): each for each in derived_weights(self.model).values()}
+
+    def watch(self, outside: Sequence[torch.Tensor | type] = (), *, only_read: bool = False) -> StateSnapshot:
+        """Note the Python state of the model, of the arguments, and of the `outside` tensors and Functions."""
+        return _WiderWatch(self, outside, only_read=only_read)
+
+    def run(
+        self,
+        tensors: Sequence[torch.Tensor],
+        state: StateSnapshot | None = None,
+        slots: Sequence[StateSlot] | None = None,
+    ) -> Any:
+        """Call the forward with these tensors in place of the call's own. If it changes anything, give `Effects`.
+
+        They include its writes to `state`, or else the values that it leaves in `slots`.
+        """
         tensors = [tensor.clone() if number in self.overwritten else tensor for number, tensor in enumerate(tensors)]
         args, kwargs, values = arguments = tree.unflatten(self.shape, tensors)
         containers = tree.containers(arguments)
         held = set() if torch.is_grad_enabled() else set(map(id, tree.flatten(effects.objects_among(containers))[0]))
         versions = {number: version(tensor) for number, tensor in enumerate(tensors) if id(tensor) in held}
-        with effects.tracked(containers) as in_arguments, effects.lent(self.kept, values) as in_modules:
+        finds = state is not None and slots is None and self.derived_value is not None
+        writes: AbstractContextManager[Any] = state.writes() if state and finds else nullcontext({})
+        self.reads.begin_run()
+        with (
+            writes as in_state,
+            effects.tracked(containers) as in_arguments,
+            effects.lent(self.kept, values) as in_kept,
+        ):
             output = self.forward(*args, **kwargs)
         written = frozenset(number for number, before in versions.items() if version(tensors[number]) != before)
         if not written <= self.overwritten:
             raise effects.Overwrites(written | self.overwritten)
-        changes = in_arguments | in_modules | {effects.EffectTarget("values", n): tensors[n] for n in sorted(written)}
+        slots = [*in_state, *self.reads.blind_assignments()] if finds else slots or ()
+        changes = in_arguments | self._stored(in_kept, slots, containers, state.has if state else lambda _: False)
+        changes |= {effects.EffectTarget("values", n): tensors[n] for n in sorted(written)}
         if not changes:
             return output
         leaves, shape = tree.flatten(effects.Effects(output, changes), given=containers)
         return tree.unflatten(shape, leaves)
+
+    def _stored(
+        self,
+        in_kept: dict[effects.EffectTarget, Any],
+        slots: Sequence[StateSlot],
+        containers: Sequence[Any],
+        is_old: Callable[[Any], bool],
+    ) -> dict[effects.EffectTarget, effects.StoredValue]:
+        changes = {target: effects.stored(value, containers, is_old) for target, value in in_kept.items()}
+        kept = {slot for slot, _ in self.kept}
+        for slot in (slot for slot in slots if slot not in kept):
+            if slot in self._derived and self.derived_value:
+                make = functools.partial(self.derived_value, self._derived[slot], slot.get().requires_grad)
+                changes[effects.EffectTarget("state", 0, slot)] = effects.made_after_the_call(make)
+            else:
+                effects.refuse_new_weights(slot, self.model, is_old)
+                changes[effects.EffectTarget("state", 0, slot)] = effects.stored(slot.get(), containers, is_old)
+        return changes
 
 
 def call_of(
@@ -108,7 +170,7 @@ def call_of(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     plain: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor,
-    kept: tuple[effects.TensorAttribute, ...] = (),
+    kept: tuple[effects.KeptSlot, ...] = (),
     counters: Collection[tree.Counter] = (),
 ) -> ModuleCall:
     """Describe a call under the autocast that is now on. `plain` may put another tensor in the place of each.
@@ -124,15 +186,16 @@ def call_of(
 
 
 @contextmanager
-def untouched(call: ModuleCall) -> Iterator[None]:
-    """A context that puts back attributes, buffers and every random state."""
+def untouched(call: ModuleCall) -> Iterator[StateSnapshot]:
+    """A context that puts back attributes, buffers and every random state. It yields the state that it found."""
     model = call.model
     watch, python, numpy = call.watch(), random.getstate(), np.random.get_state()
-    buffers = [(buffer, buffer.detach().clone()) for buffer in model.buffers()]
+    changing = [*model.buffers(), *(weight.buffer for weight in derived_weights(model).values())]
+    buffers = [(buffer, buffer.detach().clone()) for buffer in changing]
     gpus = {tensor.device for tensor in weights_of(model).values() if tensor.is_cuda}
     try:
         with torch.random.fork_rng(devices=gpus):
-            yield
+            yield watch
     finally:
         watch.restore()
         random.setstate(python)

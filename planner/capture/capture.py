@@ -56,7 +56,8 @@ def capture(
 
     `gpu` is where the script has a model that is on the host only for this.
     """
-    with precision_of_a_capture(call.device, call.autocast, gpu), settled_layers(call.model):
+    precision = precision_of_a_capture(call.device, call.autocast, gpu)
+    with precision, call.reads.recording(call.model), settled_layers(call.model):
         return _capture(call, microbatch_size, skip)
 
 
@@ -171,7 +172,7 @@ def _check_structure(call: ModuleCall, trace: Trace) -> None:
 
     def twice(*args: object, **kwargs: object) -> object:
         output = call.forward(*args, **kwargs)
-        refuse_lasting_state(call, lambda: call.forward(*args, **kwargs))
+        refuse_lasting_state(call, trace, lambda: call.forward(*args, **kwargs))
         return output
 
     with untouched(call):

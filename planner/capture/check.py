@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import random
+from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,22 +17,24 @@ from planner.capture.branches import steered
 from planner.capture.call import ModuleCall, untouched, weights_of
 from planner.capture.cuts import Chain
 from planner.capture.divide import SamplesDepend, lowest_precision
-from planner.capture.effects import KeepsTensors, renewed_by
+from planner.capture.effects import STATE_REMEDY, Effects, KeptSlot, WritesState, texts_in
 from planner.capture.memory import size_bytes
-from planner.capture.source import assignments
+from planner.capture.slots import ABSENT, StateSlot
+from planner.capture.state import StateSnapshot
+from planner.capture.trace import Trace
 from planner.errors import CaptureError
 from planner.program.batch import Batch, PrePostGraph, run_in_process
 from planner.program.compare import NoRandomness, condensed, first_difference, probe_gradients
 from planner.program.graph import Graph, Node
 from planner.program.interpret import Interpreter
 from planner.program.model import Program
-from planner.program.operators import named_arguments, normalises_over_batch, with_argument
+from planner.program.operators import base_name, named_arguments, normalises_over_batch, with_argument
+from planner.program.torch_internals import own_tensors
 from planner.program.weight_gradients import WeightGradients, separable_operators
 
 _Backward = Callable[[Sequence[Any]], dict[str, torch.Tensor | None]]
 _WHOLE_GRADIENTS_BYTES = 2**26
 """Gradients of more than this in all are compared condensed."""
-_STATE_REMEDY = "Compute it in the training loop and pass it to the model as a tensor, or return it as an output."
 
 
 def _python_random_state() -> tuple[Any, ...]:
@@ -37,23 +42,64 @@ def _python_random_state() -> tuple[Any, ...]:
     return random.getstate(), state[1].tobytes(), state[2:]
 
 
-def refuse_lasting_state(call: ModuleCall, run: Callable[[], object]) -> None:
-    """Run the forward's Python once more. A cache that an earlier run filled is harmless; a counter is not."""
-    watch, before = call.watch(), _python_random_state()
-    with assignments() as lines:
+def written_slots(trace: Trace) -> dict[StateSlot, tuple[str, ...]]:
+    """The slots that a trace writes, each with the outputs that go there."""
+    output = tree.unflatten(trace.output_shape, trace.outputs)
+    changes = output.changes if isinstance(output, Effects) else {}
+    return {target.key: value.tensors for target, value in changes.items() if target.kind == "state"}
+
+
+def refuse_lasting_state(call: ModuleCall, trace: Trace, run: Callable[[], object]) -> None:
+    """Run the forward's Python once more, and raise `WritesState` for the slots that it writes at every call.
+
+    They are those that it writes again, and those to which the trace sends a number that only the data tells.
+    """
+    carried = call.carried()
+    watch, before, traced = call.watch(), _python_random_state(), written_slots(trace)
+    with watch.writes() as written:
         run()
-    if (changed := watch.change()) is not None:
-        where = f" ({lines[name]})" if (name := changed.rpartition(".")[2]) in lines else ""
-        raise KeepsTensors(
+    reads_data = {node.name for node in trace.nodes if base_name(node) in ("item", "_local_scalar_dense")}
+    again = [s for s, old in written.items() if not (s in traced and type(old) is float and old == s.get())]
+    again += [slot for slot, names in traced.items() if not reads_data.isdisjoint(trace.ancestors(names))]
+    again = [slot for slot in again if slot not in carried]
+    if changed := watch.changed_memory() or (again and again[0].label):
+        where = f" ({call.reads.lines[name]})" if (name := changed.rpartition(".")[2]) in call.reads.lines else ""
+        raise WritesState(
             f"The model's forward changes `{changed}` at every call{where}, but its Python code runs only when it "
-            f"is captured. {_STATE_REMEDY}",
-            renewed_by(run, call.model),
+            f"is captured. {STATE_REMEDY}",
+            _to_keep(call, watch, again, written),
         )
     if _python_random_state() != before:
         raise CaptureError(
             f"The forward of {type(call.model).__name__} draws from Python's or NumPy's `random`, and every call would "
             "repeat the first draw. Draw with `torch.rand`, or in the training loop."
         )
+
+
+def _to_keep(
+    call: ModuleCall, watch: StateSnapshot, slots: Sequence[StateSlot], old: dict[StateSlot, Any]
+) -> list[KeptSlot]:
+    """How to keep the slots that can be kept. `old` has what the second run found in those that it wrote."""
+    members = {id(table) for module in call.model.modules() for table in own_tensors(module)}
+    grown = {
+        id(s.holder) for s in old if isinstance(s.holder, deque) or (isinstance(s.holder, list) and old[s] is ABSENT)
+    }
+    found: dict[StateSlot, KeptSlot] = {}
+    for slot in slots:
+        if id(slot.holder) in grown:
+            if (parent := watch.slot_of(slot.holder)) is not None:
+                found[parent] = KeptSlot(parent, "append")
+        elif id(slot.holder) not in members and _is_renewed(old.get(slot, slot.get()), slot.get()):
+            found.setdefault(slot, KeptSlot(slot, "write" if slot.module else "read"))
+    return list(found.values())
+
+
+def _is_renewed(old: Any, new: Any) -> bool:
+    """Whether two values differ in nothing but their tensors and numbers."""
+    with contextlib.suppress(CaptureError):
+        shapes = [tree.flatten(each, is_leaf=lambda leaf: type(leaf) in (bool, int, float))[1] for each in (old, new)]
+        return shapes[0] == shapes[1]
+    return False
 
 
 class Checker:
@@ -87,18 +133,38 @@ class Checker:
             branches = self.trace.branches
             paths = [*tree.paths(self.trace.output_shape), *(f"{i}, {branches.lines[i]}" for i in branches.late)]
             if len(outputs) != len(paths):
-                raise CaptureError(f"The model returns other outputs from one run to the next. {_STATE_REMEDY}")
+                raise CaptureError(f"The model returns other outputs from one run to the next. {STATE_REMEDY}")
+            outputs = list(map(self._comparable, self.trace.outputs, outputs))
             seen = {f"output `{path}`" if path else "output": out for path, out in zip(paths, outputs, strict=True)}
             if backward:
                 seen |= {f"gradient of {name}": grad for name, grad in backward(outputs).items()}
-        seen |= {f"buffer {name}": buffer.clone() for name, buffer in self.call.model.named_buffers()}
+        seen |= {f"buffer {name}": buffer.clone() for name, buffer in self._buffers().items()}
         return {name: value.detach() if torch.is_tensor(value) else value for name, value in seen.items()}
 
-    def _eager(self) -> list[Any]:
+    def _comparable(self, name: str, output: Any) -> Any:
+        """A float that is computed may round. One that the trace has frozen, such as a time of day, must be equal."""
+        if (node := self.trace.by_name.get(name)) is None:
+            return output
+        if base_name(node) == "scalar_tensor" and not node.reads and torch.is_tensor(output):
+            return repr(output.item())
+        return tree.as_tensor(output) if type(output) is float else output
+
+    def _buffers(self) -> dict[str, torch.Tensor]:
+        """Those that the forward replaces are compared as outputs."""
+        replaced = {id(slot.get()) for slot in written_slots(self.trace)}
+        return {key: each for key, each in self.call.model.named_buffers() if id(each) not in replaced}
+
+    def _eager(self, state: StateSnapshot) -> list[Any]:
         conditions: list[torch.Tensor] = []
         with steered(self.trace.branches, conditions):
-            output = self.call.run(self.tensors)
-        return [*tree.flatten(output, numbers=True)[0], *conditions]
+            output = self.call.run(self.tensors, state, list(written_slots(self.trace)))
+        leaves, shape = tree.flatten(output, numbers=True)
+        for path, text in set(texts_in(self.trace.output_shape)) - set(texts_in(shape)):
+            raise CaptureError(
+                f"The model's forward makes a text{f' for `{path}`' * bool(path)} from a size or a tensor's value, "
+                f"which would stay {text!r}. Keep the number itself, and format it in the training loop."
+            )
+        return [*leaves, *conditions]
 
     def _run(self, program: Program, parts: Sequence[int], *, calls: int = 1) -> dict[str, Any]:
         """Run a program as the workers do, with their own backwards for products and convolutions. A second
@@ -145,12 +211,19 @@ class Checker:
             return probe_gradients(outputs, self.weights | self._inputs, condense=self._condenses)
 
         def again() -> None:  # A Function's backward is Python too, and may count or collect.
-            second = self._observe(self._eager, backward if any(node.function for node in self.trace.nodes) else None)
+            with_backward = any(node.function for node in self.trace.nodes)
+            if written_slots(self.trace).keys() - self.call.carried():  # The next call is captured anew.
+                with NoRandomness(), steered(self.trace.branches, []):
+                    outputs = tree.flatten(self.call.run(self.tensors))[0]
+                    backward(outputs if with_backward else ())
+                return
+            second = self._observe(partial(self._eager, state), backward if with_backward else None)
             seen.update({f"second {name}": value for name, value in second.items() if not name.startswith("gradient")})
 
-        with untouched(self.call):
-            seen = self._observe(self._eager, backward)
-            refuse_lasting_state(self.call, again)
+        with untouched(self.call) as state:
+            with self.call.reads.noting_functions():
+                seen = self._observe(partial(self._eager, state), backward)
+            refuse_lasting_state(self.call, self.trace, again)
         return seen
 
     def compare_with(self, plain: dict[str, Any]) -> None:

@@ -14,12 +14,11 @@ import torch
 from torch import fx
 from torch.export.graph_signature import InputKind
 
-from planner.capture.call import ModuleCall
+from planner.capture.call import ModuleCall, unlisted_tensors
 from planner.capture.functions.fold import FunctionMark, fold
 from planner.capture.functions.intercept import ENTER, LEAVE
 from planner.capture.layouts import memory_order, with_layout
 from planner.capture.observer import Exported
-from planner.capture.quantized import inner_tensors
 from planner.capture.source import line_of
 from planner.capture.trace import DATA_DEPENDENT, STATISTICS, Trace, Value
 from planner.errors import CaptureError, ConfigError
@@ -96,6 +95,8 @@ class _Converter:
         self.roots: set[str] = set()
         self._orders: dict[str, list[int] | None] = {}
         """For each `as_strided`, how what it reads lay in memory."""
+        self._symbols: dict[str, str] = {}
+        """For each number that only the data tells, export's symbol."""
         self._marks: dict[int, list[FunctionMark]] = {}
         self._folded: dict[str, int] = {}
         """The values inside Functions, each with the number of its call."""
@@ -131,6 +132,8 @@ class _Converter:
             (*self.exported.outside.values(), *{call.cls for call in self.exported.functions if call.named}),
             self.call.device,
         )
+        if self.call.derived_value:
+            self._refuse_lost_numbers(trace)
         for name in (*self.inputs, *self.constants, *self.parameters):
             for writer in trace.writers(name):
                 what = "an input" if name in self.inputs else self.weights.get(name, "a tensor that is not a buffer")
@@ -140,6 +143,18 @@ class _Converter:
                     f"{trace.place(writer)} changes {what} in place, which a worker can do to buffers alone. {remedy}."
                 )
         return trace
+
+    def _refuse_lost_numbers(self, trace: Trace) -> None:
+        """A number that Python has read, and that leads to no output, has gone where no later call would send it."""
+        checks = [node.name for node in trace.nodes if operators.base_name(node).startswith("_assert")]
+        needed = trace.ancestors([*trace.outputs, *trace.conditions, *trace.writes, *checks])
+        used = {self._symbols.get(name) for name in needed}
+        for line in (line for symbol, line in self.exported.numbers_read.items() if symbol not in used):
+            raise CaptureError(
+                f"The code at {line} reads a number from a tensor, and prints it, drops it, or hands it to something "
+                "that planner cannot follow. That would happen only when the model is captured. Store the number in an "
+                "attribute, a dict or a list, or return it, and use it in the training loop."
+            )
 
     def _for_any_layout(self, node: Node, written: frozenset[int]) -> list[Node]:
         """Another device's kernels may lay a tensor out otherwise, and so that it has no such view."""
@@ -159,7 +174,7 @@ class _Converter:
         first_names: dict[int, str] = {}
         every = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
         keys = {f"model.{name}": (first_names.setdefault(id(tensor), name), tensor) for name, tensor in every}
-        inner = inner_tensors(model)
+        inner = unlisted_tensors(model)
         keys |= {f"inner.{name}": (key, inner[key]) for name, key in self.exported.inner.items()}
         by_key: dict[str, str] = {}
         arguments = []
@@ -297,6 +312,8 @@ class _Converter:
         node = Node(name=name, op=op, args=args, kwargs=kwargs, module=_module(source), package=package, **region)
         node = self._simplified(node, value)
         self.values[name] = value
+        if isinstance(source.meta.get("val"), _SYMBOLIC):
+            self._symbols[name] = str(source.meta["val"])
         if op == "aten.as_strided.default":
             self._orders[name] = memory_order(source.all_input_nodes[0].meta["val"])
         if not op.startswith("python."):

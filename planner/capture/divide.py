@@ -331,8 +331,10 @@ class _Divider:
             return Result(merge=self.merges[name], differentiable=differentiable)
         if isinstance(dim, int):
             return Result(merge="concat", dim=dim, differentiable=differentiable)
-        is_tensor = self.trace.values[name].shape is not None
-        return Result(merge="first" if is_tensor else "sum", differentiable=differentiable)
+        numbers = {each for each, value in self.trace.values.items() if value.shape is None and not value.parts}
+        counted = self.trace.ordered(self.trace.ancestors([name], numbers) & numbers)
+        counts = any(base_name(node) in ("sym_size", "sym_numel") for node in counted)
+        return Result(merge="sum" if counts else "first", differentiable=differentiable)
 
     def _loss(self) -> str | None:
         trace = self.trace

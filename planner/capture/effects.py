@@ -1,39 +1,43 @@
-"""What a forward does besides returning: it fills a cache, adds keys to its argument, or keeps tensors on a module.
+"""What a forward does besides returning: it fills a cache, adds keys to its argument, or writes Python state.
 
-Each such change becomes one more output, which the driver then puts in its place.
+Each such change becomes one more output, which the driver then puts in its place. A write to Python state takes one
+of two ways:
+
+    once, as a cache is filled         the next call finds other state than the capture did, and is captured anew
+    at every call, as a log is kept    the slot is *kept*: its old value is an input, so one capture serves all calls
 """
 
 from __future__ import annotations
 
-import enum
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from functools import partial
+from typing import Any, Literal, NamedTuple, NoReturn
 
 import torch
 from torch import nn
 
 from planner.capture import tree
 from planner.capture.losses import loss_in
+from planner.capture.slots import ABSENT, StateSlot
+from planner.capture.source import current_line
 from planner.errors import CaptureError
-from planner.program.torch_internals import derived_attributes, storage_id
+from planner.program.torch_internals import storage_id
 
-_INTERNAL = frozenset(vars(nn.Module()))
-
-
-class _Gone(enum.Enum):
-    GONE = "gone"
+STATE_REMEDY = "Compute it in the training loop and pass it to the model as a tensor, or return it as an output."
+_NUMBERS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
 
 
 class EffectTarget(NamedTuple):
     """Where a change goes."""
 
-    kind: Literal["item", "attribute", "list", "module", "values"]
+    kind: Literal["item", "attribute", "list", "values", "state", "append"]
     number: int
-    """Among the arguments' containers; for `module` among the kept attributes, and for `values` among the tensors."""
+    """Among the arguments' containers, or for `values` among the tensors."""
     key: Any = None
+    """For `state` and `append`, a `StateSlot`."""
 
     def __str__(self) -> str:
         return self.kind if self.key is None else str(self.key)
@@ -51,19 +55,65 @@ class Effects:
         return loss_in(self.output)
 
 
-class TensorAttribute(NamedTuple):
-    """An attribute in which a module keeps tensors from one call to the next."""
+@dataclass
+class StoredValue:
+    """A value for a slot, as its tensors and a function that builds it from those and the arguments' containers."""
 
-    module: nn.Module
-    name: str
-    read: bool = False
-    """The forward also reads it, so it is an input too."""
+    tensors: tuple[torch.Tensor, ...]
+    build: partial[Any]
 
 
-class KeepsTensors(CaptureError):
-    """A forward stores new tensors in these attributes at every call."""
+def stored(value: Any, containers: Sequence[Any], is_old: Callable[[Any], bool]) -> StoredValue:
+    """Describe what the forward has put in a slot. Numbers travel as tensors, and objects that `is_old` stay whole."""
 
-    def __init__(self, message: str, found: Sequence[TensorAttribute]) -> None:
+    def is_leaf(each: Any) -> bool:
+        return type(each) in _NUMBERS or (not isinstance(each, tuple) and is_old(each))
+
+    leaves, shape = tree.flatten(value, given=containers, is_leaf=is_leaf)
+    old = {place: leaf for place, leaf in enumerate(leaves) if type(leaf) not in _NUMBERS and is_old(leaf)}
+    numbers = {place for place, leaf in enumerate(leaves) if type(leaf) in _NUMBERS}
+    new = (tree.as_tensor(leaf) if i in numbers else leaf for i, leaf in enumerate(leaves) if i not in old)
+    return StoredValue(tuple(new), partial(_build, shape, old, numbers))
+
+
+def _build(
+    shape: tree.TreeSpec, old: dict[int, Any], numbers: set[int], tensors: Sequence[Any], containers: Sequence[Any]
+) -> Any:
+    new, places = iter(tensors), range(len(tensors) + len(old))
+    leaves = [old[i] if i in old else next(new).item() if i in numbers else next(new) for i in places]
+    return tree.unflatten(shape, leaves, containers)
+
+
+def texts_in(shape: tree.TreeSpec) -> list[tuple[str, str]]:
+    """The strings in a forward's output and in what it stores, each with its path."""
+    if isinstance(shape.value, partial) and shape.value.func is _build:
+        return texts_in(shape.value.args[0])
+    children = [*(shape.items or ()), *(shape.attributes or ())]
+    inner = [
+        (str(key) if isinstance(key, EffectTarget) else path, text)
+        for key, each in children
+        for path, text in texts_in(each)
+    ]
+    return [("", shape.value)] if isinstance(shape.value, str) else inner
+
+
+def made_after_the_call(make: Callable[[], Any]) -> StoredValue:
+    """A value for a slot that needs no output."""
+    return StoredValue((), partial(lambda *_: make()))
+
+
+class KeptSlot(NamedTuple):
+    """A slot that the forward writes at every call."""
+
+    slot: StateSlot
+    use: Literal["write", "read", "append"]
+    """With `read` its old value is an input too. With `append` it holds a list that the forward only adds to."""
+
+
+class WritesState(CaptureError):
+    """A forward writes these slots at every call."""
+
+    def __init__(self, message: str, found: Sequence[KeptSlot]) -> None:
         super().__init__(message)
         self.found = found
 
@@ -76,38 +126,81 @@ class Overwrites(CaptureError):
         self.numbers = numbers
 
 
-def kept_values(kept: Sequence[TensorAttribute]) -> list[Any]:
-    """What the forward will find in each kept attribute."""
-    return [vars(module).get(name, _Gone.GONE) if read else _Gone.GONE for module, name, read in kept]
+class _AppendOnly:
+    """Stands in for a list that grows at every call. What the forward does cannot then depend on its contents."""
+
+    def __init__(self, label: str) -> None:
+        self.label, self.added = label, list[Any]()
+        self.append, self.extend = self.added.append, self.added.extend
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return list
+
+    def __iadd__(self, values: Iterable[Any]) -> _AppendOnly:
+        self.extend(values)
+        return self
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise CaptureError(
+            f"The model's forward adds to `{self.label}` at every call, and also uses it ({current_line()}), but its "
+            f"Python code runs only when it is captured. {STATE_REMEDY}"
+        )
+
+    __len__ = __iter__ = __getitem__ = __setitem__ = __delitem__ = __contains__ = __eq__ = __repr__ = _refuse
+    pop = popleft = clear = insert = copy = _refuse
+    __hash__ = None  # type: ignore[assignment]
 
 
-def _store(table: dict[Any, Any], key: Any, value: Any) -> None:
-    if value is _Gone.GONE:
-        table.pop(key, None)
-    else:
-        table[key] = value
+def kept_values(kept: Sequence[KeptSlot]) -> list[Any]:
+    """What the forward will find in each kept slot. For a list that it adds to, that is the class `_AppendOnly`."""
+
+    def found(slot: StateSlot, use: str) -> Any:
+        if use == "append" and isinstance(slot.get(), (list, deque)):
+            return _AppendOnly
+        return ABSENT if use == "write" else tree.Numbers(slot.get())
+
+    return [found(*each) for each in kept]
 
 
 @contextmanager
-def lent(kept: Sequence[TensorAttribute], values: Sequence[Any]) -> Iterator[dict[EffectTarget, Any]]:
-    """Put `values` in the kept attributes for a while. Yields a dict, which then gets what the block left there."""
-    before = kept_values([each._replace(read=True) for each in kept])
+def lent(kept: Sequence[KeptSlot], values: Sequence[Any]) -> Iterator[dict[EffectTarget, Any]]:
+    """Put `values` in the kept slots for a while. Yields a dict, which then gets what the block left there."""
+    slots = [slot for slot, _ in kept]
+    before = [slot.get() for slot in slots]
+    given = [
+        _AppendOnly(slot.label) if value is _AppendOnly else value.value if type(value) is tree.Numbers else value
+        for slot, value in zip(slots, values, strict=True)
+    ]
     changes: dict[EffectTarget, Any] = {}
-    for (module, name, _), value in zip(kept, values, strict=True):
-        _store(vars(module), name, value)
+    for slot, value in zip(slots, given, strict=True):
+        slot.put(value)
     try:
         yield changes
     finally:
-        for number, (module, name, _) in enumerate(kept):
-            if (now := vars(module).get(name, _Gone.GONE)) is not values[number]:
-                changes[EffectTarget("module", number, name)] = now
-            _store(vars(module), name, before[number])
+        for slot, value, old in zip(slots, given, before, strict=True):
+            if type(value) is _AppendOnly and value.added:
+                changes[EffectTarget("append", 0, slot)] = value.added
+            if slot.get() is not value:
+                changes[EffectTarget("state", 0, slot)] = slot.get()
+            slot.put(old)
+
+
+def refuse_new_weights(slot: StateSlot, model: nn.Module, is_old: Callable[[Any], bool]) -> None:
+    """Raise if the forward has put a parameter in a slot, or a module with parameters of its own making."""
+    value, own = slot.get(), set(map(id, model.parameters()))
+    made = isinstance(value, nn.Module) and not all(is_old(p) or id(p) in own for p in value.parameters())
+    if made or isinstance(slot.holder, torch.jit.ScriptModule) or isinstance(value, nn.Parameter):
+        raise CaptureError(
+            f"The model's forward replaces `{slot}`, which a worker cannot do. Call the model once before "
+            "`parallelize`, or make that change in the training loop."
+        )
 
 
 def _differences(before: dict[Any, Any] | None, after: dict[Any, Any] | None) -> dict[Any, Any]:
     before, after = before or {}, after or {}
     changed = {key: value for key, value in after.items() if key not in before or before[key] is not value}
-    return changed | dict.fromkeys(before.keys() - after.keys(), _Gone.GONE)
+    return changed | dict.fromkeys(before.keys() - after.keys(), ABSENT)
 
 
 @contextmanager
@@ -142,50 +235,28 @@ def refuse_aliases(
     """Raise if what is changed is among the arguments a second time, where the capture would not see the change."""
     uses = Counter(map(id, containers))
     memory = [storage_id(tensor) if type(tensor) is torch.Tensor else id(tensor) for tensor in tensors]
-    counts = [uses[id(containers[number])] for kind, number, _ in changes if kind not in ("module", "values")]
+    counts = [uses[id(containers[number])] for kind, number, _ in changes if kind in ("item", "attribute", "list")]
     counts += [memory.count(memory[number]) for kind, number, _ in changes if kind == "values"]
     if max(counts, default=1) > 1:
         raise CaptureError("The model's forward changes an object or a tensor that it is given twice. Pass a copy.")
 
 
 def carry_out(
-    changes: dict[EffectTarget, Any],
-    containers: Sequence[Any],
-    kept: Sequence[TensorAttribute],
-    overwrite: Callable[[int, torch.Tensor], None],
+    changes: dict[EffectTarget, Any], containers: Sequence[Any], overwrite: Callable[[int, torch.Tensor], None]
 ) -> None:
-    """Make the changes to the real arguments and modules."""
+    """Make the changes to the real arguments and the real state."""
     for (kind, number, key), value in changes.items():
         if kind == "values":
             overwrite(number, value)
-        elif kind == "module":
-            _store(vars(kept[number].module), key, value)
+        elif kind == "state":
+            key.put(value.build(value.tensors, containers))
+        elif kind == "append":
+            key.get().extend(value.build(value.tensors, containers))
         elif kind == "list":
             containers[number][:] = value
         elif kind == "item":
-            _store(containers[number], key, value)
-        elif value is _Gone.GONE:
+            StateSlot(containers[number], key).put(value)
+        elif value is ABSENT:
             object.__delattr__(containers[number], key)
         else:
             object.__setattr__(containers[number], key, value)
-
-
-def renewed_by(run: Callable[[], object], model: nn.Module) -> list[TensorAttribute]:
-    """The plain attributes in which `run` puts other tensors, and changes nothing else."""
-
-    def look() -> dict[TensorAttribute, tuple[list[Any], tree.TreeSpec]]:
-        found = {}
-        for module in model.modules():
-            for name in sorted(vars(module).keys() - _INTERNAL - {*derived_attributes(module)}):
-                if isinstance(value := vars(module)[name], (torch.Tensor, tuple, list, dict)):
-                    with suppress(CaptureError):
-                        found[TensorAttribute(module, name)] = tree.flatten(value)
-        return found
-
-    before = look()
-    run()
-    return [
-        kept
-        for kept, (tensors, shape) in look().items()
-        if kept in before and before[kept][1] == shape and [*map(id, tensors)] != [*map(id, before[kept][0])]
-    ]

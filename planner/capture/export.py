@@ -11,26 +11,30 @@ import traceback
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import nn
 
+from planner import patches
 from planner.capture import tree
-from planner.capture.call import ModuleCall
+from planner.capture.call import ModuleCall, unlisted_tensors
+from planner.capture.derived import copied_to_buffers, derived_weights
 from planner.capture.functions.intercept import CallByName, Interceptor
 from planner.capture.functions.outputs import SignatureInference
-from planner.capture.integers import converting_module, symbolic_int
+from planner.capture.integers import conversions, symbolic_numbers
 from planner.capture.observer import Exported, Observer, TangledImage, image_dims, refuse_seeding
 from planner.capture.quantized import QuantizedParts
 from planner.capture.scripts import run_script
 from planner.capture.source import lines_on_nodes, user_line
 from planner.capture.sparse import SparseOperators
+from planner.capture.state import StateSnapshot
 from planner.errors import CaptureError, PlannerError
 from planner.program import torch_internals
 
 
-def _idle_conversion(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor], *_: Any) -> nn.Module:
+def _idle_conversion(
+    _plain: Any, module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor], *_: Any, **__: Any
+) -> nn.Module:
     """Stands in for `module.to(...)` and its kin, which export cannot run even where they change nothing."""
     for tensor in (*module.parameters(), *module.buffers()):
         if ((converted := convert(tensor)).dtype, converted.device) != (tensor.dtype, tensor.device):
@@ -41,26 +45,22 @@ def _idle_conversion(module: nn.Module, convert: Callable[[torch.Tensor], torch.
     return module
 
 
-@contextlib.contextmanager
-def _stand_ins(*, symbolic_len: bool) -> Iterator[None]:
-    """Replace, while the forward is traced, what export would get wrong or stop at."""
-    original_len = builtins.len
+def _length(plain: Callable[[Any], int], value: Any) -> Any:
+    return value.shape[0] if isinstance(value, torch.Tensor) and value.dim() else plain(value)
 
-    def length(value: Any) -> Any:
-        """`len` has to return an int, which would fix the batch size for good."""
-        return value.shape[0] if isinstance(value, torch.Tensor) and value.dim() else original_len(value)
 
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(lines_on_nodes())
-        stack.enter_context(torch_internals.unbatched_vmap())
-        stack.enter_context(torch_internals.unvalidated_distributions())
-        stack.enter_context(torch_internals.intercepted_scripts(run_script))
-        stack.enter_context(mock.patch.object(nn.Module, torch_internals.MODULE_CONVERSION, _idle_conversion))
-        for owner in (torch, torch.random):
-            stack.enter_context(mock.patch.object(owner, "manual_seed", refuse_seeding))
-        if symbolic_len:
-            stack.enter_context(mock.patch.object(builtins, "len", length))
-        yield
+def _stand_ins(*, symbolic_len: bool) -> Iterator[contextlib.AbstractContextManager[Any]]:
+    """The patches that replace, while the forward is traced, what export would get wrong or stop at."""
+    yield lines_on_nodes()
+    yield torch_internals.unbatched_vmap()
+    yield torch_internals.unvalidated_distributions()
+    yield torch_internals.intercepted_scripts(run_script)
+    reason = "Export cannot run a module's conversion, even one that changes nothing."
+    yield patches.wrap(nn.Module, torch_internals.MODULE_CONVERSION, _idle_conversion, "thread", reason)
+    for owner in (torch, torch.random):
+        yield patches.wrap(owner, "manual_seed", refuse_seeding, "thread", "Export would drop the seeding.")
+    if symbolic_len:
+        yield patches.wrap(builtins, "len", _length, "thread", "An int would fix the batch size for good.")
 
 
 class _TensorsOnly(nn.Module):
@@ -73,9 +73,11 @@ class _TensorsOnly(nn.Module):
         exported: Exported,
         symbolic_len: bool,
         by_name: Collection[type],
+        state: StateSnapshot,
     ) -> None:
         super().__init__()
-        self.model, self.inner = call.model, QuantizedParts(call.model)
+        self.model, self.inner = call.model, QuantizedParts(call.model, unlisted_tensors(call.model))
+        derived = derived_weights(call.model) if call.derived_value else {}
         exported.inner = self.inner.keys
 
         def run(tensors: Sequence[torch.Tensor]) -> tuple[Any, ...]:
@@ -87,9 +89,10 @@ class _TensorsOnly(nn.Module):
                 torch_internals.intercepted_functions(functions),
                 Observer(answers, exported, functions, tensors) as observer,
                 SparseOperators(),
-                _stand_ins(symbolic_len=symbolic_len),
+                patches.together(_stand_ins(symbolic_len=symbolic_len)),
+                copied_to_buffers(derived, self.inner.stand_in),
             ):
-                leaves, exported.output_shape = tree.flatten(call.run(tensors), numbers=True)
+                leaves, exported.output_shape = tree.flatten(call.run(tensors, state), numbers=True)
             _refuse_custom_backward(leaves)
             return (*leaves, *observer.tested)
 
@@ -190,7 +193,7 @@ def export(call: ModuleCall, answers: Sequence[bool], *, symbolic_len: bool = Fa
     Some failures show what the next attempt must do otherwise.
     """
     by_name: tuple[type, ...] = ()
-    converting: tuple[str, ...] = ()
+    converting: set[tuple[str, str]] = set()
     keeps_sizes, fixed_images = True, False
     while True:
         # Export takes one tensor passed twice for one input, and relates the sizes of a view to those of its base.
@@ -198,8 +201,8 @@ def export(call: ModuleCall, answers: Sequence[bool], *, symbolic_len: bool = Fa
         free = tuple(_free_dims(tensor, fixed_images=fixed_images) for tensor in examples)
         exported, watch = Exported(keeps_sizes=keeps_sizes), call.watch()
         try:
-            wrapper = _TensorsOnly(call, answers, exported, symbolic_len, by_name)
-            with _quiet(), torch_internals.unsolved_guards(), wrapper.inner.hidden(), symbolic_int(converting):
+            wrapper = _TensorsOnly(call, answers, exported, symbolic_len, by_name, watch)
+            with _quiet(), torch_internals.unsolved_guards(), wrapper.inner.hidden(), symbolic_numbers(converting):
                 exported.program = torch.export.export(
                     wrapper, examples, dynamic_shapes=(free,) if free else None, strict=False
                 )
@@ -211,8 +214,8 @@ def export(call: ModuleCall, answers: Sequence[bool], *, symbolic_len: bool = Fa
         except PlannerError:
             raise
         except Exception as error:
-            if (module := converting_module(error)) is not None and module not in converting:
-                converting = (*converting, module)
+            if names := conversions(error) - converting:
+                converting |= names
             elif exported.divides_sizes and keeps_sizes:  # The forward may need a tensor there.
                 keeps_sizes = False
             else:

@@ -1,6 +1,6 @@
-"""Captures `int(tensor)`, as in `int(index.max()) + 1`, as the `tensor.item()` that export can follow.
+"""Captures `int(tensor)` and `float(tensor)`, as in `int(index.max()) + 1`, as the `item()` that export can follow.
 
-Python insists that `int` returns a real integer. So the name gets a stand-in, in the one Python module that needs it.
+Python insists that they return real numbers. So the names get stand-ins, in the one Python module that needs them.
 """
 
 from __future__ import annotations
@@ -9,55 +9,61 @@ import linecache
 import re
 import sys
 import traceback
-from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection
+from contextlib import AbstractContextManager
 from typing import Any
-from unittest import mock
 
 import torch
 
+from planner import patches
 
-class _LikeInt(type):
+
+class _LikeNumber(type):
+    """The class of a stand-in, which is derived from the class that it stands for."""
+
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and torch.is_tensor(args[0]) and args[0].dtype in (torch.int32, torch.int64):
-            return args[0].item()
-        return args[0] if len(args) == 1 and isinstance(args[0], torch.SymInt) else int(*args, **kwargs)
+        value, real = args[0] if len(args) == 1 else None, cls.__mro__[1]
+        if torch.is_tensor(value) and (real is float or value.dtype in (torch.int32, torch.int64)):
+            return (value.double() if real is float else value).item()
+        if isinstance(value, (torch.SymInt, _SYMBOLS[real])):
+            return torch.sym_float(value) if real is float else value
+        return real(*args, **kwargs)
 
     def __instancecheck__(cls, value: object) -> bool:
-        return isinstance(value, (int, torch.SymInt))
+        return isinstance(value, (cls.__mro__[1], _SYMBOLS[cls.__mro__[1]]))
 
     def __subclasscheck__(cls, other: type) -> bool:
-        return issubclass(other, int)
+        return issubclass(other, cls.__mro__[1])
 
     def __eq__(cls, other: object) -> bool:
-        return other is cls or other is int
+        return other is cls or other is cls.__mro__[1]
 
     def __hash__(cls) -> int:
-        return hash(int)
+        return hash(cls.__mro__[1])
 
 
-class _Int(int, metaclass=_LikeInt):
-    pass
+_SYMBOLS: dict[type, type] = {int: torch.SymInt, float: torch.SymFloat}
+_STAND_INS = {cls.__name__: _LikeNumber(cls.__name__, (cls,), {}) for cls in _SYMBOLS}
 
 
-def converting_module(error: Exception) -> str | None:
-    """The Python module whose `int(...)` of a tensor has raised this, unless a stand-in could change what it does."""
+def conversions(error: Exception) -> set[tuple[str, str]]:
+    """The Python module whose `int` or `float` has raised this, with that name, unless it could notice a stand-in."""
     if "DataDependent" not in type(error).__name__:
-        return None
+        return set()
     for frame, number in reversed(list(traceback.walk_tb(error.__traceback__))):
-        name, file = frame.f_globals.get("__name__", ""), frame.f_code.co_filename
-        if name.partition(".")[0] not in ("torch", "planner"):
-            converts = re.search(r"\bint\(", linecache.getline(file, number)) and "int" not in frame.f_globals
-            would_notice = re.search(r"\bis (not )?int\b|\bint is\b", "".join(linecache.getlines(file)))
-            importable = getattr(sys.modules.get(name), "__dict__", None) is frame.f_globals
-            return name if converts and importable and not would_notice else None
-    return None
+        module, file = frame.f_globals.get("__name__", ""), frame.f_code.co_filename
+        if module.partition(".")[0] not in ("torch", "planner"):
+            importable = getattr(sys.modules.get(module), "__dict__", None) is frame.f_globals
+            called = re.findall(r"(?<![\w.])(int|float)\(", linecache.getline(file, number)) * importable
+            source = "".join(linecache.getlines(file))
+            unnoticed = (name for name in called if not re.search(rf"\bis (not )?{name}\b|\b{name} is\b", source))
+            return {(module, name) for name in unnoticed if name not in frame.f_globals}
+    return set()
 
 
-@contextmanager
-def symbolic_int(modules: Collection[str]) -> Iterator[None]:
-    """A context in which these Python modules have the stand-in."""
-    with ExitStack() as stack:
-        for name in modules:
-            stack.enter_context(mock.patch.object(sys.modules[name], "int", _Int, create=True))
-        yield
+def symbolic_numbers(names: Collection[tuple[str, str]]) -> AbstractContextManager[Any]:
+    """A context in which these Python modules have the stand-ins of these names."""
+    reason = "Export cannot follow a number that Python has converted."
+    return patches.together(
+        patches.replace(sys.modules[module], name, _STAND_INS[name], "thread", reason) for module, name in names
+    )

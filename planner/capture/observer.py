@@ -15,7 +15,8 @@ from torch.overrides import TorchFunctionMode
 
 from planner.capture import tree
 from planner.capture.functions.intercept import FunctionCall, Interceptor
-from planner.capture.source import user_line
+from planner.capture.source import current_line, user_line
+from planner.capture.state import LIBRARIES
 from planner.errors import CaptureError
 from planner.program import torch_internals
 
@@ -41,6 +42,8 @@ class Exported:
     functions: list[FunctionCall] = field(default_factory=list)
     inner: dict[str, str] = field(default_factory=dict)
     """From export's names for the tensors inside quantized parameters to their keys."""
+    numbers_read: dict[str, str] = field(default_factory=dict)
+    """The symbol of each number that Python has read and that only the data tells, with the line."""
     divides_sizes: bool = False
     """The forward has called `torch.div` on sizes, which makes a tensor of them."""
     keeps_sizes: bool = True
@@ -123,9 +126,16 @@ class Observer(TorchFunctionMode):
                 )
             return args[0].detach()
         result = func(*args, **(kwargs or {}))
+        if name in ("item", "tolist") and not self.functions.tracing and not _called_by_torch():
+            self._note_numbers(torch_internals.leaves(result))
         if self._sides and isinstance(result, torch.Tensor) and any(map(self._is_tangled, result.shape)):
             raise TangledImage
         return result
+
+    def _note_numbers(self, numbers: Sequence[Any]) -> None:
+        """A library's whole numbers are sizes, which it may well not need."""
+        kinds = torch.SymFloat if (line := current_line()).startswith(LIBRARIES) else (torch.SymFloat, torch.SymInt)
+        self.exported.numbers_read |= {str(number): line for number in numbers if isinstance(number, kinds)}
 
     def _is_tangled(self, size: int | torch.SymInt) -> bool:
         """Whether a size has remainders of an image's sides, or is divided by a quotient of them, as windows make.
@@ -161,7 +171,7 @@ class Observer(TorchFunctionMode):
             )
 
 
-def refuse_seeding(*_: object) -> None:
+def refuse_seeding(*_: object, **__: object) -> None:
     raise CaptureError(
         f"The code at {user_line(traceback.extract_stack())} draws from a seed or a generator of its own, which a "
         "worker cannot. Draw those values once into a buffer, or in the training loop."

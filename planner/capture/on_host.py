@@ -10,11 +10,11 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from types import FrameType
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from planner import patches
 from planner.capture.state import LIBRARIES
 from planner.program.nested import map_tensors
 from planner.program.torch_internals import custom_functions_cast_on_the_cpu, fakes_report, is_fake, leaves, untraced
@@ -119,27 +119,29 @@ def gpu_as_host(gpu: torch.device | None) -> Iterator[None]:
 
 def _one_autocast() -> AbstractContextManager[Any]:
     """A context in which a region for either device sets the CPU's autocast, which acts, and CUDA's, which is asked."""
-    enter, leave = torch.autocast.__enter__, torch.autocast.__exit__
+    reason = "A capture on the host follows the script's regions for its GPU."
 
     def on_the_cpu(region: torch.autocast) -> AbstractContextManager[Any]:
-        return mock.patch.object(region, "device", "cpu" if region.device == "cuda" else region.device)
+        return patches.replace(region, "device", "cpu" if region.device == "cuda" else region.device, "thread", reason)
 
     def set_cudas(enabled: bool, dtype: torch.dtype) -> None:
         torch.set_autocast_enabled("cuda", enabled)
         torch.set_autocast_dtype("cuda", dtype)
 
-    def __enter__(region: torch.autocast) -> torch.autocast:
+    def __enter__(enter: Any, region: torch.autocast) -> torch.autocast:
         vars(region)[_BEFORE] = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
         with on_the_cpu(region):
             enter(region)
         set_cudas(torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu"))
         return region
 
-    def __exit__(region: torch.autocast, *error: Any) -> Any:
-        if _BEFORE not in vars(region):  # Another thread has entered it before this context.
+    def __exit__(leave: Any, region: torch.autocast, *error: Any) -> Any:
+        if _BEFORE not in vars(region):  # It was entered before this context.
             return leave(region, *error)
         set_cudas(*vars(region)[_BEFORE])
         with on_the_cpu(region):
             return leave(region, *error)
 
-    return mock.patch.multiple(torch.autocast, __enter__=__enter__, __exit__=__exit__)
+    return patches.together(
+        patches.wrap(torch.autocast, f.__name__, f, "thread", reason) for f in (__enter__, __exit__)
+    )

@@ -35,9 +35,9 @@ def unwatched_tensors(model: nn.Module) -> list[Tensor]:
 
 
 class QuantizedParts(nn.Module):
-    """Holds a model's inner tensors as its own, so that export makes inputs of them."""
+    """Holds the tensors that no module of a model lists, so that export makes inputs of them."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, tensors: dict[str, Tensor]) -> None:
         super().__init__()
         bitsandbytes.refuse_8_bit_weights(model)
         for key, wrapper in wrappers(model).items():
@@ -46,7 +46,6 @@ class QuantizedParts(nn.Module):
                     f"Parameter {key} is a {type(wrapper).__name__} that needs a gradient or wraps another, which a "
                     "worker cannot hold. Freeze it and train adapters beside it, or leave that layer unquantized."
                 )
-        tensors = inner_tensors(model)
         self.keys = {f"tensor_{number}": key for number, key in enumerate(tensors)}
         wrapped = {id(tensor) for wrapper in wrappers(model).values() for tensor in inside(wrapper).values()}
         for name, key in self.keys.items():
@@ -60,6 +59,10 @@ class QuantizedParts(nn.Module):
         packed = [(t, name, p, type(p)) for t, name, p in places if bitsandbytes.state_tensors(p)]
         wrapping = [(t, name, p, rewrapper(p)) for t, name, p in places if inside(p)]
         self._packed, self._wrappers = (lambda: packed), (lambda: wrapping)  # Export would take lists for state.
+
+    def stand_in(self, key: str) -> Tensor:
+        """What the traced forward has in the place of a tensor."""
+        return getattr(self, next(name for name, own in self.keys.items() if own == key))
 
     @contextmanager
     def hidden(self) -> Iterator[None]:

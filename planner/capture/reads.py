@@ -5,12 +5,15 @@ from __future__ import annotations
 import enum
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from types import FrameType
+from contextlib import contextmanager
+from types import CodeType, FrameType
 from typing import Any
-from unittest import mock
 
 from torch import nn
+
+from planner import patches
+from planner.capture.slots import StateSlot
+from planner.capture.source import current_line
 
 _OWN_BOOKKEEPING = frozenset({"torch", "planner", *sys.stdlib_module_names})
 _IMMUTABLE = 1 << 8
@@ -18,14 +21,29 @@ _IMMUTABLE = 1 << 8
 
 
 class Reads:
-    """The names that were looked up on any module, whether or not it had them."""
+    """The names that were looked up on any module, whether or not it had them, unless the run had just set them."""
 
     def __init__(self) -> None:
         self._names: set[str] = set()
         self._everything = False
         self._untouched: dict[int, object] = {}
+        self._assigned: dict[tuple[int, str], nn.Module] = {}
+        """The attributes that the current run has assigned to, by the module's id and the name."""
+        self.lines: dict[str, str] = {}
+        """The user's line for each name that was assigned to on a module."""
+        self.functions: dict[CodeType, dict[str, Any]] = {}
+        """The functions that have run, each with its globals."""
 
-    def unread(self, module: nn.Module, name: str) -> bool:
+    def begin_run(self) -> None:
+        """Note that the forward starts anew."""
+        self._assigned.clear()
+
+    def blind_assignments(self) -> list[StateSlot]:
+        """The plain attributes that the current run has assigned to, and whose old values nothing has looked at."""
+        own = ((module, name) for (_, name), module in self._assigned.items() if name in vars(module))
+        return [StateSlot(vars(module), name, name, module) for module, name in own if self.unread(module, name)]
+
+    def unread(self, module: nn.Module | None, name: str) -> bool:
         """Whether it is certain that nothing has looked at this attribute."""
         seen_through = type(module).__getattribute__ is object.__getattribute__
         return seen_through and not self._everything and name not in self._names
@@ -39,7 +57,8 @@ class Reads:
         """Note what the block looks up. Code that goes through a module's `__dict__` may have read anything."""
 
         def look_up(module: nn.Module, name: str) -> Any:
-            self._names.add(name)
+            if (id(module), name) not in self._assigned:
+                self._names.add(name)
             if name == "__dict__":
                 self._everything |= not _is_bookkeeping(sys._getframe(1))
             return object.__getattribute__(module, name)
@@ -49,13 +68,38 @@ class Reads:
                 self._untouched.pop(id(value), None)
             return object.__getattribute__(value, name)
 
+        def assign(plain: Any, module: nn.Module, name: str, value: Any) -> None:
+            plain(module, name, value)
+            if id(module) in own:
+                self._assigned[id(module), name], self.lines[name] = module, current_line()
+
+        own = set(map(id, model.modules()))
         values = (value for module in model.modules() for value in vars(module).values())
         self._untouched = {id(value): value for value in values if _is_plain_object(value)}
-        with ExitStack() as stack:
-            stack.enter_context(mock.patch.object(nn.Module, "__getattribute__", look_up))
-            for cls in set(map(type, self._untouched.values())):
-                stack.enter_context(mock.patch.object(cls, "__getattribute__", look_into))
+        reason = "A capture holds for as long as what the forward has read stays the same."
+        readers = {nn.Module: look_up} | dict.fromkeys(map(type, self._untouched.values()), look_into)
+        with (
+            patches.together(
+                patches.replace(cls, "__getattribute__", f, "thread", reason) for cls, f in readers.items()
+            ),
+            patches.wrap(nn.Module, "__setattr__", assign, "thread", reason),
+        ):
             yield
+
+    @contextmanager
+    def noting_functions(self) -> Iterator[None]:
+        """Note the Python functions that this thread runs in the block."""
+
+        def note(frame: FrameType, *_: object) -> None:
+            if frame.f_code.co_name != "<module>":
+                self.functions[frame.f_code] = frame.f_globals
+
+        tracer = sys.gettrace()
+        sys.settrace(note)
+        try:
+            yield
+        finally:
+            sys.settrace(tracer)
 
 
 def _is_bookkeeping(frame: FrameType) -> bool:

@@ -7,11 +7,14 @@ import enum
 import functools
 import logging
 import operator
+import os
 import sys
 import sysconfig
 import types
+import zlib
 from collections import OrderedDict, deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -22,16 +25,20 @@ from torch import nn
 
 from planner.capture.quantized import unwatched_tensors
 from planner.capture.reads import Reads
+from planner.capture.slots import ABSENT, StateSlot
 from planner.program import torch_internals
+from planner.program.compare import condensed
 
 _SIMPLE = (bool, int, float, str, bytes, type(None), enum.Enum, torch.dtype, torch.device)
 _PLAIN_DATA = (list, dict, deque, set, tuple, torch.Tensor, np.ndarray)
 LIBRARIES = (*map(sysconfig.get_path, ("purelib", "stdlib")), str(Path(torch.__file__).parents[1]), "<frozen")
-_MAX_DEPTH = 4
-_MAX_ITEMS = 10_000
-_MAX_COMPARED_ELEMENTS = 2**24
+_WHOLE_DEPTH = 4
+"""Of an object that lies deeper, only the attributes that the code mentions are followed."""
+_MAX_COPIED_ELEMENTS = 2**24
+"""A larger tensor or array is compared by a checksum."""
+_MACHINERY = frozenset({"torch", "planner", "numpy", "sympy", *sys.stdlib_module_names})
+"""The packages whose globals are no part of a model's state."""
 _INTERNAL = frozenset(vars(nn.Module())) - {"training"}
-_MISSING = object()
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -62,6 +69,10 @@ def _names(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
     return used.union(*(own for own, _ in inner)), named.union(*(own for _, own in inner))
 
 
+def _package(owner: Any) -> str:
+    return str(owner.__name__ if isinstance(owner, types.ModuleType) else owner.__module__).partition(".")[0]
+
+
 def _is_users(owner: Any) -> bool:
     """Whether a class or a Python module comes from outside the installed libraries."""
     module = owner if isinstance(owner, types.ModuleType) else sys.modules.get(owner.__module__)
@@ -69,121 +80,152 @@ def _is_users(owner: Any) -> bool:
     return not file.startswith(LIBRARIES) if file else module is None or module.__name__ == "__main__"
 
 
+def _slot_names(cls: type) -> list[str]:
+    own = (vars(base).items() for base in cls.__mro__ if "__slots__" in vars(base) and _package(base) not in _MACHINERY)
+    return [name for name, member in chain.from_iterable(own) if isinstance(member, types.MemberDescriptorType)]
+
+
 class _Place:
-    """A dict, a list, a set, a closure's cell, or some names of a class or a Python module, with what it held."""
+    """A container, a closure's cell, or some names of a dict, a class or an object, with what it held."""
 
-    __slots__ = ("holder", "ignored", "keys", "label", "saved", "unread")
+    __slots__ = ("holder", "ignored", "keys", "label", "module", "saved", "unread")
 
-    def __init__(
-        self, label: str, holder: Any, keys: Collection[str] | None = None, ignored: Collection[str] = ()
-    ) -> None:
-        self.label, self.holder, self.keys, self.ignored = label, holder, keys, ignored
-        self.saved = dict(self._contents())
+    def __init__(self, label: str, holder: Any, keys: Collection[str] | None = None) -> None:
+        self.label, self.holder, self.keys = label, holder, keys
+        self.ignored: Collection[Any] = ()
+        self.module: nn.Module | None = None
         self.unread: Callable[[Any], bool] = lambda key: False
+        self.saved = dict(self.contents())
 
     @property
     def is_whole_dict(self) -> bool:
         return type(self.holder) in (dict, OrderedDict) and self.keys is None and not self.ignored
 
-    def _contents(self) -> dict[Any, Any]:
+    def slot(self, key: Any) -> StateSlot:
+        return StateSlot(self.holder, key, f"{self.label}.{key}".strip("."), self.module)
+
+    def contents(self) -> dict[Any, Any]:
+        holder = self.holder
         if self.keys is not None:
-            table = self.holder if isinstance(self.holder, dict) else vars(self.holder)
+            if not isinstance(holder, (dict, type, type(os.environ))):
+                return {key: getattr(holder, key) for key in self.keys if hasattr(holder, key)}
+            table = vars(holder) if isinstance(holder, type) else holder
             return {key: table[key] for key in self.keys if key in table}
-        if isinstance(self.holder, torch.jit.ScriptModule):
-            return {key: _frozen(value) for key, value in torch_internals.script_attributes(self.holder).items()}
-        if isinstance(self.holder, set):
-            return dict.fromkeys(self.holder)
-        if isinstance(self.holder, types.CellType):
-            try:
-                return {"": self.holder.cell_contents}
-            except ValueError:
-                return {}
-        return self.holder if isinstance(self.holder, dict) else dict(enumerate(self.holder))
+        if isinstance(holder, torch.jit.ScriptModule):
+            return {key: _frozen(value) for key, value in torch_internals.script_attributes(holder).items()}
+        if isinstance(holder, set):
+            return dict.fromkeys(holder)
+        if isinstance(holder, types.CellType):
+            return {} if (value := self.slot("").get()) is ABSENT else {"": value}
+        return holder if isinstance(holder, dict) else dict(enumerate(holder))
+
+    def changed(self, before: dict[Any, Any], same: Callable[[Any, Any], bool] = _same) -> list[Any]:
+        """The keys that hold something else than `before`."""
+        now = self.contents()
+        if len(now) == len(before) and all(map(operator.is_, now.values(), before.values())) and [*now] == [*before]:
+            return []
+        return [key for key in before | now if not same(before.get(key, ABSENT), now.get(key, ABSENT))]
 
     def change(self) -> str | None:
-        now, saved = self._contents(), self.saved
-        for key, value in saved.items():
-            current = now.get(key, _MISSING)
-            if current is not value and not _same(current, value) and not self._excuses(key):
-                return f"{self.label}.{key}".strip(".")
-        added = (key for key in now.keys() - saved.keys() if not self._excuses(key))
-        return next((f"{self.label}.{key}".strip(".") for key in added), None)
-
-    def _excuses(self, key: Any) -> bool:
-        return key in self.ignored or self.unread(key)
+        keys = (key for key in self.changed(self.saved) if key not in self.ignored and not self.unread(key))
+        return next((self.slot(key).label for key in keys), None)
 
     def restore(self) -> None:
         """Put back the very objects that it held. Export leaves equal copies of lists, which no alias follows."""
-        if isinstance(self.holder, torch.jit.ScriptModule):
-            return
-        now = self._contents()
-        if len(now) == len(self.saved) and all(now.get(key, _MISSING) is value for key, value in self.saved.items()):
-            return
-        if isinstance(self.holder, types.CellType):
-            self.holder.cell_contents = self.saved.get("")
-        elif isinstance(self.holder, dict):
-            for key in [key for key in self._contents() if key not in self.saved]:
-                del self.holder[key]
-            self.holder.update(self.saved)
-        elif self.keys is not None:
-            for key, value in self.saved.items():
-                setattr(self.holder, key, value)
-        else:
-            self.holder.clear()
-            self.holder.update(self.saved) if isinstance(self.holder, set) else self.holder.extend(self.saved.values())
+        if not isinstance(self.holder, (torch.jit.ScriptModule, type(os.environ))):
+            for key in self.changed(self.saved, operator.is_):
+                self.slot(key).put(self.saved.get(key, ABSENT))
+
+
+def _unwritten(a: Any, b: Any) -> bool:
+    """Whether a slot is as it was. A float that was computed again may be equal by chance."""
+    return a is b or (not isinstance(a, float) and _same(a, b))
 
 
 class StateSnapshot:
     """The state of a model at one moment. The values of its own parameters and buffers are not part of it.
 
-    From each module it follows attributes, and the user's functions with the globals that they read. Of classes and
-    Python modules it takes only the names that one of those functions mentions. With `reads`, it leaves out the plain
-    attributes that the forward has not looked at.
+    From each module it follows attributes, and the user's functions with the globals that they read. So it does with
+    the libraries' functions that `reads` has seen run. Of classes, Python modules and distant objects it takes only
+    the names that one of those functions mentions.
     """
 
     def __init__(
         self,
         model: nn.Module,
         others: Mapping[str, Any],
-        reads: Reads | None = None,
-        carried: Collection[tuple[nn.Module, str]] = (),
+        reads: Reads,
+        carried: Collection[StateSlot] = (),
+        *,
+        only_read: bool = False,
     ) -> None:
-        """`carried` are attributes that the capture does not freeze."""
-        self._model, self._reads, self._carried = model, reads, carried
+        """A capture freezes no `carried` slot. `only_read` leaves out the attributes that nothing has looked at."""
+        self._model, self._reads = model, reads if only_read else None
+        self._carried: dict[int, set[Any]] = {}
+        for slot in carried:
+            self._carried.setdefault(id(slot.holder), set()).add(slot.key)
         self._places: list[_Place] = []
+        self._found_in: dict[int, tuple[_Place, Any]] = {}
+        """For each list and deque, the place and the key under which it was found."""
         self._tensors: list[tuple[str, torch.Tensor, int, torch.Tensor | None]] = []
-        self._arrays: list[tuple[str, np.ndarray, bytes]] = []
+        self._arrays: list[tuple[str, np.ndarray, bytes | int]] = []
         self._trainable = [(name, p, p.requires_grad) for name, p in model.named_parameters()]
         self._seen = {id(item): item for item in (*model.parameters(), *model.buffers(), *unwatched_tensors(model))}
         self._mentioned = {"forward", "__call__", "backward", "vjp", "setup_context"}
-        self._namespaces: list[tuple[Any, set[str]]] = []
-        self._visit(type(model).__name__, model, 0)
-        for label, value in others.items():
-            self._visit(label, value, 0)
-        while pending := [entry for entry in self._namespaces if vars(entry[0]).keys() & self._mentioned - entry[1]]:
-            for owner, taken in pending:
-                names = (vars(owner).keys() & self._mentioned) - taken
-                taken |= names
-                self._add(_Place(owner.__name__, owner, names), 0)
+        self._namespaces: list[tuple[str, Any, set[str], int]] = []
+        self._waiting = deque([(type(model).__name__, model, 0), *((label, each, 0) for label, each in others.items())])
+        self._walk()
+        self._add_libraries(reads.functions)
+        self._walk()
+        if not self._mentioned.isdisjoint(("environ", "getenv")):
+            self._places.append(_Place("os.environ", os.environ, [*filter(str.isupper, self._mentioned)]))
         self._dicts = [place for place in self._places if place.is_whole_dict]
         self._others = [place for place in self._places if not place.is_whole_dict]
         self._held = _flat([place.saved for place in self._dicts])
 
+    def _walk(self) -> None:
+        while True:
+            while self._waiting:
+                self._visit(*self._waiting.popleft())
+            for label, holder, taken, depth in self._namespaces:
+                if names := (self._mentioned & (vars(holder) if isinstance(holder, type) else holder).keys()) - taken:
+                    taken |= names
+                    self._add(_Place(label, holder, names), depth)
+            if not self._waiting:
+                return
+
+    def _add_libraries(self, functions: Mapping[types.CodeType, dict[str, Any]]) -> None:
+        used: dict[int, tuple[dict[str, Any], set[str]]] = {}
+        for code, table in functions.items():
+            if str(table.get("__name__")).partition(".")[0] not in _MACHINERY:
+                own, named = _names(code)
+                used.setdefault(id(table), (table, set()))[1].update(own)
+                self._mentioned |= named
+        for table, names in used.values():
+            self._add(_Place(str(table.get("__name__")), table, names), _WHOLE_DEPTH + 1)
+
     def _add(self, place: _Place, depth: int) -> None:
         self._places.append(place)
-        for key, item in place.saved.items():
-            self._visit(f"{place.label}.{key}".strip("."), item, depth)
+        place.ignored = self._carried.get(id(place.holder), ())
+        if not all(issubclass(cls, _SIMPLE) for cls in set(map(type, place.saved.values()))):
+            for key in place.saved:
+                self._follow(place, key, depth)
+
+    def _follow(self, place: _Place, key: Any, depth: int) -> None:
+        if not isinstance(value := place.saved[key], _SIMPLE) and key not in place.ignored:
+            self._waiting.append((f"{place.label}.{key}".strip("."), value, depth))
+            if isinstance(value, (list, deque)):
+                self._found_in.setdefault(id(value), (place, key))
 
     def _visit_script(self, label: str, module: torch.jit.ScriptModule) -> None:
         self._add(_Place(label, module), 0)
         self._add(_Place(label, vars(module), torch_internals.MODULE_HOOKS * (module is not self._model)), 0)
-        for key, child in module.named_children():
-            self._visit(f"{label}.{key}", child, 0)
+        self._waiting += [(f"{label}.{key}", child, 0) for key, child in module.named_children()]
 
     def _visit_module(self, label: str, module: nn.Module) -> None:
-        own, derived = vars(module), {name for owner, name in self._carried if owner is module}
-        derived.update(torch_internals.derived_attributes(module))
-        self._places.append(place := _Place(label, own, ignored=derived))
+        own = vars(module)
+        self._places.append(place := _Place(label, own))
+        place.module, place.ignored = module, self._carried.get(id(own), ())
         if self._reads:
             place.unread = functools.partial(self._reads.unread, module)
         for key in torch_internals.MODULE_MEMBERS:
@@ -194,57 +236,68 @@ class StateSnapshot:
             # That an object's name was not read is not enough: a library's closure may hold it too.
             untouched = self._reads is not None and self._reads.untouched(value)
             idle = (isinstance(value, _PLAIN_DATA) or untouched) and place.unread(key)
-            if hooks or (key not in _INTERNAL and key not in derived and not idle):
-                self._visit(f"{label}.{key}", value, 0)
+            if hooks or (key not in _INTERNAL and not idle):
+                self._follow(place, key, 0)
 
     def _visit_function(self, function: types.FunctionType) -> None:
-        self._visit("", vars(function).get("__wrapped__"), 0)
+        self._waiting.append(("", vars(function).get("__wrapped__"), 0))
         code = function.__code__
         if not code.co_filename.startswith(LIBRARIES):
             used, named = _names(code)
             self._mentioned |= named
             self._add(_Place("", function.__globals__, used), 0)
-            self._visit(function.__name__, function.__defaults__, 0)
+            self._namespaces.append((function.__name__, vars(function), set(), 0))
+            self._waiting.append((function.__name__, (function.__defaults__, function.__kwdefaults__), 0))
             for place in map(_Place, code.co_freevars, function.__closure__ or ()):
                 self._add(place, 0)
 
+    def _visit_tensor(self, label: str, tensor: torch.Tensor) -> None:
+        if not tensor.is_inference():
+            self._tensors.append((label, tensor, torch_internals.version(tensor), _fingerprint(tensor, copy=True)))
+
     def _visit(self, label: str, value: Any, depth: int) -> None:
-        if isinstance(value, (*_SIMPLE, logging.Logger, Unwatched)) or id(value) in self._seen or depth > _MAX_DEPTH:
+        if isinstance(value, (*_SIMPLE, logging.Logger, Unwatched)) or id(value) in self._seen:
             return
         self._seen[id(value)] = value
         if isinstance(value, torch.Tensor):
-            if not value.is_inference():
-                small = value.numel() <= _MAX_COMPARED_ELEMENTS and value.layout == torch.strided and not value.is_meta
-                copy = value.detach().clone() if small else None
-                self._tensors.append((label, value, torch_internals.version(value), copy))
+            self._visit_tensor(label, value)
         elif isinstance(value, np.ndarray):
-            self._arrays += [(label, value, value.tobytes())] if value.size <= _MAX_COMPARED_ELEMENTS else []
+            mapped = isinstance(value, np.memmap) and value.mode == "r"
+            self._arrays += [] if mapped else [(label, value, _array_fingerprint(value))]
         elif isinstance(value, (type, types.ModuleType)):
-            for owner in value.__mro__[1:] if isinstance(value, type) else ():
-                self._visit(label, owner, 0)
-            self._namespaces += [(value, set())] if _is_users(value) else []
+            self._waiting += [(label, base, 0) for base in value.__mro__[1:]] if isinstance(value, type) else []
+            if _package(value) not in _MACHINERY:
+                holder = value if isinstance(value, type) else vars(value)
+                self._namespaces.append((value.__name__, holder, set(), 0 if _is_users(value) else _WHOLE_DEPTH + 1))
         elif isinstance(value, types.FunctionType):
             self._visit_function(value)
         elif isinstance(value, (types.MethodType, staticmethod, classmethod, property)):
-            self._visit(
-                label, tuple(getattr(value, name, None) for name in ("__self__", "__func__", "fget")), depth - 1
-            )
+            self._waiting += [(label, getattr(value, name, None), depth) for name in ("__self__", "__func__", "fget")]
+        elif isinstance(value, types.BuiltinMethodType):  # As `history.append` is.
+            self._waiting.append((label, value.__self__, depth))
         elif isinstance(value, functools.partial):
-            self._visit(label, (value.func, *value.args, *value.keywords.values()), depth - 1)
+            self._waiting += [(label, each, depth) for each in (value.func, *value.args, *value.keywords.values())]
         elif isinstance(value, tuple):
-            for index, item in enumerate(value[:_MAX_ITEMS]):
-                self._visit(f"{label}.{index}", item, depth + 1)
+            self._waiting += [(f"{label}.{index}", item, depth + 1) for index, item in enumerate(value)]
         elif isinstance(value, (dict, list, deque, set)):
-            if len(value) <= _MAX_ITEMS:
-                self._add(_Place(label, value), depth + 1)
+            self._add(_Place(label, value), depth + 1)
         elif isinstance(value, torch.jit.ScriptModule):
             self._visit_script(label, value)
         elif isinstance(value, nn.Module):
             self._visit_module(label, value)
-        elif isinstance(getattr(value, "__dict__", None), dict):
-            self._add(_Place(label, vars(value)), depth + 1)
+        else:
+            self._visit_object(label, value, depth)
         if not isinstance(value, type):
-            self._visit(label, type(value), 0)
+            self._waiting.append((label, type(value), 0))
+
+    def _visit_object(self, label: str, value: Any, depth: int) -> None:
+        if names := _slot_names(type(value)):
+            self._add(_Place(label, value, names), depth + 1)
+        if isinstance(attributes := getattr(value, "__dict__", None), dict):
+            if depth <= _WHOLE_DEPTH:
+                self._add(_Place(label, attributes), depth + 1)
+            elif _package(type(value)) not in _MACHINERY or isinstance(value, types.SimpleNamespace):
+                self._namespaces.append((label, attributes, set(), depth))
 
     def change(self) -> str | None:
         """The name of something that is no longer as it was."""
@@ -258,18 +311,63 @@ class StateSnapshot:
             for name, parameter, trainable in self._trainable:
                 if parameter.requires_grad != trainable:
                     return f"{name}.requires_grad"
-        for label, tensor, version, copy in self._tensors:
-            if torch_internals.version(tensor) != version if copy is None else not _equal(tensor.detach(), copy):
+        return self.changed_memory()
+
+    def changed_memory(self) -> str | None:
+        """The name of a tensor or an array that has been changed in place."""
+        for label, tensor, version, before in self._tensors:
+            now = _fingerprint(tensor)
+            whole = now is not None and tensor.numel() <= _MAX_COPIED_ELEMENTS
+            if not whole and torch_internals.version(tensor) != version:
                 return label
-        return next((label for label, array, data in self._arrays if array.tobytes() != data), None)
+            if now is not None and before is not None and not _equal(now, before):
+                return label
+        return next((label for label, array, data in self._arrays if _array_fingerprint(array) != data), None)
+
+    @contextmanager
+    def writes(self) -> Iterator[dict[StateSlot, Any]]:
+        """Yields a dict, which then gets the slots that the block has written, each with what it held before."""
+        before = [dict(place.contents()) for place in self._places]
+        found: dict[StateSlot, Any] = {}
+        yield found
+        for place, old in zip(self._places, before, strict=True):
+            same = _same if isinstance(place.holder, (torch.jit.ScriptModule, type(os.environ))) else _unwritten
+            found |= {place.slot(key): old.get(key, ABSENT) for key in place.changed(old, same)}
+
+    def has(self, value: Any) -> bool:
+        """Whether an object was part of the state."""
+        return id(value) in self._seen
+
+    def slot_of(self, sequence: Any) -> StateSlot | None:
+        """The slot in which a list or a deque was found."""
+        found = self._found_in.get(id(sequence))
+        return found and found[0].slot(found[1])
 
     def restore(self) -> None:
-        """Put back the attributes and the tensors that have changed."""
+        """Put back the attributes, the tensors and the arrays that have changed."""
         for place in self._places:
             place.restore()
         for _, tensor, _, copy in self._tensors:
-            if copy is not None and not _equal(tensor.detach(), copy):
+            if copy is not None and tensor.numel() <= _MAX_COPIED_ELEMENTS and not _equal(tensor.detach(), copy):
                 tensor.data = copy.clone()
+        for _, array, data in self._arrays:
+            if isinstance(data, bytes) and not array.dtype.hasobject and array.tobytes() != data:
+                array[...] = np.frombuffer(data, array.dtype).reshape(array.shape)
+
+
+def _fingerprint(tensor: torch.Tensor, *, copy: bool = False) -> torch.Tensor | None:
+    """A tensor's values, or sums of them if it is large. None if only its version can tell of a change."""
+    if tensor.layout != torch.strided or tensor.is_meta:
+        return None
+    if tensor.numel() <= _MAX_COPIED_ELEMENTS:
+        return tensor.detach().clone() if copy else tensor.detach()
+    return None if getattr(tensor, "has_no_values", False) or torch_internals.inside(tensor) else condensed(tensor)
+
+
+def _array_fingerprint(array: np.ndarray) -> bytes | int:
+    if array.size <= _MAX_COPIED_ELEMENTS or array.dtype.hasobject:
+        return array.tobytes()
+    return zlib.crc32(np.ascontiguousarray(array).data)
 
 
 def _flat(dicts: list[dict[Any, Any]]) -> tuple[list[int], list[Any]]:

@@ -9,7 +9,7 @@ import inspect
 import math
 import types
 from collections import OrderedDict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,6 +50,25 @@ class _Count:
     """Marks a counter's place. Its leaf is an empty tensor with the number as a size, which export leaves free."""
 
 
+class _Number:
+    """Marks the place of a number whose leaf is a tensor."""
+
+
+@dataclasses.dataclass
+class Numbers:
+    """Has `flatten` make tensors of the floats in a value, and of the value itself if it is a whole number."""
+
+    value: Any
+
+
+def as_tensor(number: Any) -> torch.Tensor:
+    """A number, or export's symbol for one, as a tensor from which `item` gives it back."""
+    whole, truth = isinstance(number, (int, torch.SymInt)), isinstance(number, (bool, torch.SymBool))
+    return torch.scalar_tensor(
+        number, dtype=torch.bool if truth else torch.int64 if whole else torch.float64, device="cpu"
+    )
+
+
 def members(value: Any) -> tuple[dict[Any, Any] | None, dict[str, Any] | None]:
     """A value's items and its attributes, each None if it has none that are taken apart."""
     if isinstance(value, (*_LEAVES, *_OPAQUE)) or inspect.isroutine(value):
@@ -70,20 +89,31 @@ def containers(value: Any) -> list[Any]:
 
 
 def flatten(
-    value: Any, *, numbers: bool = False, counters: Collection[Counter] = (), given: Sequence[Any] = ()
+    value: Any,
+    *,
+    numbers: bool = False,
+    counters: Collection[Counter] = (),
+    given: Sequence[Any] = (),
+    is_leaf: Callable[[Any], bool] | None = None,
 ) -> tuple[list[Any], TreeSpec]:
     """Split a value into its tensors and the rest.
 
     `numbers` takes those too: outputs may follow from input sizes. `counters` become tensors. What is among `given`
-    becomes a `Reference`.
+    becomes a `Reference`. `is_leaf` chooses further values to take out whole.
     """
     leaves: list[Any] = []
     indices = {id(each): index for index, each in enumerate(given) if not isinstance(each, tuple)}
 
-    def shape_of(value: Any, depth: int, counts: bool = False) -> TreeSpec:
+    def shape_of(value: Any, depth: int, counts: bool = False, lent_at: int | None = None) -> TreeSpec:
         if counts and type(value) is int and value >= 0:
             leaves.append(torch.empty(0, 0, value, dtype=torch.uint8, device="cpu"))
             return TreeSpec(_Count)
+        if lent_at is not None and (type(value) is float or (type(value) is int and depth == lent_at)):
+            leaves.append(as_tensor(value))
+            return TreeSpec(_Number)
+        if is_leaf and is_leaf(value):
+            leaves.append(value)
+            return TreeSpec(None)
         value = taken_apart(value)
         if isinstance(value, _LEAVES) or (numbers and type(value) in (int, float, bool) and math.isfinite(value)):
             leaves.append(value)
@@ -96,8 +126,10 @@ def flatten(
         items, attributes = members(value)
         if items is None and attributes is None:
             return TreeSpec(type(value), value)
-        inside = None if items is None else tuple((key, shape_of(item, depth + 1)) for key, item in items.items())
-        own = ((k, shape_of(v, depth + 1, (type(value), k) in counters)) for k, v in (attributes or {}).items())
+        depth += 1
+        lent_at = depth if type(value) is Numbers else lent_at
+        inside = None if items is None else tuple((k, shape_of(v, depth, False, lent_at)) for k, v in items.items())
+        own = ((k, shape_of(v, depth, (type(value), k) in counters, lent_at)) for k, v in (attributes or {}).items())
         return TreeSpec(type(value), None, inside, tuple(own))
 
     try:
@@ -124,6 +156,8 @@ def unflatten(shape: TreeSpec, leaves: Iterable[Any], given: Sequence[Any] = ())
         return next(leaves)
     if cls is _Count:
         return next(leaves).shape[2]
+    if cls is _Number:
+        return torch.ops.aten.item.default(next(leaves))
     if cls is Reference and given:
         return given[shape.value.index]
     if shape.attributes is None:
@@ -145,7 +179,7 @@ def unflatten(shape: TreeSpec, leaves: Iterable[Any], given: Sequence[Any] = ())
 
 def paths(shape: TreeSpec, prefix: str = "") -> list[str]:
     """A name for each tensor, in order."""
-    if shape.cls in (None, _Count):
+    if shape.cls in (None, _Count, _Number):
         return [prefix]
     children = [*(shape.items or ()), *(shape.attributes or ())]
     return [path for key, child in children for path in paths(child, f"{prefix}.{key}" if prefix else str(key))]

@@ -133,7 +133,7 @@ class Caller:
         tensors = tree.flatten(given, counters=self._counters)[0] if guarded.call.overwritten else []
         refuse_aliases(guarded.changes, containers, tensors)
         effects = tree.unflatten(guarded.trace.output_shape, outputs, containers)
-        carry_out(effects.changes, containers, call.kept, lambda number, value: overwrite(tensors[number], value))
+        carry_out(effects.changes, containers, lambda number, value: overwrite(tensors[number], value))
         self._counters |= counters_in(effects.changes, containers)
         return effects.output
 

@@ -13,9 +13,9 @@ import torch
 from planner.capture import tree
 from planner.capture.call import ModuleCall, call_of, weights_of
 from planner.capture.capture import WHOLE
-from planner.capture.effects import KeepsTensors, Overwrites, TensorAttribute
+from planner.capture.effects import STATE_REMEDY, KeptSlot, Overwrites, WritesState
+from planner.capture.export import ExportFailed
 from planner.capture.memory import size_bytes
-from planner.capture.reads import Reads
 from planner.driver.interrupts import uninterrupted
 from planner.errors import CaptureError
 from planner.frontend.capture_place import capture_off_the_gpu
@@ -26,10 +26,12 @@ from planner.frontend.moves import vacate_gpus
 from planner.frontend.planning import Planner
 from planner.frontend.saving import Saver
 from planner.frontend.tensors.cached import Cached, with_values
+from planner.frontend.tensors.derived import latest_value
 from planner.frontend.tensors.weights import refuse_foreign_tensors
 from planner.frontend.tensors.wrappers import guard_wrappers
-from planner.program.torch_internals import derived_attributes
 
+_MAX_LESSONS = 8
+"""How often one capture starts again because its forward turned out to write more."""
 _NEGLIGIBLE = 0.1
 """A plan need not have been made for such a share of the weights."""
 
@@ -41,7 +43,7 @@ class Capturer:
         self._job, self._planner, self._saver = job, planner, saver
         self.busy = False
         """While it is, every forward of the model has to be the ordinary one."""
-        self.kept: tuple[TensorAttribute, ...] = ()
+        self.kept: tuple[KeptSlot, ...] = ()
         self._numbers = itertools.count()
         self._planned: GuardedGraph | None = None
         """What the plan was made for, if that was less than a call of the whole model."""
@@ -54,44 +56,46 @@ class Capturer:
         self._saver.release_replaced()
         hub_kernels.undo_swaps(self._job.model)
         overwritten: frozenset[int] = frozenset()
-        while True:
-            call, reads, found = replace(describe(), overwritten=overwritten), Reads(), ()
+        known, written = self.kept, None
+        for _ in range(_MAX_LESSONS):
+            call = replace(describe(), overwritten=overwritten)
             try:
-                guarded = self._capture(call, reads)
+                guarded = self._capture(call)
             except Overwrites as error:
                 overwritten = error.numbers
                 continue
             except CaptureError as error:
-                if self._learn(error.found if isinstance(error, KeepsTensors) else found, reads):
+                written = written or (error if isinstance(error, WritesState) else None)
+                if self._learn(call, error.found if isinstance(error, WritesState) else ()):
                     continue
-                raise
-            if not self._learn(found, reads):
+                self.kept = known
+                raise written if written and isinstance(error, ExportFailed) else error from error.__cause__
+            if not self._learn(call, ()):
                 return guarded
+        raise CaptureError(
+            f"The model's forward writes ever new Python state, last `{self.kept[-1].slot}`. {STATE_REMEDY}"
+        )
 
-    def _learn(self, found: Collection[TensorAttribute], reads: Reads) -> bool:
-        """Take in attributes that keep tensors, and note which are read. Returns whether any of that is news."""
-        known = {(module, name): read for module, name, read in (*found, *self.kept)}
-        now = [
-            TensorAttribute(module, name, read or not reads.unread(module, name))
-            for (module, name), read in known.items()
-        ]
-        news = set(now) != set(self.kept)
-        self.kept = tuple(now) if news else self.kept
+    def _learn(self, call: ModuleCall, found: Collection[KeptSlot]) -> bool:
+        """Take in slots that are written at every call, and note which are read. Returns whether that is news."""
+        uses = dict(self.kept) | {slot: use for slot, use in found if use == "append" or slot not in dict(self.kept)}
+        read = {slot for slot, use in uses.items() if use == "write" and not call.reads.unread(slot.module, slot.key)}
+        now = tuple(KeptSlot(slot, "read" if slot in read else use) for slot, use in uses.items())
+        news, self.kept = now != self.kept, now
         return news
 
-    def _capture(self, call: ModuleCall, reads: Reads) -> GuardedGraph:
+    def _capture(self, call: ModuleCall) -> GuardedGraph:
         job, tensors = self._job, weights_of(self._job.model)
         refuse_foreign_tensors(tensors, job.weights)
         # Only the user can accept that a batch is never split, so the solver's own choice does not count.
         size = WHOLE if any(isinstance(each, Cached) for each in call.tensors) else job.driver.options.microbatch_size
         guesses = replace(call.guesses, weights_at_hand=True)
-        call = replace(call, tensors=list(map(with_values, call.tensors)), guesses=guesses)
+        call = replace(call, tensors=list(map(with_values, call.tensors)), guesses=guesses, derived_value=latest_value)
         self.busy = True
         try:
             with job.display.phase("Capturing the model"), job.weights.at_home():
-                with reads.recording(job.model):
-                    captured = capture_off_the_gpu(call, microbatch_size=size, skip=None)
-                return GuardedGraph(next(self._numbers), call, captured, tensors.__getitem__, reads)
+                captured = capture_off_the_gpu(call, microbatch_size=size, skip=None)
+                return GuardedGraph(next(self._numbers), call, captured, tensors.__getitem__)
         finally:
             self.busy = False
 
@@ -111,11 +115,6 @@ class Capturer:
             job.graphs.add(guarded)
         job.display.show(job.driver.plan)
         job.driver.recorder.restart()
-        if derived := [f"{path}.{own}" for path, each in job.model.named_modules() for own in derived_attributes(each)]:
-            job.tell(
-                f"A hook computes {derived[0].lstrip('.')}, and now runs on the workers, so that attribute keeps its "
-                "old value here. Before you read it, as a second pruning does, `pipe.close()` and call the model once."
-            )
         values = guarded.pre_post.start(call.tensors, guarded.captured.symbols, job.weights.buffer)
         assert values is not None, "a capture holds for its own call"
         return Match(guarded, call, guarded.captured.symbols, values)
@@ -146,7 +145,7 @@ class Capturer:
         if len(parts) == 1 and (torch.is_grad_enabled() or not trains):
             return guarded
         with torch.set_grad_enabled(trains), contextlib.suppress(CaptureError):
-            return self._capture(_in_a_row([each.call for each in parts]), Reads())
+            return self._capture(_in_a_row([each.call for each in parts]))
         return guarded if first else None
 
     def _covers(self, guarded: GuardedGraph, other: GuardedGraph) -> bool:

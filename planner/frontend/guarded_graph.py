@@ -20,7 +20,6 @@ from planner.capture.divide import lowest_precision
 from planner.capture.effects import Effects, EffectTarget, objects_among
 from planner.capture.forms import in_form
 from planner.capture.indices import out_of_range
-from planner.capture.reads import Reads
 from planner.capture.trace import DATA_DEPENDENT
 from planner.driver.command_queue import CommandQueue
 from planner.errors import WorkerError
@@ -69,12 +68,11 @@ class GuardedGraph:
         call: ModuleCall,
         captured: Captured,
         read: Callable[[str], torch.Tensor],
-        reads: Reads | None = None,
     ) -> None:
         self.number, self.captured, self.chain = number, captured, captured.chain
         self.trace, self.constants = captured.chain.trace, captured.chain.trace.constants
         self.branches = self.trace.branches
-        self.signature, self.watch = signature(call), call.watch(captured.chain.trace.outside, reads)
+        self.signature, self.watch = signature(call), call.watch(captured.chain.trace.outside, only_read=True)
         self.whole = self.chain.program([])
         self.pre_post = PrePostGraph(self.whole, self.constants, torch.device("cpu"))
         self.keys = [*dict.fromkeys([*self.whole.stages[0].weights.values(), *self.whole.prologue_weights.values()])]
@@ -134,7 +132,7 @@ class GuardedGraph:
         stored = Counter(
             name
             for (kind, number, _), names in self.changes.items()
-            if kind == "values" or (kind != "module" and id(containers[number]) in inside)
+            if kind == "values" or (kind not in ("state", "append") and id(containers[number]) in inside)
             for name in names
         )
         alone = {name for name, count in Counter(self.whole.outputs).items() if stored[name] == count}

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from planner.capture.call import weights_of
+from planner.capture.call import weights_of, weights_to_load
 from planner.capture.quantized import wrappers
 from planner.driver.checkpoint import MODEL_FILE, Checkpoint, place_in, remove_frozen, write_checkpoint
 from planner.driver.interrupts import uninterrupted
@@ -158,7 +158,7 @@ class Saver:
                 f"{checkpoint.folder / MODEL_FILE} to `safetensors.torch.load_file`, and that to "
                 "`model.load_state_dict` with `strict=False`."
             )
-        tensors = weights_of(self._model)
+        tensors = weights_to_load(self._model, checkpoint.shapes)
         checkpoint.refuse_other_model({key: list(tensor.shape) for key, tensor in tensors.items()})
         self._weights.flush()
         same = already_loaded(self._job, tensors, checkpoint)

@@ -16,7 +16,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim import Optimizer
 
 from planner import patches
-from planner.capture.call import weights_of
+from planner.capture.call import weights_to_load
 from planner.driver.checkpoint import Checkpoint
 from planner.driver.checkpoint_folder import CheckpointFolder
 from planner.errors import ConfigError
@@ -165,7 +165,8 @@ class StartingWeights:
         def look(module: nn.Module, _: object) -> None:
             if (seen := (id(module), len(optimizers()))) not in others:
                 others.add(seen)
-                if any(trains(each, module) for each in optimizers()) and not self._checkpoint.misfit(_shapes(module)):
+                trained = any(trains(each, module) for each in optimizers())
+                if trained and not self._checkpoint.misfit(self._shapes(module)):
                     self.fill(module)
 
         remove, reason = register_module_forward_pre_hook(look).remove, "--from-weights must find the model."
@@ -177,13 +178,13 @@ class StartingWeights:
         if self._filled is model:
             return
         self._hook.undo()
-        self._checkpoint.refuse_other_model(_shapes(model))
-        self._filled, weights = model, weights_of(model)
+        self._checkpoint.refuse_other_model(self._shapes(model))
+        self._filled, weights = model, weights_to_load(model, self._checkpoint.shapes)
         with torch.no_grad():
             for key in weights.keys() - already_loaded(None, weights, self._checkpoint):
                 weights[key].copy_(self._checkpoint.entry(key)["weight"])
         self._say(f"{type(model).__name__} starts from the weights of step {self._checkpoint.facts['step']}.")
 
-
-def _shapes(model: nn.Module) -> dict[str, list[int]]:
-    return {key: [] if nn.parameter.is_lazy(each) else list(each.shape) for key, each in weights_of(model).items()}
+    def _shapes(self, model: nn.Module) -> dict[str, list[int]]:
+        weights = weights_to_load(model, self._checkpoint.shapes)
+        return {key: [] if nn.parameter.is_lazy(each) else list(each.shape) for key, each in weights.items()}

@@ -163,10 +163,11 @@ def has_global_backward_hooks() -> bool:
     return bool(nn.modules.module._global_backward_hooks or nn.modules.module._global_backward_pre_hooks)
 
 
-def derived_attributes(module: nn.Module) -> set[str]:
-    """The attributes that torch's weight norm, spectral norm and pruning compute anew before each use."""
-    hooks = [hook for hook in module._forward_pre_hooks.values() if type(hook).__module__.startswith("torch.nn.utils")]
-    return {vars(hook).get("name") or vars(hook).get("_tensor_name", "") for hook in hooks}
+def derived_attributes(module: nn.Module) -> dict[str, Any]:
+    """The attributes that torch's weight norm, spectral norm and pruning compute before each use, with their hooks."""
+    hooks = module._forward_pre_hooks.values()
+    own = (hook for hook in hooks if any(cls.__module__.startswith("torch.nn.utils") for cls in type(hook).__mro__))
+    return {vars(hook).get("name") or vars(hook)["_tensor_name"]: hook for hook in own}
 
 
 def custom_function(node: Any) -> Any:
