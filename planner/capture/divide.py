@@ -17,7 +17,7 @@ from planner.capture.trace import DATA_DEPENDENT, Trace, Value
 from planner.errors import CaptureError
 from planner.program.graph import Graph, Node, free_names, ref, references
 from planner.program.model import Guard, Program, Result
-from planner.program.operators import base_name, is_pointwise, named_arguments
+from planner.program.operators import base_name, is_pointwise, named_arguments, takes_batch_statistics
 from planner.program.sizes import Expression, evaluate, symbols_in
 
 _DRIVER_BUFFER_BYTES = 4 * 2**20
@@ -364,6 +364,20 @@ class _Divider:
             for read in node.reads
         )
 
+    def _sums_statistics(self, body: tuple[Node, ...], results: dict[str, Result]) -> bool:
+        """Whether replicas can share the rows. A replay may have other replicas, so no random mask may depend on them.
+        The call has to move running statistics, and no other buffer."""
+        trace = self.trace
+        changed = {name for name in trace.weights if trace.writers(name)}
+        norms = [node for node in body if takes_batch_statistics(node)]
+        return (
+            bool(norms and changed)
+            and changed <= trace.statistics
+            and all(node.op == "aten.batch_norm.default" and self.dims[node.name] == 0 for node in norms)
+            and not any(trace.values[name].ragged for name in (*results, *(node.name for node in norms)))
+            and not any(node.draw is not None or named_arguments(node).get("sparse") for node in body)
+        )
+
     def _for_stage(self, node: Node, whole_sizes: dict[str, object]) -> Node:
         if node.draw is not None and self.dims[node.name] is None:
             return node.replace(shared_draw=True)
@@ -424,6 +438,7 @@ class _Divider:
             loss=loss if loss and self._starts_early(loss, epilogue, results) else None,
             autocast=trace.autocast,
             stateful=self._stateful(),
+            sums_statistics=self._sums_statistics(body, results),
         )
         rebuilt = frozenset(node.name for node in body if node.name in self.early)
         doubtful = bool(epilogue.keys() & self.movers.keys()) or all(r.merge == "first" for r in results.values())

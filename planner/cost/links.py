@@ -101,6 +101,15 @@ class Network:
             return None
         return float(self.latency_s[pair]), 1 / float(self.byte_s[pair]) if self.byte_s[pair] else np.inf
 
+    def exchanges_s(self, members: Sequence[int], count: Floats, nbytes: Floats) -> Floats:
+        """The time of `count` exchanges, in which each member sends each other `nbytes` in all."""
+        pairs, others = np.ix_(members, members), len(members) - 1
+        latency_s, byte_s = self.latency_s[pairs].max(), self.byte_s[pairs].max()
+        if not np.isfinite(latency_s + byte_s):
+            return np.where(count > 0, np.inf, 0)
+        message_s, end_byte_s = np.max([self.cpu_figures[member][:2] for member in members], axis=0)
+        return count * (latency_s + 2 * others * message_s) + nbytes * others * (byte_s + 2 * end_byte_s)
+
     def reduction_cpu_s(self, members: Sequence[int]) -> float:
         """Processor time for each byte summed: a member sends and receives nearly all of it twice, and copies it."""
         end_s = max(self.cpu_figures[member][1] for member in members)

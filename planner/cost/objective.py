@@ -100,6 +100,10 @@ class Formula:
             fill = fill + each * (copies * turns / self.count)
             busy = np.maximum(busy, each * turns)
             backward, optimizer = np.maximum(backward, work.backward_s), np.maximum(optimizer, work.optimizer_s)
+        if len(members) > 1 and (summing := ranges.batch_norms > 0).any():  # All go at the slowest one's pace.
+            each = np.max([self._each_s(kind, cpu, ranges, recompute) for kind, _, cpu in alike], axis=0)
+            each = each + self.passes * net.exchanges_s(members, ranges.batch_norms, ranges.statistics_bytes)
+            fill, busy = np.where(summing, each, fill), np.where(summing, each * max(team.turns), busy)
         sync_s = self._sync_s(members, ranges, backward)
         if self.bottleneck:
             return Terms(np.where(np.isinf(sync_s), np.inf, 0), busy / self.count, zero)

@@ -88,6 +88,7 @@ class Tables:
             ],
             dtype=float,
         ).T
+        self.statistics = np.array([(layer.batch_norms, layer.statistics_bytes) for layer in profile.layers], float).T
         self.crossing_bytes = np.array([0.0, *(layer.output_bytes_per_sample for layer in profile.layers[:-1]), 0.0])
         """For each cut, from 0 to the number of layers."""
         self.wire_bytes = np.array([0.0, *(wire_bytes(layer, compress) for layer in profile.layers[:-1]), 0.0])
@@ -127,6 +128,7 @@ class Ranges:
         self.deferred_bytes = self._sum(deferred) * self.trains
         self.input_bytes, self.result_bytes = self._sum(inputs), self._sum(results)
         self.replicable = self._sum(single) == 0
+        self.batch_norms, self.statistics_bytes = map(self._sum, tables.statistics)
         self.received_bytes, self.sent_bytes = tables.crossing_bytes[self.start], tables.crossing_bytes[self.end]
         self.tied_bytes = np.zeros(len(self.start))
         """Trainable bytes that the range shares with layers outside it."""

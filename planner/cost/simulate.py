@@ -14,7 +14,7 @@ from planner.cost.objective import layout_value
 from planner.cost.ranges import split_batch
 from planner.cost.step import SimulatedStep
 from planner.errors import ConfigError
-from planner.spec.plan import Plan, Predicted, SolverResult, StageCost
+from planner.spec.plan import Plan, Predicted, SolverResult, StageCost, row_shares
 from planner.spec.timeline import Event, Timeline
 
 PlanSource = Plan | str | os.PathLike[str] | Mapping[str, Any]
@@ -106,8 +106,8 @@ def predict(setting: Setting, layout: Layout, step: SimulatedStep) -> Predicted:
     )
 
 
-def unfit_layer(setting: Setting, layout: Layout) -> str | None:
-    """Say which layer, if any, cannot run where the layout puts it."""
+def unfit_layer(setting: Setting, layout: Layout, *, summing: bool = True) -> str | None:
+    """Say which layer, if any, cannot run where the layout puts it. `summing` lets replicas sum batch statistics."""
     _, size = split_batch(setting.profile, layout.microbatch_size)
     for stage in layout.stages:
         layers = setting.profile.layers[slice(*stage.layers)]
@@ -115,7 +115,8 @@ def unfit_layer(setting: Setting, layout: Layout) -> str | None:
             unfit = setting.tables.work(kind, size)[4, slice(*stage.layers)]
             if unfit.any():
                 return f"{name} cannot run layer {layers[unfit.argmax()].name} at micro-batch size {size}"
-        if len(stage.devices) > 1 and (single := next((layer for layer in layers if not layer.replicable), None)):
+        single = next((layer for layer in layers if not layer.replicable), None)
+        if single and len(stage.devices) > 1 and not (summing and row_shares(setting.profile, layout.stages) > 1):
             return f"layer {single.name} updates buffers, so it cannot run on several devices"
     return None
 

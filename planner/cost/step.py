@@ -140,6 +140,16 @@ class SimulatedStep:
         return self._setting.machines[self._net.names[device]].kind
 
     def _times(self, at: int, device: int, size: int) -> _Times:
+        """Replicas that sum batch statistics wait at each BatchNorm for the slowest, and for the messages."""
+        ranges, members = self._ranges, [self._net.index[name] for name in self._layout.stages[at].devices]
+        own = self._own_times(at, device, size)
+        if len(members) == 1 or not ranges.batch_norms[at]:
+            return own
+        sums_s = float(self._net.exchanges_s(members, ranges.batch_norms, ranges.statistics_bytes)[at])
+        forwards_s, backwards_s, _ = zip(*(self._own_times(at, m, self._sizes[0]) for m in members), strict=True)
+        return _Times(max(forwards_s) + sums_s, max(backwards_s) + sums_s, own.pauses_s)
+
+    def _own_times(self, at: int, device: int, size: int) -> _Times:
         stage, work = self._layout.stages[at], self._ranges.work(self._kind(device), size)
         forward_s, pauses_s = float(work.forward_s[at]), [0.0]
         again_s = self._setting.recomputing_s(stage, self._kind(device), size)

@@ -119,7 +119,7 @@ class PendingCall:
         # Copies, since the loop may refill its tensors before the call has to run again.
         feeds = {name: [_copy(batch.feed(name, index)) for index in range(count)] for name in fed}
         gradients = {name: batch.share_gradient(name, seed) for name, seed in self._seeds.items()}
-        self._entry = RunCall(settings, mode, count, feeds, gradients, recompute)
+        self._entry = RunCall(settings, mode, count, feeds, gradients, recompute, symbols=batch.symbols)
         self._mark, self._version = object(), state.weights_version
         self._buffers, self._buffers_version = buffers, state.buffers_version
         self._outcome = Outcome({})

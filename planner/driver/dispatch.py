@@ -93,7 +93,7 @@ class Dispatcher:
         start = turn % run.calls * run.microbatches
         return tuple(each[start : start + run.microbatches] for each in self._schedule(run).owners)
 
-    def _stage_program(self, run: RunCall, owners: Owners, device: str, index: int) -> StageProgram:
+    def _stage_program(self, run: RunCall, owners: Owners, device: str, index: int, summing: bool) -> StageProgram:
         stages, train, count = self._plan.stages, run.mode != "inference", owners[index].count(device)
         offloaded = self._plan.profile.offloaded.get(device)
         return StageProgram(
@@ -105,6 +105,7 @@ class Dispatcher:
             recompute=self._recomputed(run, device, index) if train else 0,
             defer=stages[index].defer if train and self._defers(run) else None,
             spills=bool(offloaded and offloaded.activation_bytes),
+            replicas=owners[index] if summing else (),
         )
 
     def forwards(
@@ -117,11 +118,12 @@ class Dispatcher:
         after: Sequence[RunCall] = (),
         joins: bool = False,
         answered: bool = False,
+        summing: bool = False,
     ) -> Sent:
         """Queue a call's forwards, and with `both` its backwards.
 
         It comes `after` some calls of its step, which it overlaps if it `joins` them. The results of an `answered`
-        one come back by themselves.
+        one come back by themselves. The micro-batches of a `summing` one are the replicas' shares of its rows.
         """
         first, wanted = sum(each.microbatches for each in after), set(run.call.wanted)
         if with_logits := not program.on_demand.isdisjoint([*wanted, *run.gradients]):
@@ -131,7 +133,7 @@ class Dispatcher:
         with self._all_or_none():
             for device in self._plan.devices:
                 indices = [index for index, stage in enumerate(self._plan.stages) if device in stage.devices]
-                own = [self._stage_program(run, sent.owners, device, index) for index in indices]
+                own = [self._stage_program(run, sent.owners, device, index, summing) for index in indices]
                 reply = None
                 if answered and any(
                     each.microbatches and wanted & {*program.stages[each.index].results} for each in own

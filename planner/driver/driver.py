@@ -15,6 +15,7 @@ from planner.driver.entries import JournalEntry, Pieces, RunBackward, RunCall, R
 from planner.driver.placement import Placement
 from planner.driver.recorder import Reports
 from planner.driver.residents import Residents
+from planner.driver.row_shares import RowShares
 from planner.driver.weight_layout import WeightLayout
 from planner.errors import ConfigError
 from planner.program.model import Program
@@ -39,6 +40,10 @@ class Outcome(NamedTuple):
     input_gradients: Mapping[str, list[tuple[int, torch.Tensor]]] = {}
 
 
+def _joined(outcome: Outcome, shares: RowShares) -> Outcome:
+    return Outcome(shares.results(outcome.results), outcome.pending, shares.input_gradients(outcome.input_gradients))
+
+
 class Driver:
     """Turns journal entries, which hold under any plan, into commands for the devices of one."""
 
@@ -49,7 +54,7 @@ class Driver:
         self.residents = Residents(self)
         self.oddities = 0
         """Counts what could make a step raise that went well the last time: writes, and sparse gradients."""
-        self._held: tuple[RunCall, Sent] | None = None
+        self._held: tuple[RowShares, Sent] | None = None
 
     def load(
         self,
@@ -61,7 +66,7 @@ class Driver:
     ) -> None:
         """Send a program's stages, and the weights that are not yet where it needs them."""
         for key, index in program.updates.items():
-            if len(self.plan.stages[index].devices) > 1:
+            if program.batch_statistics and self.plan.consented_size and len(self.plan.stages[index].devices) > 1:
                 raise ConfigError(
                     f"The model updates the buffer {key}, which the plan has on replicas. Pass `max_replicas=1`."
                 )
@@ -100,8 +105,9 @@ class Driver:
                 return self._run(entry, {})
             case RunBackward(_, gradients):
                 assert self._held is not None
-                self.dispatcher.backwards(self._held[1], gradients)
-                return self.finish_backward(self._held[:1])
+                shares, sent = self._held
+                self.dispatcher.backwards(sent, shares.gradients(gradients))
+                return _joined(self.finish_backward([shares.run]), shares)
             case RunCalls(calls):
                 self._run_together(calls)
             case messages.CommitGradients() | messages.EditGradients():
@@ -156,8 +162,10 @@ class Driver:
     def _run(self, run: RunCall, resident: Mapping[str, int]) -> Outcome:
         self.residents.free()
         program, both = self.programs[run.call.program], run.mode == "loss"
-        sent = self.dispatcher.forwards(run, program, both=both, resident=resident)
-        self._held = (run, sent) if run.mode == "outputs" else self._held
+        shares = RowShares(run, program, self.plan.row_shares)
+        run = shares.run
+        sent = self.dispatcher.forwards(run, program, both=both, resident=resident, summing=shares.summing)
+        self._held = (shares, sent) if run.mode == "outputs" else self._held
         finishes, results = self._finishes([run]) if both else {}, messages.TakeResults(sent.number)
         try:
             answers = self.queue.ask({d: [finishes[d], results] if both else [results] for d in self.plan.devices})
@@ -165,15 +173,20 @@ class Driver:
             if program.updates and not (error.out_of_memory or error.broken):
                 [stage] = self.queue.ask_one({str(error.device): messages.RestoreBuffers(sent.number, None)}).values()
                 self.queue.ask_one(dict.fromkeys(self.plan.devices, messages.RestoreBuffers(sent.number, stage)))
-                self._spread_buffers(program)
+                # The replicas that wait for one which raises may have stopped earlier.
+                failed = (at for each in sent.owners for at, name in enumerate(each) if name == error.device)
+                at = next(failed) if shares.summing else 0
+                self._spread_buffers(sent, slice(at, at + 1))
             raise
-        self._spread_buffers(program)
+        self._spread_buffers(sent, slice(None if shares.summing else 1))
         made = gather_results(run, [answer[-1] for answer in answers.values()])
-        return self._outcome(made, [answer[0] for answer in answers.values() if both])
+        return _joined(self._outcome(made, [answer[0] for answer in answers.values() if both]), shares)
 
-    def _spread_buffers(self, program: Program) -> None:
-        for key, index in program.updates.items():
-            self.placement.spread(key, self.plan.stages[index].devices[0])
+    def _spread_buffers(self, sent: Sent, microbatches: slice) -> None:
+        """Give every holder of a changed buffer the value that the devices of these micro-batches have."""
+        for key, index in sent.program.updates.items():
+            if set(self.layout.holders[key]) - set(current := sent.owners[index][microbatches]):
+                self.placement.spread(key, current[0])
 
     def _outcome(self, results: Pieces, finished: Iterable[Any]) -> Outcome:
         pending: set[str] = set()

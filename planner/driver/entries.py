@@ -41,6 +41,8 @@ class RunCall(Message):
     """In the place of the plan's."""
     calls: int = 1
     """There is memory for it to overlap as it would in a step of so many like it."""
+    symbols: dict[str, int] | None = None
+    """The sizes of its inputs, by which replicas that sum batch statistics share its one micro-batch."""
 
 
 class RunCalls(Message):

@@ -46,7 +46,7 @@ def scaled(
     if not trains:
         described = [{k: v for k, v in new.items() if not k.endswith("_bytes")} for new in described]
     update: dict[str, object] = {"batch_size": guarded.whole.interface.rows(symbols)}
-    if guarded.whole.batch_statistics and not profile.batch_statistics:
+    if guarded.whole.batch_statistics and not (profile.batch_statistics and guarded.whole.sums_statistics):
         update["batch_statistics"] = "whole"
     found = rescaled(profile, described, layers.cast_bytes(), None if trains else layers.forward_bytes(symbols))
     return found.model_copy(update=update | ({"shared_weights": layers.shared_weights()} if trains else {}))
@@ -108,7 +108,7 @@ def fit(
     ways: list[tuple[Mode, Mode, Layout]] = [(mode, mode, layout) for layout in layouts[: 1 + trains]]
     if mode == "outputs" and not guarded.whole.stateful:
         ways += [("inference", "loss", layout) for layout in layouts]
-    fixed = guarded.whole.required_size(symbols, plan.options.microbatch_size) or only_size
+    fixed = guarded.whole.required_size(symbols, plan.consented_size) or only_size
     planned = fixed or max(plan.microbatch_size, interface.least_rows)
     sizes = [planned] if fixed else [planned >> shift for shift in range(planned.bit_length())]
     excess: dict[str, tuple[int, int]] = {}
@@ -122,8 +122,9 @@ def fit(
                     f"than for the whole batch. Remove that test, or pass `microbatch_size={interface.rows(symbols)}`."
                 )
             continue
+        largest = max(guarded.whole.shares(symbols, plan.row_shares)) if len(parts) == 1 else parts[0]
         for runs, costs, most in ways:
-            layout = replace(most, microbatch_size=parts[0])
+            layout = replace(most, microbatch_size=largest)
             for calls in _overlaps(plan, len(parts)) if runs != "inference" else [1]:
                 given = setting.with_loop(mode=costs, calls_per_step=calls)
                 if not (excess := layout_excess(given, layout)):

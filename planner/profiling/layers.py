@@ -21,7 +21,7 @@ from planner.program.graph import Graph, Node, free_names, renamed
 from planner.program.head import CHUNKS, HEAD_TERMS
 from planner.program.model import Program, Stage
 from planner.program.nested import map_tensors
-from planner.program.operators import base_name, named_arguments
+from planner.program.operators import base_name, named_arguments, normalises_over_batch
 from planner.program.settings import current_settings
 from planner.program.sizes import evaluate
 from planner.protocol.job_messages import TrialLayer
@@ -164,6 +164,13 @@ class Layers:
             fed.update(stage.feeds)
         return described
 
+    def statistics(self, stage: Stage, symbols: dict[str, int]) -> dict[str, Any]:
+        """The fields of a Layer that price the sums of its BatchNorms: two numbers for each channel."""
+        nodes = stage.graph.nodes if self.program.sums_statistics else ()
+        norms = [self.trace.values[node.name] for node in nodes if normalises_over_batch(node)]
+        nbytes = sum(2 * value.size(symbols)[1] * (8 if value.dtype == torch.float64 else 4) for value in norms)
+        return {"batch_norms": len(norms), "statistics_bytes": nbytes}
+
     def shared_weights(self) -> tuple[SharedWeight, ...]:
         """The weights that several layers read, grouped by those layers."""
         users: dict[str, list[int]] = {}
@@ -271,6 +278,7 @@ def offered_layers(
             replicable=not stage.weights.keys() & set(stage.overwrites)
             and not (trains and any(map(_needs_one_device, stage.graph.nodes))),
             **fields,
+            **layers.statistics(stage, captured.symbols),
         )
         for name, anchor, fields, stage in zip(
             chain.layer_names(), anchors, described, layers.program.stages, strict=True

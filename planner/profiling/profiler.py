@@ -104,13 +104,14 @@ def unmeasured(target: ProfileTarget, form: GraphRewrite | None = None) -> tuple
     """A model's layers, and their profile as far as shapes tell it, with no timings."""
     form = form or GraphRewrite()
     layers, described = offered_layers(target.captured, target.unwanted, form, trains=target.optimizer is not None)
+    program = layers.program
     return layers, Profile(
         form=form,
         name=target.name,
         batch_size=target.rows,
         optimizer_state_ratio=usual_state_ratio(target.optimizer) if target.optimizer else 0,
         mode=target.mode,
-        batch_statistics="whole" if layers.program.batch_statistics else None,
+        batch_statistics="summed" if program.sums_statistics else "whole" if program.batch_statistics else None,
         compiled=target.compiled,
         layers=tuple(described),
         timings=(),

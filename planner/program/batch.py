@@ -78,7 +78,7 @@ class Batch:
     """One call's values, cut into micro-batches of the given numbers of rows."""
 
     def __init__(self, program: Program, values: Values, symbols: dict[str, int], parts: Sequence[int]) -> None:
-        self.program, self.values, self.parts, self._symbols = program, values, parts, symbols
+        self.program, self.values, self.parts, self.symbols = program, values, parts, symbols
         self._rows = sum(parts)
         self._starts = [0, *accumulate(parts)]
         self._lengths: dict[str, list[int]] = {}
@@ -93,7 +93,7 @@ class Batch:
         """The batch that gave `feeds`, in other micro-batches. No result's size may depend on the data."""
         dims = self.program.split_dims
         whole = {name: torch.cat(list(each), dims[name]) if name in dims else each[0] for name, each in feeds.items()}
-        batch = Batch(self.program, self.values | whole, self._symbols, parts)
+        batch = Batch(self.program, self.values | whole, self.symbols, parts)
         batch._lengths = {name: [sum(old) // self._rows * n for n in parts] for name, old in self._lengths.items()}
         return batch
 
@@ -131,7 +131,8 @@ class Batch:
         if count == 1 or result.merge == "first":
             return [gradient, *[None] * (count - 1)]
         if result.merge == "concat":
-            return list(gradient.split(self._lengths[name], result.dim))
+            each = gradient.shape[result.dim] // self._rows
+            return list(gradient.split(self._lengths.get(name) or [each * rows for rows in self.parts], result.dim))
         return [gradient * (rows / self._rows) if result.merge == "mean" else gradient for rows in self.parts]
 
     def gather_gradient(self, name: str, pieces: Sequence[tuple[int, torch.Tensor]]) -> torch.Tensor:

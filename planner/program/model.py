@@ -151,6 +151,8 @@ class Program(Document):
     autocast: str | None = None
     stateful: bool = False
     """The outputs depend on a buffer that the call changes, so a repeat needs its old value."""
+    sums_statistics: bool = False
+    """Replicas that sum BatchNorm's statistics compute the same, however many share the rows."""
 
     @cached_property
     def on_demand(self) -> frozenset[str]:
@@ -177,6 +179,12 @@ class Program(Document):
         """The only micro-batch size for a call with batch statistics: the one that the user `asked` for, or else the
         whole batch. None where any size computes the same."""
         return asked or self.interface.rows(symbols) if self.batch_statistics else None
+
+    def shares(self, symbols: dict[str, int], replicas: int) -> list[int]:
+        """The rows of a call for each of at most so many replicas that sum its statistics. Else the first has all."""
+        rows = self.interface.rows(symbols)
+        parts = self.interface.split(symbols, -(-rows // replicas))
+        return parts if self.sums_statistics and all(self.interface.admits(symbols, n) for n in parts) else [rows]
 
     @cached_property
     def updates(self) -> dict[str, int]:

@@ -211,6 +211,8 @@ class StageProgram(Message):
     defer: int | None
     spills: bool = False
     """Whether the inputs of those layers wait in the host's memory."""
+    replicas: tuple[str, ...] = ()
+    """The devices that each have one share of the call's rows here, and sum BatchNorm's statistics."""
 
 
 class DeviceProgram(Message):

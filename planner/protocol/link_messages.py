@@ -308,5 +308,13 @@ class SumTag(Message):
     part: int
 
 
+class StatisticsTag(Message):
+    """Marks one replica's share of a BatchNorm's statistics, or of the sums that its backward needs."""
+
+    call: int
+    node: str
+    backward: bool
+
+
 class ProbeTag(Message):
     """Marks a load that times a link."""

@@ -225,7 +225,7 @@ class EmittedJob:
         same_kinds = kinds == {name: (tensor.dtype, tensor.dim()) for name, tensor in example.items()}
         symbols = program.interface.bind([tensor.shape for tensor in tensors]) if same_kinds else None
         values = None if symbols is None else self._pre_post.start(tensors, symbols, self._weights.__getitem__)
-        size = symbols and program.required_size(symbols, self.plan.options.microbatch_size)
+        size = symbols and program.required_size(symbols, self.plan.consented_size)
         parts = [] if symbols is None else program.interface.split(symbols, size or self.plan.microbatch_size)
         if symbols is None or values is None or not all(program.interface.admits(symbols, rows) for rows in parts):
             layout = ", ".join(f"{name}: {tensor.dtype} {list(tensor.shape)}" for name, tensor in example.items())

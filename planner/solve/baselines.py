@@ -14,7 +14,6 @@ from planner.cost.layout import Layout
 from planner.cost.memory import excess, layout_memory
 from planner.cost.objective import layout_value
 from planner.cost.ranges import split_batch
-from planner.cost.simulate import unfit_layer
 from planner.schedule.topology import Floats
 from planner.solve.problem import Problem
 from planner.spec.plan import Baseline, BaselineName
@@ -118,7 +117,7 @@ def attempt(problem: Problem, teams: Teams, cuts: Sequence[int], microbatch_size
             return Attempt(None, reason=f"the batch has fewer micro-batches than the {len(devices)} replicas")
         stages.append(problem.stage(team, start, end, problem.recomputes[0]))
     layout = Layout(tuple(stages), microbatch_size, problem.schedule)
-    if reason := unfit_layer(setting, layout):
+    if reason := problem.obstacle(layout):
         return Attempt(None, reason=reason)
     over = excess(setting.machines, layout_memory(setting, layout))
     if over and len(problem.recomputes) > 1:

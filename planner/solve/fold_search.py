@@ -48,7 +48,8 @@ class FoldSearch:
 
         The look for a first plan is not cut short, except where `any_plan` has had such a look among the chains.
         """
-        costs = [FoldCosts(self.problem, self._orders, size) for size in self.problem.sizes if self._folds]
+        sizes = [size for size in self.problem.sizes if self.problem.row_shares(size) == 1]
+        costs = [FoldCosts(self.problem, self._orders, size) for size in sizes if self._folds]
         shapes = [FoldBounds(each, fold) for each in costs for fold in self._folds]
         queue = sorted((False, bounds.root_s(), at, FIRST_WIDTH) for at, bounds in enumerate(shapes))
         abandoned_s, hurried = math.inf, any_plan and self.problem.chains

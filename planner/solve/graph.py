@@ -159,6 +159,8 @@ class StageGraph:
     def _arcs_of(self, group: int, cutoff_s: float) -> list[Arcs]:
         problem, ranges, team = self.problem, self.problem.ranges, self.teams[group]
         allowed = ranges.replicable | (len(team.devices) == 1)
+        if (shares := problem.row_shares(self.microbatch_size)) > 1:
+            allowed[:] = len(team.devices) == shares
         for kind in {problem.setting.machines[name].kind for name in team.devices}:
             allowed &= ~ranges.work(kind, self.formula.size).unfit
         for layer, device in problem.pins.items():

@@ -23,7 +23,7 @@ from planner.solve.device_classes import DeviceClasses
 from planner.spec.cluster import Cluster
 from planner.spec.mistakes import suggest
 from planner.spec.options import Options
-from planner.spec.plan import PlannedStage
+from planner.spec.plan import PlannedStage, row_shares
 from planner.spec.profile import MAX_MICROBATCHES, Profile
 
 DEFAULT_STACK = 2
@@ -175,7 +175,7 @@ class Problem:
         if not self.profile.batch_statistics:
             asked = self.options.kept_size or asked
         elif not asked:
-            return [batch]
+            return [*self._shared_sizes(), batch]
         if asked:
             if self.admitted and asked not in self.admitted and min(asked, batch) not in self.admitted:
                 sizes = ", ".join(map(str, sorted(self.admitted)))
@@ -184,6 +184,19 @@ class Problem:
         kinds = {self.setting.machines[name].hardware for name in self.devices}
         timed = {min(timing.microbatch_size, batch) for timing in self.profile.timings if timing.kind in kinds}
         return sorted(timed & set(self.admitted) or set(self.admitted)) if self.admitted else sorted(timed)
+
+    def _shared_sizes(self) -> list[int]:
+        """The sizes at which each of two or more replicas has one share of a call's rows."""
+        profile = self.profile
+        least = min((timing.microbatch_size for timing in profile.timings), default=1)
+        counts = range(2, self.largest + 1) if profile.batch_statistics == "summed" else ()
+        sizes = {-(-profile.batch_size // count) for count in counts}
+        return sorted(size for size in sizes if least <= size < profile.batch_size)
+
+    def row_shares(self, microbatch_size: int) -> int:
+        """The replicas that every stage needs at this size, for BatchNorm to see the whole batch. 1 asks for none."""
+        exact = self.profile.batch_statistics and not self.options.microbatch_size
+        return -(-self.profile.batch_size // microbatch_size) if exact else 1
 
     def layer_s(self, kind: str, microbatch_size: int) -> Floats:
         """The time of each layer's forward and backward; infinite where the kind cannot run it."""
@@ -241,6 +254,8 @@ class Problem:
         count, _ = split_batch(self.profile, microbatch_size)
         if len(devices) > count:
             return None
+        if len(devices) == self.row_shares(microbatch_size) > 1:
+            return ReplicaGroup.of(devices, (1.0,) * len(devices), count)
         speeds = [self.speed(name, microbatch_size) for name in devices]
         total = sum(speeds)
         team = ReplicaGroup.of(devices, tuple(float(f"{speed / total:.4g}") for speed in speeds), count)
@@ -279,14 +294,21 @@ class Problem:
             options.stages in (None, len(layout.stages))
             and all(len(s.devices) <= self.largest and s.recompute in self.recomputes for s in layout.stages)
             and not (options.use_all_devices and len(layout.devices) < len(self.devices))
+            and self.row_shares(layout.microbatch_size) in (1, row_shares(self.profile, layout.stages))
             and all(len(stack) <= self.stack for stack in layout.stacks.values())
             and all(layout.stages[bisect_right(ends, layer)].devices == (name,) for layer, name in self.pins.items())
         )
 
     def fits(self, layout: Layout) -> bool:
         """Whether each layer can run where the layout puts it, within the memory of every device and pool."""
-        setting = self.setting
-        return not (unfit_layer(setting, layout) or layout_excess(setting, layout))
+        return not (self.obstacle(layout) or layout_excess(self.setting, layout))
+
+    def obstacle(self, layout: Layout) -> str | None:
+        """Say why the layout cannot run in any memory, if it cannot."""
+        needed = self.row_shares(layout.microbatch_size)
+        if needed > 1 and row_shares(self.profile, layout.stages) != needed:
+            return "BatchNorm would not see the whole batch"
+        return unfit_layer(self.setting, layout, summing=needed > 1)
 
     @cached_property
     def pools(self) -> dict[str, float]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Sequence
 from typing import Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -44,6 +45,13 @@ class PlannedStage(Record):
     def recomputed(self) -> range:
         """The layers whose forward runs twice."""
         return range(*self.layers)[: self.recomputed_layers if self.recompute else 0]
+
+
+def row_shares(profile: Profile, stages: Sequence[PlannedStage]) -> int:
+    """How many replicas share the rows of a call and sum its BatchNorm's statistics. Every stage needs that many, with
+    equal shares. 1 where none do."""
+    counts = {1 if stage.shares else len(stage.devices) for stage in stages}
+    return counts.pop() if profile.batch_statistics == "summed" and len(counts) == 1 else 1
 
 
 class StageCost(Record):
@@ -148,6 +156,16 @@ class Plan(Document):
     def devices(self) -> tuple[str, ...]:
         """The devices in use, each once, from the first stage to the last."""
         return tuple(dict.fromkeys(name for stage in self.stages for name in stage.devices))
+
+    @property
+    def row_shares(self) -> int:
+        """How many replicas share the rows of a call and sum its BatchNorm's statistics."""
+        return row_shares(self.profile, self.stages)
+
+    @property
+    def consented_size(self) -> int | None:
+        """The size of the micro-batches that the user lets BatchNorm see, unless the plan gives it the whole batch."""
+        return self.options.microbatch_size if self.row_shares == 1 else None
 
     def __str__(self) -> str:
         """A short table. The report builds on this module, so it is imported only when it is asked for."""

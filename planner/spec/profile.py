@@ -59,6 +59,10 @@ class Layer(Record):
     """The other bytes that cross it."""
     replicable: bool = True
     """False where the layer updates buffers, which only one device can do in order."""
+    batch_norms: NonNegativeInt = 0
+    """How many times replicas would exchange statistics in the layer's forward, and again in its backward."""
+    statistics_bytes: NonNegativeInt = 0
+    """What each sends to each other in those exchanges of one pass."""
     anchor: str | None = None
     """The use of a parameter with which the layer begins. It finds the same cut in another capture of the model."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,11 +11,13 @@ import torch
 
 from planner.program.batch import Values
 from planner.program.interpret import Draws, failed_node
+from planner.program.operators import normalises_over_batch
 from planner.program.weight_gradients import WeightGradients
 from planner.protocol.job_messages import DeviceProgram, Neighbour, OnDevice, StageProgram
 from planner.protocol.link_messages import CutTag
 from planner.schedule.actions import Action, Kind
 from planner.worker import compression
+from planner.worker.batch_norm import ReplicatedBatchNorm
 from planner.worker.context import JobContext
 from planner.worker.measuring.meter import Meter
 from planner.worker.recomputation import LayerActivations, forward_by_layer
@@ -113,6 +115,11 @@ class Execution:
     def _run(self, inputs: Values, weights: Values, draws: Draws) -> tuple[Values, Activation | LayerActivations]:
         own, loaded = self.own, self._loaded
         how: Any = {"weight_gradients": self.weight_gradients if self._apart else None, "offloader": self._offloader}
+        if own.replicas:
+            norms = (node.name for node in self._stage.graph.nodes if normalises_over_batch(node))
+            how["operators"] = {
+                n: ReplicatedBatchNorm(self.program.number, n, own.replicas, self._context) for n in norms
+            }
         if own.recompute > 0 and loaded.stage.layers:
             return forward_by_layer(
                 loaded, inputs, weights, draws, self._device, recomputed=own.recompute, spills=own.spills, **how
@@ -126,7 +133,9 @@ class Execution:
     def backward(self, microbatch: int, seeds: Values, *, summed_meanwhile: bool) -> None:
         """Run a micro-batch's backward, and pass the gradients of its inputs on."""
         given = self._device.upload([*self._receive(Kind.BACKWARD, microbatch).items(), *seeds.items()])
-        with self._meter.timing("backward", self.own.index, self.program.first + microbatch):
+        # A wait for other replicas lets the worker's other jobs compute only if it is on this thread.
+        here = torch.autograd.set_multithreading_enabled(False) if self.own.replicas else nullcontext()
+        with here, self._meter.timing("backward", self.own.index, self.program.first + microbatch):
             activation = self.activations.pop(microbatch)
             if isinstance(activation, LayerActivations):
                 self._going_back = activation

@@ -19,7 +19,7 @@ from planner.program.interpret import Draws
 from planner.program.weight_gradients import WeightGradients
 from planner.worker.devices import Device
 from planner.worker.offload import Offloader
-from planner.worker.stage import Activation, LoadedStage
+from planner.worker.stage import Activation, LoadedStage, Operators
 
 
 class _Pass(NamedTuple):
@@ -72,6 +72,7 @@ def forward_by_layer(
     spills: bool,
     weight_gradients: WeightGradients | None,
     offloader: Offloader | None,
+    operators: Operators | None = None,
 ) -> tuple[Values, LayerActivations]:
     """As `LoadedStage.forward` for training, with the first layers `recomputed`. If it `spills`, their inputs wait
     in the host's memory."""
@@ -88,6 +89,7 @@ def forward_by_layer(
             recompute=recomputes,
             weight_gradients=weight_gradients,
             offloader=offloader,
+            operators=operators,
         )
         on_host = None
         if spills and recomputes:

@@ -25,6 +25,7 @@ from planner.worker.compiling.regions import find_regions
 from planner.worker.offload import Fetcher, Offloader
 
 _EMBEDDING = "aten.embedding.default"
+Operators = dict[str, Callable[..., torch.Tensor]]
 
 
 @dataclass
@@ -36,6 +37,8 @@ class Activation:
     draws: Draws
     weight_gradients: WeightGradients | None
     offloader: Offloader | None = None
+    operators: Operators | None = None
+    """What runs in the place of some nodes, for this micro-batch alone."""
     outputs: Values | None = None
     """None where the backward has to compute them again."""
 
@@ -71,7 +74,7 @@ class LoadedStage:
         self._may_share = _may_share(stage, self.separable)
         self._may_import = may_import
         attending = [node.name for node in stage.graph.nodes if node.op == ATTENTION and device.type == "cuda"]
-        self._operators: dict[str, Callable[..., torch.Tensor]] = dict.fromkeys(attending, attend)
+        self._operators: Operators = dict.fromkeys(attending, attend)
         """What runs in the place of some nodes' own."""
         self._compiler: Compiler | None = None
         self._full = stage.with_logits and LoadedStage(stage.with_logits, constants, precision, device, may_import)
@@ -107,7 +110,7 @@ class LoadedStage:
         copies = {name: inputs[name].clone() for name in self.stage.overwrites if name in inputs}
         values = {**self._constants, **activation.weights, **inputs, **copies}
         operators = activation.weight_gradients.operators(self.separable) if activation.weight_gradients else {}
-        operators, saving = operators | self._operators, nullcontext()
+        operators, saving = operators | self._operators | (activation.operators or {}), nullcontext()
         if activation.offloader:
             saving = self._fetching(activation.offloader, activation.weights, operators)
         with autocast(self.device, self._precision), saving:
@@ -140,10 +143,11 @@ class LoadedStage:
         recompute: bool = False,
         weight_gradients: WeightGradients | None = None,
         offloader: Offloader | None = None,
+        operators: Operators | None = None,
     ) -> tuple[Values, Activation]:
         """Run one micro-batch. Returns its detached outputs, and what its backward needs."""
         inputs = self.as_leaves(inputs) if train else map_tensors(torch.Tensor.detach, inputs)
-        activation = Activation(inputs, weights, draws, weight_gradients, offloader)
+        activation = Activation(inputs, weights, draws, weight_gradients, offloader, operators)
         later = replace(activation, weights=self.with_buffers_copied(weights)) if recompute else activation
         with torch.set_grad_enabled(train and not recompute):
             activation.outputs = outputs = self._run(activation)

@@ -3,12 +3,15 @@
 import copy
 
 import pytest
+import torch
 from torch import nn
 from torch.nn import functional as F
 
 import planner
+from planner.driver.dispatch import Dispatcher
 from planner.frontend.scripts.emit import emit
 from planner.runtime.emitted import EmittedJob
+from tests.support.device import ON_A_CARD
 from tests.support.parity import assert_same, compare, hand_plan, sgd
 from tests.support.tiny import Custom, numbers
 
@@ -81,6 +84,16 @@ def test_a_batchnorm_that_begins_to_train_later_sees_the_whole_batch(cluster):
     compare(model, loop, cluster(2), plan=plan)
 
 
+def test_a_plan_that_knew_of_no_batchnorm_runs_it_on_one_replica(cluster):
+    def loop(model, optimizer):
+        first = steps(6)(model, optimizer)
+        model.function = lambda m, x: m.c(m.norm(m.b(m.a(x)))).square().mean()
+        return first, steps(6, 5)(model, optimizer), steps(6)(model.eval(), optimizer)
+
+    model = Custom(lambda m, x: m.chain(x).square().mean(), norm=nn.BatchNorm1d(3, affine=False))
+    compare(model, loop, cluster(2), plan=hand_plan(model, (numbers(6, 3, 4),), cluster(2), [["w0", "w1"]]))
+
+
 def test_an_emitted_folder_takes_the_whole_batch(cluster, tmp_path):
     model = net()
     plain, batch = copy.deepcopy(model), numbers(6, 3, 4).cpu()
@@ -88,3 +101,79 @@ def test_an_emitted_folder_takes_the_whole_batch(cluster, tmp_path):
     emit(model, (batch,), {}, plan, tmp_path / "job", optimizer=sgd(model.parameters()))
     with EmittedJob(tmp_path / "job", cluster(2)) as job:
         assert_same(job.loss(job.example), plain.cpu()(batch))
+
+
+def replicated(model, cluster, groups=(("w0", "w1", "w2"),), **fields):
+    plan = hand_plan(model, (numbers(6, 3, 4),), cluster, groups, microbatch_size=6 // len(groups[0]), **fields)
+    assert plan.row_shares == len(groups[0])
+    return plan
+
+
+@pytest.mark.parametrize("fields", [{}, {"recompute": True, "defer": 1}, {"recompute": True, "recomputed_layers": 2}])
+def test_replicas_sum_the_statistics(fields, cluster, monkeypatch):
+    def noting(dispatcher, run, program, **how):
+        shares.append(run.microbatches * how.get("summing", 0))
+        return forwards(dispatcher, run, program, **how)
+
+    shares, forwards = [], Dispatcher.forwards
+    monkeypatch.setattr(Dispatcher, "forwards", noting)
+    model = net()
+    # Four rows leave one replica out, and one row is a capture that cannot be split.
+    _, told = compare(model, steps(6, 4, 11, 1, 6), cluster(), plan=replicated(model, cluster(), **fields))
+    assert (shares, told) == ([3, 2, 3, 0, 3], [])
+
+
+def test_replicas_give_outputs_and_the_gradients_of_inputs(cluster):
+    def loop(model, optimizer):
+        inputs = [numbers(7, 3, 4, seed=seed).requires_grad_() for seed in range(2)]
+        outputs = [model(x) for x in inputs]
+        (outputs[0] * outputs[1].flip(0)).sum().backward()
+        optimizer.step()
+        with torch.no_grad():
+            later = [model.train(trains)(inputs[0]) for trains in (True, False)]
+        return [output.detach() for output in outputs], [x.grad for x in inputs], later
+
+    norms = {"norm": nn.BatchNorm1d(3, momentum=0.3), "bare": nn.BatchNorm1d(3, affine=False)}
+    model = Custom(lambda m, x: m.c(m.norm(m.a(m.norm(x))).tanh() + m.bare(m.b(x))), **norms)
+    compare(model, loop, cluster(), plan=replicated(model, cluster()))
+
+
+@pytest.mark.skipif(ON_A_CARD, reason="a bad label is a device-side assert there")
+def test_an_error_on_one_replica_leaves_the_statistics_of_plain_pytorch(cluster):
+    def loop(model, optimizer):
+        model(numbers(6, 4), labels).backward()
+        with pytest.raises((IndexError, planner.WorkerError), match="9"):
+            model(numbers(6, 4, seed=1), labels.index_fill(0, torch.tensor(5), 9)).backward()
+        model(numbers(6, 4, seed=2), labels).backward()
+
+    labels = torch.arange(6) % 4
+    model = Custom(lambda m, x, y: F.cross_entropy(m.c(m.norm(m.a(x))), y), norm=nn.BatchNorm1d(4))
+    plan = hand_plan(model, (numbers(6, 4), labels), cluster(), [["w0", "w1", "w2"]])
+    compare(model, loop, cluster(), plan=plan)
+
+
+def test_calls_of_replicas_are_replayed_on_fewer(cluster, workers):
+    def loop(model, optimizer):
+        first = steps(6, 7)(model, optimizer)
+        if model is piped:
+            workers[2].kill()
+        return first, steps(6, 7)(model, optimizer)
+
+    piped, machines = net(), cluster(kind="any") | {"default_link": {"bandwidth": "1Gbit/s", "latency": "0.1ms"}}
+    pipe, told = compare(piped, loop, machines, plan=replicated(piped, machines), timeout=4)
+    assert "w2" not in pipe.plan.devices and "No work was lost" in told[0]
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: F.dropout(m.norm(m.a(x))),
+        lambda m, x: m.norm(m.a(x)) + m.norm(m.b.weight[:3, None].transpose(0, 1)),
+        lambda m, x: m.norm(m.a(x)) * m.calls.add_(1),
+    ],
+    ids=["random", "over no rows", "another buffer"],
+)
+def test_what_replicas_would_change_is_not_offered_to_them(forward, cluster):
+    model = Custom(forward, norm=nn.BatchNorm1d(3))
+    model.register_buffer("calls", numbers(1))
+    assert hand_plan(model, (numbers(6, 3, 4),), cluster(2), CHAIN).profile.batch_statistics == "whole"

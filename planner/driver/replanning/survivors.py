@@ -84,11 +84,18 @@ def reassigned(plan: Plan, alive: Sequence[str]) -> Plan:
     stages = [
         _on(stage, [name for name in stage.devices if name in alive] or stage.devices[:1]) for stage in plan.stages
     ]
+    if plan.row_shares > 1:  # Replicas that sum batch statistics are equally many in every stage.
+        count = min(len(stage.devices) for stage in stages)
+        stages = [_on(stage, stage.devices[:count]) for stage in stages]
+        plan = plan.model_copy(update={"microbatch_size": -(-plan.profile.batch_size // count)})
     for index in [index for index, stage in enumerate(stages) if stage.devices[0] not in alive]:
         if not (ways := list(_ways(plan, stages, index, alive))):
             raise InfeasibleError(f"None of them has room for stage {index}, which only `planner run` could cut anew.")
         stages = list(min(ways, key=lambda way: way.predicted.step_s).stages)
-    return rescore(plan.model_copy(update={"stages": tuple(stages)}))
+    left = rescore(plan.model_copy(update={"stages": tuple(stages)}))
+    if plan.profile.batch_statistics and memory_excess(left):
+        raise InfeasibleError("They have no room for larger shares of the batch, all of which BatchNorm has to see.")
+    return left
 
 
 def _on(stage: PlannedStage, devices: Sequence[str]) -> PlannedStage:

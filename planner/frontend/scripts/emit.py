@@ -97,7 +97,8 @@ def emit(
         optimizer=json.dumps(to_json(optimizers.describe(optimizer, lambda parameter: keys.get(id(parameter))))),
         torch_version=str(torch.__version__),
     )
-    size = program.required_size(guarded.captured.symbols, size) or plan.microbatch_size
+    size = program.required_size(guarded.captured.symbols, plan.consented_size)
+    size = size if size and plan.row_shares == 1 else plan.microbatch_size
     count = math.ceil(program.interface.rows(guarded.captured.symbols) / size)
 
     # The manifest goes first and comes last, so that a folder with parts of two programs does not run.
