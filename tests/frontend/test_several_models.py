@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import subprocess
 import threading
 
 import psutil
@@ -62,10 +63,12 @@ def test_a_gan_shares_its_workers_and_either_half_may_leave_first(cluster, close
     assert_same_pairs(pairs, plain)
 
 
-def test_local_workers_are_started_once_survive_a_kill_and_end_with_the_last_model():
+def test_local_workers_are_started_once_survive_a_kill_and_end_with_the_last_model(monkeypatch):
     def started():
-        return {child for child in psutil.Process().children() if "planner-worker" in child.cmdline()}
+        living = (child for child in psutil.Process().children() if child.status() != psutil.STATUS_ZOMBIE)
+        return {child for child in living if "planner-worker" in child.cmdline()}
 
+    monkeypatch.setattr("planner.protocol.process.subprocess", subprocess)  # A fork would have its parent's name.
     pairs, plain, machines = gan(), gan(), {"devices": [{"name": "a", "threads": 1, "kind": "test"}]}
     with planner.parallelize(*pairs[0], machines, microbatch_size=2) as first:
         with planner.parallelize(*pairs[1], machines, microbatch_size=2):
