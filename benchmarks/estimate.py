@@ -7,14 +7,17 @@ DATA is a folder with `profiles/opt-350m.json`, converted from eth-easl/sailor. 
 
 import argparse
 import statistics
+from functools import partial
 from pathlib import Path
 
 import torch
 import transformers
 
 from planner import Cluster, Profile
-from planner.frontend.api import describe, profile
+from planner.frontend.api import profile, target_to_estimate
 from planner.profiling.estimate import estimate
+from planner.profiling.profiler import unmeasured
+from planner.profiling.work import count_work
 
 # The catalogue has no GH200, whose GPU is an H100 with other memory.
 CATALOGUE_KINDS = {"GH-96": "H100"}
@@ -45,6 +48,12 @@ def cnn():
 def mlp():
     blocks = [torch.nn.Sequential(torch.nn.Linear(1024, 1024), torch.nn.GELU()) for _ in range(6)]
     return torch.nn.Sequential(*blocks), (torch.randn(128, 1024),), {}
+
+
+def describe(model, args, kwargs, optimizer):
+    """A profile without timings, and a counter of each layer's work at a micro-batch size."""
+    layers, described = unmeasured(target := target_to_estimate(model, args, kwargs, optimizer))
+    return described, partial(count_work, target, layers)
 
 
 def totals(result):

@@ -6,13 +6,14 @@ import functools
 import os
 import socket
 import threading
+import time
 import uuid
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
-from planner.driver.local_workers import LOOPBACK, acquire, release
+from planner.driver.local_workers import LOOPBACK, acquire, holding
 from planner.errors import ConfigError, WorkerError
 from planner.protocol.calling_out import Switchboard
 from planner.protocol.credentials import Credentials
@@ -32,6 +33,8 @@ _SWITCHBOARDS: dict[str, Switchboard] = {}
 _LOADED: dict[str | None, Credentials] = {}
 """By path. Local workers that were started with one can then outlive the last remote worker."""
 _lock = threading.Lock()
+_REOPEN_S, _RESTART_S = 20.0, 120.0
+"""For a worker's new process to open its port, and then to be ready."""
 
 
 @functools.cache
@@ -63,16 +66,9 @@ def usable(cluster: Cluster, exclude: Sequence[str], devices: Collection[str] | 
     return cluster.without(*(device.name for device in cluster.devices if device.name not in devices))
 
 
-@contextmanager
-def starting_workers(cluster: Cluster) -> Iterator[ExitStack]:
-    """Start the local workers, so that they import torch while the block captures a model.
-
-    They stop at the block's end, or when the stack that it is given is closed, unless a session has them by then.
-    """
-    with ExitStack() as stack:
-        for process in acquire(cluster, credentials_for(cluster), early=True).values():
-            stack.callback(release, process)
-        yield stack
+def start_early(cluster: Cluster) -> ExitStack:
+    """Start the local workers, to import torch while a model is captured. They run until the result closes."""
+    return holding(acquire(cluster, credentials_for(cluster), early=True).values())
 
 
 def own_name() -> str:
@@ -137,3 +133,10 @@ def reachable(cluster: Cluster | Mapping[str, Any] | str | os.PathLike[str], tim
     """The devices that would accept a job now. Waits up to `timeout_s` for those that seem to be on their way back."""
     answers = visit(Cluster.load(cluster), timeout_s, explain=False)
     return {name for name, error in answers.items() if error is None}
+
+
+def wait_for_restart(cluster: Cluster, devices: Collection[str]) -> None:
+    """Wait for these workers, which are probably starting a new process, until they answer or the time is up."""
+    missing, deadline = {device.name for device in cluster.devices}.intersection(devices), time.monotonic() + _REOPEN_S
+    while missing and time.monotonic() < deadline:
+        missing -= reachable(usable(cluster, (), missing), _RESTART_S)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import ExitStack
 
 from planner.protocol import machine
 from planner.protocol.credentials import Credentials
@@ -52,11 +53,19 @@ def acquire(cluster: Cluster, credentials: Credentials, *, early: bool = False) 
     return found
 
 
-def hold(processes: Iterable[WorkerProcess]) -> list[WorkerProcess]:
-    """Use these workers once more, so that each needs another `release`."""
+def holding(processes: Iterable[WorkerProcess]) -> ExitStack:
+    """A context that releases these workers, which were acquired."""
+    stack = ExitStack()
+    for process in processes:
+        stack.callback(release, process)
+    return stack
+
+
+def hold(processes: Iterable[WorkerProcess]) -> ExitStack:
+    """Use these workers once more, until the result closes."""
     with _lock:
         _users.update(held := [process for process in processes if process in _users])
-    return held
+    return holding(held)
 
 
 def release(process: WorkerProcess, *, faulty: bool = False) -> None:

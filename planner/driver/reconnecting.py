@@ -4,7 +4,6 @@ replays the log. The same moves a job to another plan."""
 from __future__ import annotations
 
 import logging
-import math
 import time
 import uuid
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -15,12 +14,12 @@ from typing import TYPE_CHECKING, Protocol, TypeVar, cast
 
 import torch
 
-from planner.driver import local_workers, termination
+from planner.driver import termination
 from planner.driver.command_queue import CommandQueue
 from planner.driver.driver import Driver
 from planner.driver.failures import died_of_an_assert, is_fault
 from planner.driver.interrupts import is_held_back
-from planner.driver.joining import reachable, starting_workers, usable
+from planner.driver.joining import reachable, start_early, usable, wait_for_restart
 from planner.driver.journal import Journal
 from planner.driver.publishing import Publisher
 from planner.driver.recorder import Recorder
@@ -33,7 +32,6 @@ from planner.program.model import Program
 from planner.protocol.errors import KERNEL_ASSERT, LostError, RemoteError
 from planner.protocol.job_messages import WeightParts
 from planner.protocol.machine import host_id
-from planner.protocol.process import WorkerProcess
 from planner.spec.cluster import Cluster
 from planner.spec.options import Options
 from planner.spec.plan import Plan
@@ -54,8 +52,6 @@ _COMPILING_S = 30.0
 """A guess, for compiling the stages again."""
 _RETURN_S = 8.0
 """How long a lost worker gets to come back before the job goes on without it."""
-_REOPEN_S, _RESTART_S = 20.0, 120.0
-"""And one that is probably starting a new process: to open its port, and then to be ready."""
 WAIT_S = 1800.0
 """By default, how long a job waits for lost workers without which it cannot go on."""
 _LOOK_AGAIN_S = 1.0
@@ -71,12 +67,6 @@ class Source(Protocol):
     def trainable(self) -> list[str]: ...
     def cut(self, plan: Plan) -> Program: ...
     def vet(self, plan: Plan, queue: CommandQueue, read: Callable[[str], torch.Tensor]) -> None: ...
-
-
-def check_wait(seconds: object) -> None:
-    """Raise unless this can be the option `wait_for_devices`."""
-    if isinstance(seconds, bool) or not isinstance(seconds, (int, float)) or not 0 <= seconds < math.inf:
-        raise ConfigError(f"The option wait_for_devices cannot be {seconds!r}. Give a number of seconds, or 0.")
 
 
 class Reconnecting:
@@ -101,25 +91,25 @@ class Reconnecting:
         self._queue: CommandQueue | None = None
         self._driver: Driver | None = None
         self._sources: dict[int, Source] = {}
-        self._starting = ExitStack()
-        """Holds the local workers that started early, until a session has them and stops those that it does not use."""
         self._reached = False
         """Whether the workers have answered, since `start` was called."""
         self._news: str | None = None
-        self._restarting: set[str | None] = set()
+        self._restarting: set[str] = set()
         self._series = uuid.uuid4().hex
-        self._held: list[WorkerProcess] = []
-        """The local workers of the last session, while the next is being opened."""
+        self._held = ExitStack()
+        """Keeps the local workers running until the next session has them, and has stopped those that it leaves out."""
         self._publisher: Publisher | None = None
 
     @contextmanager
     def expecting(self, devices: Collection[str] | None = None) -> Iterator[None]:
         """A block that is to `start`. The local workers start at its beginning, unless the job has a plan already."""
-        if self._driver is not None:
+        if self._driver is None:
+            self._held.push(start_early(usable(self.cluster, self.options.exclude, devices)))
+        try:
             yield
-            return
-        with starting_workers(usable(self.cluster, self.options.exclude, devices)) as self._starting:
-            yield
+        finally:
+            if self._driver is None:
+                self._held.close()
 
     def reopen(self, cluster: Cluster, options: Options, devices: Collection[str] | None) -> CommandQueue:
         """Leave the workers, and call these. Those that the job cannot use are not called, and so may be off."""
@@ -128,7 +118,6 @@ class Reconnecting:
             usable(cluster, options.exclude, devices), timeout_s=self._timeout_s, series=self._series
         )
         self._reached = True
-        self._starting.close()
         return CommandQueue(session)
 
     @property
@@ -159,7 +148,7 @@ class Reconnecting:
                     self._move_to_survivors(event, faults) if faults else self.replanner.on(event)
                 except LostError as error:
                     faults.append(error)
-                    self._restarting |= {error.device} if error.restarts else set()
+                    self._restarting |= {error.device} if error.device and error.restarts else set()
                     solves_again = self._reached and self.journal.recovers and not isinstance(event.wanted, Plan)
                     if not solves_again or len(faults) >= _MAX_ATTEMPTS:
                         raise
@@ -181,11 +170,12 @@ class Reconnecting:
         if queue is not None:
             self.hang_up(queue, returns=returns)
         if not returns:
-            self._release_held()
+            self._held.close()
 
     def hang_up(self, queue: CommandQueue, *, returns: bool) -> None:
         """Close a queue's session. If the job `returns`, its local workers go on running."""
-        self._held += queue.session.hold_processes() if returns else []
+        if returns:
+            self._held.push(queue.session.hold_processes())
         queue.session.close(returns=returns)
 
     def reconnect(self) -> None:
@@ -196,10 +186,6 @@ class Reconnecting:
     def _let_go(self) -> None:
         self.disconnect()
         self.replanner.close()
-
-    def _release_held(self) -> None:
-        while self._held:
-            local_workers.release(self._held.pop())
 
     def _load(
         self,
@@ -251,7 +237,7 @@ class Reconnecting:
                     result = action(self._driver)
             except WorkerError as error:
                 broken = isinstance(error, RemoteError) and error.broken
-                if broken or (isinstance(error, LostError) and error.restarts):
+                if error.device and (broken or (isinstance(error, LostError) and error.restarts)):
                     self._restarting.add(error.device)
                 if not is_fault(error) and self._queue is not None:  # While recovering, any error is a fault.
                     if broken:
@@ -289,11 +275,7 @@ class Reconnecting:
     def _move_to_survivors(self, event: FirstCall | Fault, faults: Sequence[WorkerError]) -> None:
         """Raise an event for the workers that answer. While no plan fits those, wait for more."""
         cluster = self.cluster.without_excluded(self.options.exclude)
-        expected, deadline = self._restarting & {d.name for d in cluster.devices}, time.monotonic() + _REOPEN_S
-        while expected and time.monotonic() < deadline:
-            expected -= reachable(
-                cluster.without(*(d.name for d in cluster.devices if d.name not in expected)), _RESTART_S
-            )
+        wait_for_restart(cluster, self._restarting)
         self._restarting.clear()
         wanted = {device.name for device in cluster.devices} - hopeless(faults)
 
@@ -350,7 +332,7 @@ class Reconnecting:
             for entry in self.journal.entries():
                 driver.apply(entry)
         self._queue = queue
-        self._release_held()
+        self._held.close()
 
     def amend(self, plan: Plan) -> None:
         """Go on under a plan that has the same layers on the same devices."""

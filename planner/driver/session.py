@@ -12,6 +12,7 @@ import uuid
 from collections import deque
 from collections.abc import Collection, Mapping
 from concurrent.futures import as_completed
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -35,8 +36,6 @@ logger = logging.getLogger(__name__)
 K = TypeVar("K")
 
 _FAREWELL_S = 1.0
-_REOPEN_S, _RESTART_S = 20.0, 120.0
-"""For a worker's new process to open its port, and then to be ready."""
 
 
 @dataclass(eq=False)
@@ -111,17 +110,11 @@ class Session:
 
     def reopen(self) -> None:
         """Begin a new job on the same workers, one of which is starting a new process. All that they held is lost."""
-        held = self.hold_processes()
-        try:
+        with self.hold_processes():
             self.close(returns=True)
-            deadline = time.monotonic() + _REOPEN_S
-            while any(joining.visit(self.cluster, _RESTART_S, explain=False).values()) and time.monotonic() < deadline:
-                time.sleep(self._timeouts.beat_s / 2)
+            joining.wait_for_restart(self.cluster, [device.name for device in self.cluster.devices])
             Session.__init__(self, self.cluster, self._timeouts.timeout_s, self._series)
             self._connect(JOB_MODULE)
-        finally:
-            for process in held:
-                local_workers.release(process)
 
     def __enter__(self) -> Session:
         return self
@@ -205,8 +198,8 @@ class Session:
             self.workers = {name: info for name, info in self.workers.items() if name in devices}
         self._let_go(links, processes, returns=False)
 
-    def hold_processes(self) -> list[WorkerProcess]:
-        """Keep the local workers running beyond `close`, until they are released. Those at fault end even so."""
+    def hold_processes(self) -> ExitStack:
+        """Keep the local workers running beyond `close`, until the result closes. Those at fault end even so."""
         return local_workers.hold(self._processes.values())
 
     def close(self, *, returns: bool = False) -> None:

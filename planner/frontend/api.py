@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from torch import nn
 from planner.capture.call import call_of, weights_of
 from planner.capture.capture import NOTHING_RUNS
 from planner.driver.command_queue import CommandQueue
-from planner.driver.joining import starting_workers
+from planner.driver.joining import start_early
 from planner.driver.session import Session
 from planner.errors import warn
 from planner.frontend.capture_place import capture_off_the_gpu
@@ -23,12 +22,10 @@ from planner.frontend.integrations.accelerate import undispatch
 from planner.frontend.meta import hollow
 from planner.frontend.moves import BatchMover, off_the_gpu
 from planner.frontend.optimizers.adoption import find_optimizers, planned_for
-from planner.frontend.solving import check_switch, default_cluster, measure_target, target_of
+from planner.frontend.solving import check_switches, default_cluster, measure_target, target_of
 from planner.frontend.tensors.weights import refuse_foreign_tensors
-from planner.profiling.estimate import Work
-from planner.profiling.profiler import ProfileTarget, measure_cluster, unmeasured
+from planner.profiling.profiler import ProfileTarget, measure_cluster
 from planner.profiling.timing import Progress
-from planner.profiling.work import count_work
 from planner.program.optimizers import Description
 from planner.spec.cluster import Cluster
 from planner.spec.options import Options
@@ -91,10 +88,10 @@ def profile(
     levers = {"chunk_loss": chunk_loss, "split": split, "offload": offload}
     options = Options.of(microbatch_size=microbatch_size, calls_per_step=calls_per_step, **levers)
     microbatch_size = options.microbatch_size
-    check_switch("compile", compile)
+    check_switches(compile=compile)
     machines = default_cluster() if cluster is None else Cluster.load(cluster)
     stepping = _planned_for(optimizer)
-    with starting_workers(machines):
+    with start_early(machines):
         guarded, read = capture_example(
             model, args, kwargs, trains=optimizer is not None, microbatch_size=microbatch_size
         )
@@ -118,11 +115,3 @@ def target_to_estimate(
     """A capture for which nothing is run."""
     guarded, read = capture_example(model, args, kwargs, trains=optimizer is not None, skip=NOTHING_RUNS)
     return target_of(model, _planned_for(optimizer), guarded, read)
-
-
-def describe(
-    model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None, optimizer: torch.optim.Optimizer | None
-) -> tuple[Profile, Work]:
-    """A profile without timings, and a counter of each layer's work at a micro-batch size. Nothing is run."""
-    layers, described = unmeasured(target := target_to_estimate(model, args, kwargs, optimizer))
-    return described, partial(count_work, target, layers)

@@ -13,7 +13,7 @@ from torch import nn
 from planner.capture.call import weights_of
 from planner.driver.checkpoint import Checkpoint
 from planner.driver.checkpoint_folder import CheckpointFolder
-from planner.driver.reconnecting import WAIT_S, check_wait
+from planner.driver.reconnecting import WAIT_S
 from planner.driver.recovery import RecoveringDriver
 from planner.errors import ConfigError
 from planner.frontend.calling import Caller
@@ -26,7 +26,7 @@ from planner.frontend.optimizers.adoption import Adopted, find_optimizers, plann
 from planner.frontend.planning import Planner
 from planner.frontend.routing import Router
 from planner.frontend.saving import Saver
-from planner.frontend.solving import check_switch, default_cluster, refuse_other_models_plan
+from planner.frontend.solving import check_option, check_switches, default_cluster, refuse_other_models_plan
 from planner.frontend.stand_ins import Forward
 from planner.frontend.tensor_files import keep_files_off_the_gpus
 from planner.frontend.tensors.weights import refuse_foreign_tensors
@@ -117,7 +117,7 @@ class Pipeline:
         return self.plan
 
     def close(self) -> None:
-        """Bring weights and optimizer state home, and stop using the workers."""
+        """Bring weights and optimizer state back to the driver, and stop using the workers."""
         if not self._router.open:
             return
         try:
@@ -184,30 +184,24 @@ def parallelize(
     """
     if not isinstance(model, nn.Module):
         raise ConfigError(f"`parallelize` takes a torch.nn.Module first, not a {type(model).__name__}.")
-    if step_on not in (None, "workers", "driver"):
-        raise ConfigError(f"The option step_on cannot be {step_on!r}. Give 'workers' or 'driver', or leave it out.")
-    if optimizer is not None:
-        planned_for(find_optimizers(optimizer), step_on)  # Refuses now what would fail later.
-    if isinstance(timeout, bool) or not isinstance(timeout, (int, float)) or not 0 < timeout < math.inf:
-        raise ConfigError(f"The option timeout cannot be {timeout!r}. Give a number of seconds above 0.")
-    check_wait(wait_for_devices)
-    check_switch("recover", recover)
-    check_switch("overlap", overlap)
-    if not (progress is None or isinstance(progress, bool) or callable(progress)):
-        raise ConfigError(f"The option progress cannot be {progress!r}. Give False or a function, or leave it out.")
+    check_option("step_on", step_on, step_on in (None, "workers", "driver"), "'workers' or 'driver', or leave it out")
+    check_option("timeout", timeout, _is_seconds(timeout) and timeout, "a number of seconds above 0")
+    check_option("wait_for_devices", wait_for_devices, _is_seconds(wait_for_devices), "a number of seconds, or 0")
+    check_switches(recover=recover, overlap=overlap, compile=False if compile is None else compile)
+    shows = progress is None or isinstance(progress, bool) or callable(progress)
+    check_option("progress", progress, shows, "False or a function, or leave it out")
+    folder = _path(checkpoint)
+    check_option("checkpoint", checkpoint, folder or checkpoint is None, "a folder, which need not exist yet")
+    optimizers = [] if optimizer is None else find_optimizers(optimizer)
+    if optimizers:
+        planned_for(optimizers, step_on)  # Refuses now what would fail later.
     if any(isinstance(own := vars(module).get("forward"), Forward) and own.route for module in model.modules()):
         raise ConfigError("This model, or a part of it, already runs as a pipeline. Call `close()` on that one first.")
-    if not (checkpoint is None or (isinstance(checkpoint, (str, os.PathLike)) and os.fspath(checkpoint))):
-        raise ConfigError(f"The option checkpoint cannot be {checkpoint!r}. Give a folder, which need not exist yet.")
-    folder, file = (
-        Path(p).expanduser().absolute() if isinstance(p, (str, os.PathLike)) else None for p in (checkpoint, cluster)
-    )
     check_folders(folder)
     checked = Options.of(**options)
     given = None if plan is None else Plan.load(plan)
     machines = Cluster.load(cluster) if cluster is not None else given.cluster if given else default_cluster()
     compile = bool(given and given.profile.compiled) if compile is None else compile
-    check_switch("compile", compile)
     if given is not None:
         _refuse_unusable_plan(given, model, machines, checked)
         if compile != given.profile.compiled:
@@ -216,7 +210,7 @@ def parallelize(
     if weights is not None:
         map_weights(model, weights)
     refuse_foreign_tensors(weights_of(model), None)
-    vacate_gpus(model, [] if optimizer is None else find_optimizers(optimizer))
+    vacate_gpus(model, optimizers)
     asked = checked
     if given is not None:
         known = {device.name for device in machines.devices} - set(given.devices)
@@ -231,10 +225,18 @@ def parallelize(
     settings = JobOptions(given, keep_outputs, refresh, on_progress, step_on, overlap, compile)
     job = JobState(model, driver, settings, Display(wanted=progress in (None, True)))
     driver.replanner.name, driver.replanner.terminal = type(model).__name__, job.display
-    driver.replanner.follow(file)
+    driver.replanner.follow(_path(cluster))
     if folder:
         job.checkpointer.keep_in(CheckpointFolder(folder))
     return Pipeline(job, optimizer)
+
+
+def _is_seconds(value: object) -> bool:
+    return isinstance(value, (int, float)) and not isinstance(value, bool) and 0 <= value < math.inf
+
+
+def _path(value: object) -> Path | None:
+    return Path(value).expanduser().absolute() if isinstance(value, (str, os.PathLike)) and value else None
 
 
 def _refuse_unusable_plan(plan: Plan, model: nn.Module, cluster: Cluster, options: Options) -> None:

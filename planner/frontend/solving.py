@@ -27,10 +27,16 @@ def default_cluster() -> Cluster:
     return Cluster.load({"devices": gpus or [{"name": f"cpu{index}", "device": "cpu"} for index in range(2)]})
 
 
-def check_switch(name: str, value: object) -> None:
-    """Raise unless an option is True or False."""
-    if not isinstance(value, bool):
-        raise ConfigError(f"The option {name} cannot be {value!r}. Give True or False.")
+def check_option(name: str, value: object, valid: object, wanted: str) -> None:
+    """Raise unless an option's value is `valid`."""
+    if not valid:
+        raise ConfigError(f"The option {name} cannot be {value!r}. Give {wanted}.")
+
+
+def check_switches(**switches: object) -> None:
+    """Raise unless these options are True or False."""
+    for name, value in switches.items():
+        check_option(name, value, isinstance(value, bool), "True or False")
 
 
 def target_of(

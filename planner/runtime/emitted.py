@@ -18,7 +18,7 @@ from planner.driver.checkpoint_folder import CheckpointFolder
 from planner.driver.checkpointer import Checkpointer
 from planner.driver.command_queue import CommandQueue
 from planner.driver.interrupts import uninterrupted
-from planner.driver.reconnecting import WAIT_S, check_wait
+from planner.driver.reconnecting import WAIT_S
 from planner.driver.recovery import RecoveringDriver
 from planner.driver.replanning.events import FirstCall
 from planner.driver.shards import Shards
@@ -109,7 +109,6 @@ class EmittedJob:
         wait_for_devices: float = WAIT_S,
     ) -> None:
         folder = Path(folder)
-        check_wait(wait_for_devices)
         self._manifest, self.plan = Manifest.load(folder / MANIFEST), Plan.load(folder / PLAN)
         stages = tuple(StageFile.load(folder / stage_file(index)).stage for index in range(len(self.plan.stages)))
         program = self._manifest.program.model_copy(update={"stages": stages})

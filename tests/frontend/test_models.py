@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from planner.driver.replanning.room import best_plan
+from planner.driver.replanning.sharing import plan_for
 from tests.support import zoo
 from tests.support.parity import compare
 
@@ -36,11 +36,11 @@ def training(case, shapes, microbatch_size=None):
 def test_model_trains_as_in_plain_pytorch(name, cluster, monkeypatch):
     def deferring(*arguments):
         """Whatever this machine's timings favour, each way to run a backward is met."""
-        plan = best_plan(*arguments)
+        plan = plan_for(*arguments)
         stages = (stage.model_copy(update={"defer": lag}) for stage, lag in zip(plan.stages, (None, 0, 2), strict=True))
         return plan.model_copy(update={"stages": tuple(stages)})
 
-    monkeypatch.setattr("planner.driver.replanning.replanner.best_plan", deferring)
+    monkeypatch.setattr("planner.driver.replanning.replanner.plan_for", deferring)
     case = zoo.CASES[name]
     torch.manual_seed(0)
     pipe, told = compare(

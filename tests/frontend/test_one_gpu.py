@@ -13,9 +13,10 @@ from torch import nn
 import planner
 from planner.capture.precision import precision_of_a_capture
 from planner.driver.session import Session
-from planner.frontend.api import describe
+from planner.frontend.api import target_to_estimate
 from planner.frontend.moves import vacate_gpus
 from planner.frontend.optimizers.state import place_steps
+from planner.profiling.profiler import unmeasured
 from planner.spec.profile import Timing
 from tests.support import tiny
 from tests.support.device import DEVICE, EMULATED, ON_A_CARD, needs_a_card
@@ -260,7 +261,7 @@ def test_a_model_on_the_gpu_is_captured_and_planned_as_on_the_cpu():
 
     def described(device):
         model, batch = Net().to(device), [torch.zeros(4, 5, dtype=torch.long, device=device) for _ in range(2)]
-        return describe(model, batch, None, sgd(model.parameters()))[0]
+        return unmeasured(target_to_estimate(model, batch, None, sgd(model.parameters())))[1]
 
     profile, expected = described(DEVICE), described("cpu")
     assert profile.layers == expected.layers and len(profile.layers) > 1

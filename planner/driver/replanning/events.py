@@ -1,7 +1,7 @@
 """The reasons to plan a job again, one class each.
 
-To add one, subclass `Event`, write its `plan`, and pass it to `Replanner.on` from where the reason is noticed. If the
-job could also stay as it is, write `gain_s` too.
+To add one, subclass `ReplanEvent`, write its `plan`, and pass it to `Replanner.on` from where the reason is noticed.
+If the job could also stay as it is, write `gain_s` too.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from planner.cost.simulate import rescore
 from planner.driver.checkpoint import Checkpoint
 from planner.driver.command_queue import CommandQueue
 from planner.driver.joining import usable
-from planner.driver.replanning.room import Room, best_plan
+from planner.driver.replanning.room import Room, solve_with_room
 from planner.driver.replanning.sharing import Claim
 from planner.driver.replanning.survivors import deaths, for_survivors, reassigned, relaxed, with_relays
 from planner.errors import InfeasibleError, PlannerError, WorkerError, warn
@@ -58,7 +58,7 @@ class Destination(NamedTuple):
     """The devices to call. None stands for all that the options do not exclude."""
 
 
-class Event:
+class ReplanEvent:
     """A reason to plan again."""
 
     title = ""
@@ -91,7 +91,7 @@ class Event:
 
 
 @dataclass
-class FirstCall(Event):
+class FirstCall(ReplanEvent):
     """The job has no plan yet."""
 
     wanted: Plan | Workload
@@ -119,7 +119,7 @@ class FirstCall(Event):
 
 
 @dataclass
-class NewWorkload(Event):
+class NewWorkload(ReplanEvent):
     """The loop makes another kind of call than the plan is for: it trains, or it calls more of the model."""
 
     workload: Workload
@@ -129,7 +129,7 @@ class NewWorkload(Event):
 
 
 @dataclass
-class UserRequest(Event):
+class UserRequest(ReplanEvent):
     """The user has called `pipe.replan`."""
 
     workload: Workload
@@ -149,7 +149,7 @@ class UserRequest(Event):
 
 
 @dataclass
-class Outgrown(Event):
+class Outgrown(ReplanEvent):
     """A call needs more memory than the plan has, however much it recomputes."""
 
     workload: Workload
@@ -174,7 +174,7 @@ class Outgrown(Event):
 
 
 @dataclass
-class Fault(Event):
+class Fault(ReplanEvent):
     """The job needs its workers back: it has lost some, or has let them go."""
 
     faults: Sequence[WorkerError]
@@ -203,7 +203,7 @@ class Fault(Event):
 
 
 @dataclass
-class DevicesFound(Event):
+class DevicesFound(ReplanEvent):
     """Machines have come back, or were added to the cluster's file."""
 
     workload: Workload
@@ -235,7 +235,7 @@ class DevicesFound(Event):
         if asked_for or self._needs_measuring(job):
             return math.inf
         try:
-            better = best_plan(job.claim.demand.profile, offered, options)
+            better = solve_with_room(job.claim.demand.profile, offered, options)
         except InfeasibleError:
             return 0
         return rescore(job.claim.plan).predicted.step_s - better.predicted.step_s
@@ -255,7 +255,7 @@ class DevicesFound(Event):
 
 
 @dataclass
-class ProfileCorrected(Event):
+class ProfileCorrected(ReplanEvent):
     """Measured steps have corrected the profile, for which another plan may now be better."""
 
     overhead_s: float
@@ -270,7 +270,7 @@ class ProfileCorrected(Event):
             self.solved, options = True, claim.demand.options
             brief = options.model_copy(update={"time_limit": min(options.time_limit, _TIME_LIMIT_S)})
             try:
-                better = best_plan(claim.plan.profile, claim.demand.cluster, brief, claim.room)
+                better = solve_with_room(claim.plan.profile, claim.demand.cluster, brief, claim.room)
                 self.proposal = lengthened(better.model_copy(update={"options": claim.plan.options}), self.overhead_s)
             except PlannerError as error:
                 logger.info("no plan for the corrected profile: %s", error)
@@ -285,7 +285,7 @@ class ProfileCorrected(Event):
 
 
 @dataclass
-class Crowded(Event):
+class Crowded(ReplanEvent):
     """Another model of the process needs the workers' memory. The job leaves them, and its next command comes back
     under this claim, as after a `Fault`."""
 

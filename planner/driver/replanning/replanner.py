@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from planner.driver.command_queue import CommandQueue
 from planner.driver.failures import is_fault
-from planner.driver.replanning.events import Crowded, DevicesFound, Event, Workload
+from planner.driver.replanning.events import Crowded, DevicesFound, ReplanEvent, Workload
 from planner.driver.replanning.node_prober import NodeProber
-from planner.driver.replanning.room import Room, best_plan
-from planner.driver.replanning.sharing import Claim, Neighbours, holdings, places_of, pools_of
+from planner.driver.replanning.room import Room
+from planner.driver.replanning.sharing import Claim, Neighbours, holdings, places_of, plan_for, pools_of
 from planner.driver.replanning.step_monitor import StepMonitor, same_placement
 from planner.driver.replanning.survivors import capped, relaxed, with_relays
 from planner.driver.session import Session
@@ -64,7 +64,7 @@ class Replanner:
         self._cluster_file: Path | None = None
         self._budget: tuple[list[Claim], Plan] | None = None
 
-    def on(self, event: Event) -> bool:
+    def on(self, event: ReplanEvent) -> bool:
         """Move to the plan that an event calls for, if that pays. Returns whether the event is dealt with."""
         gain_s = event.gain_s(self)
         if event.proposal and gain_s > 0 and same_placement(event.proposal, self.claim.plan):
@@ -96,7 +96,7 @@ class Replanner:
         steps = max(_STEPS_TO_COME, self.driver.recorder.steps, horizon_s / step_s if step_s else 0)
         return gain_s > _LEAST_GAIN * step_s and gain_s * steps > self.driver.setup_s
 
-    def _move(self, event: Event) -> None:
+    def _move(self, event: ReplanEvent) -> None:
         """Leave the workers, call those of the destination, and plan. If that fails, the next command recovers."""
         driver = self.driver
         if isinstance(event, Crowded):
@@ -249,18 +249,18 @@ class Replanner:
         others = self.neighbours(session)
         others.measure(session)
         if not others:
-            return self._take(Claim(best_plan(demand.profile, demand.cluster, demand.options, room), demand, room))
+            return self._take(Claim(plan_for(demand, room), demand, room))
         demand, limit_s = demand.within(pools_of(demand)), demand.options.time_limit
         capacity, deadline = others.capacity(demand), time.monotonic() + limit_s
         if demand.any_use(less(capacity, others.taken), deadline) is None:
             if demand.any_use(capacity, deadline) is None:
-                best_plan(demand.profile, demand.cluster, demand.options, room)  # If it has none alone, this says why.
+                plan_for(demand, room)  # If it has no plan even alone, this says why.
             had = {places.worker for places in self.claim.demand.places.values()} if after_fault else None
             lost = None if had is None else had - {places.worker for places in demand.places.values()}
             _crowd(others.make_room(demand, capacity, limit_s, lost) or {}, after_fault=after_fault)
         narrow = demand.within(less(capacity, others.taken))
         try:
-            return self._take(Claim(best_plan(narrow.profile, narrow.cluster, narrow.options, room), demand, room))
+            return self._take(Claim(plan_for(narrow, room), demand, room))
         except InfeasibleError as error:
             raise InfeasibleError(f"{others.refusal(self.name)} In what is left: {error}") from None
 

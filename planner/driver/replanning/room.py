@@ -34,7 +34,7 @@ class CallSize(Protocol):
     def fit(self, plan: Plan, *, accumulating: bool) -> object: ...
 
 
-def best_plan(profile: Profile, cluster: Cluster, options: Options, room: Room | None = None) -> Plan:
+def solve_with_room(profile: Profile, cluster: Cluster, options: Options, room: Room | None = None) -> Plan:
     """Solve, with `room` for a larger call if that is given."""
     return room.solve(profile, cluster, options) if room else search.solve(profile, cluster, **options.model_dump())
 
@@ -63,7 +63,7 @@ class Room(NamedTuple):
             with suppress(InfeasibleError, CaptureError):
                 if self.need.exceeds(profile):
                     return self._solve(profile, cluster, options, 1.0, alone=True)
-            return best_plan(profile, cluster, options)
+            return solve_with_room(profile, cluster, options)
         options = options.model_copy(update={"kept_size": self.microbatch_size})
         brief = options.model_copy(update={"time_limit": min(options.time_limit, _TIME_LIMIT_S)})
         for factor in (*_FACTORS, 1.0) if self.others or self._beside else _FACTORS:
@@ -74,7 +74,7 @@ class Room(NamedTuple):
     def _solve(self, profile: Profile, cluster: Cluster, options: Options, factor: float, *, alone: bool) -> Plan:
         forms = profile.in_each_form()
         first, *rest = (self._widened(form, factor, alone, options.microbatch_size) for form in forms)
-        roomy = best_plan(first.with_forms_of(rest), cluster, options)
+        roomy = solve_with_room(first.with_forms_of(rest), cluster, options)
         chosen = {name: getattr(roomy.profile, name) for name in ("offloaded", "calls_per_step")}
         true = next(form for form in forms if form.form == roomy.profile.form).model_copy(update=chosen)
         layout = Layout.of(roomy)

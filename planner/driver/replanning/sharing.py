@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from planner.driver.replanning.room import Room, best_plan
+from planner.driver.replanning.room import Room, solve_with_room
 from planner.driver.replanning.survivors import relaxed
 from planner.driver.session import Session
 from planner.solve.together import Amounts, Demand, Places, divide, fits, less, memory_of, total
@@ -93,7 +93,7 @@ class Neighbours:
             for job, mover, part in zip(ladders, movers, parts, strict=False):
                 claim, narrow = job.claim, mover.within(part)
                 if not fits(claim.use, part) or (lost and lost.intersection(claim.use)):
-                    plan = best_plan(narrow.profile, narrow.cluster, narrow.options, claim.room)
+                    plan = plan_for(narrow, claim.room)
                     moves[job] = replace(claim, plan=plan, demand=replace(claim.demand, cluster=mover.cluster))
             return moves
         return None
@@ -128,6 +128,11 @@ def _ladder(job: Replanner, lost: set[str] | None) -> list[Demand]:
     same_size = demand.options.model_copy(update={"kept_size": claim.plan.microbatch_size})  # For dropout's masks.
     ladder = relaxed(demand.options, claim.plan, cluster) if faulted else [same_size, demand.options]
     return [replace(demand, cluster=cluster, options=options) for options in ladder]
+
+
+def plan_for(demand: Demand, room: Room | None) -> Plan:
+    """Solve for a demand."""
+    return solve_with_room(demand.profile, demand.cluster, demand.options, room)
 
 
 def places_of(session: Session) -> dict[str, Places]:

@@ -24,7 +24,7 @@ _MAX_MOVES = 3
 
 
 @dataclass
-class _Step:
+class _LoopStep:
     """What the loop did between two steps of the optimizer."""
 
     calls: int = 0
@@ -51,8 +51,8 @@ class StepMonitor:
 
     def __init__(self) -> None:
         self._plan: Plan | None = None
-        self._step, self._steps, self._moves = _Step(), 0, 0
-        self._seen: list[tuple[_Step, Timeline | None]] = []
+        self._step, self._steps, self._moves = _LoopStep(), 0, 0
+        self._seen: list[tuple[_LoopStep, Timeline | None]] = []
         self._event: ProfileCorrected | None = None
         """It is raised before each step, until the job has lasted long enough for it to pay."""
         self._overhead_s = 0.0
@@ -70,7 +70,7 @@ class StepMonitor:
             step.began_s = now_s
 
     def _end_step(self, job: Replanner) -> None:
-        step, self._step, self._steps = self._step, _Step(), job.driver.recorder.steps
+        step, self._step, self._steps = self._step, _LoopStep(), job.driver.recorder.steps
         if job.claim.plan is not self._plan:
             self._plan, self._seen, self._event = job.claim.plan, [], None
         drift = job.driver.recorder.drift
@@ -86,7 +86,7 @@ class StepMonitor:
             else:
                 self._moves += 1
 
-    def _learn(self, job: Replanner, step: _Step) -> None:
+    def _learn(self, job: Replanner, step: _LoopStep) -> None:
         plan, recorder = job.claim.plan, job.driver.recorder
         whole = self._seen and step.calls == plan.profile.calls_per_step and recorder.timed_plan is plan
         self._seen.append((step, recorder.timeline() if whole else None))
