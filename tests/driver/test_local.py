@@ -101,7 +101,8 @@ def test_local_workers_join_remote_ones_from_behind_loopback(open_session, clust
     assert not first.is_running()
 
 
-def test_workers_start_during_the_capture_and_stop_if_it_fails():
+def test_workers_start_during_the_capture_and_stop_if_it_fails(monkeypatch):
+    monkeypatch.setattr("planner.protocol.process.subprocess", subprocess)  # A fork would need a server, which stays.
     before = {child.pid for child in psutil.Process().children()}
 
     def started():
