@@ -38,6 +38,14 @@ def test_custom_functions_in_one_loop(cluster, tmp_path):
     replay(state.Arena(cluster(), tmp_path), actions)
 
 
+@pytest.mark.parametrize("layout", ["summing", "2x2,1"])
+def test_batch_norm_and_a_router_loss_in_one_loop(cluster, tmp_path, layout):
+    begin = [("start", 0, "adamw", "all", "sgd"), ("parallelize", layout, "1f1b", "first", None)]
+    begin += [("toggle_router_loss",), *[("toggle_batch_norm",)] * (layout != "summing")]
+    calls = [("backward", "sum", 0.25), ("accumulate", 3, "before"), ("evaluate", "no_grad", 5), ("train", "inside", 6)]
+    replay(state.Arena(cluster(), tmp_path), [begin, calls, [("toggle_batch_norm",), *calls]])
+
+
 @pytest.mark.parametrize("use", ["train", "evaluate"])
 def test_a_batch_outgrows_the_plan_within_a_step(cluster, tmp_path, use):
     begin = [

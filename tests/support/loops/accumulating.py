@@ -19,7 +19,7 @@ READS = ["never", "never", "before", "after", "one_behind"]
 def toggle_counting(side):
     """A call that writes to a buffer blocks."""
     side.losses.clear()
-    side.model.counts = side.may_count and not side.model.counts
+    side.model.counts = not side.model.counts
 
 
 def _again(function):

@@ -28,12 +28,13 @@ def start(side, seed, kind, groups, second_kind):
     """Begin a loop, with new weights and optimizers."""
     side.losses, side.references, side.optimizers, side.schedulers, side.batches = [], [], [], [], seed
     side.known.clear()
-    side.model.function = None
+    side.model.function, side.model.balances = None, False
     for module in (side.model, side.outside):
         module.train().requires_grad_().zero_grad()
         with torch.no_grad():
             for index, tensor in enumerate([*module.parameters(), *module.buffers()]):
                 tensor.copy_(0.7 * numbers(1000 + seed + index, *tensor.shape))
+    side.model.variance.abs_()
     first, second = {"split": ("matrices", "vectors"), "twice": ("all", "all")}.get(groups, (groups, None))
     new_optimizer(side, kind, first, "add")
     if second:
@@ -52,8 +53,8 @@ def parallelize(side, layout, schedule, passed, step_on):
     side.given = given
     side.losses.clear()
     side.saved.pop("pipe", None)
-    side.may_count = all(len(group) == 1 for group in LAYOUTS[layout])  # Replicas may not write to a buffer.
-    side.model.counts = side.may_count and schedule == "gpipe"
+    side.model.counts = schedule == "gpipe" and not layout.startswith("summing")
+    side.model.normalises = layout.startswith("summing")
     if side.arena:
         optimizer = given if passed == "list" else next(iter(given), None)
         options = {"plan": side.arena.plan(layout, schedule)} | ({"step_on": step_on} if step_on else {})
@@ -74,7 +75,7 @@ def replan(side, stages):
         return SKIPPED
     side.losses.clear()
     if side.pipe:
-        side.pipe.replan(stages=stages, microbatch_size=2, max_replicas=1 if side.may_count else None)
+        side.pipe.replan(stages=stages)
 
 
 # Calls and backwards

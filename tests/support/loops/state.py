@@ -11,7 +11,6 @@ from torch import nn
 from torch.nn import functional as F
 
 import planner
-from planner.spec.options import Options
 from planner.spec.profile import GraphRewrite
 from tests.support import functions
 from tests.support.device import DEVICE
@@ -33,9 +32,9 @@ LAYOUTS = {
     "offloaded": [["w1"], ["w2"]],
     "recomputed": [["w0", "w1"]],
     "tight": [["w2"], ["w0"]],
+    "summing": [["w0", "w1"]],
+    "summing, recomputed": [["w2", "w0", "w1"]],
 }
-UNREPLICATED = Options(max_replicas=1)
-"""For the plan that a growing batch brings, since replicas may not write to a buffer."""
 SHARDS = {"a.weight": (0, 1, WIDTH), "b.weight": (0, 2, WIDTH)}
 REWRITES = {
     "chunked": {"form": GraphRewrite(chunk_loss=True)},
@@ -44,6 +43,8 @@ REWRITES = {
     "offloaded": {"offloaded": {"w1": 1, "w2": 0.5}},
     "recomputed": {"recompute": True, "recomputed_layers": 2},
     "tight": {},
+    "summing": {"microbatch_size": 3},
+    "summing, recomputed": {"recompute": True, "recomputed_layers": 2},
 }
 
 
@@ -55,17 +56,28 @@ def batch(seed, rows):
     return numbers(seed, rows, WIDTH), (torch.arange(rows, device=DEVICE) + seed) % WIDTH
 
 
-class Net(nn.Module):
-    """Three layers, the last tied to the first; an unused parameter; a buffer that is read, and one that is written."""
+def router_loss(scores):
+    """Each expert's share of the rows, times its mean probability. The offsets keep rounding from deciding a tie."""
+    probabilities = (scores + 0.013 * torch.arange(WIDTH, device=scores.device)).softmax(-1)
+    shares = F.one_hot(probabilities.topk(2).indices, WIDTH).to(scores.dtype).mean((0, 1))
+    return (shares * probabilities.mean(0)).sum()
 
-    def __init__(self):
+
+class Net(nn.Module):
+    """Three layers, the last tied to the first; an unused parameter; buffers that are read, and that are written."""
+
+    def __init__(self, *, normalises=False):
         super().__init__()
         self.a, self.b, self.c = (nn.Linear(WIDTH, WIDTH, bias=bias) for bias in (False, True, False))
         self.c.weight = self.a.weight
         self.unused = nn.Parameter(torch.ones(2))
         self.register_buffer("scale", torch.ones(WIDTH))
         self.register_buffer("calls", torch.zeros(1))
-        self.counts = False
+        self.register_buffer("mean", torch.zeros(1))
+        self.register_buffer("variance", torch.ones(1))
+        self.counts = self.balances = False
+        self.normalises = normalises
+        """Whether it has a BatchNorm. All of a row is one channel, so that a single row has statistics too."""
         self.function = None
         """The name of a custom autograd Function to apply between the layers."""
         self.to(DEVICE, torch.float64)
@@ -74,9 +86,12 @@ class Net(nn.Module):
         hidden = self.b(self.a(x).tanh())
         if self.function:
             hidden = getattr(functions, self.function).apply(hidden)
+        if self.normalises:
+            hidden = F.batch_norm(hidden[:, None], self.mean, self.variance, training=self.training, eps=0.1)[:, 0]
         result = self.c(hidden.tanh() * self.scale)
         if labels is not None:
             result = F.cross_entropy(result, labels)
+            result = result + router_loss(hidden) if self.balances else result
         if self.training and self.counts:
             self.calls.add_(1)
         return result
@@ -94,17 +109,18 @@ class Arena:
         optimizer = torch.optim.AdamW(model.parameters())
         profile = planner.profile(model, batch(0, 6), {}, self.cluster, optimizer=optimizer, microbatch_size=2)
         planner.solve(profile, self.cluster, microbatch_size=2).save(self.folder / "plan.json")
-        self._solved = json.loads((self.folder / "plan.json").read_text())
+        self._solved = json.loads((self.folder / "plan.json").read_text()) | {"options": {}}  # It is no consent.
         self._rewritten = {}
 
     def plan(self, layout, schedule):
         if layout in REWRITES:
             if layout not in self._rewritten:
+                model = Net(normalises=layout.startswith("summing"))
                 self._rewritten[layout] = hand_plan(
-                    Net(), batch(0, 6), self.cluster, LAYOUTS[layout], **REWRITES[layout]
+                    model, batch(0, 6), self.cluster, LAYOUTS[layout], **REWRITES[layout]
                 )
             plan = self._rewritten[layout].model_copy(update={"schedule": schedule})
-            return tight(plan, 3).model_copy(update={"options": UNREPLICATED}) if layout == "tight" else plan
+            return tight(plan, 3) if layout == "tight" else plan
         groups, count = LAYOUTS[layout], len(self._solved["profile"]["layers"])
         bounds = [count * index // len(groups) for index in range(len(groups) + 1)]
         stages = [{"devices": group, "layers": bounds[i : i + 2]} for i, group in enumerate(groups)]
@@ -120,7 +136,7 @@ class Side:
         self.pipe = None
         self.parallel = self.called = False
         """Whether `parallelize`, and after it the model, were called. They are the same on both sides."""
-        self.step_on, self.may_count = None, True
+        self.step_on = None
         self.optimizers, self.schedulers = [], []
         self.known = weakref.WeakSet()
         self.given = []
