@@ -32,6 +32,7 @@ from planner.program.compare import condensed
 _SIMPLE = (bool, int, float, str, bytes, type(None), enum.Enum, torch.dtype, torch.device)
 _PLAIN_DATA = (list, dict, deque, set, tuple, torch.Tensor, np.ndarray)
 LIBRARIES = (*map(sysconfig.get_path, ("purelib", "stdlib")), str(Path(torch.__file__).parents[1]), "<frozen")
+_NOT_THE_USERS = (*LIBRARIES, f"{Path(__file__).parents[1]}{os.sep}")
 _WHOLE_DEPTH = 4
 """Of an object that lies deeper, only the attributes that the code mentions are followed."""
 _MAX_COPIED_ELEMENTS = 2**24
@@ -117,7 +118,11 @@ class _Place:
             return dict.fromkeys(holder)
         if isinstance(holder, types.CellType):
             return {} if (value := self.slot("").get()) is ABSENT else {"": value}
-        return holder if isinstance(holder, dict) else dict(enumerate(holder))
+        if type(holder) in (dict, OrderedDict):
+            return holder
+        if isinstance(holder, dict):  # A subclass may make a new value at each lookup.
+            return dict((OrderedDict if isinstance(holder, OrderedDict) else dict).items(holder))
+        return dict(enumerate(holder))
 
     def changed(self, before: dict[Any, Any], same: Callable[[Any, Any], bool] = _same) -> list[Any]:
         """The keys that hold something else than `before`."""
@@ -242,7 +247,7 @@ class StateSnapshot:
     def _visit_function(self, function: types.FunctionType) -> None:
         self._waiting.append(("", vars(function).get("__wrapped__"), 0))
         code = function.__code__
-        if not code.co_filename.startswith(LIBRARIES):
+        if not code.co_filename.startswith(_NOT_THE_USERS):
             used, named = _names(code)
             self._mentioned |= named
             self._add(_Place("", function.__globals__, used), 0)
