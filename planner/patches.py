@@ -14,12 +14,15 @@ Patches on one attribute can be undone in any order, and what others have put th
 from __future__ import annotations
 
 import functools
+import importlib.util
 import inspect
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
+from importlib.machinery import ModuleSpec
 from typing import Any, Literal
 
 Scope = Literal["thread", "pipeline", "launch", "tensors"]
@@ -141,6 +144,52 @@ def together(patches: Iterable[AbstractContextManager[Any]]) -> ExitStack:
         return stack.pop_all()
 
 
+def after_import(name: str, make: Callable[[Any], Iterable[AbstractContextManager[Any]]], scope: Scope) -> ExitStack:
+    """Make the patches of `make(module)` as soon as the script has imported a module. Closing the result undoes all.
+
+    Importing the library here would come before the environment variables that the script sets for it.
+    """
+    stack = ExitStack()
+
+    def patch(module: Any) -> None:
+        stack.enter_context(together(make(module)))
+
+    if name in sys.modules:
+        patch(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, finder := _Finder(name, patch))
+        reason = f"{name} is to be patched when it is imported."
+        stack.enter_context(register("sys.meta_path", lambda: sys.meta_path.remove(finder), scope, reason))
+    return stack
+
+
+class _Finder:
+    """Leaves the finding of a module to the other finders, and calls `then` once the module has run."""
+
+    def __init__(self, name: str, then: Callable[[Any], None]) -> None:
+        self._name, self._then, self._finding = name, then, False
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name != self._name or self._finding:
+            return None
+        self._finding = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._finding = False
+        if spec is not None:
+            loader: Any = spec.loader
+            execute = loader.exec_module
+
+            def exec_module(module: Any) -> None:
+                execute(module)
+                if module.__name__ == name:
+                    self._then(module)
+
+            loader.exec_module = exec_module
+        return spec
+
+
 class Shared:
     """Patches that several owners need: made for the first `Hold`, and undone after the last.
 
@@ -180,4 +229,11 @@ class Hold:
     def __enter__(self) -> Hold:
         return self
 
-    __exit__ = __del__ = release
+    def __reduce__(self) -> Any:
+        return bool, ()  # A copy of its owner's attributes holds nothing.
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing():
+            self.release()
+
+    __exit__ = release

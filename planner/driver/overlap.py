@@ -11,7 +11,6 @@ gradient comes. If its value is needed before that, it runs from a guess, as a c
 
 from __future__ import annotations
 
-import threading
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -24,6 +23,7 @@ from planner.driver.dispatch import Sent, gather_results
 from planner.driver.driver import Driver, MicrobatchSizeChanged, Outcome
 from planner.driver.entries import JournalEntry, Pieces, RunCall, RunCalls
 from planner.driver.interrupts import uninterrupted
+from planner.driver.job_lock import JobLock
 from planner.driver.journal import Journal
 from planner.errors import WorkerError
 from planner.protocol.errors import RemoteError
@@ -106,7 +106,7 @@ class Overlap:
     """The open calls of one job, oldest first."""
 
     def __init__(self, runner: Runner) -> None:
-        self._runner, self.lock = runner, threading.RLock()
+        self._runner, self.lock = runner, JobLock()
         self.on_commit: Callable[[Collection[str]], None] = lambda keys: None
         """Hears which weights have got a gradient."""
         self.waited_at_s = 0.0

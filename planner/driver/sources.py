@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
-from bisect import bisect_right
 from collections.abc import Iterable, Mapping
 from math import prod
 from pathlib import Path
@@ -14,10 +12,9 @@ from pydantic import NonNegativeInt
 
 from planner.errors import ConfigError
 from planner.program.files import checksum
+from planner.program.mapped import mapped_files
 from planner.program.tagged import torch_name, torch_value
 from planner.spec.files import Record
-
-_OWN_MAPS = Path("/proc/self/maps")
 
 
 class WeightSource(Record):
@@ -59,14 +56,10 @@ class WeightSource(Record):
 
 def mapped_sources(tensors: Mapping[str, torch.Tensor]) -> dict[str, WeightSource]:
     """The sources of those tensors that are mapped from a file and still equal it, as `from_pretrained` leaves them."""
-    if not (tensors and _OWN_MAPS.exists()):
-        return {}
-    lines = [os.fsdecode(line).split(maxsplit=5) for line in _OWN_MAPS.read_bytes().splitlines()]
-    starts, found = [int(words[0].partition("-")[0], 16) for words in lines], {}
-    for key, tensor in tensors.items():
-        at = bisect_right(starts, tensor.data_ptr()) - 1
-        if tensor.is_cpu and tensor.is_contiguous() and lines[at][-1].startswith("/"):
-            source = WeightSource.of(tensor, lines[at][-1], int(lines[at][2], 16) + tensor.data_ptr() - starts[at])
+    found = {}
+    for key, place in mapped_files(tensors).items():
+        if tensors[key].is_contiguous():
+            source = WeightSource.of(tensors[key], *place)
             with contextlib.suppress(ConfigError):
                 source.read(key, Path())
                 found[key] = source

@@ -93,7 +93,7 @@ class Capturer:
         call = replace(call, tensors=list(map(with_values, call.tensors)), guesses=guesses, derived_value=latest_value)
         self.busy = True
         try:
-            with job.display.phase("Capturing the model"), job.weights.at_home():
+            with job.display.phase("Capturing the model"), job.weights.as_ordinary(job.model):
                 captured = capture_off_the_gpu(call, microbatch_size=size, skip=None)
                 return GuardedGraph(next(self._numbers), call, captured, tensors.__getitem__)
         finally:

@@ -12,9 +12,8 @@ from planner.driver.checkpoint import Checkpoint, write_frozen
 from planner.driver.sources import WeightSource, mapped_sources
 from planner.frontend.job import JobState
 from planner.frontend.tensors.host_backed import on_host
+from planner.frontend.tensors.weights import SMALL_WEIGHT_BYTES
 from planner.protocol.job_messages import WeightParts
-
-_LEAST_BYTES = 2**16
 
 
 def frozen_sources(
@@ -25,7 +24,7 @@ def frozen_sources(
     frozen = [
         key
         for key, tensor in tensors.items()
-        if size_bytes([tensor]) >= _LEAST_BYTES
+        if size_bytes([tensor]) >= SMALL_WEIGHT_BYTES
         and not (tensor.requires_grad or key in sources.changing or outlines[key]["grad"] is not None)
     ]
     # The script may write to those that are still on the driver, and leave no trace.
@@ -50,7 +49,7 @@ def already_loaded(job: JobState | None, tensors: Mapping[str, torch.Tensor], ch
     valid, same = job.driver.journal.sources.valid() if job else {}, set()
     for key, tensor in tensors.items():
         named, remote = checkpoint.sources.get(key), bool(job and job.weights.key_of(tensor))
-        if not tensor.requires_grad and size_bytes([tensor]) >= _LEAST_BYTES and (key in valid or not remote):
+        if not tensor.requires_grad and size_bytes([tensor]) >= SMALL_WEIGHT_BYTES and (key in valid or not remote):
             now = valid[key] if remote else WeightSource.of(tensor, "", 0)
             wanted = named or WeightSource.of(checkpoint.entry(key)["weight"], "", 0)
             without_gradients = tensor.grad is None and checkpoint.held(key)["grad"] is None

@@ -6,11 +6,10 @@ call's inputs and large outputs.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-import psutil
 import torch
 from torch import nn
 
@@ -19,7 +18,6 @@ from planner.capture.memory import device_of, free_bytes, size_bytes
 from planner.capture.quantized import wrappers
 from planner.capture.state import Unwatched
 from planner.errors import ConfigError
-from planner.frontend.optimizers.on_host import adapt_optimizers
 from planner.frontend.tensors.aliases import aliased
 from planner.frontend.tensors.cached import Cached
 from planner.frontend.tensors.handles import Handle
@@ -80,7 +78,6 @@ def move_wrappers(model: nn.Module, device: torch.device) -> None:
 
 def show_weights(model: nn.Module, device: torch.device) -> None:
     """Let the weights that a model has in the host's memory report a GPU."""
-    adapt_optimizers()
     for tensor in _unwrapped_weights(model):
         if real_device(tensor).type == "cpu" and not isinstance(tensor, Handle):
             show(tensor, device)
@@ -93,11 +90,10 @@ def vacate_gpus(model: nn.Module, optimizers: Iterable[torch.optim.Optimizer] = 
     """
     if not any(real_device(tensor).type == "cuda" for tensor in weights_of(model).values()):
         return []
-    adapt_optimizers()
     torch.clear_autocast_cache()  # It holds the weights, and a copy of each.
     move_wrappers(model, torch.device("cpu"))
     tensors = [*_unwrapped_weights(model), *_states(optimizers)]
-    own = {id(t): t for t in tensors if t.is_cuda and not isinstance(t, (Handle, HostBacked))}
+    own = {id(t): t for t in tensors if t.is_cuda and not (shown_device(t) or hasattr(t, "has_no_values"))}
     held = aliased(own)
     moved = [tensor for number, tensor in own.items() if number not in held and leave_gpu(tensor, shared=True)]
     free_cublas_workspaces()  # transformers loads into one large segment, which a workspace inside it would pin.
@@ -132,16 +128,6 @@ def off_the_gpu(model: nn.Module) -> Iterator[None]:
         move_wrappers(model, device)
 
 
-def _shared_with_the_script(tensors: Sequence[torch.Tensor]) -> set[int]:
-    """The ids of those whose memory something else can write to: another tensor, or the array that it came from."""
-    found = aliased({id(tensor): tensor for tensor in tensors})
-    if borrowed := [tensor for tensor in tensors if not tensor.untyped_storage().resizable()]:
-        maps = psutil.Process().memory_maps(grouped=False)
-        files = [range(*(int(end, 16) for end in each.addr.split("-"))) for each in maps if each.path.startswith("/")]
-        found |= {id(tensor) for tensor in borrowed if not any(tensor.data_ptr() in file for file in files)}
-    return found
-
-
 def quantize_for(gpu: torch.device, parameter: nn.Parameter, move: Callable[..., Any]) -> nn.Parameter:
     """Quantize a 4-bit weight in place, by its class's `move`, and leave it in the host's memory.
 
@@ -163,9 +149,8 @@ def _move_in_name_only(model: nn.Module, device: torch.device) -> None:
     for table in (own_tensors(module)[1] for module in model.modules()):
         table.update({name: each.clone() for name, each in table.items() if each is not None and each.is_cpu})
     parameters = [each for each in model.parameters() if each.is_cpu and not inside(each)]
-    shared = _shared_with_the_script(parameters)
-    for parameter in parameters:
-        parameter.data = parameter.data.clone() if id(parameter) in shared else parameter.data
+    for number in aliased(dict(enumerate(parameters))):
+        parameters[number].data = parameters[number].data.clone()
     show_weights(model, device)
 
 

@@ -63,7 +63,7 @@ class Pipeline:
             MODULE_REPLICATION: NoReplicas(),
         }
         self._router = Router(job, self._caller, stand_ins | transformers.attributes(job.model))
-        self._load_as_before = keep_files_off_the_gpus(self._router)
+        job.weights.patches.enter_context(keep_files_off_the_gpus())
 
     @property
     def plan(self) -> Plan:
@@ -129,7 +129,7 @@ class Pipeline:
         finally:
             if not self._job.weights.tensors:  # Otherwise they are still on the workers, and a second try may get them.
                 self._router.close()
-                self._load_as_before()
+                self._job.weights.patches.close()
 
     def __enter__(self) -> Pipeline:
         return self

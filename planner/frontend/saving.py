@@ -127,8 +127,7 @@ class Saver:
         local = {key: _entry_of(tensor) for key, tensor in tensors.items() if not self._weights.key_of(tensor)}
         saved = []
         for optimizer, stepper in self._adopted:
-            stepper.state.follow(optimizer)
-            remote_state = stepper.state.only_remote()
+            remote_state = self._adopted.states.only_remote(optimizer)
             saved.append(SavedOptimizer.of(optimizer, stepper.label, keys, remote_state, _entry_of, strict=strict))
         local |= {key: entry for number, each in enumerate(saved) for key, entry in each.entries(number).items()}
         names = names_in_state_dict(self._model)
@@ -185,9 +184,8 @@ class Saver:
         for optimizer, saved in match(unclaimed, others, keys).items():
             self._adopted.adopt(optimizer)
             found[optimizer] = saved
-        for optimizer, stepper in self._adopted:
-            stepper.state.forget(self._weights.tensors)
-            dict.clear(optimizer.state)
+        for optimizer, _ in self._adopted:
+            optimizer.state.clear()
             if optimizer in found:
                 found[optimizer].restore(optimizer, _fill)
                 vars(optimizer).update(checkpoint.facts.get("attributes", {}))  # An emitted folder's one optimizer's.
@@ -215,10 +213,7 @@ class Saver:
 
     def _release(self, entries: dict[str, WeightParts]) -> None:
         with uninterrupted():
-            for _, stepper in self._adopted:
-                for key, entry in entries.items():
-                    stepper.state.receive(key, entry["state"])
-                stepper.state.forget(entries)
+            self._adopted.states.release({key: entry["state"] for key, entry in entries.items()})
             for key, entry in entries.items():
                 self._weights.release(key, entry)
             guard_wrappers(self._model)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import inspect
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from torch import nn
@@ -52,14 +52,14 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 
 class ModuleScan:
-    """The modules of this moment, and those of them that are trained. Taking it walks all of Python's objects."""
+    """The modules of this moment, and those of them that are trained."""
 
-    def __init__(self, optimizers: Callable[[], Sequence[Optimizer]]) -> None:
-        gc.collect()
+    def __init__(self, made: Mapping[int, nn.Module], optimizers: Callable[[], Sequence[Optimizer]]) -> None:
+        """`made` refers weakly to the script's modules."""
+        gc.collect()  # One that the script has dropped must not count by chance.
         self.optimizers = optimizers()
         self._stepped = {id(p) for optimizer in self.optimizers for p in parameters_of(optimizer)}
-        found = [item for item in gc.get_objects() if issubclass(type(item), nn.Module) and "training" in vars(item)]
-        self.everything = [module for module in found if unwrapped(module) is module]
+        self.everything = [each for each in made.values() if "training" in vars(each) and unwrapped(each) is each]
         self.modules = [module for module in self.everything if self._trained(module)]
 
     def _trained(self, module: nn.Module) -> set[int]:

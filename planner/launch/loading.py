@@ -2,29 +2,29 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import weakref
-from collections.abc import Mapping
-from contextlib import ExitStack
-from types import ModuleType
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import nn
 
+from planner import patches
 from planner.capture.on_host import named_gpu
 from planner.frontend.integrations.accelerate import show_device_map
 from planner.frontend.moves import quantize_for
 from planner.frontend.tensor_files import keep_files_off_the_gpus
 from planner.frontend.tensors.host_backed import show
-from planner.launch.imports import after_import
 from planner.program.integrations.bitsandbytes import awaits_quantization
 from planner.program.nested import map_tensors
 
 _ON_THE_HOST = {"": "cpu"}
 _STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
+_REASON = "The model would be loaded onto a GPU whose memory belongs to a worker."
+_asked: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
+"""The device map of each model that transformers is loading."""
 
 
 def _as_dict(device_map: Any) -> Mapping[str, Any]:
@@ -45,94 +45,73 @@ def _is_for_the_host(device_map: Mapping[str, Any]) -> bool:
     return all(str(place) in ("cpu", "disk") or named_gpu(place) for place in device_map.values())
 
 
-class Loading:
-    """Steps into the loaders of transformers, bitsandbytes, diffusers and accelerate."""
-
-    def __init__(self, stack: ExitStack) -> None:
-        """`stack` undoes all that this puts in place."""
-        self._stack = stack
-        self._asked: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
-        """The device map of each model that transformers is loading."""
-        stack.callback(keep_files_off_the_gpus(self))
-        stack.enter_context(after_import("bitsandbytes.nn.modules", self._meet_bitsandbytes))
-        stack.enter_context(after_import("transformers.modeling_utils", self._meet_transformers))
-        stack.enter_context(after_import("transformers.integrations.bitsandbytes", self._meet_quantizer))
-        stack.enter_context(after_import("diffusers.models.modeling_utils", self._meet_diffusers))
-        stack.enter_context(after_import("accelerate.big_modeling", self._meet_accelerate))
-
-    def _meet_transformers(self, library: ModuleType) -> None:
-        if not hasattr(library, "_get_device_map"):  # The model is then taken off its GPUs at its first call.
-            return
-        place, initialize = library._get_device_map, library.PreTrainedModel.initialize_weights
-
-        def get_device_map(model: nn.Module, device_map: Any, max_memory: Any, quantizer: Any, *rest: Any) -> Any:
-            # Other quantizers pack their weights for the device that they are loaded onto.
-            portable = quantizer is None or type(quantizer).__name__ == "Bnb4BitHfQuantizer"
-            if rest or not (portable and _is_for_the_host(_as_dict(device_map))):
-                return place(model, device_map, max_memory, quantizer, *rest)
-            self._asked[model] = device_map
-            return dict(_ON_THE_HOST)
-
-        @functools.wraps(initialize)
-        def initialize_weights(model: nn.Module) -> None:
-            """Weights that the files lack are drawn next, and must get the draws of the GPU's generator."""
-            if (asked := self._asked.pop(model, None)) is not None:
-                shown = show_device_map(model, _as_dict(asked))
-                if isinstance(asked, str) or len(set(asked.values())) > 1:
-                    vars(model)["hf_device_map"] = shown
-            initialize(model)
-
-        self._stack.enter_context(mock.patch.object(library, "_get_device_map", get_device_map))
-        self._stack.enter_context(mock.patch.object(library.PreTrainedModel, "initialize_weights", initialize_weights))
-
-    def _meet_bitsandbytes(self, library: ModuleType) -> None:
-        move = library.Params4bit.to
-
-        @functools.wraps(move)
-        def to(parameter: Any, *args: Any, **kwargs: Any) -> Any:
-            gpu = awaits_quantization(parameter) and named_gpu(torch.empty(0).to(*args, **kwargs).device)
-            return quantize_for(gpu, parameter, move) if gpu else move(parameter, *args, **kwargs)
-
-        self._stack.enter_context(mock.patch.object(library.Params4bit, "to", to))
-
-    def _meet_quantizer(self, library: ModuleType) -> None:
-        if not hasattr(library, "Bnb4bitQuantize"):
-            return
-        quantize = library.Bnb4bitQuantize.convert
-
-        @functools.wraps(quantize)
-        def convert(operation: Any, tensors: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-            """Show it the GPU, on which it then quantizes."""
-            model: Any = kwargs.get("model")
-            if model in self._asked and (gpu := _gpu_of(_as_dict(self._asked[model]))):
-                tensors = map_tensors(lambda tensor: show(tensor.detach(), gpu), tensors)
-            return quantize(operation, tensors, *args, **kwargs)
-
-        self._stack.enter_context(mock.patch.object(library.Bnb4bitQuantize, "convert", convert))
-
-    def _meet_diffusers(self, library: ModuleType) -> None:
-        load = _loading_on_the_host(library.ModelMixin.from_pretrained.__func__)
-        self._stack.enter_context(mock.patch.object(library.ModelMixin, "from_pretrained", classmethod(load)))
-
-    def _meet_accelerate(self, library: ModuleType) -> None:
-        load = _loading_on_the_host(library.load_checkpoint_and_dispatch)
-        self._stack.enter_context(mock.patch.object(library, "load_checkpoint_and_dispatch", load))
+def _wrap(owner: Any, name: str, around: Any) -> list[patches.Patch]:
+    return [patches.wrap(owner, name, around, "launch", _REASON)]
 
 
-def _loading_on_the_host(load: Any) -> Any:
-    """Wrap a function that takes a `device_map`, and returns a model."""
+def loading_on_the_host() -> Iterator[AbstractContextManager[Any]]:
+    """The patches on the loaders of torch, transformers, bitsandbytes, diffusers and accelerate."""
+    yield keep_files_off_the_gpus()
+    for name, make in {
+        "bitsandbytes.nn.modules": lambda library: _wrap(library.Params4bit, "to", _move_packed),
+        "transformers.modeling_utils": _patch_transformers,
+        "transformers.integrations.bitsandbytes": _patch_quantizer,
+        "diffusers.models.modeling_utils": lambda library: _wrap(library.ModelMixin, "from_pretrained", _load),
+        "accelerate.big_modeling": lambda library: _wrap(library, "load_checkpoint_and_dispatch", _load),
+    }.items():
+        yield patches.after_import(name, make, "launch")
 
-    @functools.wraps(load)
-    def loading(*args: Any, **kwargs: Any) -> Any:
-        given = inspect.signature(load).bind(*args, **kwargs)
-        named = given.arguments.get("kwargs", given.arguments)
-        asked = named.get("device_map")
-        if asked is None or named.get("quantization_config") or not _is_for_the_host(_as_dict(asked)):
-            return load(*args, **kwargs)
-        named.update(device_map=dict(_ON_THE_HOST))
-        loaded = load(*given.args, **given.kwargs)
-        model: nn.Module = loaded[0] if isinstance(loaded, tuple) else loaded
-        vars(model)["hf_device_map"] = show_device_map(model, _as_dict(asked))
-        return loaded
 
-    return loading
+def _patch_transformers(library: Any) -> Iterator[patches.Patch]:
+    if hasattr(library, "_get_device_map"):  # If not, the model is taken off its GPUs at its first call.
+        yield from _wrap(library, "_get_device_map", _get_device_map)
+        yield from _wrap(library.PreTrainedModel, "initialize_weights", _initialize_weights)
+
+
+def _get_device_map(place: Any, model: nn.Module, device_map: Any, max_memory: Any, quantizer: Any, *rest: Any) -> Any:
+    # Other quantizers pack their weights for the device that they are loaded onto.
+    portable = quantizer is None or type(quantizer).__name__ == "Bnb4BitHfQuantizer"
+    if rest or not (portable and _is_for_the_host(_as_dict(device_map))):
+        return place(model, device_map, max_memory, quantizer, *rest)
+    _asked[model] = device_map
+    return dict(_ON_THE_HOST)
+
+
+def _initialize_weights(initialize: Any, model: nn.Module) -> None:
+    """Weights that the files lack are drawn next, and must get the draws of the GPU's generator."""
+    if (asked := _asked.pop(model, None)) is not None:
+        shown = show_device_map(model, _as_dict(asked))
+        if isinstance(asked, str) or len(set(asked.values())) > 1:
+            vars(model)["hf_device_map"] = shown
+    initialize(model)
+
+
+def _move_packed(move: Any, parameter: Any, *args: Any, **kwargs: Any) -> Any:
+    gpu = awaits_quantization(parameter) and named_gpu(torch.empty(0).to(*args, **kwargs).device)
+    return quantize_for(gpu, parameter, move) if gpu else move(parameter, *args, **kwargs)
+
+
+def _patch_quantizer(library: Any) -> list[patches.Patch]:
+    return _wrap(library.Bnb4bitQuantize, "convert", _quantize) if hasattr(library, "Bnb4bitQuantize") else []
+
+
+def _quantize(quantize: Any, operation: Any, tensors: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    """Show transformers' quantizer the GPU, on which it then works."""
+    model: Any = kwargs.get("model")
+    if model in _asked and (gpu := _gpu_of(_as_dict(_asked[model]))):
+        tensors = map_tensors(lambda tensor: show(tensor.detach(), gpu), tensors)
+    return quantize(operation, tensors, *args, **kwargs)
+
+
+def _load(load: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function that takes a `device_map`, and returns a model."""
+    given = inspect.signature(load).bind(*args, **kwargs)
+    named = given.arguments.get("kwargs", given.arguments)
+    asked = named.get("device_map")
+    if asked is None or named.get("quantization_config") or not _is_for_the_host(_as_dict(asked)):
+        return load(*args, **kwargs)
+    named.update(device_map=dict(_ON_THE_HOST))
+    loaded = load(*given.args, **given.kwargs)
+    model: nn.Module = loaded[0] if isinstance(loaded, tuple) else loaded
+    vars(model)["hf_device_map"] = show_device_map(model, _as_dict(asked))
+    return loaded

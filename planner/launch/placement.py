@@ -2,92 +2,79 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from types import ModuleType
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import nn
 
+from planner import patches
 from planner.capture.call import weights_of
 from planner.capture.memory import device_of, free_bytes, size_bytes
 from planner.frontend.integrations import transformers
 from planner.frontend.moves import Conversion, apply_on_gpu
-from planner.launch.imports import after_import
-from planner.launch.loading import Loading
+from planner.launch.loading import loading_on_the_host
 from planner.program.torch_internals import MODULE_CONVERSION, intercepted_functions
 
 _SHARE_OF_A_GPU = 0.5
 """Frozen modules may take this much of a card's free memory, all together."""
+_autocasts: dict[int, Callable[[], AbstractContextManager[Any]]] = {}
+"""By the id of the model that accelerate has prepared."""
 
 
-class HostPlacement:
-    """Keeps in the host's memory the modules that a script loads onto a GPU, or moves there."""
+def placing_on_the_host() -> Iterator[AbstractContextManager[Any]]:
+    """The patches that keep in the host's memory the modules that a script loads onto a GPU, or moves there."""
+    yield from loading_on_the_host()
+    for name in ("to", "cuda"):
+        yield patches.wrap(nn.Module, name, _move, "launch", "The GPU's memory belongs to a worker.")
+    yield intercepted_functions(apply_on_gpu, "launch")
+    yield patches.after_import("transformers.trainer", _patch_trainer, "launch")
+    yield patches.after_import("accelerate.accelerator", _patch_accelerator, "launch")
 
-    def __init__(self, stack: ExitStack) -> None:
-        """`stack` undoes all that this puts in place."""
-        self._stack, self._loading = stack, Loading(stack)
-        self._autocasts: dict[int, tuple[weakref.ref[nn.Module], Callable[[], AbstractContextManager[Any]]]] = {}
-        for name in ("to", "cuda"):
-            stack.enter_context(mock.patch.object(nn.Module, name, self._guarded(getattr(nn.Module, name))))
-        stack.enter_context(intercepted_functions(apply_on_gpu))
-        stack.enter_context(after_import("transformers.trainer", self._meet_trainer))
-        stack.enter_context(after_import("accelerate.accelerator", self._meet_accelerator))
 
-    def _guarded(self, move: Callable[..., nn.Module]) -> Callable[..., nn.Module]:
-        @functools.wraps(move)
-        def guarded(module: nn.Module, /, *args: Any, **kwargs: Any) -> nn.Module:
-            lazy = any(map(nn.parameter.is_lazy, weights_of(module).values()))
-            if lazy or MODULE_CONVERSION in vars(module):
-                return move(module, *args, **kwargs)
-            vars(module)[MODULE_CONVERSION] = Conversion(module, None, _frozen_and_small)
-            try:
-                return move(module, *args, **kwargs)
-            finally:
-                del vars(module)[MODULE_CONVERSION]
+def _move(move: Callable[..., nn.Module], module: nn.Module, /, *args: Any, **kwargs: Any) -> nn.Module:
+    if MODULE_CONVERSION in vars(module) or any(map(nn.parameter.is_lazy, weights_of(module).values())):
+        return move(module, *args, **kwargs)
+    vars(module)[MODULE_CONVERSION] = Conversion(module, None, _frozen_and_small)
+    try:
+        return move(module, *args, **kwargs)
+    finally:
+        del vars(module)[MODULE_CONVERSION]
 
-        return guarded
 
-    def _meet_trainer(self, library: ModuleType) -> None:
-        trainer = library.Trainer
-        make_trainer, make_model = trainer.__init__, trainer.call_model_init
+def _patch_trainer(library: Any) -> Iterator[patches.Patch]:
+    def make_trainer(plain: Any, trainer: Any, model: Any = None, *args: Any, **kwargs: Any) -> None:
+        mapped = _as_on_one_gpu(model)
+        plain(trainer, model, *args, **kwargs)
+        if mapped:
+            trainer.model.to(trainer.args.device)
 
-        @functools.wraps(make_trainer)
-        def __init__(instance: Any, model: Any = None, *args: Any, **kwargs: Any) -> None:
-            mapped = _as_on_one_gpu(model)
-            make_trainer(instance, model, *args, **kwargs)
-            if mapped:
-                instance.model.to(instance.args.device)
+    def make_model(plain: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        model = plain(trainer, *args, **kwargs)
+        return model.to(trainer.args.device) if _as_on_one_gpu(model) else model
 
-        @functools.wraps(make_model)
-        def call_model_init(instance: Any, *args: Any, **kwargs: Any) -> Any:
-            model = make_model(instance, *args, **kwargs)
-            return model.to(instance.args.device) if _as_on_one_gpu(model) else model
+    for name, around in (("__init__", make_trainer), ("call_model_init", make_model)):
+        yield patches.wrap(library.Trainer, name, around, "launch", "With several GPUs it would use `DataParallel`.")
 
-        self._stack.enter_context(mock.patch.multiple(trainer, __init__=__init__, call_model_init=call_model_init))
 
-    def _meet_accelerator(self, library: ModuleType) -> None:
-        prepare = library.Accelerator.prepare_model
+def _patch_accelerator(library: Any) -> Iterator[patches.Patch]:
+    def prepare(plain: Any, accelerator: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if accelerator.native_amp:
+            _autocasts[id(model)] = accelerator.autocast
+            weakref.finalize(model, _autocasts.pop, id(model), None)
+        return plain(accelerator, model, *args, **kwargs)
 
-        @functools.wraps(prepare)
-        def prepare_model(accelerator: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            if accelerator.native_amp:
-                self._autocasts[id(model)] = weakref.ref(model), accelerator.autocast
-            return prepare(accelerator, model, *args, **kwargs)
+    yield patches.wrap(library.Accelerator, "prepare_model", prepare, "launch", "Its autocast must surround the call.")
 
-        self._stack.enter_context(mock.patch.object(library.Accelerator, "prepare_model", prepare_model))
 
-    def autocast(self, model: nn.Module) -> AbstractContextManager[Any]:
-        """The autocast that accelerate has put into a model's forward, if any.
+def autocast_of(model: nn.Module) -> AbstractContextManager[Any]:
+    """The autocast that accelerate has put into a model's forward, if any.
 
-        It must be on around the call, where the pipeline sees it: CUDA's does nothing within a model on the CPU.
-        """
-        known = self._autocasts.get(id(model))
-        return known[1]() if known and known[0]() is model else nullcontext()
+    It must be on around the call, where the pipeline sees it: CUDA's does nothing within a model on the CPU.
+    """
+    return _autocasts.get(id(model), nullcontext)()
 
 
 def _as_on_one_gpu(model: Any) -> bool:

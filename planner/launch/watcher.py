@@ -12,11 +12,10 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, Protocol
-from unittest import mock
 
 import torch
 from torch import nn
@@ -25,10 +24,11 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from planner import patches
 from planner.frontend.optimizers.stepping import parameters_of
 from planner.launch import choice, training_step
 from planner.launch.choice import ModuleScan, is_compiled, trains, unwrapped
-from planner.launch.placement import HostPlacement
+from planner.launch.placement import autocast_of, placing_on_the_host
 from planner.program.optimizers import is_rebuilt
 
 
@@ -92,38 +92,49 @@ class Watcher:
         """The modules from before the training. A frozen one that is made later may be a copy for a single step."""
         self._process, self._place, self._stack = os.getpid(), _Place(), ExitStack()
         self._optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
+        self._modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._passed_over: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._seen: dict[str, None] = {}
         self._classes: set[type] = set()
         self._taken: ModuleScan | None = None
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Follow what the block does."""
-        plain_call, add_param_group = nn.Module.__call__, Optimizer.add_param_group
+    def watching(self) -> AbstractContextManager[Any]:
+        """A context in which the script is followed."""
+        self._stack.enter_context(patches.together(self._patches()))
+        return self._stack
 
-        def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or self._place.in_model or os.getpid() != self._process:
-                return plain_call(module, *args, **kwargs)
-            if self.missing or not (self._named or self._place.in_module):
-                self._consider(unwrapped(module))
-            if is_compiled(module) and id(unwrapped(module)) in self.models:  # The workers run it as it was captured.
-                module = unwrapped(module)
-            return self._call(module, functools.partial(plain_call, module), args, kwargs)
+    def _patches(self) -> Iterator[AbstractContextManager[Any]]:
+        yield from placing_on_the_host()
+        reason = "The script does not say which of its modules are models, nor when a step ends."
+        yield patches.wrap(nn.Module, "__call__", self._on_call, "launch", reason)
+        for name in ("__init__", "__setstate__"):
+            yield patches.wrap(nn.Module, name, self._note_module, "launch", reason)
+        yield patches.wrap(Optimizer, "add_param_group", self._note_optimizer, "launch", reason)
+        for target, hook in {
+            "modules' registration hooks": register_module_module_registration_hook(self._meet_parent),
+            "optimizers' step hooks": register_optimizer_step_pre_hook(self._before_step),
+            "optimizers' hooks after a step": register_optimizer_step_post_hook(self._after_step),
+        }.items():
+            yield patches.register(target, hook.remove, "launch", reason)
 
-        def noting(optimizer: Optimizer, param_group: dict[str, Any]) -> None:
-            add_param_group(optimizer, param_group)
-            self._optimizers[id(optimizer)] = optimizer
-            self._passed_over.clear()
+    def _on_call(self, plain: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or self._place.in_model or os.getpid() != self._process:
+            return plain(module, *args, **kwargs)
+        if self.missing or not (self._named or self._place.in_module):
+            self._consider(unwrapped(module))
+        if is_compiled(module) and id(unwrapped(module)) in self.models:  # The workers run it as it was captured.
+            module = unwrapped(module)
+        return self._call(module, functools.partial(plain, module), args, kwargs)
 
-        with self._stack as stack:
-            self._placement = HostPlacement(stack)
-            stack.enter_context(mock.patch.object(nn.Module, "__call__", __call__))
-            stack.enter_context(mock.patch.object(Optimizer, "add_param_group", noting))
-            stack.enter_context(register_module_module_registration_hook(self._meet_parent))
-            stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
-            stack.enter_context(register_optimizer_step_post_hook(self._after_step))
-            yield
+    def _note_module(self, plain: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+        plain(module, *args, **kwargs)
+        if not torch.compiler.is_compiling():
+            self._modules[id(module)] = module
+
+    def _note_optimizer(self, plain: Any, optimizer: Optimizer, param_group: dict[str, Any]) -> None:
+        plain(optimizer, param_group)
+        self._optimizers[id(optimizer)] = optimizer
+        self._passed_over.clear()
 
     def optimizers(self) -> list[Optimizer]:
         """The script's optimizers, in the order of their making."""
@@ -145,6 +156,8 @@ class Watcher:
     def _consider(self, module: nn.Module, *, whole_steps: bool = False) -> None:
         if id(module) in self.models or id(module) in self._passed_over:
             return
+        if id(module) not in self._modules:  # Its class has copied or loaded it in a way of its own.
+            self._modules.update({id(each): each for each in module.modules()})
         optimizers = self._optimizers_of(module)
         trainable = torch.is_grad_enabled() and any(parameter.requires_grad for parameter in module.parameters())
         trained = trainable and bool(optimizers or (self._named and not self.optimizers()))
@@ -191,7 +204,7 @@ class Watcher:
     def _census(self) -> ModuleScan:
         """Within one outermost call, one census serves all modules."""
         if self._taken is None:
-            self._taken = ModuleScan(self.optimizers)
+            self._taken = ModuleScan(self._modules, self.optimizers)
         return self._taken
 
     def _call(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -204,7 +217,7 @@ class Watcher:
             if model is None:
                 return placed()
             # A step may call the children outside the forward, and so outside its autocast.
-            with nullcontext() if model.whole_steps else self._placement.autocast(module):
+            with nullcontext() if model.whole_steps else autocast_of(module):
                 heard = torch.is_grad_enabled() or model.frozen
                 return self._listener.call(model, placed, (args, kwargs)) if heard else placed()
         finally:
@@ -215,12 +228,11 @@ class Watcher:
     def _meet_parent(self, parent: nn.Module, *_: object) -> None:
         """Step in front of the `training_step` of a module's class."""
         owner = next((base for base in type(parent).__mro__ if "training_step" in vars(base)), None)
-        if owner is None or owner in self._classes or not inspect.isfunction(step := vars(owner)["training_step"]):
+        if owner is None or owner in self._classes or not inspect.isfunction(vars(owner)["training_step"]):
             return
         self._classes.add(owner)
 
-        @functools.wraps(step)
-        def watched(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        def watched(step: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             free = not self._place.in_module and os.getpid() == self._process
             if free and not self.models and training_step.runs_whole(module, step, args, kwargs):
                 self._consider(module, whole_steps=True)
@@ -230,7 +242,8 @@ class Watcher:
                 return self._call(module, functools.partial(training_step.call_step, module, step), args, kwargs)
             return step(module, *args, **kwargs)
 
-        self._stack.enter_context(mock.patch.object(owner, "training_step", watched))
+        reason = "A step that calls the model's children is to be one call of the model."
+        self._stack.enter_context(patches.wrap(owner, "training_step", watched, "launch", reason))
 
     def _is_the_scripts(self, optimizer: Optimizer, frame: FrameType) -> bool:
         """Whether the script itself takes the step in this frame, and not a subclass, a wrapper or the pipeline."""

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import mmap
+import os
 import tempfile
 import weakref
-from collections.abc import Callable
+from bisect import bisect_right
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeVar
 
 import torch
 
 from planner.errors import ConfigError
 from planner.program.files import tensor_bytes
 
+K = TypeVar("K")
+
+_OWN_MAPS = Path("/proc/self/maps")
 _FILE_BYTES = 2**28
 """Tensors share files of this size, since each file that is mapped takes a descriptor."""
 _RELEASE = "_planner_release"
@@ -68,6 +73,19 @@ class MappedMemory:
 def is_mapped(tensor: object) -> bool:
     """Whether `store` gave this very tensor."""
     return isinstance(tensor, torch.Tensor) and _RELEASE in vars(tensor)
+
+
+def mapped_files(tensors: Mapping[K, torch.Tensor]) -> dict[K, tuple[str, int]]:
+    """The path and the offset of each tensor whose memory is a file's, whoever has mapped it."""
+    if not (tensors and _OWN_MAPS.exists()):
+        return {}
+    lines = [os.fsdecode(line).split(maxsplit=5) for line in _OWN_MAPS.read_bytes().splitlines()]
+    starts, found = [int(words[0].partition("-")[0], 16) for words in lines], {}
+    for key, tensor in tensors.items():
+        at = bisect_right(starts, tensor.data_ptr()) - 1
+        if tensor.is_cpu and lines[at][-1].startswith("/"):
+            found[key] = lines[at][-1], int(lines[at][2], 16) + tensor.data_ptr() - starts[at]
+    return found
 
 
 def borrowed(tensor: torch.Tensor) -> torch.Tensor:

@@ -7,9 +7,11 @@ releases of torch, so each name is looked up when it is used.
 from __future__ import annotations
 
 import datetime
+import functools
 import importlib
 import inspect
 import threading
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -27,6 +29,7 @@ MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
 OWN_CLASS = "planner_own_class"
 """On a class that stands in for a wrapper subclass, the attribute that has that subclass."""
 MODULE_CONVERSION, MODULE_REPLICATION = "_apply", "_replicate_for_data_parallel"
+_SEALED = "_planner_sealed"
 
 
 def unhandled() -> AbstractContextManager[Any]:
@@ -58,6 +61,77 @@ def before_data_assignments(prepare: Callable[[Tensor], object]) -> object:
 
     library.impl(check, checking, "PythonTLSSnapshot")
     return library
+
+
+def seal(placeholder: Tensor) -> Tensor:
+    """Keep a placeholder's memory from code that goes past `__torch_function__`, such as `torch.tensor(placeholder)`.
+
+    Asking for its address raises. And it is marked as a negated view, which torch copies before any kernel reads it:
+    `intercept_sealed` sees that copy. Unlike `__torch_dispatch__`, both pass to a tensor by an assignment to `.data`.
+    """
+    torch._C._set_throw_on_mutable_data_ptr(placeholder)
+    torch._C._set_neg(placeholder, True)
+    vars(placeholder.untyped_storage())[_SEALED] = True
+    return placeholder
+
+
+def is_sealed(tensor: Tensor) -> bool:
+    """Whether a tensor has the memory of a placeholder that `seal` was given."""
+    with unhandled():
+        return tensor.layout == torch.strided and _SEALED in vars(tensor.untyped_storage())
+
+
+def intercept_sealed(
+    read: Callable[[Tensor], Tensor], view: Callable[[Tensor], Tensor], assign: Callable[[Tensor, Tensor], object]
+) -> patches.Patch:
+    """Have an operator that would read a sealed tensor get `read(tensor)`, and one that makes a view `view(tensor)`.
+
+    Before each `a.data = b`, `assign(a, b)` is called, unless subclasses are `unhandled`.
+    """
+    aten, library, keys = torch.ops.aten, torch.library.Library("aten", "IMPL"), torch._C.DispatchKey
+    check, exclude = aten._has_compatible_shallow_copy_type.default, torch._C._SetExcludeDispatchKeyGuard
+
+    def kernel(operator: Any, replace: Callable[[Tensor], Tensor], /, *args: Any, **kwargs: Any) -> Any:
+        # Fetching a value may recover from a fault, which needs autograd.
+        with exclude(keys.AutogradFunctionality, False), exclude(keys.ADInplaceOrView, False):
+            given = [replace(arg) if isinstance(arg, Tensor) and is_sealed(arg) else arg for arg in args]
+        with unhandled(), exclude(keys.Negative, True):
+            result = operator(*given, **kwargs)
+        return args[0] if operator._schema.is_mutable else result
+
+    def checking(target: Tensor, source: Tensor) -> bool:
+        if torch._C._is_torch_function_enabled():
+            assign(target, source)
+        return check.decompose(target, source)
+
+    views = (aten.detach.default, aten.alias.default, aten.t.default)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # That these take the place of kernels which only pass the call on.
+        for operator in (aten.copy_.default, aten.set_.source_Tensor, *views):
+            library.impl(operator, functools.partial(kernel, operator, view if operator in views else read), "Negative")
+    for key in ("AutogradCPU", "AutogradCUDA", "Negative"):
+        library.impl(check, checking, key)
+    reason = "Constructors, `set_`, TorchScript and `a.data = b` do not ask a subclass, and would read a placeholder."
+    return patches.register("kernels of aten for negated views", library._destroy, "pipeline", reason)
+
+
+def owns_memory(tensor: Tensor) -> bool:
+    """Whether torch has allocated a tensor's memory. It has not that of an array, a buffer or a mapped file."""
+    if tensor.untyped_storage().resizable() or not tensor.is_cpu:
+        return True
+    try:
+        torch._lazy_clone(tensor.detach())  # Only memory of torch's own can be copied on write.
+    except RuntimeError:
+        return False
+    tensor.data_ptr()  # With the clone gone, this ends the copying on write, and copies nothing.
+    return True
+
+
+def drop_base(tensor: Tensor) -> None:
+    """Let a view without a gradient stop holding the tensor that it was made from. It keeps its memory."""
+    if tensor._base is not None and not tensor.requires_grad and not in_graph(tensor):
+        with torch.inference_mode(False):
+            torch._C._swap_tensor_impl(tensor, tensor.detach())
 
 
 def counts_storage_users() -> bool:
@@ -121,10 +195,9 @@ def unscale_gradients(gradients: list[Tensor], found_inf: Tensor, inverse_scale:
     torch._amp_foreach_non_finite_check_and_unscale_(gradients, found_inf, inverse_scale)
 
 
-def around_grouping_by_device(handler: Callable[..., Any]) -> None:
-    """From now on, call `handler(plain, lists, with_indices)` where torch's optimizers sort tensors by device."""
-    plain = torch._C._group_tensors_by_device_and_dtype
-    vars(torch._C)["_group_tensors_by_device_and_dtype"] = lambda *args, **kwargs: handler(plain, *args, **kwargs)
+def around_grouping_by_device(handler: Callable[..., Any], reason: str) -> patches.Patch:
+    """Call `handler(plain, lists, with_indices)` where torch's optimizers sort tensors by device."""
+    return patches.wrap(torch._C, "_group_tensors_by_device_and_dtype", handler, "tensors", reason)
 
 
 def step_hooks(optimizer: torch.optim.Optimizer) -> tuple[OrderedDict[int, Any], OrderedDict[int, Any]]:
@@ -396,6 +469,20 @@ def _counts_users() -> bool:
     return (before, storage_users(tensor)) == (1, 2)
 
 
+def _seals() -> bool:
+    return is_sealed(sealed := seal(torch.zeros(1))) and sealed.is_neg()
+
+
+def _tells_borrowed_memory() -> bool:
+    (own := torch.zeros(1, device="cpu")).numpy()
+    return owns_memory(own) and not owns_memory(torch.frombuffer(bytearray(1), dtype=torch.uint8))
+
+
+def _drops_bases() -> bool:
+    drop_base(view := torch.zeros(1)[:])
+    return storage_users(view) == 1
+
+
 def _sees_graphs() -> bool:
     tensor = torch.zeros(1, requires_grad=True)
     before, _product = in_graph(tensor), tensor * tensor
@@ -460,6 +547,12 @@ NEEDED: dict[str, Callable[[], object]] = {
     "Tensor._make_subclass": lambda: type(as_dispatching(nn.Parameter, torch.zeros(1))) is nn.Parameter,
     "UntypedStorage._cdata": lambda: storage_id(torch.zeros(1)),
     "torch._C._storage_Use_Count": _counts_users,
+    "torch._C._set_neg or _set_throw_on_mutable_data_ptr": _seals,
+    "torch._C._SetExcludeDispatchKeyGuard": lambda: torch._C._SetExcludeDispatchKeyGuard,
+    "torch._C._is_torch_function_enabled": lambda: torch._C._is_torch_function_enabled,
+    "Library._destroy": lambda: torch.library.Library._destroy,
+    "torch._lazy_clone": _tells_borrowed_memory,
+    "torch._C._swap_tensor_impl": _drops_bases,
     "Tensor._use_count": _sees_graphs,
     "Tensor._base": lambda: view_base(torch.zeros(1)[:]) is not None,
     "torch._C._current_graph_task_id": lambda: not in_backward(),

@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 from safetensors.torch import load_file
 
-from planner.launch.imports import after_import
+from planner.patches import after_import
 from tests.support.launched import GAN, write
 from tests.support.parity import assert_same
 
@@ -205,7 +205,7 @@ def test_a_library_is_met_when_the_script_imports_it(tmp_path, monkeypatch):
     (tmp_path / "launch_library.py").write_text("value = 7")
     monkeypatch.syspath_prepend(tmp_path)
     met, finders = [], list(sys.meta_path)
-    with after_import("launch_library", lambda library: met.append(library.value)):
+    with after_import("launch_library", lambda library: met.append(library.value) or [], "launch"):
         assert not met
         importlib.import_module("launch_library")
     assert met == [7] and sys.meta_path == finders

@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 import gc
+import itertools
+import sys
+import traceback
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from planner import patches
 from planner.errors import ConfigError
 from planner.frontend.job import JobState
+from planner.frontend.optimizers.state import RemoteStates
 from planner.frontend.optimizers.stepping import Stepper, parameters_of, reason_for_driver, state_ratio
 from planner.program import optimizers
 from planner.program.optimizers import Description, StepOn
+
+_MAX_MEMBERS = 256
 
 
 def find_optimizers(given: Any) -> list[Optimizer]:
@@ -67,12 +75,13 @@ class Adopted:
         self._job, self.given, self._snapshot = job, given, snapshot
         self.missed_checkpoint = False
         """A checkpoint was loaded that had the state of an optimizer which did not exist yet."""
+        self.states = RemoteStates(job.weights, job.driver)
         self._steppers = weakref.WeakKeyDictionary(
-            {optimizer: Stepper(optimizer, job, self._prepare, place) for place, optimizer in enumerate(given)}
+            {optimizer: Stepper(optimizer, job, self.states, snapshot, place) for place, optimizer in enumerate(given)}
         )
-        notice = weakref.WeakMethod(self._notice)  # The hook is the whole process's, and must keep no job alive.
-        hook = register_optimizer_step_pre_hook(lambda optimizer, *_: (method := notice()) and method(optimizer))
-        self._unhook = weakref.finalize(self, hook.remove)
+        self._known: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        """The optimizers that were made while the pipeline was open, or were found when it loaded a checkpoint."""
+        self._unpatch = weakref.finalize(self, patches.together(_watch(weakref.ref(self))).close)
 
     def __iter__(self) -> Iterator[tuple[Optimizer, Stepper]]:
         """The one that stepped last comes first."""
@@ -90,39 +99,75 @@ class Adopted:
             gc.collect()
 
     def others(self) -> list[Optimizer]:
-        """The optimizers of the model that exist, and have been neither given nor seen to step."""
+        """The optimizers of the model that have been neither given nor seen to step, as far as they can be found.
+
+        One that is older than the pipeline is found if a caller has it in a variable, or in that one's attributes.
+        """
+        self._known.update(_in_variables())
         gc.collect()
-        found = [item for item in gc.get_objects() if issubclass(type(item), Optimizer) and _is_hooked(item)]
-        return [each for each in found if each not in self._steppers and self._trains_the_model(each)]
+        return [each for each in self._known if each not in self._steppers and self._trains_the_model(each)]
 
     def adopt(self, optimizer: Optimizer) -> Stepper:
         """Take an optimizer in, if need be, and put it first."""
-        stepper = self._steppers.pop(optimizer, None) or Stepper(optimizer, self._job, self._prepare, None)
-        self._steppers[optimizer] = stepper
+        stepper = self._steppers.pop(optimizer, None)
+        self._steppers[optimizer] = stepper = stepper or Stepper(
+            optimizer, self._job, self.states, self._snapshot, None
+        )
         return stepper
 
     def _notice(self, optimizer: Optimizer) -> None:
-        if optimizer not in self._steppers:
-            if not self._trains_the_model(optimizer):
-                return
-            if self.missed_checkpoint:
+        if optimizer not in self._steppers and not self._trains_the_model(optimizer):
+            return
+        with self._job.driver.lock:
+            if self.missed_checkpoint and optimizer not in self._steppers:
+                name = type(optimizer).__name__
+                if optimizer not in self._known:
+                    raise ConfigError(f"`pipe.load` did not know of this {name}. Pass it to `parallelize`.")
                 self._job.tell(
-                    f"This {type(optimizer).__name__} starts without the state in the loaded checkpoint. To resume it, "
-                    "make it before `pipe.load`, with the class and the parameter groups that were saved."
+                    f"This {name} starts without the state in the loaded checkpoint. To resume it, make it before "
+                    "`pipe.load`, with the class and the parameter groups that were saved."
                 )
-        self.adopt(optimizer).put_hooks_innermost(optimizer)
-
-    def _prepare(self, optimizer: Optimizer, keys: list[str]) -> None:
-        for other, stepper in self:
-            if other is not optimizer:
-                stepper.state.follow(other)
-                stepper.state.bring_back(keys)
-        if not self._job.driver.journal.replays and not optimizers.is_separable(type(optimizer)):
-            self._snapshot()  # The step may raise on some workers, and there is no log to go back by.
+            self.adopt(optimizer).put_hooks_innermost(optimizer)
 
     def close(self) -> None:
         """Leave ordinary optimizers."""
-        self._unhook()
+        self._unpatch()
         for optimizer, stepper in self:
             stepper.close(optimizer)
         self._steppers.clear()
+
+
+def _watch(reference: Callable[[], Adopted | None]) -> Iterator[patches.Patch]:
+    """The patches are the whole process's, so they must keep no job alive."""
+
+    def before_step(optimizer: Optimizer, *_: object) -> None:
+        if adopted := reference():
+            adopted._notice(optimizer)
+
+    def add_param_group(plain: Any, optimizer: Optimizer, param_group: dict[str, Any]) -> None:
+        plain(optimizer, param_group)
+        if adopted := reference():
+            adopted._known.add(optimizer)
+
+    hook = register_optimizer_step_pre_hook(before_step)
+    yield patches.register("optimizers' step hooks", hook.remove, "pipeline", "Any optimizer may step on the model.")
+    yield patches.wrap(Optimizer, "add_param_group", add_param_group, "pipeline", "A checkpoint may have its state.")
+
+
+def _in_variables() -> list[Optimizer]:
+    """The optimizers that the callers have in a variable, or up to two containers or attributes inside one."""
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+    values = {id(each): each for frame in frames for each in (*frame.f_locals.values(), *frame.f_globals.values())}
+    for _ in range(2):
+        values |= {id(each): each for value in values.values() for each in _members(value)}
+    return [each for each in values.values() if issubclass(type(each), Optimizer) and _is_hooked(each)]
+
+
+def _members(value: Any) -> Iterable[Any]:
+    """The first items of a container, or an object's attributes. None of the object's own code runs."""
+    if type(value) not in (list, tuple, dict):
+        try:
+            value = {} if issubclass(type(value), (type, ModuleType)) else object.__getattribute__(value, "__dict__")
+        except AttributeError:
+            return ()
+    return itertools.islice(value.values() if isinstance(value, dict) else value, _MAX_MEMBERS)

@@ -22,10 +22,10 @@ def _layout(optimizer: Optimizer, keys: Mapping[int, str]) -> list[list[str | No
     return [[keys.get(id(parameter)) for parameter in group["params"]] for group in optimizer.param_groups]
 
 
-def _state_dict(optimizer: Optimizer) -> dict[str, Any]:
+def _state_dict(optimizer: Optimizer, keys: Mapping[int, str], remote: Collection[str]) -> dict[str, Any]:
     """What torch's own `state_dict` gives, less the state that is on the workers alone."""
-    numbers = {id(parameter): number for number, parameter in enumerate(parameters_of(optimizer))}
-    state = {numbers.get(id(key)) if torch.is_tensor(key) else key: value for key, value in dict.items(optimizer.state)}
+    numbers = {id(p): number for number, p in enumerate(parameters_of(optimizer)) if keys.get(id(p)) not in remote}
+    state = {numbers.get(id(key)) if torch.is_tensor(key) else key: value for key, value in optimizer.state.items()}
     state.pop(None, None)
     return {"state": state, "param_groups": [group | {"params": []} for group in optimizer.param_groups]}
 
@@ -62,7 +62,7 @@ class SavedOptimizer:
         kind = type(optimizer)
         name, custom = kind.__name__, kind.state_dict is not Optimizer.state_dict and not optimizers.is_separable(kind)
         try:
-            state = optimizer.state_dict() if custom else _state_dict(optimizer)
+            state = optimizer.state_dict() if custom else _state_dict(optimizer, keys, remote)
             state_dict = optimizers.plain(state, torch.Tensor.to_dense)
         except Exception as error:  # A snapshot must not stop the training, whatever the class does.
             if strict:

@@ -1,150 +1,206 @@
-"""An optimizer's state, which reads as if it were on the driver while the workers hold it."""
+"""Optimizer state that reads as if it were on the driver while the workers hold it.
+
+`optimizer.state` stays the script's own table, with the same entries and the same tensor objects. Before a step on the
+workers those tensors become handles. The first use of one fetches its parameter's state, and makes them ordinary again.
+So whatever the script has taken from the table follows later steps, and costs nothing until it is read.
+"""
 
 from __future__ import annotations
 
 import weakref
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
+from planner.driver.interrupts import uninterrupted
 from planner.driver.recovery import RecoveringDriver
-from planner.frontend.tensors.host_backed import beside, on_host
+from planner.errors import ConfigError
+from planner.frontend.tensors.aliases import held
+from planner.frontend.tensors.handles import TARGET, fill, make_ordinary, sealed_placeholder
+from planner.frontend.tensors.host_backed import (
+    ask_about,
+    beside,
+    needs_no_values,
+    on_host,
+    own_class,
+    real_device,
+    show,
+    shown_device,
+)
 from planner.frontend.tensors.weights import Weights
 from planner.program.files import checksum
 from planner.program.nested import map_tensors
+from planner.program.torch_internals import leaves
+
+State = dict[str, Any]
 
 
-class _Fetching(defaultdict[Any, Any]):
-    """`optimizer.state`. Whatever looks into it first has the entries fetched."""
+class StateHandle(torch.Tensor):
+    """A tensor of an optimizer's state whose value is on the workers. Its target is the `RemoteStates`, the
+    parameter's key, and its place in that one's state."""
 
-    fetch: Callable[[Iterable[Any] | None], None]
+    has_no_values = True
 
-    def __reduce__(self) -> Any:
-        return defaultdict, (dict,), None, None, iter(self.items())
+    def true_memory(self) -> torch.Tensor:
+        """Become an ordinary tensor, with the workers' value."""
+        if target := vars(self).get(TARGET):
+            target[0].fetch([target[1]])
+        if isinstance(self, StateHandle):
+            raise ConfigError("The optimizer on the workers no longer has this tensor. Read `optimizer.state` anew.")
+        return self
 
-    def copy(self) -> Any:
-        return defaultdict(dict, self.items())
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return self.true_memory().__deepcopy__(memo)
 
-    __copy__ = copy
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.true_memory().__reduce_ex__(protocol)
 
-
-def _fetching(name: str, one: bool) -> Callable[..., Any]:
-    def method(self: _Fetching, *args: Any, **kwargs: Any) -> Any:
-        self.fetch(args[:1] if one else None)
-        return getattr(defaultdict, name)(self, *args, **kwargs)
-
-    return method
-
-
-for _name in ("__getitem__", "__setitem__", "__delitem__", "__contains__", "get", "pop", "setdefault"):
-    setattr(_Fetching, _name, _fetching(_name, one=True))
-for _name in ("__iter__", "__len__", "__repr__", "__eq__", "items", "keys", "values", "clear", "update", "popitem"):
-    setattr(_Fetching, _name, _fetching(_name, one=False))
-
-
-def _signature(state: dict[str, Any]) -> Any:
-    return map_tensors(lambda tensor: (tensor.shape, checksum(on_host(tensor))), state)
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if needs_no_values(func):
+            return ask_about(func, args, kwargs or {})
+        for leaf in leaves((args, kwargs)):
+            if isinstance(leaf, StateHandle):
+                leaf.true_memory()
+        return func(*args, **kwargs or {})
 
 
-def put_state(table: dict[Any, Any], parameter: torch.Tensor, state: dict[str, Any]) -> dict[str, Any]:
-    """Enter a parameter's state in an optimizer's table, on its device, without fetching anything."""
-    state = {k: v if k == "step" else map_tensors(lambda t: beside(parameter, t), v) for k, v in state.items()}
-    if state:
-        dict.__setitem__(table, parameter, state)
-    else:
-        dict.pop(table, parameter, None)
-    return state
+def _tensors(state: State) -> dict[tuple[str, int], torch.Tensor]:
+    """A state's tensors, by their name and their place under that name."""
+    found = ((name, [value] if torch.is_tensor(value) else leaves(value)) for name, value in state.items())
+    return {(name, i): each for name, own in found for i, each in enumerate(own) if torch.is_tensor(each)}
+
+
+def _signature(state: State) -> Any:
+    """A value that changes with any write to a state. It fetches nothing."""
+    return map_tensors(lambda t: vars(t)[TARGET] if type(t) is StateHandle else (t.shape, checksum(on_host(t))), state)
+
+
+def put_state(table: dict[Any, Any], parameter: torch.Tensor, state: State) -> None:
+    """Enter a parameter's state in an optimizer's table, on its device."""
+    table.pop(parameter, None)
+    for name, value in state.items():
+        table.setdefault(parameter, {})[name] = (
+            value if name == "step" else map_tensors(lambda t: beside(parameter, t), value)
+        )
 
 
 def place_steps(optimizer: Optimizer) -> None:
-    """Put the counts of steps beside the parameters where torch wants them there. They come back on the CPU."""
-    for parameter in _with_steps_beside(optimizer):
-        _place_step(dict.get(optimizer.state, parameter, {}), parameter)
+    """Put the counts of steps beside the parameters where torch wants them there. They are made on the CPU."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"] if group.get("fused") or group.get("capturable") else ():
+            step = optimizer.state.get(parameter, {}).get("step")
+            if torch.is_tensor(step) and step.device != parameter.device:
+                if isinstance(step, StateHandle):
+                    fill(step, sealed_placeholder(step, parameter.device))
+                else:
+                    optimizer.state[parameter]["step"] = step.to(parameter.device)
 
 
-def _with_steps_beside(optimizer: Optimizer) -> list[torch.Tensor]:
-    groups = (group for group in optimizer.param_groups if group.get("fused") or group.get("capturable"))
-    return [parameter for group in groups for parameter in group["params"]]
+@dataclass
+class _Mirror:
+    """What the driver has of the state that the workers hold for one parameter."""
+
+    signature: Any = None
+    """Of the entry in the optimizer's table that stands for that state, and has not been written to."""
+    handles: weakref.WeakValueDictionary[Any, torch.Tensor] = field(default_factory=weakref.WeakValueDictionary)
+    memory: dict[Any, torch.Tensor] = field(default_factory=dict)
+    """What the script holds through a view or an array. It is filled again after each step."""
 
 
-def _place_step(state: dict[str, Any], parameter: torch.Tensor) -> None:
-    if torch.is_tensor(state.get("step")):
-        state["step"] = state["step"].to(parameter.device)
-
-
-class RemoteState:
-    """The part of one optimizer's state that is on the workers. They have room for one state of each parameter."""
+class RemoteStates:
+    """The optimizer state on the workers of one job. They have room for one state of each parameter."""
 
     def __init__(self, weights: Weights, driver: RecoveringDriver) -> None:
         self._weights, self._driver = weights, driver
-        self._table: Callable[[], _Fetching | None] = lambda: None
-        self._keys: set[str] = set()
-        self._steps_beside: set[int] = set()
-        self._fetched: dict[str, Any] = {}
-        """The signature of each state that is on the driver as well, where the script may change it."""
+        self._mirrors: dict[str, _Mirror] = {}
 
-    def follow(self, optimizer: Optimizer) -> None:
-        """Notice that the script has replaced the optimizer's table, as `load_state_dict` does."""
-        if optimizer.state is not self._table():
-            self.bring_back(self._keys)
+    def _entry(self, optimizer: Optimizer, key: str) -> State:
+        return optimizer.state.get(self._weights.tensors[key], {})
 
-    def only_remote(self) -> set[str]:
-        """The parameters whose state is on the workers alone."""
-        return self._keys - self._fetched.keys()
+    def _mirrors_workers(self, key: str, entry: State) -> bool:
+        return key in self._mirrors and _signature(entry) == self._mirrors[key].signature
 
-    def holds_any(self, keys: Collection[str]) -> bool:
-        """Whether the workers' state for any of these parameters is this optimizer's."""
-        return not self._keys.isdisjoint(keys)
+    def only_remote(self, optimizer: Optimizer) -> set[str]:
+        """The parameters whose state in this optimizer is on the workers alone."""
+        remote = (key for key, mirror in self._mirrors.items() if mirror.handles and not mirror.memory)
+        return {key for key in remote if self._mirrors_workers(key, self._entry(optimizer, key))}
 
-    def _fetch(self, parameters: Iterable[Any] | None) -> None:
-        keys = self._keys if parameters is None else self._keys & {self._weights.key_of(p) for p in parameters}
-        self._fetch_keys(keys)
+    def fetch(self, keys: Iterable[str]) -> None:
+        """Give the workers' values to the handles of these parameters' state that anything still refers to."""
+        with self._driver.lock:
+            wanted = [key for key in keys if (own := self._mirrors.get(key)) and (own.handles or own.memory)]
+            for key, entry in self._driver.read(wanted, ["state"]).items():
+                self._receive(key, entry["state"])
 
-    def _fetch_keys(self, keys: Iterable[str]) -> None:
-        if self._table() is not None:
-            for key, entry in self._driver.read([key for key in keys if key not in self._fetched], ["state"]).items():
-                self.receive(key, entry["state"])
+    def _receive(self, key: str, state: State) -> None:
+        mirror, parameter = self._mirrors[key], self._weights.tensors[key]
+        with uninterrupted(), torch.inference_mode(False):
+            for place, value in _tensors(state).items():
+                if (memory := mirror.memory.pop(place, None)) is not None:
+                    value = memory.copy_(value)
+                if (handle := mirror.handles.pop(place, None)) is not None:
+                    make_ordinary(handle, beside(handle if place[0] == "step" else parameter, value))
+            mirror.signature = _signature(state)
 
-    def receive(self, key: str, state: dict[str, Any]) -> None:
-        """Take the workers' state for a parameter, if it is this optimizer's and is not here yet."""
-        if key in self._keys and key not in self._fetched and (table := self._table()) is not None:
-            state = put_state(table, parameter := self._weights.tensors[key], state)
-            if id(parameter) in self._steps_beside:
-                _place_step(state, parameter)
-            self._fetched[key] = _signature(state)
+    def release(self, states: Mapping[str, State]) -> None:
+        """Take the last values of parameters that leave the workers."""
+        for key in self._mirrors.keys() & states:
+            self._receive(key, states[key])
+            del self._mirrors[key]
 
-    def bring_back(self, keys: Iterable[str]) -> None:
-        """Keep the state of these parameters on the driver from now on."""
-        keys = self._keys.intersection(keys)
-        self._fetch_keys(keys)
-        self.forget(keys)
+    def send(self, optimizer: Optimizer, keys: Collection[str]) -> bool:
+        """Have this optimizer's state of these parameters on the workers alone. Returns whether any had to travel."""
+        entries = {key: self._entry(optimizer, key) for key in keys}
+        changed = {key for key, entry in entries.items() if not self._mirrors_workers(key, entry)}
+        self.fetch(changed)  # Another optimizer's, perhaps.
+        self._driver.write({key: {"state": map_tensors(torch.detach, entries[key])} for key in keys if key in changed})
+        here = {key: entry for key, entry in entries.items() if key in changed or not self._mirrors[key].handles}
+        tensors = {(key, place): each for key, entry in here.items() for place, each in _tensors(entry).items()}
+        shared = held(tensors)
+        with uninterrupted():
+            self._mirrors |= {key: _Mirror() for key in here}
+            for (key, place), tensor in tensors.items():
+                if (key, place) in shared or own_class(tensor) is not torch.Tensor:
+                    self._mirrors[key].memory[place] = on_host(tensor)
+                else:
+                    fill(self._make_handle(tensor, key, place), sealed_placeholder(tensor))
+            for key, entry in here.items():
+                self._mirrors[key].signature = _signature(entry)
+        return bool(changed)
 
-    def forget(self, keys: Iterable[str]) -> None:
-        """Give up the workers' state for these parameters."""
-        for key in list(keys):
-            self._keys.discard(key)
-            self._fetched.pop(key, None)
+    def _make_handle(self, tensor: torch.Tensor, key: str, place: Any) -> torch.Tensor:
+        vars(tensor)[TARGET], tensor.__class__ = (self, key, place), StateHandle
+        self._mirrors[key].handles[place] = tensor
+        return tensor
 
-    def send(self, optimizer: Optimizer, keys: Collection[str]) -> None:
-        """Have the true state of these parameters on the workers alone. No other optimizer may have its own there."""
-        if (table := self._table()) is not optimizer.state or table is None:
-            optimizer.state = table = _Fetching(dict, dict.items(optimizer.state))
-            table.fetch, self._table = self._fetch, weakref.ref(table)
-        here = [key for key in keys if key not in self._keys or key in self._fetched]
-        self._steps_beside = set(map(id, _with_steps_beside(optimizer))) if here else self._steps_beside
-        states = {key: dict(dict.get(table, self._weights.tensors[key], {})) for key in here}
-        self._driver.write({k: {"state": s} for k, s in states.items() if _signature(s) != self._fetched.get(k)})
-        self.forget(here)
-        self._keys.update(here)
-        for key in here:
-            dict.pop(table, self._weights.tensors[key], None)
+    def follow_step(self, optimizer: Optimizer, keys: Collection[str], *, same_layout: bool) -> None:
+        """Show in an optimizer's table what its step has made of these parameters' state.
 
-    def close(self, optimizer: Optimizer) -> None:
-        """Leave the optimizer an ordinary table."""
-        self.forget(self._keys)
-        place_steps(optimizer)
-        if optimizer.state is self._table():
-            optimizer.state = defaultdict(dict, dict.items(optimizer.state))
+        Unless it has the `same_layout`, the state may have other names, shapes or plain numbers than before.
+        """
+        for key, entry in self._driver.outlines(() if same_layout else keys).items():
+            if entry["state"] or self._entry(optimizer, key):
+                self._reshape(optimizer.state.setdefault(self._weights.tensors[key], {}), key, entry["state"])
+        if not same_layout:
+            place_steps(optimizer)
+        self.fetch(key for key in keys if self._mirrors[key].memory)
+
+    def _reshape(self, entry: State, key: str, outline: State) -> None:
+        """`outline` has a tensor without elements, and of one more dimension, for each tensor of the state."""
+        parameter, before, tensors = self._weights.tensors[key], _tensors(entry), {}
+        for place, empty in _tensors(outline).items():
+            like = empty.new_empty(()).expand(empty.shape[1:])
+            tensor = before.get(place)
+            if tensor is None or (tensor.shape, tensor.dtype) != (like.shape, like.dtype):
+                self._mirrors[key].memory.pop(place, None)
+                home = like if place[0] == "step" else parameter
+                tensor = show(sealed_placeholder(like, real_device(home)), shown_device(home))
+                self._make_handle(tensor, key, place)
+            tensors[id(empty)] = tensor
+        entry.clear()
+        entry.update(map_tensors(lambda empty: tensors[id(empty)], outline))
+        self._mirrors[key].signature = _signature(entry)

@@ -21,7 +21,7 @@ from planner.driver.interrupts import InterruptHold
 from planner.errors import ConfigError
 from planner.frontend.budget import has_room_for_state
 from planner.frontend.job import JobState
-from planner.frontend.optimizers.state import RemoteState, place_steps, put_state
+from planner.frontend.optimizers.state import RemoteStates, place_steps, put_state
 from planner.program import optimizers
 from planner.program.nested import map_tensors
 from planner.program.optimizers import Changes, Description, StepOn
@@ -58,31 +58,37 @@ def reason_for_driver(optimizer: Optimizer, step_on: StepOn) -> str | None:
     return "it is differentiable" if optimizer.defaults.get("differentiable") else None
 
 
+def _is_torchs(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim.")
+
+
 def _without_numbers(value: Any) -> Any:
-    """A description without the values that a scheduler changes."""
+    """A description without the values that a scheduler changes. A 0 stays, since it may switch some state off."""
     if isinstance(value, dict):
         return {name: _without_numbers(each) for name, each in value.items()}
     if isinstance(value, (list, tuple)):
         return [_without_numbers(each) for each in value]
     if isinstance(value, torch.Tensor):
         return value.dtype, value.shape
-    return float if isinstance(value, float) and 0 <= value < 1 else value
+    return float if isinstance(value, float) and 0 < value < 1 else value
 
 
 class Stepper:
     """Hooks into the step of one optimizer, which it does not keep alive."""
 
     def __init__(
-        self, optimizer: Optimizer, job: JobState, prepare: Callable[[Optimizer, list[str]], None], place: int | None
+        self, optimizer: Optimizer, job: JobState, states: RemoteStates, snapshot: Callable[[], None], place: int | None
     ) -> None:
-        """`prepare` is called before each step on the workers. `place` is among the optimizers that were given."""
-        self._job, self._prepare, self._planned, self._step_on = job, prepare, place is not None, job.options.step_on
+        """`place` is among the optimizers that were given."""
+        self._job, self._states, self._snapshot, self._step_on = job, states, snapshot, job.options.step_on
+        self._has_room = place is not None
+        """Whether the workers are known to have room for its state."""
         self.label = uuid.uuid4().hex if place is None else f"given {place}"
         """Tells it from others of its class and parameters in a checkpoint."""
-        self.state = RemoteState(job.weights, job.driver)
         self._reason = reason_for_driver(optimizer, self._step_on)
         self._hold: InterruptHold | None = None
         self._description: Description | None = None
+        self._last_kind: object = None
         self._went_well: object = None
         """The kind of the last step, if another like it cannot raise, and so needs no waiting for."""
         self._hooks = optimizer.register_step_pre_hook(self._before), optimizer.register_step_post_hook(self._after)
@@ -97,25 +103,28 @@ class Stepper:
         return [key for key in map(self._job.weights.key_of, parameters_of(optimizer)) if key is not None]
 
     def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        if self._hold is not None and not self._hold.lapsed():  # A subclass calls `super().step()`.
-            return None
-        self._release()
-        self.state.follow(optimizer)
-        self._description, step_frame = None, sys._getframe(1)
-        self._job.driver.overlap.settle()  # Here Ctrl-C is not held back yet.
+        lock, step_frame = self._job.driver.lock, sys._getframe(1)
+        with lock:
+            if self._hold is not None and not self._hold.lapsed():  # A subclass calls `super().step()`.
+                return None
+            self._release()
+            self._job.driver.overlap.settle()  # Here Ctrl-C is not held back yet.
         hooks = step_hooks(optimizer)[0].values()
         shared = sum(isinstance(getattr(hook, "__self__", None), Stepper) for hook in hooks) > 1
-        if (reason := "it trains the models of several pipelines" if shared else self._reason) is None:
-            if (closure := kwargs.get("closure", args[1] if len(args) > 1 else None)) is not None:
-                with torch.enable_grad():
-                    loss = closure()
-                args, kwargs = args[:1], kwargs | {"closure": lambda: loss}
-            if (reason := self._describe(optimizer)) is None:
-                assert self._description is not None
-                self._hold = InterruptHold(step_frame)
-                return (optimizers.rebuild(type(optimizer), self._description, {}), *args[1:]), kwargs
-        self._bring_to_driver(optimizer, reason)
-        self._hold = InterruptHold(step_frame)
+        reason = "it trains the models of several pipelines" if shared else self._reason
+        if reason is None and (closure := kwargs.get("closure", args[1] if len(args) > 1 else None)) is not None:
+            with torch.enable_grad():
+                loss = closure()
+            args, kwargs = args[:1], kwargs | {"closure": lambda: loss}
+        with lock:
+            self._description = None
+            if (reason := reason or self._describe(optimizer)) is not None:
+                self._bring_to_driver(optimizer, reason)
+            self._hold = InterruptHold(step_frame)
+            lock.reserve(step_frame)
+        if reason is None:
+            assert self._description is not None
+            return (optimizers.rebuild(type(optimizer), self._description, {}), *args[1:]), kwargs
 
         def wrapped(value: Any) -> Any:
             is_closure = inspect.isroutine(value) or isinstance(value, functools.partial)
@@ -129,11 +138,9 @@ class Stepper:
         forced = self._step_on == "workers"
         if not keys or not (forced or weights.on_driver.isdisjoint(keys)):  # Another optimizer has fetched them.
             return ""
-        if not forced and not self.state.holds_any(keys):
-            if not (self._planned or has_room_for_state(self._job.driver.replanner.budget(), state_ratio(optimizer))):
-                return "the plan has no room for its state (`pipe.replan()` would make some)"
-            if sys.getrefcount(optimizer.state) > 2:
-                return "something else, such as a wrapper, holds its `state`"
+        planned = forced or self._has_room
+        if not (planned or has_room_for_state(self._job.driver.replanner.budget(), state_ratio(optimizer))):
+            return "the plan has no room for its state (`pipe.replan()` would make some)"
         try:
             self._description = optimizers.describe(optimizer, weights.key_of)
         except ConfigError:
@@ -155,7 +162,7 @@ class Stepper:
     def _bring_to_driver(self, optimizer: Optimizer, reason: str) -> None:
         """Frozen parameters stay where they are, and are fetched only if the optimizer looks at them."""
         weights, keys = self._job.weights, self._keys(optimizer)
-        self.state.bring_back(keys)
+        self._states.fetch(keys)
         place_steps(optimizer)
         wanted = [key for key in keys if weights.tensors[key].requires_grad or key in weights.with_grad]
         if wanted and reason and self._step_on != "driver":
@@ -168,12 +175,18 @@ class Stepper:
         weights.bring_to_driver(wanted)
         if keys:
             self._job.calls.values_changed()
+        if (dense := weights.densified.intersection(keys)) and not _is_torchs(optimizer):
+            raise ConfigError(
+                f"The gradient of {min(dense)} is sparse, but the loop has written to it, which made it dense. "
+                f"{type(optimizer).__name__} may treat that otherwise. Only scale it, and use `zero_grad()` as it is."
+            )
 
     def _ending_on_driver(self, closure: Callable[..., Any], optimizer: Optimizer, reason: str) -> Callable[..., Any]:
         @functools.wraps(closure)
         def evaluate(*args: Any, **kwargs: Any) -> Any:
             loss = closure(*args, **kwargs)
-            self._bring_to_driver(optimizer, reason)
+            with self._job.driver.lock:
+                self._bring_to_driver(optimizer, reason)
             return loss
 
         return evaluate
@@ -182,13 +195,14 @@ class Stepper:
         description, self._description = self._description, None
         if description is None and (self._hold is None or self._hold.frame is not sys._getframe(1)):
             return
-        try:
-            if description is not None:
-                self._step_on_workers(optimizer, description)
-            elif self._job.driver.recorder.calls:
-                self._job.driver.recorder.end_step(self._job.driver.report())
-        finally:
-            self._release()
+        with self._job.driver.lock:
+            try:
+                if description is not None:
+                    self._step_on_workers(optimizer, description)
+                elif self._job.driver.recorder.calls:
+                    self._job.driver.recorder.end_step(self._job.driver.report())
+            finally:
+                self._release()
 
     def tidy_up(self) -> None:
         """Let go of a step that raised, whose frame would keep the optimizer alive."""
@@ -198,21 +212,26 @@ class Stepper:
     def _release(self) -> None:
         hold, self._hold = self._hold, None
         if hold is not None:
+            self._job.driver.lock.reserve(None)
             hold.release()
 
     def _step_on_workers(self, optimizer: Optimizer, description: Description) -> None:
-        keys = self._keys(optimizer)
-        self._prepare(optimizer, keys)
-        self.state.send(optimizer, keys)
-        job = self._job
+        job, keys, separable = self._job, self._keys(optimizer), optimizers.is_separable(type(optimizer))
+        if not (job.driver.journal.replays or separable):
+            self._snapshot()  # The step may raise on some workers, and there is no log to go back by.
+        sent, self._has_room = self._states.send(optimizer, keys), True
         job.driver.overlap.end()
         with job.weights.changing(weights=keys), self._own_part(optimizer) as own:
             kind = job.driver.step_mark, _without_numbers(description), job.weights.with_grad.intersection(keys)
             awaited, self._went_well = kind != self._went_well, None
             reports, changes = job.driver.apply(StepOptimizer(description, own, awaited))
             job.calls.values_changed()
+        # Those of torch's that have nothing but tensors make them at the first step of a kind, and then keep them.
+        only_tensors = separable and _is_torchs(optimizer) and not isinstance(optimizer, torch.optim.SparseAdam)
+        repeated, self._last_kind = not sent and kind[1:] == self._last_kind, kind[1:]
+        self._states.follow_step(optimizer, keys, same_layout=repeated and only_tensors)
         # torch's own optimizers raise for what they are given, and never for its values.
-        if job.options.overlap and not changes and type(optimizer).__module__.startswith("torch.optim."):
+        if job.options.overlap and not changes and _is_torchs(optimizer):
             self._went_well = kind
         for index, name, value in changes:
             (vars(optimizer) if index is None else optimizer.param_groups[index])[name] = value
@@ -230,7 +249,7 @@ class Stepper:
         if not own:
             yield []
             return
-        states = {key: dict.get(optimizer.state, p, {}) for key, p in own.items()}
+        states = {key: optimizer.state.get(p, {}) for key, p in own.items()}
         before = map_tensors(lambda tensor: tensor.detach().clone(), (own, states))
         try:
             yield optimizers.step(optimizers.describe(optimizer, lambda p: str(id(p))), own, states)
@@ -239,11 +258,11 @@ class Stepper:
                 parameter.detach().copy_(before[0][key])
                 put_state(optimizer.state, parameter, before[1][key])
             raise
-        dict.update(optimizer.state, {own[key]: state for key, state in states.items() if state})
+        optimizer.state.update({own[key]: state for key, state in states.items() if state})
 
     def close(self, optimizer: Optimizer) -> None:
         """Leave an ordinary optimizer."""
         for hook in self._hooks:
             hook.remove()
-        self.state.close(optimizer)
+        place_steps(optimizer)
         self._release()

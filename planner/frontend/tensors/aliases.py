@@ -1,19 +1,21 @@
-"""Finds the tensors that share memory."""
+"""Finds the tensors that share memory.
+
+A script may hold a weight's memory through views, `.data` and arrays that it made before planner saw the model. None
+of those is registered anywhere, so the use count of the storage is the only sign of them. A user too many, such as an
+autograd graph, costs only time: the memory is then kept true though the script never reads it.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import gc
-import sys
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeVar
 
 import torch
 from torch import nn
 
-from planner.frontend.tensors.host_backed import own_class
-from planner.program.torch_internals import is_fake, storage_users, view_base
+from planner.program.mapped import mapped_files
+from planner.program.torch_internals import drop_base, is_fake, owns_memory, storage_id, storage_users, unhandled
 
 K = TypeVar("K")
 
@@ -40,33 +42,28 @@ def overlaps(tensors: Mapping[K, torch.Tensor]) -> Iterator[tuple[K, K]]:
         reaching.append((end, name))
 
 
-def _has_unnamed_base(tensor: torch.Tensor) -> bool:
-    """Whether it is a view of a tensor that nothing else refers to, as `torch.arange(n).expand(1, -1)` is."""
-    if view_base(tensor) is None:
-        return False
-    probe = torch.empty(1).view(1, 1)
-    return sys.getrefcount(view_base(tensor)) <= sys.getrefcount(view_base(probe))
+def held(tensors: Mapping[K, torch.Tensor], known: Iterable[torch.Tensor] = ()) -> set[K]:
+    """The keys of the tensors whose memory some other tensor has too, apart from the `known` ones.
+
+    Pieces of one vector do not hold each other, unless they overlap.
+    """
+    with unhandled():
+        storages = {key: storage_id(tensor) for key, tensor in tensors.items() if _has_memory(tensor)}
+        own = Counter([*storages.values(), *map(storage_id, known)])
+        found = {key for key, storage in storages.items() if storage_users(tensors[key]) > own[storage]}
+        return found.union(*overlaps({key: tensors[key] for key, storage in storages.items() if own[storage] > 1}))
+
+
+def borrowed(tensors: Mapping[K, torch.Tensor]) -> set[K]:
+    """The keys of the tensors that were made from an array or a buffer, which the script may hold for all we know."""
+    with unhandled():
+        foreign = {key: tensor for key, tensor in tensors.items() if _has_memory(tensor) and not owns_memory(tensor)}
+        return foreign.keys() - mapped_files(foreign)
 
 
 def aliased(tensors: Mapping[K, torch.Tensor]) -> set[K]:
-    """Those whose memory the script can also reach through another tensor, or an array made from one.
-
-    What an autograd graph alone holds does not count, since torch refuses to use that once it has changed.
-    """
-    shared = {k: t for k, t in tensors.items() if _has_memory(t) and storage_users(t) > 1 + _has_unnamed_base(t)}
-    if not shared:
-        return set()
-    gc.collect()
-    holders: dict[int, list[torch.Tensor]] = defaultdict(list)
-    for item in gc.get_objects():
-        if own_class(item) in (torch.Tensor, nn.Parameter):
-            with contextlib.suppress(RuntimeError):  # Some have no storage.
-                holders[item.untyped_storage().data_ptr()].append(item)
-    return {
-        name
-        for name, tensor in shared.items()
-        if any(
-            other is not tensor and any(overlaps({0: tensor, 1: other}))
-            for other in holders[tensor.untyped_storage().data_ptr()]
-        )
-    }
+    """The keys of the script's own tensors whose memory it may also reach in another way."""
+    with unhandled():
+        for tensor in tensors.values():
+            drop_base(tensor)  # That of `torch.arange(n).expand(1, -1)` would count as a user.
+    return held(tensors) | borrowed(tensors)

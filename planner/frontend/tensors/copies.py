@@ -9,20 +9,19 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
 from planner.driver.interrupts import uninterrupted
 from planner.errors import CaptureError, PlannerError
-from planner.frontend.tensors.aliases import overlaps
+from planner.frontend.tensors.aliases import borrowed, held, overlaps
 from planner.frontend.tensors.host_backed import on_host, own_class
 from planner.program.files import checksum
-from planner.program.torch_internals import in_graph, storage_users
+from planner.program.torch_internals import in_graph, storage_id, unhandled
 from planner.spec.units import format_bytes
 
 _IDLE_BYTES = 64 * 2**20
@@ -52,20 +51,34 @@ class _Copy:
     """It stays though nothing holds it, since the next step on the driver will need it."""
     addressed: bool = False
     """Its address was given out, which no count of references shows."""
+    borrowed: bool = False
+    """Its memory is an array's, which counts as held for good."""
+    handles: dict[int, torch.Tensor] = field(default_factory=dict)
+    """The handles that were given this memory in place of a placeholder, by their ids."""
     lent: list[weakref.ref[torch.Tensor]] = field(default_factory=list)
+
+    def backed(self) -> list[torch.Tensor]:
+        """Those of `handles` that still are handles, and still have this memory."""
+        with unhandled():
+            own = (each for each in self.handles.values() if hasattr(each, "has_no_values"))
+            return [each for each in own if storage_id(each) == storage_id(self.value)]
+
+
+class Store(Protocol):
+    """Whoever has the values of which `Copies` are made."""
+
+    def read(self, slots: Collection[Slot]) -> dict[Slot, torch.Tensor]: ...
+    def write(self, values: Mapping[Slot, torch.Tensor]) -> None: ...
+    def make_alias(self, tensor: torch.Tensor, slot: Slot) -> object: ...
+    def empty(self, handle: torch.Tensor, key: str) -> None: ...
+    def tell(self, message: str) -> None: ...
 
 
 class Copies:
     """The copies of one job."""
 
-    def __init__(
-        self,
-        read: Callable[[Collection[Slot]], dict[Slot, torch.Tensor]],
-        write: Callable[[Mapping[Slot, torch.Tensor]], None],
-        make_handle: Callable[[torch.Tensor, Slot], None],
-        tell: Callable[[str], None],
-    ) -> None:
-        self._read, self._write, self._make_handle, self._tell = read, write, make_handle, tell
+    def __init__(self, store: Store) -> None:
+        self._store = store
         self._copies: dict[Slot, _Copy] = {}
         self._added_bytes = 0
         self._told = False
@@ -83,14 +96,20 @@ class Copies:
             idle = self._unheld(slot for slot, copy in self._copies.items() if not copy.addressed and slot not in slots)
             self.write_back(idle)
             self._forget(idle)
-        fetched = self._read([slot for slot in slots if slot not in self._copies])
+        fetched = self._store.read([slot for slot in slots if slot not in self._copies])
         return {slot: fetched[slot] if slot in fetched else self._copies[slot].value for slot in slots}
 
     def share(self, slot: Slot, current: torch.Tensor, *, addressed: bool = False) -> torch.Tensor:
         """The memory of a slot's copy, for the script to hold. `current` is its value, and becomes the copy."""
-        copy = self._copies.get(slot) or self._add(slot, _Copy(current.data, checksum(on_host(current))))
+        if (copy := self._copies.get(slot)) is None:
+            copy = self._add(slot, _Copy(current.data, checksum(on_host(current))))
+            copy.borrowed = bool(borrowed({slot: current}))
         copy.shared, copy.addressed = True, copy.addressed or addressed
         return copy.value.data
+
+    def note_handle(self, slot: Slot, handle: torch.Tensor) -> None:
+        """Note that a handle has the memory of a slot's copy. It gets its placeholder back when the copy goes."""
+        self._copies[slot].handles[id(handle)] = handle
 
     def lend(self, slot: Slot) -> torch.Tensor:
         """Share the whole value. If the script goes on holding much that was lent, that becomes handles."""
@@ -105,16 +124,25 @@ class Copies:
         else:
             copy.checksum = None
             copy.value.copy_(value.detach())
+            _invalidate_graphs(copy)
 
     def replace(self, slot: Slot, value: torch.Tensor, *, cached: bool = False) -> None:
         """Let the script's own tensor be the value from now on. A `cached` one is sent without a look for changes."""
         old = self._copies.get(slot)
-        self._add(slot, _Copy(value.data, old.checksum if old and not cached else None, shared=True, cached=cached))
+        self.pop(slot)
+        copy = _Copy(value.data, old.checksum if old and not cached else None, shared=True, cached=cached)
+        same = old is not None and cached and on_host(value).is_set_to(on_host(old.value))
+        self._add(slot, copy).borrowed = old.borrowed if old and same else bool(borrowed({slot: value}))
 
-    def pop(self, slot: Slot) -> torch.Tensor | None:
-        """Give a copy up unsent, and return its memory."""
-        copy = self._copies.pop(slot, None)
-        return None if copy is None else copy.value
+    def pop(self, slot: Slot, *, for_good: bool = False) -> torch.Tensor | None:
+        """Give a copy up unsent, and return its memory. `for_good`, its handles are about to become ordinary."""
+        if (copy := self._copies.pop(slot, None)) is None:
+            return None
+        if not for_good:
+            _invalidate_graphs(copy)
+        for handle in () if for_good else copy.backed():
+            self._store.empty(handle, slot.key)
+        return copy.value
 
     def write_back(self, slots: Iterable[Slot] | None = None) -> None:
         """Send what was written to these copies, or to any."""
@@ -123,7 +151,7 @@ class Copies:
             slot: checksum(on_host(copy.value)) for slot, copy in copies.items() if copy.shared or copy.checksum is None
         }
         if changed := [slot for slot in now if now[slot] != copies[slot].checksum]:
-            self._write({slot: copies[slot].value for slot in changed})
+            self._store.write({slot: copies[slot].value for slot in changed})
             for slot in changed:
                 copies[slot].checksum = now[slot]
 
@@ -136,7 +164,7 @@ class Copies:
             for slot, copy in self._copies.items():
                 while copy.lent:
                     if (tensor := copy.lent.pop()()) is not None and _is_untouched(tensor, copy.value):
-                        self._make_handle(tensor, slot)
+                        self._store.make_alias(tensor, slot)
         self._forget(self._unheld(self._copies))
         self._added_bytes = 0
 
@@ -153,21 +181,22 @@ class Copies:
                     f"{pair[0]} and {pair[1]} share memory since an assignment to `.data` or `.grad`, which workers "
                     "cannot do. Assign a `.clone()`."
                 )
-        held = []
+        shared = []
         for slot in certain | (self._copies.keys() & perhaps):
-            held.append(slot) if self._copies[slot].shared else self.pop(slot)
+            _invalidate_graphs(self._copies[slot])
+            shared.append(slot) if self._copies[slot].shared else self.pop(slot)
         try:
             yield
         except BaseException:
             with contextlib.suppress(PlannerError):
-                self._refresh(held)
+                self._refresh(shared)
             raise
-        if held:
+        if shared:
             with uninterrupted():
-                self._refresh(held)
+                self._refresh(shared)
 
     def _refresh(self, slots: Collection[Slot]) -> None:
-        for slot, value in self._read(slots).items():
+        for slot, value in self._store.read(slots).items():
             copy, now = self._copies[slot], checksum(on_host(value))
             if copy.checksum != now:
                 copy.value.copy_(value)
@@ -175,10 +204,10 @@ class Copies:
         nbytes = sum(self._copies[slot].value.nbytes for slot in slots)
         if nbytes >= _NOTABLE_BYTES and not self._told:
             self._told = True
-            self._tell(
-                f"The script holds the memory of {min(slots)}, through a view, an array, or a `state_dict()` or "
-                f"`.data` taken before the first call. Keeping such references true fetches {format_bytes(nbytes)} "
-                "after each change. Delete them, or keep a `.clone()`."
+            self._store.tell(
+                f"The script holds the memory of {min(slots)}: through a view or an array, or a `state_dict()`, a "
+                "`.data` or an output from before the first call. Keeping such references true fetches "
+                f"{format_bytes(nbytes)} after each change. Delete them, or use a `.clone()`."
             )
 
     def _add(self, slot: Slot, copy: _Copy) -> _Copy:
@@ -187,18 +216,25 @@ class Copies:
         return copy
 
     def _unheld(self, slots: Iterable[Slot]) -> list[Slot]:
-        """Those whose memory nothing else has. Pieces of one vector do not hold each other, unless they overlap."""
-        memory = {slot: copy.value.untyped_storage().data_ptr() for slot, copy in self._copies.items() if copy.shared}
-        own = Counter(memory.values())
-        held = {slot for slot in memory if storage_users(self._copies[slot].value) > own[memory[slot]]}
-        held.update(*overlaps({slot: self._copies[slot].value for slot in memory if own[memory[slot]] > 1}))
-        return [slot for slot in slots if slot not in held]
+        """The slots whose memory the script cannot reach."""
+        shared = {slot: copy for slot, copy in self._copies.items() if copy.shared}
+        handles = {id(each): each for copy in shared.values() for each in copy.backed()}
+        holding = held({slot: copy.value for slot, copy in shared.items()}, handles.values())
+        return [slot for slot in slots if slot not in holding and not self._copies[slot].borrowed]
 
     def _forget(self, slots: Iterable[Slot]) -> None:
         for slot in slots:
-            self._copies[slot].shared = False
-            if not self._copies[slot].cached:
-                del self._copies[slot]
+            copy = self._copies[slot]
+            copy.shared = False
+            if not (copy.cached or any(map(in_graph, copy.backed()))):
+                self.pop(slot)
+
+
+def _invalidate_graphs(copy: _Copy) -> None:
+    """Have a graph that has saved one of a copy's handles raise in its backward, as it does after any write."""
+    with unhandled():
+        for handle in filter(in_graph, copy.backed()):
+            torch.autograd.graph.increment_version(handle)
 
 
 def _is_untouched(tensor: torch.Tensor, value: torch.Tensor) -> bool:

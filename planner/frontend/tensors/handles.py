@@ -1,30 +1,30 @@
 """Tensors on the driver whose values are on the workers.
 
-A handle keeps its shape, dtype and device, and one NaN for storage. Whatever is done with it runs on a fetched value,
-and what that changes is written back. Clipping and scaling gradients moves no data.
+A handle keeps its shape, dtype and device, and has a sealed placeholder for storage. Whatever is done with it runs on a
+fetched value, under its job's lock, and what that changes is written back. Clipping or scaling gradients moves no data.
 """
 
 from __future__ import annotations
 
 import copy
-import functools
+import inspect
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
 
-from planner.capture.on_host import accessor_of
+from planner import patches
 from planner.errors import CaptureError, ConfigError
 from planner.frontend.tensors.copies import Copies, Slot
 from planner.frontend.tensors.host_backed import (
-    ABOUT_THE_TENSOR,
     CONVERSIONS,
-    VIEW_PROPERTIES,
     ask_about,
-    assign,
+    changes_nothing,
     differ,
+    needs_no_values,
     on_host,
     own_class,
     real_device,
@@ -32,14 +32,13 @@ from planner.frontend.tensors.host_backed import (
     shown_device,
 )
 from planner.program.nested import map_tensors
-from planner.program.torch_internals import unscale_gradients
+from planner.program.torch_internals import intercept_sealed, leaves, seal, storage_id, unhandled, unscale_gradients
 from planner.protocol.job_messages import GRADIENT_EDITS
 
 TARGET = "_planner_target"
+_DATA: Any = torch.Tensor.data
 
-_RAW_MEMORY = frozenset(
-    {"data_ptr", "untyped_storage", "storage", "_typed_storage", "numpy", "__array__", "__dlpack__"}
-)
+_RAW_MEMORY = frozenset({"data_ptr", "untyped_storage", "numpy", "__array__", "__dlpack__"})
 _EDITS = {"__imul__": "mul_", "__itruediv__": "div_", "__idiv__": "div_", "clip_": "clamp_"} | {
     e: e for e in GRADIENT_EDITS
 }
@@ -54,6 +53,7 @@ class Owner(Protocol):
     """Whoever has the values behind some handles."""
 
     copies: Copies
+    lock: AbstractContextManager[None]
 
     def fetch(self, slots: Collection[Slot]) -> dict[Slot, torch.Tensor]: ...
     def rebind(self, slot: Slot, value: torch.Tensor | None, *, same_tensor: bool) -> None: ...
@@ -85,15 +85,22 @@ class Target(NamedTuple):
 
 def target_of(value: Any) -> Target | None:
     """A handle's target; None for anything else."""
-    return vars(value)[TARGET] if isinstance(value, Handle) else None
+    return vars(value).get(TARGET) if isinstance(value, Handle) else None
 
 
 def placeholder(like: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
     """A tensor of this shape and dtype that has one element of memory, by default on the same device."""
-    fill = math.nan if like.is_floating_point() else 0
+    blank = math.nan if like.is_floating_point() else 0
     with torch.inference_mode(False):
-        empty = torch.full((), fill, dtype=like.dtype, device=device or real_device(like)).expand(like.shape)
+        empty = torch.full((), blank, dtype=like.dtype, device=device or real_device(like)).expand(like.shape)
     return show(empty, shown_device(like))
+
+
+def sealed_placeholder(like: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
+    """A placeholder that no operator can read. It needs the patches of `guard_handles`."""
+    with unhandled(), torch.inference_mode(False):
+        sealed = seal(placeholder(like, device).detach())
+    return show(sealed, shown_device(like))
 
 
 def make_handle(tensor: torch.Tensor, target: Target) -> torch.Tensor:
@@ -108,9 +115,53 @@ def make_handle(tensor: torch.Tensor, target: Target) -> torch.Tensor:
 
 def make_ordinary(handle: torch.Tensor, value: torch.Tensor, cls: type[torch.Tensor] = torch.Tensor) -> None:
     """Turn a handle back into a tensor of class `cls`, on the memory of `value`."""
+    fill(handle, value)
     handle.__class__ = cls
-    del vars(handle)[TARGET]
-    assign(handle, value)
+    vars(handle).pop(TARGET, None)
+    show(handle, shown_device(value))
+
+
+def fill(handle: torch.Tensor, value: torch.Tensor) -> None:
+    """Give a handle the memory of `value`. It stays a handle, so that no thread finds a placeholder unguarded."""
+    with unhandled():
+        if not (handle.is_neg() == value.is_neg() and handle.dtype == value.dtype and _place(handle) == _place(value)):
+            _DATA.__set__(handle, value)
+
+
+def _place(tensor: torch.Tensor) -> object:
+    return storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+def locked(value: Any) -> ExitStack:
+    """A context with the locks of the handles in a nested value. Some may have become ordinary during the wait."""
+    locks = {id(target.owner): target.owner.lock for target in map(target_of, leaves(value)) if target}
+    return patches.together(locks[number] for number in sorted(locks))
+
+
+def _attribute(name: str, read: Callable[[Any, Target], Any], write: Callable[[Any, Target, Any], None]) -> Any:
+    """A property of handles. Unlike `__torch_function__`, it also works inside other subclasses' code."""
+
+    def get(handle: torch.Tensor) -> Any:
+        target = target_of(handle)
+        with target.owner.lock if target else nullcontext():
+            return read(handle, target) if (target := target_of(handle)) else getattr(handle, name)
+
+    def put(handle: torch.Tensor, value: torch.Tensor | None = None) -> None:
+        with locked([handle, value]):
+            write(handle, target, value) if (target := target_of(handle)) else setattr(handle, name, value)
+
+    return property(get, put, put)
+
+
+def _data(handle: torch.Tensor, target: Target) -> torch.Tensor:
+    return handle.detach() if target.slot.part == "grad" else target.owner.copies.lend(target.slot)
+
+
+def _set_data(handle: torch.Tensor, target: Target, value: torch.Tensor) -> None:
+    if target.detached:
+        make_ordinary(handle, _viewable(value))
+    else:
+        target.owner.rebind(target.slot, value, same_tensor=True)
 
 
 class _Fetch(torch.autograd.Function):
@@ -123,15 +174,12 @@ class _Fetch(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, None]:
-        target = target_of(ctx.handle)
-        if (
-            target
-            and not target.detached
-            and ctx.handle.requires_grad
-            and Slot(target.slot.key, "grad") in target.owner.copies
-        ):
-            ctx.handle.grad.add_(gradient)  # The script may be looking at that memory.
-            return None, None
+        with locked(ctx.handle):
+            target = target_of(ctx.handle)
+            is_parameter = target and not target.detached and ctx.handle.requires_grad
+            if target and is_parameter and Slot(target.slot.key, "grad") in target.owner.copies:
+                ctx.handle.grad.add_(gradient)  # The script may be looking at that memory.
+                return None, None
         return gradient.to(real_device(ctx.handle)), None
 
 
@@ -140,18 +188,19 @@ class Handle(torch.Tensor):
 
     has_no_values = True
 
-    @property
-    def data(self) -> torch.Tensor:
-        target = vars(self)[TARGET]
-        return self.detach() if target.slot.part == "grad" else target.owner.copies.lend(target.slot)
+    data = _attribute("data", _data, _set_data)
 
-    @data.setter
-    def data(self, value: torch.Tensor) -> None:
-        target = vars(self)[TARGET]
-        if target.detached:
-            make_ordinary(self, other.share() if (other := target_of(value)) else value)
-        else:
-            target.owner.rebind(target.slot, value, same_tensor=True)
+    def true_memory(self) -> torch.Tensor:
+        """Memory that stays true to the value. The handle has it too, for code that reads behind its back."""
+        with locked(self):
+            if (target := target_of(self)) is None:
+                return self
+            fill(self, memory := target.share())
+            target.owner.copies.note_handle(target.slot, self)
+            return memory
+
+    def storage(self) -> Any:
+        return torch.TypedStorage(wrap_storage=self.untyped_storage(), dtype=self.dtype)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         return memo.setdefault(id(self), copy.deepcopy(self._ordinary()))
@@ -163,8 +212,10 @@ class Handle(torch.Tensor):
         return repr(self._ordinary())
 
     def _ordinary(self) -> torch.Tensor:
-        target = vars(self)[TARGET]
-        value = target.fetch().clone()
+        with locked(self):
+            if (target := target_of(self)) is None:
+                return self
+            value: torch.Tensor = target.fetch().clone()
         device, value = shown_device(value), on_host(value)
         if isinstance(self, nn.Parameter):
             value = nn.Parameter(value, self.requires_grad)
@@ -175,43 +226,40 @@ class Handle(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        first = target_of(args[0]) if args else None
-        if name in ABOUT_THE_TENSOR and accessor_of(func) not in VIEW_PROPERTIES:
+        if needs_no_values(func):
             return ask_about(func, args, kwargs)
         _refuse_unservable(func, name)
-        if first and name == "detach":
-            if first.slot.part == "grad" or first.detached:  # `nn.Parameter` insists that the class is kept.
-                return first.owner.alias(first._replace(detached=True))
-            return first.owner.detach(first.slot)
-        if first and name in CONVERSIONS and not any(map(torch.is_tensor, args[1:])):
-            probe = torch.empty(0, dtype=args[0].dtype, device=args[0].device)
-            if "memory_format" not in kwargs and func(probe, *args[1:], **kwargs) is probe:
-                return args[0]
-        if first and name in _RAW_MEMORY:
-            return func(first.share(addressed=True), *args[1:], **kwargs)
-        if (served := _on_workers(name, args, kwargs)) is not NotImplemented:
-            return served
-        return _on_fetched_values(func, name, args, kwargs)
+        if name == "backward":  # On CUDA it runs on another thread, which may need the lock.
+            args, kwargs = map_tensors(lambda tensor: tensor.clone() if target_of(tensor) else tensor, (args, kwargs))
+            return func(*args, **kwargs)
+        with locked((args, kwargs)):
+            return _serve(func, name, args, kwargs)
+
+
+def _serve(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    first = target_of(args[0]) if args else None
+    if first and name == "detach":
+        if first.slot.part == "grad" or first.detached:  # `nn.Parameter` insists that the class is kept.
+            return first.owner.alias(first._replace(detached=True))
+        return first.owner.detach(first.slot)
+    if first and name in CONVERSIONS and changes_nothing(func, *args, **kwargs):
+        return args[0]
+    if first and name in _RAW_MEMORY:
+        memory = func(first.share(addressed=True), *args[1:], **kwargs)
+        return memory[:] if name == "untyped_storage" else memory  # Only a slice counts as a user of the storage.
+    if (served := _on_workers(name, args, kwargs)) is not NotImplemented:
+        return served
+    return _on_fetched_values(func, name, args, kwargs)
 
 
 class ParameterHandle(Handle, nn.Parameter):
     """A parameter whose value and gradient are on the workers."""
 
-    @property
-    def grad(self) -> torch.Tensor | None:
-        target = vars(self)[TARGET]
-        return target.owner.grad_of(target.slot.key)
-
-    @grad.setter
-    def grad(self, value: torch.Tensor | None) -> None:
-        target = vars(self)[TARGET]
-        target.owner.rebind(Slot(target.slot.key, "grad"), value, same_tensor=False)
-
-    @grad.deleter
-    def grad(self) -> None:
-        self.grad = None
-
-    _grad = grad
+    grad = _grad = _attribute(
+        "grad",
+        lambda _, target: target.owner.grad_of(target.slot.key),
+        lambda _, target, value: target.owner.rebind(Slot(target.slot.key, "grad"), value, same_tensor=False),
+    )
 
 
 class SubclassHandle(ParameterHandle):
@@ -227,28 +275,45 @@ class SubclassHandle(ParameterHandle):
         vars(object)["__class__"].__set__(self, cls)
 
 
-@functools.cache
-def show_backward_to_handles() -> None:
-    """Before 2.11, torch shows no subclass that it is among the `inputs` of a backward. A handle would then be left
-    without its gradient, in silence."""
-    if torch.__version__ >= "2.11":
-        return
-    plain = torch.autograd.backward
+@patches.Shared
+def guard_handles() -> Iterator[patches.Patch]:
+    """The patches that handles need where torch does not ask their class."""
+    yield intercept_sealed(_readable, _viewable, _before_assignment)
+    if torch.__version__ < "2.11":
+        reason = "torch shows no subclass that it is among the `inputs`, and a handle would get no gradient."
+        yield patches.wrap(torch.autograd, "backward", _checked_backward, "pipeline", reason)
 
-    @functools.wraps(plain)
-    def backward(*args: Any, **kwargs: Any) -> None:
-        inputs = kwargs.get("inputs", args[5] if len(args) > 5 else None)
-        if isinstance(inputs, Iterable) and not torch.is_tensor(inputs):
-            args, kwargs = args[:5], kwargs | {"inputs": (inputs := tuple(inputs))}
-        if any(map(target_of, inputs if isinstance(inputs, tuple) else [inputs])):
-            _refuse_unservable(backward, "backward")
-        plain(*args, **kwargs)
 
-    torch.autograd.backward = backward
+def _viewable(tensor: Any) -> torch.Tensor:
+    return tensor.true_memory() if hasattr(tensor, "true_memory") else tensor
+
+
+def _readable(tensor: torch.Tensor) -> torch.Tensor:
+    if not hasattr(tensor, "true_memory"):
+        raise CaptureError(
+            "Compiled code, such as TorchScript, has made a view of a tensor that is on a worker, and cannot read it. "
+            "Give that code a `.clone()` of the tensor, or call `pipe.close()` first."
+        )
+    return _viewable(tensor)
+
+
+def _before_assignment(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Let `target.data = source` find true memory, and keep the GPU that this reports."""
+    if device := shown_device(_viewable(source)):
+        show(target, device)
+
+
+def _checked_backward(plain: Any, *args: Any, **kwargs: Any) -> None:
+    inputs = kwargs.get("inputs", args[5] if len(args) > 5 else None)
+    if isinstance(inputs, Iterable) and not torch.is_tensor(inputs):
+        args, kwargs = args[:5], kwargs | {"inputs": (inputs := tuple(inputs))}
+    if any(map(target_of, leaves(inputs))):
+        _refuse_unservable(torch.autograd.backward, "backward")
+    plain(*args, **kwargs)
 
 
 def _refuse_unservable(func: Any, name: str) -> None:
-    if func in (torch.autograd.grad, torch.autograd.backward):
+    if func is torch.autograd.grad or inspect.unwrap(func) is inspect.unwrap(torch.autograd.backward):
         raise CaptureError(
             "Gradients for chosen parameters cannot be computed on the workers. Call `loss.backward()` without "
             "`inputs`, and read `parameter.grad`."
@@ -374,8 +439,9 @@ def _viewed(values: dict[tuple[Owner, Slot], torch.Tensor], result: Any) -> list
     storages: set[int] = set()
 
     def note(tensor: torch.Tensor) -> None:
-        if not isinstance(tensor, Handle) and tensor.layout == torch.strided:
-            storages.add(tensor.untyped_storage().data_ptr())
+        if tensor.layout == torch.strided and tensor.numel():
+            storages.add(storage_id(tensor))
 
-    map_tensors(note, result)
-    return [at for at, value in values.items() if value.untyped_storage().data_ptr() in storages]
+    with unhandled():
+        map_tensors(note, result)
+        return [at for at, value in values.items() if storage_id(value) in storages]

@@ -10,13 +10,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from types import BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from planner import patches
 from planner.capture.memory import free_bytes, size_bytes
 from planner.capture.on_host import accessor_of, answers_of, cast_as_on_cuda, named_gpu
 from planner.errors import warn
@@ -25,6 +26,7 @@ from planner.program.files import tensor_bytes
 from planner.program.nested import map_tensors
 from planner.program.torch_internals import (
     TorchDispatchMode,
+    around_grouping_by_device,
     in_graph,
     is_operator,
     leaves,
@@ -33,13 +35,13 @@ from planner.program.torch_internals import (
     unhandled,
 )
 
-SHOWN = "_planner_device"
-"""The attribute with the GPU that a tensor in the host's memory reports. Handles and unfetched outputs have it too."""
+SHOWN, _HOLD = "_planner_device", "_planner_hold"
+"""The attributes with the GPU that a tensor in the host's memory reports, and with its hold on the patches for that."""
 
 ABOUT_THE_TENSOR = frozenset(
     {"size", "dim", "ndimension", "numel", "nelement", "element_size", "is_floating_point", "is_complex", "is_signed"}
     | {"__len__", "__hash__", "__dir__", "requires_grad_", "get_device", "is_inference", "is_shared", "is_pinned"}
-    | {"_has_compatible_shallow_copy_type", "__get__", "__set__", "is_conj", "is_neg", "has_names", "_is_view"}
+    | {"_has_compatible_shallow_copy_type", "__get__", "__set__", "is_conj", "has_names", "_is_view"}
 )
 VIEW_PROPERTIES = frozenset({"T", "mT", "H", "mH", "real", "imag"})
 CONVERSIONS = frozenset({"to", "cpu", "cuda", "float", "double", "half", "bfloat16"})
@@ -57,7 +59,6 @@ _TINY_BYTES = 2**16
 _NOTABLE_BYTES = 2**24
 _ROOM_FACTOR = 4
 """For an operand, its result and what the operator needs meanwhile."""
-_BEFORE_TORCHS_OWN = 9
 _CPU = torch.device("cpu")
 _DATA: Any = Tensor.data
 
@@ -90,11 +91,16 @@ def show(tensor: Tensor, device: torch.device | None) -> Tensor:
     """Make a tensor on the host report a GPU, in place; or with None, the device that it is on."""
     cls = own_class(tensor)
     if device is None:
-        vars(tensor).pop(SHOWN, None)
+        _pop_shown(tensor)
     else:
-        vars(tensor)[SHOWN], cls = device, _host_backed(cls)
+        vars(tensor).update({SHOWN: device, _HOLD: _adaptations()})
+        cls = _host_backed(cls)
     tensor.__class__ = cls
     return tensor
+
+
+def _pop_shown(tensor: Tensor) -> dict[str, Any]:
+    return {name: vars(tensor).pop(name) for name in (SHOWN, _HOLD) if name in vars(tensor)}
 
 
 def on_host(tensor: Tensor) -> Tensor:
@@ -134,19 +140,23 @@ def leave_gpu(tensor: Tensor, *, shared: bool = False) -> bool:
 @contextmanager
 def not_shown(tensors: Iterable[Tensor]) -> Iterator[None]:
     """A context in which these tensors report the devices that they are on."""
-    shown = [(tensor, device) for tensor in tensors if (device := shown_device(tensor))]
-    backed: list[Tensor] = [tensor for tensor, _ in shown if isinstance(tensor, HostBacked)]
+    shown = {id(tensor): (tensor, type(tensor), own_class(tensor)) for tensor in tensors if shown_device(tensor)}
+    attributes = {}
     try:
-        for tensor in backed:
-            tensor.__class__ = own_class(tensor)
-        for tensor, _ in shown:
-            vars(tensor).pop(SHOWN, None)
+        for number, (tensor, _, cls) in shown.items():
+            tensor.__class__, attributes[number] = cls, _pop_shown(tensor)
         yield
     finally:
-        for tensor, device in shown:
-            vars(tensor)[SHOWN] = device
-        for tensor in backed:
-            show(tensor, vars(tensor)[SHOWN])
+        for number, own in attributes.items():
+            tensor, cls, _ = shown[number]
+            vars(tensor).update(own)
+            if issubclass(cls, HostBacked):
+                show(tensor, own[SHOWN])
+
+
+def needs_no_values(func: Any) -> bool:
+    """Whether a function that `__torch_function__` was given only asks about a tensor, or sets a flag of it."""
+    return getattr(func, "__name__", "") in ABOUT_THE_TENSOR and accessor_of(func) not in (*VIEW_PROPERTIES, "data")
 
 
 def ask_about(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -165,7 +175,7 @@ class HostBacked(Tensor):
 
     def to(self, *args: Any, **kwargs: Any) -> Tensor:
         """A library's class may build a new tensor even where nothing changes, and that would report the CPU."""
-        return Tensor.to(self, *args, **kwargs) if _changes_nothing(self, args, kwargs) else super().to(*args, **kwargs)
+        return self if changes_nothing(Tensor.to, self, *args, **kwargs) else super().to(*args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         device = shown_device(self)
@@ -173,8 +183,7 @@ class HostBacked(Tensor):
             return show(own_class(self).__deepcopy__(self, memo), device)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        _tag_saved_storages()
-        vars(self.untyped_storage())[SHOWN] = self.device
+        vars(self.untyped_storage()).update({SHOWN: self.device, _HOLD: _adaptations()})
         with not_shown([self]):
             return own_class(self).__reduce_ex__(self, protocol)
 
@@ -190,7 +199,7 @@ class HostBacked(Tensor):
             return assign(*args)
         if accessor in ("grad", "_grad"):
             return _set_grad(*args) if name == "__set__" else _grad(args[0])
-        if name in ABOUT_THE_TENSOR and accessor not in (*VIEW_PROPERTIES, "data"):
+        if needs_no_values(func):
             return ask_about(func, args, kwargs)
         tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         backed = [tensor for tensor in tensors if isinstance(tensor, HostBacked) and shown_device(tensor)]
@@ -208,14 +217,42 @@ class HostBacked(Tensor):
         return _Operation(func, args, kwargs, tensors, backed).run()
 
 
-@functools.cache
-def _tag_saved_storages() -> None:
-    """Have `torch.save` note the GPU of a storage that reports one, so that the file is the one it would have been."""
+@patches.Shared
+def _adaptations() -> Iterator[AbstractContextManager[Any]]:
+    """The patches that host-backed tensors need. Each such tensor holds them. Other tensors fare as before."""
 
-    def tag(storage: Any) -> str | None:
-        return str(device) if (device := getattr(storage, SHOWN, None)) else None
+    def loading(cls: type) -> Iterator[patches.Patch]:
+        yield patches.wrap(cls, "load_state_dict", _load_state, "tensors", "It would put all state on the GPU.")
 
-    torch.serialization.register_package(_BEFORE_TORCHS_OWN, tag, lambda *_: None)
+    reason = "`torch.save` must note the GPU, so that the file is the one that it would have been."
+    yield patches.wrap(torch.serialization, "location_tag", _location, "tensors", reason)
+    yield around_grouping_by_device(_grouped, "Fused and `foreach` steps sort tensors in C++, which sees the host.")
+    yield from loading(torch.optim.Optimizer)
+    yield patches.after_import("bitsandbytes.optim.optimizer", lambda own: loading(own.Optimizer8bit), "tensors")
+
+
+def _location(plain: Any, storage: Any) -> str:
+    return str(device) if (device := getattr(storage, SHOWN, None)) else plain(storage)
+
+
+def _grouped(plain: Any, lists: list[list[Any]], with_indices: bool = False) -> Any:
+    if not any(shown_device(tensor) for tensors in lists for tensor in tensors if tensor is not None):
+        return plain(lists, with_indices)
+    return {
+        key: ([[own[i] for i in indices] if own else [] for own in lists], indices if with_indices else [])
+        for key, (_, indices) in plain(map_tensors(empty_like, lists), True).items()
+    }
+
+
+def _load_state(plain: Any, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+    shown = {p: device for group in optimizer.param_groups for p in group["params"] if (device := shown_device(p))}
+    with not_shown(shown):
+        result = plain(optimizer, *args, **kwargs)
+    for parameter, device in shown.items():
+        state = optimizer.state.get(parameter, {})
+        for name in state.keys() - {"step"}:  # A copy, as on a real GPU: the script may go on using its own.
+            state[name] = map_tensors(lambda t: show(t.to("cpu", copy=True), device), state[name])  # noqa: B023
+    return result
 
 
 @functools.cache
@@ -230,9 +267,10 @@ def empty_like(tensor: Tensor) -> Tensor:
     return torch.empty(0, dtype=tensor.dtype, device=tensor.device)
 
 
-def _changes_nothing(tensor: Tensor, args: Any, kwargs: dict[str, Any]) -> bool:
+def changes_nothing(convert: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> bool:
+    """Whether a conversion, such as `Tensor.to`, would give the tensor itself."""
     probe = empty_like(tensor)
-    return "memory_format" not in kwargs and probe.to(*map_tensors(empty_like, args), **kwargs) is probe
+    return "memory_format" not in kwargs and convert(probe, *map_tensors(empty_like, args), **kwargs) is probe
 
 
 def _converted(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

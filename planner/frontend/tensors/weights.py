@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
+from planner import patches
 from planner.driver.interrupts import uninterrupted
 from planner.driver.recovery import RecoveringDriver
 from planner.errors import CaptureError, ConfigError
@@ -19,28 +21,31 @@ from planner.frontend.tensors.copies import Copies, Slot
 from planner.frontend.tensors.handles import (
     Handle,
     Target,
+    fill,
+    guard_handles,
     make_handle,
     make_ordinary,
-    placeholder,
-    show_backward_to_handles,
+    sealed_placeholder,
     target_of,
 )
 from planner.frontend.tensors.host_backed import (
-    assign,
     beside,
     leave_gpu,
     on_host,
     own_class,
     real_device,
+    show,
     shown_device,
 )
-from planner.program.torch_internals import has_gradient_hooks, in_graph, unhandled
+from planner.program.torch_internals import has_gradient_hooks, in_backward, in_graph, unhandled
 from planner.protocol.job_messages import GRADIENT_EDITS, WeightParts
 
 _DATA: Any = torch.Tensor.data
 _GRAD: Any = torch.Tensor.grad
 """What a handle really has, behind the properties of its class."""
-_SMALL_BYTES = 2**16
+SMALL_WEIGHT_BYTES = 2**16
+"""A smaller frozen weight is simply copied, to the driver and into each snapshot."""
+_WAYS_INTO_A_MODULE = ("__getattr__", "state_dict", "load_state_dict", "named_modules", "named_children")
 
 
 class Weights:
@@ -51,9 +56,10 @@ class Weights:
 
     def __init__(self, driver: RecoveringDriver, tell: Callable[[str], None], changed: Callable[[bool], None]) -> None:
         """`changed` is called after a write, with whether it was to a parameter."""
-        show_backward_to_handles()
-        self._driver, self.tell, self._changed = driver, tell, changed
-        self.copies = Copies(self._read, self._write, self._make_alias, tell)
+        self._driver, self._tell, self._changed = driver, tell, changed
+        self.copies, self.patches = Copies(self), patches.together([guard_handles()])
+        """The holds on patches, which last until this is closed or dropped."""
+        self.lock: AbstractContextManager[None] = driver.lock
         self.tensors: dict[str, torch.Tensor] = {}
         self._with_grad: set[str] = set()
         driver.overlap.on_commit = self._with_grad.update
@@ -62,8 +68,6 @@ class Weights:
         self._keys: dict[int, str] = {}
         self._classes: dict[str, type[torch.Tensor]] = {}
         self._placeholders: dict[str, torch.Tensor] = {}
-        self._in_graphs: set[str] = set()
-        """The handles that keep their memory, since a graph that was built from the ordinary tensor may read it."""
         self._aliases: dict[Slot, weakref.WeakValueDictionary[int, torch.Tensor]]
         self._aliases = defaultdict(weakref.WeakValueDictionary)
         self._held_grads: weakref.WeakValueDictionary[str, torch.Tensor] = weakref.WeakValueDictionary()
@@ -71,6 +75,14 @@ class Weights:
         self._unchanged: dict[str, torch.Tensor] = {}
         """Small buffers and frozen weights, whose values are known here until they next change."""
         self._norms: dict[float, dict[str, float]] = {}
+        self._sparse: dict[str, torch.Tensor | None] = {}
+        """The indices of each gradient that was sparse when it was last fetched."""
+        self.densified: set[str] = set()
+        """The parameters whose gradient was sparse, and is dense on the workers since the script wrote to it."""
+
+    def tell(self, message: str) -> None:
+        """Warn the user, once."""
+        self._tell(message)
 
     @property
     def with_grad(self) -> set[str]:
@@ -93,50 +105,46 @@ class Weights:
 
     def adopt(self, tensors: Mapping[str, torch.Tensor]) -> None:
         """Make handles of tensors whose values and gradients the workers have been given."""
-        for key in aliased(tensors):
+        for key in aliased(tensors).union(key for key, tensor in tensors.items() if in_graph(tensor)):
             self.copies.share(Slot(key, "weight"), tensors[key])
         for key, tensor in tensors.items():
             if tensor.grad is not None:
                 self.with_grad.add(key)
+                self.densified.update([key] * tensor.grad.is_sparse)
                 self._held_grads[key] = grad = tensor.grad.to_dense()
                 self.copies.share(Slot(key, "grad"), grad)
             self.tensors[key], self._keys[id(tensor)], self._classes[key] = tensor, key, own_class(tensor)
-            self._placeholders[key] = placeholder(tensor)
-            if not tensor.requires_grad and tensor.nbytes < _SMALL_BYTES:
+            self._placeholders[key] = sealed_placeholder(tensor)
+            if not tensor.requires_grad and tensor.nbytes < SMALL_WEIGHT_BYTES:
                 self._unchanged[key] = on_host(tensor).to("cpu", copy=True)
             self._make_handle(key)
 
     def _make_handle(self, key: str) -> None:
-        tensor = self.tensors[key]
+        """The handle keeps the memory of its copy, if it has one: a graph, or another thread, may be reading it."""
+        tensor, slot = self.tensors[key], Slot(key, "weight")
         tensor.grad = None
-        if in_graph(tensor):
-            self._in_graphs.add(key)
-            if tensor.requires_grad:
-                self._watch_accumulation(key)
-        else:
-            assign(tensor, self._placeholders[key])
-        make_handle(tensor, Target(self, Slot(key, "weight")))
+        if tensor.requires_grad and in_graph(tensor):
+            self._watch_accumulation(key)
+        make_handle(tensor, Target(self, slot))
+        self.copies.note_handle(slot, tensor) if slot in self.copies else self.empty(tensor, key)
+
+    def empty(self, handle: torch.Tensor, key: str) -> None:
+        """Give a handle its placeholder for memory."""
+        fill(handle, self._placeholders[key])
 
     def _watch_accumulation(self, key: str) -> None:
         """Let what an earlier graph adds to a gradient show at once in memory that the script holds."""
 
         def collect(*_: object) -> None:
-            if Slot(key, "grad") in self.copies:
-                self._collect_driver_grads([key])
+            with self.lock:
+                if Slot(key, "grad") in self.copies:
+                    self._collect_driver_grads([key])
 
         with torch.inference_mode(False), torch.enable_grad():
             node: Any = torch.autograd.graph.get_gradient_edge(self.tensors[key]).node
         if node.metadata.get("watcher") is not self:
             node.metadata["watcher"] = self
             node.register_hook(collect)
-
-    def _empty(self, keys: Iterable[str]) -> None:
-        """Take the memory from handles that kept it. A graph that still needs it then raises, as after any write."""
-        for key in self._in_graphs.intersection(keys):
-            with unhandled():
-                _DATA.__set__(self.tensors[key], self._placeholders[key])
-                torch.autograd.graph.increment_version(self.tensors[key])
-            self._in_graphs.remove(key)
 
     def _make_ordinary(self, key: str, weight: torch.Tensor, grad: torch.Tensor | None) -> None:
         self._detach_aliases(Slot(key, "weight"), weight)
@@ -145,7 +153,6 @@ class Weights:
             self._detach_aliases(Slot(key, "grad"), grad)
             grad = grad if held is None or grad.is_sparse else held
         self._held_grads.pop(key, None)
-        self._in_graphs.discard(key)
         make_ordinary(self.tensors[key], weight, self._classes[key])
         if grad is not None and shown_device(grad) and not shown_device(weight):  # The script has assigned `.data`.
             grad = beside(weight, grad)
@@ -155,7 +162,7 @@ class Weights:
         """Make a tensor ordinary for good. `entry` has its values, unless it is on the driver already."""
         tensor, values = self.tensors[key], []
         for part in ("weight", "grad"):
-            memory, value = self.copies.pop(Slot(key, part)), entry[part]
+            memory, value = self.copies.pop(Slot(key, part), for_good=True), entry[part]
             if key not in self.on_driver and value is not None:
                 value = beside(self._placeholders[key], value)
                 if memory is not None:
@@ -169,22 +176,23 @@ class Weights:
         self._unchanged.pop(key, None)
 
     @contextmanager
-    def at_home(self) -> Iterator[None]:
-        """Give a capture an ordinary model."""
-        self.flush()
-        fetched = self._read([Slot(key, "weight") for key in self.tensors])
-        with unhandled():
-            before = {key: _DATA.__get__(tensor) for key, tensor in self.tensors.items()}
-        try:
-            for key, tensor in self.tensors.items():
-                make_ordinary(tensor, fetched.pop(Slot(key, "weight")), self._classes[key])
-            yield
-        finally:
-            with uninterrupted():
+    def as_ordinary(self, model: nn.Module) -> Iterator[None]:
+        """Give a capture an ordinary model. Another thread that looks into the model meanwhile waits for the lock."""
+        with self.lock, _keeping_threads_out(model, self.lock):
+            self.flush()
+            fetched = self.read([Slot(key, "weight") for key in self.tensors])
+            with unhandled():
+                before = {key: _DATA.__get__(tensor) for key, tensor in self.tensors.items()}
+            try:
                 for key, tensor in self.tensors.items():
-                    if not isinstance(tensor, Handle):
-                        assign(tensor, beside(self._placeholders[key], before[key]))
-                        make_handle(tensor, Target(self, Slot(key, "weight")))
+                    make_ordinary(tensor, fetched.pop(Slot(key, "weight")), self._classes[key])
+                yield
+            finally:
+                with uninterrupted():
+                    for key, tensor in self.tensors.items():
+                        if not isinstance(tensor, Handle):
+                            show(tensor, shown_device(self._placeholders[key]))
+                            fill(make_handle(tensor, Target(self, Slot(key, "weight"))), before[key])
 
     def bring_to_driver(self, keys: Iterable[str]) -> None:
         """Make these parameters ordinary tensors, with their gradients, until the next `flush`."""
@@ -192,7 +200,7 @@ class Weights:
         self._collect_driver_grads(keys)
         grads = [key for key in keys if key in self.with_grad]
         values = self.copies.fetch([*(Slot(key, "weight") for key in keys), *(Slot(key, "grad") for key in grads)])
-        sparse = self._driver.read([key for key in grads if Slot(key, "grad") not in self.copies], ["sparse_indices"])
+        self.copies.write_back(Slot(key, "grad") for key in grads if self._sparse.get(key) is not None)
         with uninterrupted():
             for key in keys:
                 weight, grad = self.copies.share(Slot(key, "weight"), values[Slot(key, "weight")]), None
@@ -201,7 +209,7 @@ class Weights:
                     if slot not in self.copies and grad.stride() != weight.stride():  # Fused kernels walk memory.
                         grad = torch.empty_like(weight).copy_(grad)
                     grad = self.copies.share(slot, grad)
-                    if (indices := sparse.get(key, {}).get("sparse_indices")) is not None:
+                    if (indices := self._sparse.get(key)) is not None:
                         grad = torch.sparse_coo_tensor(indices, grad[tuple(indices)], grad.shape, check_invariants=True)
                 self._make_ordinary(key, weight, grad)
                 self.on_driver.add(key)
@@ -229,16 +237,12 @@ class Weights:
         if all_of_them:
             self.take_from_driver()
         self._collect_driver_grads(self.tensors)
-        self._empty([key for key in self._in_graphs if not in_graph(self.tensors[key])])
         self.copies.settle()
 
     @contextmanager
     def changing(self, *, weights: Collection[str] = (), grads: Collection[str] = ()) -> Iterator[None]:
         """Surround a command that changes these on the workers. A step may also rescale its weights' gradients."""
         self.flush()
-        if self._in_graphs:
-            self._empty(weights)
-            self.copies.settle()
         self._norms.clear()
         for key in weights:
             self._forget_value(key)
@@ -265,23 +269,25 @@ class Weights:
                     self.with_grad.add(key)
                     _GRAD.__set__(self.tensors[key], None)
 
-    def _read(self, slots: Collection[Slot]) -> dict[Slot, torch.Tensor]:
-        known = [key for key, part in slots if part == "weight" and key in self._unchanged]
+    def read(self, slots: Collection[Slot]) -> dict[Slot, torch.Tensor]:
+        """The workers' values, whatever the copies hold."""
+        wanted = [key for key, part in slots if part == "weight" and key not in self._unchanged]
+        weights = self._driver.read(wanted, ["weight"])
+        grads = self._driver.read([key for key, part in slots if part == "grad"], ["grad", "sparse_indices"])
+        self._sparse |= {key: entry["sparse_indices"] for key, entry in grads.items()}
+        values = {}
         with torch.inference_mode(False):
-            values = {Slot(key, "weight"): self._unchanged[key].clone() for key in known}
-        for part in {part for _, part in slots}:
-            wanted = [slot.key for slot in slots if slot.part == part and slot not in values]
-            values |= {Slot(key, part): entry[part] for key, entry in self._driver.read(wanted, [part]).items()}
-        with torch.inference_mode(False):
-            return {slot: beside(self._placeholders[slot.key], value) for slot, value in values.items()}
+            for key, part in slots:
+                entry = (weights if part == "weight" else grads).get(key) or {part: self._unchanged[key].clone()}
+                values[Slot(key, part)] = beside(self._placeholders[key], entry[part])
+        return values
 
     def _forget_value(self, key: str) -> None:
         """Drop what is known here of a weight that is about to change."""
         self._unchanged.pop(key, None)
         for alias in list(self._aliases.get(Slot(key, "weight"), {}).values()):
             if target_of(alias):
-                with unhandled():
-                    _DATA.__set__(alias, self._placeholders[key])
+                self.empty(alias, key)
 
     def detach(self, slot: Slot) -> torch.Tensor:
         """What `state_dict` has of a weight. For a frozen one that a file holds, nothing travels until it is read."""
@@ -290,11 +296,12 @@ class Weights:
             return self.copies.lend(slot)
         handle = self.alias(Target(self, slot, detached=True))
         if real_device(handle).type == "cpu":
-            with unhandled(), torch.inference_mode(False):  # For code that reads its memory behind torch's back.
-                _DATA.__set__(handle, source.mapped(sources.folder))
+            with torch.inference_mode(False):  # For code that reads its memory behind torch's back.
+                fill(handle, source.mapped(sources.folder))
         return handle
 
-    def _write(self, values: Mapping[Slot, torch.Tensor]) -> None:
+    def write(self, values: Mapping[Slot, torch.Tensor]) -> None:
+        """Replace the workers' values."""
         entries: dict[str, WeightParts] = defaultdict(dict)
         self._norms.clear()
         for (key, part), value in values.items():
@@ -302,6 +309,8 @@ class Weights:
             if part == "weight":
                 self._forget_value(key)
                 self._changed(isinstance(self.tensors[key], nn.Parameter))
+            elif self._sparse.pop(key, None) is not None:
+                self.densified.add(key)
         self._driver.write(entries)
 
     def fetch(self, slots: Collection[Slot]) -> dict[Slot, torch.Tensor]:
@@ -313,7 +322,7 @@ class Weights:
         """A small buffer that the driver computes with at every call."""
         self.copies.write_back([slot := Slot(key, "weight")])
         if key not in self._unchanged:
-            self._unchanged[key] = on_host(self._read([slot])[slot]).cpu()
+            self._unchanged[key] = on_host(self.read([slot])[slot]).cpu()
         return self._unchanged[key]
 
     def rebind(self, slot: Slot, value: torch.Tensor | None, *, same_tensor: bool) -> None:
@@ -338,6 +347,11 @@ class Weights:
         with unhandled():
             _GRAD.__set__(self.tensors[key], None)
         self._held_grads.pop(key, None)
+        was_sparse = self._sparse.pop(key, None) is not None
+        if value is None:
+            self.densified.discard(key)
+        elif was_sparse or value.is_sparse:
+            self.densified.add(key)
         if value is not None:
             self._held_grads[key] = value = value.to_dense()
             self.copies.replace(Slot(key, "grad"), value)
@@ -364,15 +378,17 @@ class Weights:
                 make_ordinary(alias, value.to_dense())
                 del aliases[number]
 
-    def _make_alias(self, tensor: torch.Tensor, slot: Slot) -> None:
-        assign(tensor, self._placeholders[slot.key])
-        self._aliases[slot][id(tensor)] = make_handle(tensor, Target(self, slot, detached=True))
+    def make_alias(self, tensor: torch.Tensor, slot: Slot, *, detached: bool = True) -> torch.Tensor:
+        """Turn a tensor into another handle of a value."""
+        self._aliases[slot][id(tensor)] = make_handle(tensor, Target(self, slot, detached))
+        self.empty(tensor, slot.key)
+        return tensor
 
     def alias(self, target: Target) -> torch.Tensor:
         """A new handle of a value."""
-        handle = make_handle(self._placeholders[target.slot.key].data, target)
-        self._aliases[target.slot][id(handle)] = handle
-        return handle
+        with unhandled():
+            tensor = _DATA.__get__(like := self._placeholders[target.slot.key])
+        return self.make_alias(show(tensor, shown_device(like)), target.slot, detached=target.detached)
 
     def grad_of(self, key: str) -> torch.Tensor | None:
         """What a parameter's `.grad` gives."""
@@ -408,6 +424,21 @@ class Weights:
                 order, [key for key in self.with_grad - self.on_driver if Slot(key, "grad") not in self.copies]
             )
         return self._norms[order][key]
+
+
+def _keeping_threads_out(model: nn.Module, lock: AbstractContextManager[None]) -> AbstractContextManager[Any]:
+    """A context in which other threads take the lock to look into a model. Those that the block starts do not."""
+    others = {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
+    modules = set(map(id, model.modules()))
+
+    def wait(plain: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() in others and id(module) in modules and not in_backward():
+            with lock:
+                return plain(module, *args, **kwargs)
+        return plain(module, *args, **kwargs)
+
+    reason = "A capture puts stand-ins without values in the place of the weights."
+    return patches.together(patches.wrap(nn.Module, name, wait, "pipeline", reason) for name in _WAYS_INTO_A_MODULE)
 
 
 def refuse_foreign_tensors(tensors: dict[str, torch.Tensor], owner: Weights | None) -> None:

@@ -6,13 +6,14 @@ Such a wrapper works on its inner tensors with subclasses switched off, and woul
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
 from planner.capture.quantized import wrappers
-from planner.frontend.tensors.handles import target_of
+from planner.frontend.tensors.handles import locked, target_of
 from planner.frontend.tensors.host_backed import ABOUT_THE_TENSOR
 from planner.program.nested import map_tensors
 from planner.program.torch_internals import OWN_CLASS, inside, unhandled
@@ -44,13 +45,17 @@ def _on_real_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Call with each wrapper of its own class, around memory that stays true to the workers' values."""
     found: dict[int, torch.Tensor] = {}
     map_tensors(lambda t: hasattr(type(t), OWN_CLASS) and found.setdefault(id(t), t), [args, kwargs])
-    before = [(wrapper, inside(wrapper)) for wrapper in found.values()]
+    with locked([inside(wrapper) for wrapper in found.values()]):
+        return _with_memory([(wrapper, inside(wrapper)) for wrapper in found.values()], lambda: func(*args, **kwargs))
+
+
+def _with_memory(before: list[tuple[torch.Tensor, dict[str, torch.Tensor]]], call: Callable[[], Any]) -> Any:
     lent = [{name: t.share() for name, x in tensors.items() if (t := target_of(x))} for _, tensors in before]
     try:
         for (wrapper, _), values in zip(before, lent, strict=True):
             vars(wrapper).update(values)
             wrapper.__class__ = getattr(type(wrapper), OWN_CLASS)
-        return func(*args, **kwargs)
+        return call()
     finally:
         for (wrapper, tensors), values in zip(before, lent, strict=True):
             for name, value in values.items():  # One that the call has replaced stays, and is captured anew.

@@ -157,7 +157,7 @@ def test_pruning_may_end_while_training(cluster):
     assert_same((losses, model.state_dict()), (loop(plain, sgd(plain.parameters())), plain.state_dict()))
 
 
-def test_a_large_reference_is_named_and_a_graph_or_a_buffers_base_is_none(cluster):
+def test_a_large_reference_is_named_and_a_dropped_graph_or_a_buffers_base_is_none(cluster):
     def loop(model, optimizer, hold):
         held = hold(model)
         for _ in range(2):
@@ -174,6 +174,8 @@ def test_a_large_reference_is_named_and_a_graph_or_a_buffers_base_is_none(cluste
     _, told = compare(build(), lambda *pair: loop(*pair, lambda m: m.wide.weight.data), cluster(), plan=plan)
     assert ["holds the memory of wide.weight" in message for message in told] == [True]
     _, told = compare(build(), lambda *pair: loop(*pair, lambda m: m.wide(m.a(x))), cluster(), plan=plan)
+    assert ["an output from before the first call" in message for message in told] == [True]
+    _, told = compare(build(), lambda *pair: loop(*pair, lambda m: m.wide(m.a(x)).detach()), cluster(), plan=plan)
     assert not told
 
 
