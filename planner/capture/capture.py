@@ -23,6 +23,7 @@ from planner.capture.divide import (
     divide,
 )
 from planner.capture.export import export, refuse_hooks, refuse_unknown_torch
+from planner.capture.mistakes import raising_as_plain
 from planner.capture.precision import precision_of_a_capture
 from planner.capture.sample import SAMPLE_ROWS, saving_within_memory, shortened
 from planner.capture.trace import Trace
@@ -64,7 +65,7 @@ def capture(
 def _capture(call: ModuleCall, microbatch_size: int | None, skip: str | None) -> Captured:
     refuse_unknown_torch()
     refuse_hooks(call.model)
-    with untouched(call), _without_collections():
+    with raising_as_plain(call), untouched(call), _without_collections():
         trace = _trace(call)
     symbols = trace.interface.bind([tensor.shape for tensor in call.tensors])
     assert symbols is not None, "a trace is valid for its own example"

@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from planner.driver import termination
-from planner.driver.calls import CallState
 from planner.driver.checkpoint import Checkpoint, has_checkpoint, make_whole, place_in
 from planner.driver.checkpoint_folder import CheckpointFolder
+from planner.driver.interface import JobDriver
 from planner.driver.interrupts import InterruptedTwice, uninterrupted
 from planner.driver.randomness import random_state, set_random_state
-from planner.driver.recovery import RecoveringDriver
 from planner.errors import ConfigError, warn
 from planner.protocol import exiting
 from planner.protocol.errors import RemoteError
@@ -43,8 +42,8 @@ class Checkpointer:
 
     state: State
 
-    def __init__(self, driver: RecoveringDriver, calls: CallState) -> None:
-        self._driver, self._calls = driver, calls
+    def __init__(self, driver: JobDriver) -> None:
+        self._driver = driver
         self._folder: CheckpointFolder | None = None
         self._ends_whole = False
         self._trained_at: Position | None = None
@@ -75,7 +74,7 @@ class Checkpointer:
     def _position(self) -> Position:
         """A value that changes with each step, also in a loop that has no optimizer and writes the weights itself."""
         recorder = self._driver.recorder
-        return recorder.steps, None if recorder.has_optimizer else self._calls.weights_version
+        return recorder.steps, None if recorder.has_optimizer else self._driver.versions[0]
 
     @property
     def within_step(self) -> bool:
@@ -187,7 +186,6 @@ class Checkpointer:
         To whoever loads it, a step is to begin. So the gradients count only if it was taken at a step's first call.
         """
         driver = self._driver
-        self._calls.held = None  # A snapshot has no pending gradients, so a call that waits must run again.
         self.state.flush()
         facts = {
             "step": self.steps,
@@ -243,7 +241,7 @@ class Checkpointer:
         if self._trained_at is None or driver.failure or (folder and not folder.held):
             return None
         try:
-            driver.overlap.end()
+            driver.barrier()
         except RemoteError as error:  # That of a call which nothing has waited for. The last step is sound.
             self._save(at_first_call=at_first_call)
             raise error from None

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from planner.program.error_classes import also
 from planner.protocol.errors import KERNEL_ASSERT, KernelAssert, LostError, RemoteError, UnfinishedStep
 from planner.protocol.link_messages import Raised
 from planner.spec.cluster import DeviceSpec
@@ -23,7 +24,7 @@ def is_fault(error: BaseException) -> bool:
 
 def died_of_an_assert(name: str) -> KernelAssert:
     """The error for a worker whose process could not even report one."""
-    return KernelAssert(f"The worker {name} {_MET_AN_ASSERT}", device=name)
+    return also(KernelAssert(f"The worker {name} {_MET_AN_ASSERT}", device=name), "RuntimeError")
 
 
 def lost_worker(device: DeviceSpec, reason: str) -> LostError:
@@ -58,13 +59,14 @@ def raised(name: str, report: Raised) -> RemoteError:
         cls, what = KernelAssert, _MET_AN_ASSERT
     elif report.out_of_memory:
         what = "ran out of memory. Lower its `memory` in the cluster, so that the plan leaves it more room."
-    return cls(
+    error = cls(
         f"The worker {name} {what}\n\n{report.traceback.rstrip()}",
         device=name,
         error_type=report.error_type,
         out_of_memory=report.out_of_memory,
         broken=report.broken,
     )
+    return also(error, "OutOfMemoryError" if report.out_of_memory else report.base_class)
 
 
 def standstill(statuses: Mapping[str, Mapping[str, Any]], awaited: str, seconds: float) -> LostError:

@@ -38,7 +38,7 @@ from planner.spec.plan import Plan
 
 if TYPE_CHECKING:
     from planner.driver.checkpointer import Checkpointer
-    from planner.driver.recovery import RecoveringDriver
+    from planner.driver.interface import JobDriver
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ class Reconnecting:
         """The user's. A plan made after a fault may have relaxed its own."""
         self.journal = Journal(host_id(), replays=recover)
         self.recorder = Recorder(self._running)
-        self.replanner = Replanner(cast("RecoveringDriver", self))
+        self.replanner = Replanner(cast("JobDriver", self))
         self.keys: set[str] = set()
         """The weights that the workers hold."""
         self.failure: WorkerError | None = None

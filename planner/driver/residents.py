@@ -7,17 +7,18 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from planner.driver.command_queue import CommandQueue
 from planner.driver.entries import Pieces, RunCall
 from planner.errors import ConfigError
-from planner.program.model import Program
 from planner.protocol.job_messages import DropOnDevice, OnDevice, SelectOnDevice
+
+if TYPE_CHECKING:
+    from planner.driver.driver import Driver
 
 _NUMBERS = itertools.count()
 
@@ -45,8 +46,8 @@ class Run:
 
     entry: RunCall
     takes: dict[str, Resident]
-    repeatable: Callable[[], bool]
-    """Whether the weights are still those of its time."""
+    versions: tuple[int, int]
+    """Those of the weights at its time. It can only run again while they are the same."""
     leaves: dict[str, Resident] = field(default_factory=dict)
 
 
@@ -63,37 +64,27 @@ class Selection:
         return {"source": self.source}
 
 
-class Runner(Protocol):
-    """The workers of one plan."""
-
-    queue: CommandQueue
-    programs: dict[int, Program]
-
-    def devices_for(self, run: RunCall) -> list[str]: ...
-    def results_of(self, run: RunCall, resident: Mapping[str, int]) -> Pieces: ...
-
-
 class Residents:
     """Keeps residents on the workers of one plan."""
 
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
         self.dropped: deque[int] = deque()
 
     def _device_of(self, resident: Resident) -> str | None:
         holder = resident.holder
         return holder[1] if holder and holder[0] is self else None
 
-    def run(self, run: Run) -> dict[str, Any]:
+    def run(self, run: Run, versions: tuple[int, int]) -> dict[str, Any]:
         """Run a call, and return the results that do not stay."""
-        self._restore(run.takes.values())
+        self._restore(run.takes.values(), versions)
         return self._run(run)
 
-    def read(self, resident: Resident) -> torch.Tensor:
+    def read(self, resident: Resident, versions: tuple[int, int]) -> torch.Tensor:
         """Fetch a resident's values."""
-        self._restore([resident])
+        self._restore([resident], versions)
         device = str(self._device_of(resident))
-        return self._runner.queue.ask_one({device: OnDevice(resident.number)})[device]
+        return self._driver.queue.ask_one({device: OnDevice(resident.number)})[device]
 
     def select(self, resident: Resident) -> None:
         """Queue the selection that makes a resident, unless its source has to be made again first."""
@@ -101,28 +92,29 @@ class Residents:
         assert isinstance(origin, Selection)
         if device := self._device_of(origin.source):
             command = SelectOnDevice(resident.number, origin.source.number, origin.dim, origin.index)
-            self._runner.queue.change([device], command)
+            self._driver.queue.change([device], command)
             resident.holder = self, device
 
     def free(self) -> None:
         """Queue the freeing of all that was released."""
         if numbers := [self.dropped.popleft() for _ in range(len(self.dropped))]:
-            self._runner.queue.change(self._runner.queue.session.workers, DropOnDevice(numbers))
+            self._driver.queue.change(self._driver.queue.session.workers, DropOnDevice(numbers))
 
     def _run(self, run: Run) -> dict[str, Any]:
-        stages, devices = self._runner.programs[run.entry.call.program].stages, self._runner.devices_for(run.entry)
+        stages, devices = self._driver.programs[run.entry.call.program].stages, self._driver.devices_for(run.entry)
         feeds: Pieces = {}
         for name, resident in run.takes.items():
             readers = {device for device, stage in zip(devices, stages, strict=True) if name in stage.feeds}
-            feeds[name] = [OnDevice(resident.number) if readers == {self._device_of(resident)} else self.read(resident)]
+            there = readers == {self._device_of(resident)}
+            feeds[name] = [OnDevice(resident.number) if there else self.read(resident, run.versions)]
         numbers = {name: resident.number for name, resident in run.leaves.items()}
-        results = self._runner.results_of(replace(run.entry, feeds=run.entry.feeds | feeds), numbers)
+        results = self._driver.results_of(replace(run.entry, feeds=run.entry.feeds | feeds), numbers)
         for device, stage in zip(devices, stages, strict=True):
             for name in run.leaves.keys() & stage.results:
                 run.leaves[name].holder = self, device
         return {name: piece for name, [piece] in results.items()}
 
-    def _restore(self, residents: Iterable[Resident]) -> None:
+    def _restore(self, residents: Iterable[Resident], versions: tuple[int, int]) -> None:
         """Do again, oldest first, whatever led to those that are not here."""
         lost: dict[Resident, None] = {}
         waiting = list(residents)
@@ -135,7 +127,7 @@ class Residents:
         for origin, resident in origins.items():
             if isinstance(origin, Selection):
                 self.select(resident)
-            elif origin.repeatable() and origin.entry.call.program in self._runner.programs:
+            elif origin.versions == versions and origin.entry.call.program in self._driver.programs:
                 self._run(replace(origin, entry=replace(origin.entry, call=replace(origin.entry.call, wanted=[]))))
             else:
                 raise ConfigError(

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,8 +26,8 @@ from planner.frontend.job import JobState
 from planner.frontend.moves import vacate_gpus
 from planner.frontend.planning import Planner
 from planner.frontend.saving import Saver
-from planner.frontend.tensors.cached import Cached, with_values
 from planner.frontend.tensors.derived import latest_value
+from planner.frontend.tensors.resident import is_resident, with_values
 from planner.frontend.tensors.weights import refuse_foreign_tensors
 from planner.frontend.tensors.wrappers import guard_wrappers
 
@@ -88,9 +89,10 @@ class Capturer:
         job, tensors = self._job, weights_of(self._job.model)
         refuse_foreign_tensors(tensors, job.weights)
         # Only the user can accept that a batch is never split, so the solver's own choice does not count.
-        size = WHOLE if any(isinstance(each, Cached) for each in call.tensors) else job.driver.options.microbatch_size
+        size = WHOLE if any(map(is_resident, call.tensors)) else job.driver.options.microbatch_size
         guesses = replace(call.guesses, weights_at_hand=True)
-        call = replace(call, tensors=list(map(with_values, call.tensors)), guesses=guesses, derived_value=latest_value)
+        derived = partial(latest_value, job.tape)
+        call = replace(call, tensors=list(map(with_values, call.tensors)), guesses=guesses, derived_value=derived)
         self.busy = True
         try:
             with job.display.phase("Capturing the model"), job.weights.as_ordinary(job.model):

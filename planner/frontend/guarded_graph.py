@@ -19,16 +19,15 @@ from planner.capture.cuts import Chain
 from planner.capture.divide import lowest_precision
 from planner.capture.effects import Effects, EffectTarget, objects_among
 from planner.capture.forms import in_form
-from planner.capture.indices import out_of_range
+from planner.capture.indices import IndexCheck
 from planner.capture.trace import DATA_DEPENDENT
 from planner.driver.command_queue import CommandQueue
 from planner.errors import WorkerError
-from planner.frontend.tensors.handles import placeholder
 from planner.profiling.layers import Layers
 from planner.profiling.proof import Prover, is_foreign
 from planner.program.batch import PrePostGraph, Values
 from planner.program.model import Program
-from planner.program.sizes import evaluate, symbols_in
+from planner.program.sizes import symbols_in
 from planner.spec.plan import Plan
 from planner.spec.profile import GraphRewrite, Profile
 
@@ -85,6 +84,8 @@ class GuardedGraph:
         self.call = replace(call, tensors=copies, guesses=BranchGuesses())
         self.example: Values = self.pre_post.start(copies, captured.symbols, read) or {}
         """The call that was captured, for profiling and for proofs."""
+        self.is_read = False
+        """Whether the loop has read an output that was left on the workers, and so probably will again."""
         self._layers: tuple[Profile, Layers] | None = None
         self._formed = GraphRewrite(), self.chain
 
@@ -152,14 +153,11 @@ class GuardedGraph:
         fed = {*self.whole.stages[0].feeds}.intersection(self.whole.stages[0].differentiable)
         return bool(self.trainable) and not (self.whole.updates or self.branches.late or fed)
 
-    def likes(self, symbols: dict[str, int], unwanted: frozenset[str]) -> dict[str, torch.Tensor] | None:
-        """Memory for the wanted results, if all are tensors whose sizes are known, and they are small."""
-        values = {name: self.trace.values[name] for name in self.whole.results if name not in unwanted}
-        if any(value.shape is None or value.ragged for value in values.values()):
-            return None
-        if sum(value.nbytes(symbols) for value in values.values()) > 2 * _SMALL_OUTPUTS_BYTES:
-            return None
-        return {n: torch.empty(v.size(symbols), dtype=v.dtype, device=self.pre_post.device) for n, v in values.items()}
+    def are_small(self, names: Sequence[str], symbols: dict[str, int]) -> bool:
+        """Whether these results are all tensors whose sizes are known, and small together."""
+        values = [self.trace.values[name] for name in names]
+        known = not any(value.shape is None or value.ragged for value in values)
+        return known and sum(value.nbytes(symbols) for value in values) <= 2 * _SMALL_OUTPUTS_BYTES
 
     def unwanted(self, symbols: dict[str, int]) -> frozenset[str]:
         """The outputs too large to bring back from a training call unasked. Once one is, so are the caches after it."""
@@ -175,15 +173,14 @@ class GuardedGraph:
                     unwanted.add(name)
         return frozenset(unwanted)
 
-    def placeholder(self, name: str, symbols: dict[str, int]) -> torch.Tensor:
-        """A tensor like that result, with no memory."""
-        value = self.trace.values[name]
-        return placeholder(torch.empty(value.size(symbols), dtype=value.dtype, device="meta"), self.pre_post.device)
+    def like(self, name: str, symbols: dict[str, int]) -> torch.Tensor:
+        """A tensor like that result, on the meta device."""
+        return torch.empty(self.trace.values[name].size(symbols), dtype=self.trace.values[name].dtype, device="meta")
 
-    def out_of_range(self, values: Values, symbols: dict[str, int]) -> str | None:
-        """Words for a label or an index of this call that is out of range, if one can be found without the workers."""
-        sizes = {name: evaluate(size, symbols) for name, size in self.trace.sizes.items()}
-        return out_of_range(self.trace, sizes | values, symbols)
+    @cached_property
+    def indices(self) -> IndexCheck:
+        """The check of a call's labels and indices."""
+        return IndexCheck(self.trace, self.captured.symbols)
 
     @cached_property
     def output_names(self) -> Sequence[str]:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from planner.driver.calls import CallState
 from planner.driver.checkpointer import Checkpointer
-from planner.driver.recovery import RecoveringDriver
+from planner.driver.interface import JobDriver
 from planner.errors import warn
 from planner.frontend.graph_cache import GraphCache
+from planner.frontend.tensors.future import Tape
 from planner.frontend.tensors.weights import Weights
 from planner.profiling.timing import Progress
 from planner.program.optimizers import StepOn
@@ -34,13 +34,13 @@ class JobOptions:
 class JobState:
     """One model on one cluster. `Planner`, `Caller`, `Adopted` and `Saver` each act on it in their own way."""
 
-    def __init__(self, model: nn.Module, driver: RecoveringDriver, options: JobOptions, display: Display) -> None:
+    def __init__(self, model: nn.Module, driver: JobDriver, options: JobOptions, display: Display) -> None:
         self.model, self.driver, self.options, self.display = model, driver, options, display
-        self.calls = CallState()
-        self.weights = Weights(driver, self.tell, self.calls.values_changed)
+        self.tape = Tape(driver.lock)
+        self.weights = Weights(driver, self.tell, driver.values_changed)
         self.graphs = GraphCache(driver.retire, self.tell)
         self._told: set[str] = set()
-        self.checkpointer = Checkpointer(driver, self.calls)
+        self.checkpointer = Checkpointer(driver)
 
     def tell(self, message: str) -> None:
         """Warn the user, once for each message."""

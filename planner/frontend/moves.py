@@ -19,7 +19,7 @@ from planner.capture.quantized import wrappers
 from planner.capture.state import Unwatched
 from planner.errors import ConfigError
 from planner.frontend.tensors.aliases import aliased
-from planner.frontend.tensors.cached import Cached
+from planner.frontend.tensors.future import ordinary, remote_future
 from planner.frontend.tensors.handles import Handle
 from planner.frontend.tensors.host_backed import (
     SMALL_BYTES,
@@ -32,8 +32,7 @@ from planner.frontend.tensors.host_backed import (
     show,
     shown_device,
 )
-from planner.frontend.tensors.later import ordinary
-from planner.frontend.tensors.not_kept import NotKept, also_shown, filled
+from planner.frontend.tensors.resident import is_resident
 from planner.program.integrations.bitsandbytes import awaits_quantization, state_tensors
 from planner.program.torch_internals import (
     MODULE_CONVERSION,
@@ -209,10 +208,10 @@ class Conversion(Unwatched):
 
 def apply_on_gpu(function: Any, args: tuple[Any, ...], plain: Callable[[], Any]) -> Any:
     """Apply a custom Function. Its backward makes gradients on the GPU, so the tensors that get them must be there."""
-    shown = [arg for arg in args if isinstance(arg, (HostBacked, NotKept)) and shown_device(arg) and arg.requires_grad]
+    shown = [arg for arg in args if isinstance(arg, HostBacked) and shown_device(arg) and arg.requires_grad]
     if not (shown and torch.is_grad_enabled()) or function.__module__.startswith("planner."):
         return plain()
-    devices = {id(tensor): filled(tensor).device for tensor in shown}
+    devices = {id(tensor): tensor.device for tensor in shown}
     with unhandled():
         moved = [torch.Tensor.to(arg, devices[id(arg)]) if id(arg) in devices else arg for arg in args]
     return function.apply(*moved)
@@ -241,12 +240,13 @@ class BatchMover:
 
     def inward(self, tensor: torch.Tensor) -> torch.Tensor:
         """An argument as an ordinary tensor on the host. One that stands for a cache on the workers stays that."""
-        tensor = tensor.clone() if isinstance(tensor, Handle) else ordinary(tensor)
+        resident = is_resident(tensor)
+        tensor = tensor.clone() if isinstance(tensor, Handle) else tensor if resident else ordinary(tensor)
         self._home = None
         if not tensor.is_cuda:
             return tensor
         self._origin = self._origin or tensor.device
-        return tensor if isinstance(tensor, Cached) else tensor.cpu()
+        return tensor if resident else tensor.cpu()
 
     def outward(self, value: Any) -> Any:
         """An output on the GPU of the arguments, or else of the model. A large one is there in name only, unless the
@@ -254,12 +254,10 @@ class BatchMover:
         if (device := self._origin or self._home) is None or not torch.is_tensor(value) or value.is_cuda:
             return value
         nbytes = size_bytes([value])
-        if not isinstance(value, Cached):
+        if not is_resident(value):
             if value.layout != torch.strided or nbytes <= min(SMALL_BYTES, self._room_bytes):
                 self._room_bytes -= nbytes
                 return value.to(device)
-            if value.requires_grad and not isinstance(value, NotKept) and has_room(device, nbytes):
+            if value.requires_grad and not remote_future(value) and has_room(device, nbytes):
                 return value.to(device)
-        if isinstance(value, NotKept):
-            return also_shown(value, device)
-        return show(value.view_as(value) if value.is_leaf else value, device)
+        return show(value.view_as(value) if value.is_leaf and not remote_future(value) else value, device)

@@ -13,8 +13,8 @@ from torch import nn
 from planner.capture.call import weights_of
 from planner.driver.checkpoint import Checkpoint
 from planner.driver.checkpoint_folder import CheckpointFolder
+from planner.driver.interface import JobDriver
 from planner.driver.reconnecting import WAIT_S
-from planner.driver.recovery import RecoveringDriver
 from planner.errors import ConfigError
 from planner.frontend.calling import Caller
 from planner.frontend.integrations import transformers
@@ -121,7 +121,7 @@ class Pipeline:
         if not self._router.open:
             return
         try:
-            self._caller.cache.bring_home()
+            self._caller.residents.fetch_all()
             try:
                 self._job.checkpointer.close()
             finally:
@@ -220,7 +220,7 @@ def parallelize(
         )
         if asked.microbatch_size != given.options.microbatch_size:
             given = given.model_copy(update={"options": asked})
-    driver = RecoveringDriver(machines, asked, recover=recover, timeout_s=timeout, wait_s=wait_for_devices)
+    driver = JobDriver(machines, asked, recover=recover, timeout_s=timeout, wait_s=wait_for_devices)
     on_progress = progress if callable(progress) else None
     settings = JobOptions(given, keep_outputs, refresh, on_progress, step_on, overlap, compile)
     job = JobState(model, driver, settings, Display(wanted=progress in (None, True)))

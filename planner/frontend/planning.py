@@ -205,7 +205,7 @@ class Planner:
         need, floor = need._replace(unwanted=need.left_out(plan.profile)), None
         if need.mode != "inference":
             # A stage empties before it recomputes in another way, so the calls that overlap only ever add to that.
-            floor = self._floor if self._driver.overlap.unsettled and len(plan.stages) > 1 else None
+            floor = self._floor if self._driver.accumulating and len(plan.stages) > 1 else None
             floor = floor or (plan.stages if self.job.options.plan or self._driver.options.recompute else None)
         if (known := (*self._key(need), floor)) not in self._fits:
             try:

@@ -19,6 +19,7 @@ from planner.errors import CaptureError, ConfigError, InfeasibleError
 from planner.frontend.calling import Caller, Uncapturable
 from planner.frontend.job import JobState
 from planner.frontend.stand_ins import Forward, StandIns
+from planner.program.error_classes import also
 from planner.program.torch_internals import derived_attributes, unhandled
 from planner.spec.units import format_bytes
 
@@ -87,6 +88,10 @@ class Router(Unwatched):
             self._inside.pop()
 
     def _route(self, stand_in: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with self._job.driver.lock:
+            return self._dispatch(stand_in, args, kwargs)
+
+    def _dispatch(self, stand_in: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module, forward, job = stand_in.module, stand_in.__wrapped__, self._job
         part = module is not job.model
         if self._caller.capturer.busy:
@@ -101,8 +106,9 @@ class Router(Unwatched):
                 return output
             except Uncapturable as failure:
                 error = failure.error
-            except (InfeasibleError, ConfigError):  # The options are meant for more than this part.
+            except (InfeasibleError, ConfigError) as refusal:  # The options are meant for more than this part.
                 if not part or job.driver.plan or self._share(module) >= _MAIN_SHARE:
+                    also(refusal, "OutOfMemoryError" if isinstance(refusal, InfeasibleError) else "")
                     raise
                 self._refused.add((module, torch.is_grad_enabled()))
                 return self._plainly(stand_in, args, kwargs)

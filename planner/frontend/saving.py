@@ -28,7 +28,7 @@ from planner.program.integrations import bitsandbytes
 from planner.program.nested import outline
 from planner.program.torch_internals import inside, own_tensors, unsaved_buffers
 from planner.protocol.errors import RemoteError
-from planner.protocol.job_messages import PARTS, ForgetWeights, WeightParts
+from planner.protocol.job_messages import PARTS, WeightParts
 
 
 def all_names(model: nn.Module, *, persistent_only: bool) -> dict[int, list[str]]:
@@ -205,7 +205,7 @@ class Saver:
             self._weights.flush()
             entries = self._driver.read(keys, PARTS)
             with uninterrupted():
-                self._driver.apply(ForgetWeights(keys))
+                self._driver.forget(keys)
                 self._release(entries)
                 self._job.graphs.keep(0)
             self.snapshot()
@@ -239,7 +239,7 @@ class Saver:
             if driver.failure is not None:
                 with contextlib.suppress(ConfigError):
                     self._load_optimizers(snapshot)
-        self._job.calls.values_changed()
+        self._job.driver.values_changed()
         optimizers = [optimizer for optimizer, _ in self._adopted]
         self._adopted.close()
         driver.close()
@@ -250,7 +250,7 @@ class Saver:
             raise unheard
 
     def _hand_in(self) -> None:
-        self._driver.overlap.end()
+        self._driver.barrier()
         self._weights.flush(all_of_them=False)
         self._driver.flush_edits()
 

@@ -18,19 +18,16 @@ import torch
 
 from planner.capture.branches import draw
 from planner.capture.source import current_place
-from planner.driver.calls import call_settings
+from planner.driver.call import call_settings
 from planner.driver.checkpoint import Checkpoint
 from planner.driver.witness import Witness
 from planner.errors import ConfigError
 from planner.frontend.guarded_graph import Match
 from planner.frontend.job import JobState
 from planner.frontend.tensors.copies import Slot
-from planner.frontend.tensors.handles import placeholder
-from planner.frontend.tensors.later import Later
-from planner.frontend.tensors.not_kept import PENDING, NotKept
+from planner.frontend.tensors.future import Future, FutureTensor, ordinary, remote_future
 from planner.launch.history_file import HistoryFile
 from planner.program.files import checksum
-from planner.program.torch_internals import version
 from planner.protocol.job_messages import StepOptimizer
 from planner.spec.units import format_bytes
 
@@ -75,6 +72,30 @@ def _origin(snapshot: Checkpoint) -> int:
     return zlib.crc32(repr(sums).encode())
 
 
+def _too_large(output: torch.Tensor) -> bool:
+    return output.nbytes > _OUTPUT_BYTES or remote_future(output) is not None
+
+
+def _described(output: Any) -> Any:
+    """An output for the record."""
+    if not torch.is_tensor(output):
+        return output
+    about = {"shape": list(output.shape), "dtype": output.dtype, "grad": output.requires_grad}
+    return about if _too_large(output) else about | {"value": output.detach().clone()}
+
+
+class _Watched(torch.autograd.Function):
+    """Puts a future in the place of a tensor, to which its gradient goes."""
+
+    @staticmethod
+    def forward(ctx: Any, output: torch.Tensor, future: Future) -> torch.Tensor:
+        return FutureTensor.of(output, future)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradient, None
+
+
 class _Recorded(torch.autograd.Function):
     """Makes recorded outputs depend on an anchor, which so hears of their backward."""
 
@@ -107,8 +128,6 @@ class History(Witness):
         self._events: list[Event] = []
         """Since the last step."""
         self._events_bytes = 0
-        self._uncopied: list[tuple[torch.Tensor, int]] = []
-        """The outputs in those that are the script's own tensors, each with its version."""
         self._step_ends_at = self._file.nbytes
         """Where in the file the last step does."""
         self._to_replay: deque[Event] = deque()
@@ -117,7 +136,7 @@ class History(Witness):
         self._with_grad: list[str] = []
         """The weights that had a gradient at the last step, or will have at the next one that is replayed."""
         self._steps = 0
-        self._versions = job.calls.versions
+        self._versions = job.driver.versions
         self._obstacle: str | None = None
         """Why a snapshot that is taken now cannot be resumed."""
         self._next_obstacle: str | None = None
@@ -178,7 +197,7 @@ class History(Witness):
         if self.behind:
             return self._replay_call(match, self._next("call", inputs, "gives its model other data"))
         self._to_replay.clear()
-        if guarded.differentiable and job.calls.versions != self._versions and self._next_obstacle:
+        if guarded.differentiable and job.driver.versions != self._versions and self._next_obstacle:
             self._stop()  # A loop without an optimizer has taken a step.
         try:
             outputs = run(match)
@@ -191,7 +210,8 @@ class History(Witness):
         self._trains |= guarded.differentiable
         if not self._next_obstacle:
             nbytes = sum(each.nbytes for each in outputs if torch.is_tensor(each) and each.nbytes <= _OUTPUT_BYTES)
-            self._record(["call", inputs, list(map(self._described, outputs))], nbytes)
+            self._record(["call", inputs, list(map(_described, outputs))], nbytes)
+            outputs = [self._watched(each) if torch.is_tensor(each) and _too_large(each) else each for each in outputs]
         return outputs
 
     def _why_not_recorded(self, match: Match) -> str | None:
@@ -206,36 +226,16 @@ class History(Witness):
             return f"it holds the memory of {held}"
         return None
 
-    def _described(self, output: Any) -> Any:
-        """An output for the record. One that is too large is left to note whether it is read."""
-        if not torch.is_tensor(output):
-            return output
-        about = {"shape": list(output.shape), "dtype": output.dtype, "grad": output.requires_grad}
-        if output.nbytes <= _OUTPUT_BYTES and not isinstance(output, NotKept):
-            if isinstance(output, Later) and not output.is_floating_point():  # A copy would wait for the call.
-                self._uncopied.append((output, version(output)))
-                return about | {"value": output}
-            with torch.no_grad():
-                return about | {"value": output.clone()}
-        steps, size = self._steps, format_bytes(output.nbytes)
+    def _watched(self, output: torch.Tensor) -> torch.Tensor:
+        """An output that is too large to record, as a future that notes whether it is read."""
+        steps, size, value = self._steps, format_bytes(output.nbytes), output.detach()
 
-        def noting(fetch: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
-            def read() -> torch.Tensor:
-                reason = f"it reads an output of {size} at {current_place()}, which is too large to record"
-                self.give_up(reason, now=steps != self._steps)
-                return fetch()
+        def read() -> torch.Tensor:
+            reason = f"it reads an output of {size} at {current_place()}, which is too large to record"
+            self.give_up(reason, now=steps != self._steps)
+            return ordinary(value)
 
-            return read
-
-        if type(output) is NotKept:
-            name, fetch, followers = vars(output)[PENDING]
-            vars(output)[PENDING] = name, noting(fetch), followers
-        elif type(output) is torch.Tensor:
-            value = output.data
-            NotKept.of(output, "output", noting(lambda: value))
-        else:
-            self.give_up(f"its model returns an output of {size}, which is too large to record")
-        return about
+        return _Watched.apply(output, Future(self._job.tape, read))
 
     def reads(self, keys: Collection[str], parts: Sequence[str]) -> None:
         changing = self._job.driver.journal.sources.changing.intersection(keys)
@@ -295,21 +295,18 @@ class History(Witness):
             return self._stop()
         self._steps += 1
         self._after_step, self._uncleared = [], set(with_grad)
-        self._trains, self._obstacle, self._versions = False, None, self._job.calls.versions
+        self._trains, self._obstacle, self._versions = False, None, self._job.driver.versions
 
     def _write(self, facts: dict[str, Any]) -> None:
-        if any(version(output) != then for output, then in self._uncopied):
-            return self.give_up("it changes an output of whole numbers in place")
         try:
             self._file.append({"events": self._events} | facts)
         except Exception as error:  # A full disk, or the error of a call that the script has caught.
             self.give_up(f"its step could not be recorded ({str(error).partition(chr(10))[0]})")
-        self._events, self._events_bytes, self._uncopied = [], 0, []
-        return None
+        self._events, self._events_bytes = [], 0
 
     def facts(self, folder: Path, *, buffers_changed: bool) -> dict[str, Any]:
         job, obstacle = self._job, self._obstacle
-        if job.calls.versions != self._versions:
+        if job.driver.versions != self._versions:
             obstacle = obstacle or self._next_obstacle or "it wrote to its model after its last step"
         if buffers_changed or (self._trains and self._accumulates):
             obstacle = obstacle or "it was stopped within a step, which had changed what the last one left"
@@ -366,7 +363,8 @@ class History(Witness):
         outputs, tensors = list(recorded), {i: each for i, each in enumerate(recorded) if isinstance(each, dict)}
         for index, about in tensors.items():
             like = torch.empty(about["shape"], dtype=about["dtype"], device="meta")
-            outputs[index] = about["value"] if "value" in about else placeholder(like, guarded.pre_post.device).detach()
+            unread = Future(self._job.tape, lambda: self._refuse("it reads an output that was too large to record"))
+            outputs[index] = about["value"] if "value" in about else FutureTensor.of(like, unread, torch.device("cpu"))
         if places := [index for index, about in tensors.items() if about["grad"]]:
             anchor, keys = torch.zeros((), device="cpu", requires_grad=True), set(guarded.trainable)
 
@@ -379,10 +377,6 @@ class History(Witness):
             anchor.register_post_accumulate_grad_hook(commit)
             for index, output in zip(places, _Recorded.apply(anchor, [outputs[i] for i in places]), strict=True):
                 outputs[index] = output
-        for index in (index for index, about in tensors.items() if "value" not in about):
-            NotKept.of(
-                outputs[index], "output", lambda: self._refuse("it reads an output that was too large to record")
-            )
         return outputs
 
     def _finish_replayed_step(self) -> None:
@@ -399,6 +393,6 @@ class History(Witness):
         keys = [key for key in job.weights.tensors if key not in goal.sources]
         with self.own_reads(), job.weights.changing(weights=keys):
             job.driver.write({key: goal.held(key) | ({"grad": None} if facts["within_step"] else {}) for key in keys})
-        job.calls.values_changed()
+        job.driver.values_changed()
         job.checkpointer.note_loaded(goal)
         self._goal, self._to_replay = None, deque(facts["after_step"])

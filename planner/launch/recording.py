@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from planner.capture import tree
 from planner.errors import ConfigError
 from planner.frontend.optimizers.stepping import parameters_of
-from planner.frontend.tensors.not_kept import NotKept
+from planner.frontend.tensors.future import remote_future
 from planner.launch.job import LaunchedJob
 from planner.launch.randomness import DisableRandomness, repeatable
 from planner.launch.script import run_as_main
@@ -161,7 +161,7 @@ class StepRecording:
             )
         outputs, shape = tree.flatten(result)
         for path, tensor in zip(tree.paths(shape), outputs, strict=True):
-            if not isinstance(tensor, NotKept) and tensor.nbytes <= _OUTPUT_BYTES:
+            if not remote_future(tensor) and tensor.nbytes <= _OUTPUT_BYTES:
                 self._keep(f"output {f'`{path}` ' if path else ''}{which}", tensor)
         return result
 

@@ -42,13 +42,34 @@ def no_torch_function() -> Any:
     return torch._C._disabled_torch_function_impl
 
 
-def as_dispatching(cls: Any, tensor: Tensor) -> Any:
-    """A tensor of a subclass with `__torch_dispatch__`, in the same memory."""
-    return Tensor._make_subclass(cls, tensor)
+def handled() -> AbstractContextManager[Any]:
+    """A context that undoes `unhandled`."""
+    return torch._C._EnableTorchFunction()
 
 
-def before_data_assignments(prepare: Callable[[Tensor], object]) -> object:
-    """Have `a.data = b` call `prepare` on both, where either has `__torch_dispatch__`, while the result is held.
+def without_storage(cls: Any, like: Tensor, device: torch.device) -> Any:
+    """A tensor of a subclass with `__torch_dispatch__`. Asking for the address of its data raises."""
+    tensor = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype, device=device)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def undispatched(tensor: Tensor) -> Tensor:
+    """An ordinary, detached tensor in the memory of one that has `__torch_dispatch__`."""
+    with torch._C._DisableTorchDispatch():
+        return tensor.detach()
+
+
+def become(tensor: Tensor, other: Tensor) -> Tensor:
+    """Make a tensor without a gradient that has `__torch_dispatch__` an ordinary one, in place. `other` is used up."""
+    torch._C._swap_tensor_impl(tensor, other)
+    tensor.__class__ = Tensor
+    vars(tensor).clear()
+    return tensor
+
+
+def before_data_assignments(prepare: Callable[[Tensor], object], reason: str) -> patches.Patch:
+    """Have `a.data = b` call `prepare` on both, where either has `__torch_dispatch__`.
 
     The assignment runs no operator but a check of the types. Ordinary tensors lack the key that this is put under.
     """
@@ -60,7 +81,7 @@ def before_data_assignments(prepare: Callable[[Tensor], object]) -> object:
         return check.decompose(target, source)
 
     library.impl(check, checking, "PythonTLSSnapshot")
-    return library
+    return patches.register("the check of types in `a.data = b`", library._destroy, "tensors", reason)
 
 
 def seal(placeholder: Tensor) -> Tensor:
@@ -544,7 +565,10 @@ def _each(probe: Callable[[str], object], owner: str, *names: str) -> dict[str, 
 NEEDED: dict[str, Callable[[], object]] = {
     "torch._C.DisableTorchFunctionSubclass": unhandled,
     "torch._C._disabled_torch_function_impl": no_torch_function,
-    "Tensor._make_subclass": lambda: type(as_dispatching(nn.Parameter, torch.zeros(1))) is nn.Parameter,
+    "torch._C._EnableTorchFunction": lambda: torch._C._EnableTorchFunction,
+    "torch._C._DisableTorchDispatch": lambda: undispatched(torch.ones(1)),
+    "Tensor._make_wrapper_subclass": lambda: Tensor._make_wrapper_subclass,
+    "torch._C._set_throw_on_mutable_data_ptr": lambda: torch._C._set_throw_on_mutable_data_ptr,
     "UntypedStorage._cdata": lambda: storage_id(torch.zeros(1)),
     "torch._C._storage_Use_Count": _counts_users,
     "torch._C._set_neg or _set_throw_on_mutable_data_ptr": _seals,

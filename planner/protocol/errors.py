@@ -29,9 +29,6 @@ class UnfinishedStep(PlannerError):
 class RemoteError(WorkerError):
     """A request raised on a worker. The session is usable again after `abort()`, unless the device is `broken`."""
 
-    explained = False
-    """Whether its message says which call of the model raised."""
-
     def __init__(
         self,
         message: str,

@@ -244,6 +244,8 @@ class Raised(Message):
     traceback: str
     broken: bool = False
     """The device is of no more use to the worker's process, which ends with the job."""
+    base_class: str = ""
+    """The error's `class_name`, of which the driver's error is an instance too."""
 
 
 class PeerLost(Message):

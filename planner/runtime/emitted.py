@@ -12,14 +12,14 @@ from typing import Any, Literal
 
 import torch
 
-from planner.driver.calls import CallState, PendingCall, call_settings
+from planner.driver.call import Call, call_settings
 from planner.driver.checkpoint import Checkpoint, write_checkpoint
 from planner.driver.checkpoint_folder import CheckpointFolder
 from planner.driver.checkpointer import Checkpointer
 from planner.driver.command_queue import CommandQueue
+from planner.driver.interface import JobDriver
 from planner.driver.interrupts import uninterrupted
 from planner.driver.reconnecting import WAIT_S
-from planner.driver.recovery import RecoveringDriver
 from planner.driver.replanning.events import FirstCall
 from planner.driver.shards import Shards
 from planner.driver.sources import mapped_sources
@@ -29,7 +29,8 @@ from planner.program.batch import Batch, PrePostGraph
 from planner.program.files import TensorFiles, checksum, from_json, save_tensors
 from planner.program.model import Program, Stage
 from planner.program.nested import outline
-from planner.protocol.job_messages import EditGradients, StepOptimizer, WeightParts
+from planner.protocol.job_messages import StepOptimizer, WeightParts
+from planner.runtime.call_node import CallNode
 from planner.runtime.proving import prove
 from planner.runtime.saved_optimizer import read_optimizer, stored_optimizer
 from planner.spec.cluster import Cluster
@@ -127,12 +128,9 @@ class EmittedJob:
             raise ConfigError(
                 f"The plan uses {min(missing)}, which the cluster lacks. Give the cluster it was made for."
             )
-        self._calls = CallState()
-        self._driver = RecoveringDriver(
-            machines, Options(), recover=True, timeout_s=_TIMEOUT_S, wait_s=wait_for_devices
-        )
+        self._driver = JobDriver(machines, Options(), recover=True, timeout_s=_TIMEOUT_S, wait_s=wait_for_devices)
         self._driver.recorder.has_optimizer = self._driver.replanner.fixed_cuts = True
-        self._checkpointer = Checkpointer(self._driver, self._calls)
+        self._checkpointer = Checkpointer(self._driver)
         self._checkpointer.state = self
         try:
             if checkpoint is not None:
@@ -214,8 +212,7 @@ class EmittedJob:
         self._checkpointer.call_begins(trains=True, updates=program.updates)
         mode: Literal["loss", "outputs"] = "loss" if program.loss else "outputs"
         settings = call_settings(0, program, self._manifest.trainable, ())
-        self._driver.recorder.call_begins(as_planned=False)
-        return PendingCall(self._calls, self._driver.apply, self._pre_post, work, settings, mode).outputs({})[0]
+        return CallNode(self._driver, Call(self._pre_post, work, settings, mode)).outputs()[0]
 
     def _batch(self, batch: Mapping[str, torch.Tensor]) -> Batch:
         program, example = self._pre_post.program, self.example
@@ -242,14 +239,15 @@ class EmittedJob:
     @uninterrupted()
     def step(self) -> None:
         """An optimizer step, after which there are no gradients."""
-        self._calls.values_changed()
+        self._driver.values_changed()
         if self._steps_on_workers:
-            reports, _ = self._driver.apply(StepOptimizer(self._optimizer, []))
+            reports, _ = self._driver.step(StepOptimizer(self._optimizer, []))
         else:
             self._step_here()
             reports = self._driver.report()
         self._driver.recorder.end_step(reports)
-        self._driver.apply(EditGradients(None, (), list(self._manifest.trainable)))
+        for key in self._manifest.trainable:
+            self._driver.edit(None, (), key)
 
     def _step_here(self) -> None:
         held = self._driver.keys

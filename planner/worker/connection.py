@@ -21,6 +21,7 @@ from typing import Any
 import torch
 
 from planner.errors import PlannerError, WorkerError
+from planner.program.error_classes import class_name
 from planner.protocol import libraries, machine, probes, wire
 from planner.protocol import link_messages as messages
 from planner.protocol.dial import dial
@@ -249,7 +250,7 @@ class Connection:
         if failure or not self.peers.interrupted:
             error = error if failure is None or str(failure).partition("\n")[0] in str(error) else failure
             text, lacking = "".join(traceback.format_exception(error)), self.device.is_out_of_memory(error)
-            self.link.send(messages.Raised(type(error).__name__, lacking, text, broken=failure is not None))
+            self.link.send(messages.Raised(type(error).__name__, lacking, text, failure is not None, class_name(error)))
 
     def _handle(self, body: Message) -> Any:
         match body:

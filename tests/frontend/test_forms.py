@@ -1,6 +1,7 @@
 """A head in chunks, matrices in shards, and offloading, against plain PyTorch."""
 
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.nn import functional as F
 import planner
 from planner.capture.forms import splittable
 from planner.capture.heads import find_heads
+from planner.capture.indices import IndexCheck
 from planner.frontend import guarded_graph
 from planner.frontend.api import target_to_estimate
 from planner.frontend.scripts.emit import emit
@@ -92,7 +94,7 @@ def test_a_word_out_of_range_raises_under_shards(cluster, wrong):
     plan = tiny.language_plan(cluster(), form=FORMS["both"])
     with planner.parallelize(model, sgd(model.parameters()), cluster(), plan=plan):
         model(**tiny.words(0))
-        with pytest.raises(planner.WorkerError, match="IndexError"):
+        with mock.patch.object(IndexCheck, "run"), pytest.raises(planner.WorkerError, match="IndexError"):
             model(**batch)["loss"].item()
 
 

@@ -11,7 +11,7 @@ import torch
 
 import planner
 from planner.driver.session import Session
-from planner.frontend.tensors.later import Later
+from planner.frontend.tensors.future import FutureTensor
 from tests.support import tiny
 from tests.support.parity import adamw, assert_same, compare, grads
 
@@ -146,8 +146,8 @@ def test_arithmetic_and_backward_do_not_wait(cluster, chain_plan):
             first = model(**tiny.words(1, rows=2))["loss"]
             (2 - first.float() / 3).mean().backward()
             total = first.detach() + model(**tiny.words(2, rows=2))["loss"].detach()
-        assert type(total) is Later and not wait.called
-        assert type(total + 1) is Later and total.isfinite() and type(total + 1) is torch.Tensor
+        assert type(total) is FutureTensor and not wait.called
+        assert type(total + 1) is FutureTensor and total.isfinite() and type(total + 1) is torch.Tensor
 
 
 def test_inputs_may_be_refilled_once_the_call_returns(same):
@@ -163,28 +163,6 @@ def test_inputs_may_be_refilled_once_the_call_returns(same):
     same(loop, plain_loop=lambda *pair: loop(*pair, refills=False))
 
 
-@pytest.mark.parametrize("rows", [2, 6])
-def test_an_error_names_its_call_and_the_others_count(rows, cluster, chain_plan):
-    model, plain = tiny.language(), tiny.language()
-    batches = [tiny.words(seed, rows=rows) for seed in range(4)]
-    expected = [plain(**batch)["loss"] for batch in (batches[0], *batches[2:])]
-    sum(expected).backward()
-    batches[1]["labels"][-1, 2] = tiny.VOCAB + 3
-    optimizer, losses = adamw(model.parameters()), []
-    with planner.parallelize(model, optimizer, cluster(), plan=chain_plan):
-        for batch in batches:
-            losses.append(model(**batch)["loss"])
-            losses[-1].backward()
-        with pytest.raises(planner.WorkerError, match=r"(?s)Call 2 of the model, at .*test_overlap.py.*out of bounds"):
-            optimizer.step()
-        with pytest.raises(planner.WorkerError, match="Call 2"):
-            (losses.pop(1) + 1).item()
-        assert_same(losses, expected)
-        assert_same((grads(model), model.state_dict()), (grads(plain), plain.state_dict()))
-        with pytest.warns(planner.PlannerWarning, match="each call waits"), pytest.raises(planner.WorkerError):
-            model(**batches[1])
-
-
 def test_a_loss_that_is_kept_does_not_keep_its_batch(cluster, chain_plan):
     model, losses, storages = tiny.language(), [], []
     optimizer = adamw(model.parameters())
@@ -196,17 +174,6 @@ def test_a_loss_that_is_kept_does_not_keep_its_batch(cluster, chain_plan):
             losses[-1].backward()
             optimizer.step()
         assert [storage() for storage in storages[1:-1]] == [None, None]
-
-
-def test_closing_raises_an_error_that_nothing_waited_for(cluster, chain_plan):
-    model, bad = tiny.language(), tiny.words(0, rows=2)
-    pipe = planner.parallelize(model, adamw(model.parameters()), cluster(), plan=chain_plan)
-    model(**bad)
-    bad["labels"][-1, 2] = tiny.VOCAB + 3
-    model(**bad)
-    with pytest.raises(planner.WorkerError, match="Call 2"):
-        pipe.close()
-    assert_same(model.state_dict(), tiny.language().state_dict())
 
 
 @pytest.mark.parametrize("trouble", ["kill", "interrupt"])

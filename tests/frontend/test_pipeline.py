@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 
 import planner
 from planner import CaptureError, ConfigError, InfeasibleError, WorkerError
+from planner.capture.indices import IndexCheck
 from tests.support import extras, optimizers, tiny, zoo
 from tests.support.parity import adamw, assert_same, compare, hand_plan, sgd
 from tests.support.tiny import Custom, numbers, train, words
@@ -55,13 +57,13 @@ def test_an_exception_on_a_worker_names_its_stage_and_loses_nothing(same):
         model(**words(5))["loss"].backward()
         batch = words(0)
         batch["labels"][3, 2] = 99
-        with pytest.raises(expected, match="out of bounds") as caught:
+        with mock.patch.object(IndexCheck, "run"), pytest.raises(expected, match="out of bounds") as caught:
             model(**batch)["loss"].item()
         assert expected is IndexError or all(word in str(caught.value) for word in ("stage 2", "w2", "Traceback"))
         optimizer.step()
         return train(model, optimizer)
 
-    same(loop, plain_loop=lambda *pair: loop(*pair, IndexError))
+    same(loop, plain_loop=lambda *pair: loop(*pair, IndexError), overlap=False)
 
 
 @dataclasses.dataclass
@@ -175,7 +177,7 @@ def test_a_model_on_the_meta_device_streams_its_weights(cluster, tmp_path, monke
     with pytest.raises(ConfigError, match="does not hold it"):
         planner.parallelize(model, optimizer, cluster(), weights=tmp_path / "part-0.safetensors")
 
-    monkeypatch.setattr("planner.driver.recovery._COPIES_AT_HOME", 2**40)
+    monkeypatch.setattr("planner.driver.interface._COPIES_ON_DRIVER", 2**40)
     with planner.parallelize(model, optimizer, cluster(kind="test"), weights=tmp_path, stages=3):
         losses = train(model, optimizer) + train(model, optimizer, rows=1)
     reference = sgd(plain.parameters())

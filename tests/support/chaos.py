@@ -18,8 +18,8 @@ import torch
 
 import planner
 from planner.driver.checkpoint import MODEL_FILE
+from planner.driver.interface import JobDriver
 from planner.driver.journal import Journal
-from planner.driver.recovery import RecoveringDriver
 from tests.support import extras, functions, tiny
 from tests.support.parity import assert_same, hand_plan
 from tests.support.workers import Relay, cluster_of, revive, until
@@ -115,7 +115,7 @@ def scripted(script, folder, strike, cause_recovery):
     with (
         mock.patch.object(Journal, "due", lambda *_: now["step"] in snapshot_steps),
         mock.patch.object(Journal, "entries", striking(Journal.entries, "recovery")),
-        mock.patch.object(RecoveringDriver, "stream", striking(RecoveringDriver.stream, "snapshot")),
+        mock.patch.object(JobDriver, "stream", striking(JobDriver.stream, "snapshot")),
     ):
         yield before_step
 
@@ -195,12 +195,12 @@ class Arena:
             for each in self.workers:
                 each.freeze()
 
-        def wait_for_more(*arguments, original=RecoveringDriver._wait_for_more):
+        def wait_for_more(*arguments, original=JobDriver._wait_for_more):
             for each in self.workers if kind == "outage" else ():
                 threading.Timer(self.timeout_s, each.thaw).start()
             return original(*arguments)
 
-        def recover(*arguments, original=RecoveringDriver._recover):
+        def recover(*arguments, original=JobDriver._recover):
             if "struck" in moments:
                 moments.setdefault("noticed", time.monotonic())
             return original(*arguments)
@@ -223,8 +223,8 @@ class Arena:
             cluster = cluster_of(self.workers) | {"default_link": options["plan"].cluster.default_link}
             cluster["devices"] = [d | {"address": r.address} for d, r in zip(cluster["devices"], relays, strict=True)]
             as_scripted = stack.enter_context(scripted(script, self.folder, strike, self.workers[other].crash))
-            stack.enter_context(mock.patch.object(RecoveringDriver, "_recover", recover))
-            stack.enter_context(mock.patch.object(RecoveringDriver, "_wait_for_more", wait_for_more))
+            stack.enter_context(mock.patch.object(JobDriver, "_recover", recover))
+            stack.enter_context(mock.patch.object(JobDriver, "_wait_for_more", wait_for_more))
             with planner.parallelize(model, optimizer, cluster, **options) as pipe:
                 train(model, optimizer, before_step, script.calls)
             moments.setdefault("resumed", time.monotonic())  # Only `close` waits for the last optimizer step.

@@ -1,11 +1,13 @@
 """What the emulated cards lack: workers whose stand-in GPUs copy late and fail in CUDA's words."""
 
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
 import planner
+from planner.capture.indices import IndexCheck
 from planner.driver import failures
 from planner.protocol.errors import LostError
 from tests.support import tiny
@@ -125,13 +127,18 @@ def test_a_label_out_of_range_is_named_and_no_work_is_lost(aborts, late, started
         errors.append(str(caught.value).splitlines()[0])
         return losses + tiny.train(model, optimizer, range(3, 5))
 
-    errors, before = [], started[1].child.pid
-    pipe, _ = compare(tiny.language(), loop, late, plan=tiny.language_plan(late, TWO), optimizer=adamw)
+    def only_after_an_assert(*arguments, plain=IndexCheck.run):
+        return plain(*arguments) if sys.exc_info()[0] else None
+
+    monkeypatch.setattr(IndexCheck, "run", only_after_an_assert)  # As for a call that writes to a buffer.
+    errors, before, plan = [], started[1].child.pid, tiny.language_plan(late, TWO)
+    pipe, _ = compare(tiny.language(), loop, late, plan=plan, optimizer=adamw, overlap=False)
     assert "tiny.py" in errors[1] and "takes 0 to 10. The worker w1 met a device-side assert" in errors[1]
     assert pipe.plan.devices == ("w0", "w1") and started[1].child.pid != before
 
 
-def test_another_model_on_the_worker_is_not_blamed_for_a_label_out_of_range(late):
+def test_another_model_on_the_worker_is_not_blamed_for_a_label_out_of_range(late, monkeypatch):
+    monkeypatch.setattr(IndexCheck, "run", lambda *_: None)
     guilty, other, bad = tiny.language(), tiny.language(), tiny.words(9)
     bad["labels"][4, 2] = tiny.VOCAB + 3
     expected, plan = other(**tiny.words(0)), tiny.language_plan(late, [["w2"]])

@@ -1,12 +1,14 @@
 """A worker's process is lost, and no work is. In float64, so that the result must match plain PyTorch to 1e-9."""
 
 import time
+from unittest import mock
 
 import psutil
 
 import planner
 from benchmarks.gpu.bench import check
 from benchmarks.gpu.comparison import assert_ran_on_all
+from planner.capture.indices import IndexCheck
 from tests.support import tiny
 from tests.support.parity import adamw, assert_same, assert_same_training, hand_plan
 
@@ -31,13 +33,13 @@ def step(model, optimizer, batch, before_step=lambda: None):
     return loss.item()
 
 
-def pipeline(bench, model, optimizer):
+def pipeline(bench, model, optimizer, **options):
     """Two stages. The driver itself starts the last, and so waits for its successor however slowly that starts."""
     cluster = bench.cluster()
     del cluster["devices"][1]["address"]
     cluster["devices"][1]["threads"] = 1
     plan = hand_plan(model, words(bench, 0), cluster, [["w0"], ["w1"]])
-    return planner.parallelize(model, optimizer, cluster, plan=plan)
+    return planner.parallelize(model, optimizer, cluster, plan=plan, **options)
 
 
 def kill_local_worker():
@@ -67,7 +69,8 @@ def device_side_assert(bench):
     pair, plain = build(bench), build(bench)
     expected = [step(*plain, words(bench, seed)) for seed in range(STEPS) if seed != STRUCK]
     losses, errors = [], {}
-    with pipeline(bench, *pair) as pipe:
+    # The driver would find the label before any kernel does.
+    with pipeline(bench, *pair, overlap=False) as pipe, mock.patch.object(IndexCheck, "run"):
         for seed in range(STEPS):
             batch = words(bench, seed)
             if seed == STRUCK:

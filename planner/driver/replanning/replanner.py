@@ -27,7 +27,7 @@ from planner.spec.plan import Plan
 from planner.spec.profile import Profile
 
 if TYPE_CHECKING:
-    from planner.driver.recovery import RecoveringDriver
+    from planner.driver.interface import JobDriver
 
 _LEAST_GAIN = 0.03
 _STEPS_TO_COME = 100
@@ -50,7 +50,7 @@ class Replanner:
     claim: Claim
     """The latest plan, from the first one on."""
 
-    def __init__(self, driver: RecoveringDriver) -> None:
+    def __init__(self, driver: JobDriver) -> None:
         self.driver, self.name = driver, "the model"
         self.terminal: Terminal | None = None
         self.given: Plan | None = None

@@ -61,12 +61,12 @@ class StepMonitor:
         """Note a call, and before the first of a step, act on the last."""
         if job.driver.recorder.steps != self._steps:
             self._end_step(job)
-        step, overlap, now_s = self._step, job.driver.overlap, time.perf_counter()
+        step, calls, now_s = self._step, job.driver.calls, time.perf_counter()
         step.calls += 1
         if trains:
-            step.run = step.run + 1 if overlap.unsettled else 1
+            step.run = step.run + 1 if calls.accumulating else 1
             step.together = max(step.together, step.run)
-            step.gaps_s += [now_s - overlap.waited_at_s] * (step.run > 1 and overlap.waited_at_s > step.began_s)
+            step.gaps_s += [now_s - calls.waited_at_s] * (step.run > 1 and calls.waited_at_s > step.began_s)
             step.began_s = now_s
 
     def _end_step(self, job: Replanner) -> None:

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from planner.driver.interface import JobDriver
 from planner.driver.interrupts import uninterrupted
-from planner.driver.recovery import RecoveringDriver
 from planner.errors import ConfigError
 from planner.frontend.tensors.aliases import held
 from planner.frontend.tensors.handles import TARGET, fill, make_ordinary, sealed_placeholder
@@ -114,7 +114,7 @@ class _Mirror:
 class RemoteStates:
     """The optimizer state on the workers of one job. They have room for one state of each parameter."""
 
-    def __init__(self, weights: Weights, driver: RecoveringDriver) -> None:
+    def __init__(self, weights: Weights, driver: JobDriver) -> None:
         self._weights, self._driver = weights, driver
         self._mirrors: dict[str, _Mirror] = {}
 

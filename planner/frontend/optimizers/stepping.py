@@ -108,7 +108,8 @@ class Stepper:
             if self._hold is not None and not self._hold.lapsed():  # A subclass calls `super().step()`.
                 return None
             self._release()
-            self._job.driver.overlap.settle()  # Here Ctrl-C is not held back yet.
+            self._job.driver.barrier()  # Here Ctrl-C is not held back yet.
+        self._job.driver.refuse_after_late_error()
         hooks = step_hooks(optimizer)[0].values()
         shared = sum(isinstance(getattr(hook, "__self__", None), Stepper) for hook in hooks) > 1
         reason = "it trains the models of several pipelines" if shared else self._reason
@@ -174,7 +175,7 @@ class Stepper:
         self._job.driver.flush_edits()  # If the disk is full, that must show before the step and not after it.
         weights.bring_to_driver(wanted)
         if keys:
-            self._job.calls.values_changed()
+            self._job.driver.values_changed()
         if (dense := weights.densified.intersection(keys)) and not _is_torchs(optimizer):
             raise ConfigError(
                 f"The gradient of {min(dense)} is sparse, but the loop has written to it, which made it dense. "
@@ -220,12 +221,10 @@ class Stepper:
         if not (job.driver.journal.replays or separable):
             self._snapshot()  # The step may raise on some workers, and there is no log to go back by.
         sent, self._has_room = self._states.send(optimizer, keys), True
-        job.driver.overlap.end()
         with job.weights.changing(weights=keys), self._own_part(optimizer) as own:
             kind = job.driver.step_mark, _without_numbers(description), job.weights.with_grad.intersection(keys)
             awaited, self._went_well = kind != self._went_well, None
-            reports, changes = job.driver.apply(StepOptimizer(description, own, awaited))
-            job.calls.values_changed()
+            reports, changes = job.driver.step(StepOptimizer(description, own, awaited))
         # Those of torch's that have nothing but tensors make them at the first step of a kind, and then keep them.
         only_tensors = separable and _is_torchs(optimizer) and not isinstance(optimizer, torch.optim.SparseAdam)
         repeated, self._last_kind = not sent and kind[1:] == self._last_kind, kind[1:]

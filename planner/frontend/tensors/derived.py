@@ -9,19 +9,19 @@ from torch import Tensor
 
 from planner.capture.derived import DerivedWeight
 from planner.errors import ConfigError
-from planner.frontend.tensors.handles import placeholder
-from planner.frontend.tensors.not_kept import NotKept
+from planner.frontend.tensors.future import Future, FutureTensor, Tape
+from planner.frontend.tensors.host_backed import on_host, real_device, show, shown_device
 
 _LATEST_CALL = "_planner_latest_call"
 
 
 class _ThroughHook(torch.autograd.Function):
-    """Passes a placeholder's gradient to the hook's result on the driver, which `computed` gets at the first read."""
+    """Passes a future's gradient to the hook's result on the driver, which `computed` gets at the first read."""
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, like: Tensor, computed: list[Tensor]) -> Tensor:
+    def forward(ctx: Any, anchor: Tensor, tensor: list[Tensor], computed: list[Tensor]) -> Tensor:
         ctx.computed = computed
-        return placeholder(like).detach()
+        return tensor[0]
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, None]:
@@ -29,11 +29,10 @@ class _ThroughHook(torch.autograd.Function):
         return None, None, None
 
 
-def latest_value(weight: DerivedWeight, requires_grad: bool) -> Tensor:
+def latest_value(tape: Tape, weight: DerivedWeight, requires_grad: bool) -> Tensor:
     """What the attribute holds after a call: that call's value, even once an optimizer has stepped."""
     call = vars(weight.buffer)[_LATEST_CALL] = object()
-    like, computed = torch.empty(0, dtype=weight.buffer.dtype, device="cpu"), list[Tensor]()
-    like = like.new_empty(()).expand(weight.buffer.shape)
+    computed: list[Tensor] = []
 
     def fetch() -> Tensor:
         if vars(weight.buffer).get(_LATEST_CALL) is not call:
@@ -44,7 +43,9 @@ def latest_value(weight: DerivedWeight, requires_grad: bool) -> Tensor:
         if requires_grad:
             with torch.enable_grad():
                 computed.append(weight.compute())
-        return weight.buffer.clone()
+        return on_host(weight.buffer.clone()).contiguous()
 
-    tensor = _ThroughHook.apply(torch.empty(0, requires_grad=requires_grad), like, computed)
-    return NotKept.of(tensor, weight.name, fetch)
+    like = torch.empty(weight.buffer.shape, dtype=weight.buffer.dtype, device="meta")
+    tensor = FutureTensor.of(like, Future(tape, fetch), real_device(weight.buffer))
+    tensor = _ThroughHook.apply(torch.empty(0, requires_grad=requires_grad), [tensor], computed)
+    return show(tensor, shown_device(weight.buffer))

@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 from planner import patches
+from planner.driver.interface import JobDriver
 from planner.driver.interrupts import uninterrupted
-from planner.driver.recovery import RecoveringDriver
 from planner.errors import CaptureError, ConfigError
 from planner.frontend.tensors.aliases import aliased, overlaps
 from planner.frontend.tensors.copies import Copies, Slot
@@ -54,15 +54,13 @@ class Weights:
     For a step on the driver, parameters are ordinary tensors again, and they stay so until the workers need them.
     """
 
-    def __init__(self, driver: RecoveringDriver, tell: Callable[[str], None], changed: Callable[[bool], None]) -> None:
+    def __init__(self, driver: JobDriver, tell: Callable[[str], None], changed: Callable[[bool], None]) -> None:
         """`changed` is called after a write, with whether it was to a parameter."""
         self._driver, self._tell, self._changed = driver, tell, changed
         self.copies, self.patches = Copies(self), patches.together([guard_handles()])
         """The holds on patches, which last until this is closed or dropped."""
         self.lock: AbstractContextManager[None] = driver.lock
         self.tensors: dict[str, torch.Tensor] = {}
-        self._with_grad: set[str] = set()
-        driver.overlap.on_commit = self._with_grad.update
         self.on_driver: set[str] = set()
         """The parameters that are ordinary tensors for now."""
         self._keys: dict[int, str] = {}
@@ -87,13 +85,12 @@ class Weights:
     @property
     def with_grad(self) -> set[str]:
         """The parameters that have a gradient. To know them, it waits for the backwards that are under way."""
-        self._driver.overlap.settle()
-        return self._with_grad
+        return self._driver.with_grad
 
     @property
     def has_gradients(self) -> bool:
         """Whether the workers hold gradients beside those of the calls that are under way."""
-        return bool(self._with_grad)
+        return self._driver.has_gradients
 
     def key_of(self, tensor: torch.Tensor) -> str | None:
         """The name under which the workers hold this parameter or buffer, if they do."""
@@ -392,6 +389,7 @@ class Weights:
 
     def grad_of(self, key: str) -> torch.Tensor | None:
         """What a parameter's `.grad` gives."""
+        self._driver.refuse_after_late_error()
         self._collect_driver_grads([key])
         if key not in self.with_grad:
             return None

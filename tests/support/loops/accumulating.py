@@ -8,7 +8,6 @@ import time
 
 import torch
 
-import planner
 from tests.support.device import ON_A_CARD
 from tests.support.loops.registry import SKIPPED, operation
 
@@ -22,23 +21,16 @@ def toggle_counting(side):
     side.model.counts = not side.model.counts
 
 
-def _again(function):
-    """An earlier call's error may surface here. It does so once."""
-    with contextlib.suppress(planner.WorkerError):
-        return function()
-    return function()
-
-
-def _calls(side, count, read, between=lambda: None, guarded=lambda function: function()):
+def _calls(side, count, read, between=lambda: None):
     total, seen, last = 0, [], None
     for index in range(count):
         batch = side.next_batch(1 + (side.batches + index) % 3)
-        loss = guarded(lambda batch=batch: side.model(*batch)) / count
+        loss = side.model(*batch) / count
         side.called = side.parallel
-        seen += [guarded(loss.item)] if read == "before" else []
-        seen += [guarded(last.item)] if read == "one_behind" and index else []
+        seen += [loss.item()] if read == "before" else []
+        seen += [last.item()] if read == "one_behind" and index else []
         loss.backward()
-        seen += [guarded(loss.item)] if read == "after" else []
+        seen += [loss.item()] if read == "after" else []
         total, last = total + loss.detach(), loss
         if index == count // 2 - 1:
             between()
@@ -71,12 +63,10 @@ def accumulate_past_an_error(side, count, read):
         labels[-1] = 99
         if ON_A_CARD and not side.pipe:  # A device-side assert would end this process's use of the card.
             return
-        with contextlib.suppress(IndexError, planner.WorkerError):
+        with contextlib.suppress(IndexError):
             side.model(x, labels).backward()
 
-    found = _calls(side, count, read, bad_call, _again)
-    _again(lambda: [p.grad is None or p.grad.clone() for p in side.parameters()])
-    return found
+    return _calls(side, count, read, bad_call)
 
 
 @operation(4, [2, 4], [0.0, 0.001, 0.004])

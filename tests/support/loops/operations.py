@@ -325,7 +325,7 @@ def bad_label(side, rows):
         return "raised"
     try:
         return side.model(x, labels).item()
-    except (IndexError, planner.WorkerError):
+    except IndexError:
         return "raised"
 
 

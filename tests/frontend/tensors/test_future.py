@@ -1,15 +1,18 @@
-"""Large outputs of a training call, which stay on the workers until they are read."""
+"""Outputs that are not on the driver yet: large ones, which stay on the workers until they are read, and losses."""
 
 import copy
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
+from torch.utils.dlpack import to_dlpack
 
 import planner
-from planner.driver.calls import PendingCall
-from planner.frontend.tensors.not_kept import NotKept
+from planner.driver.interface import JobDriver
+from planner.frontend.tensors.future import remote_future
 from tests.support import tiny
+from tests.support.device import DEVICE
 from tests.support.parity import assert_same, sgd
 
 pytestmark = pytest.mark.usefixtures("workers")
@@ -37,6 +40,10 @@ def written_to_after_a_conversion(output):
     return single.detach().double().round(decimals=4).sum().round(), copy.deepcopy(detached)
 
 
+def given_a_gradient(output):
+    output["logits"].backward(torch.full(output["logits"].shape, 1e-4, dtype=torch.float64, device=DEVICE))
+
+
 @pytest.mark.parametrize("use", [in_the_loss, after_the_backward, written_to_after_a_conversion])
 def test_an_output_is_fetched_when_it_is_read_and_kept_from_then_on(use, same):
     lazy = []
@@ -46,7 +53,7 @@ def test_an_output_is_fetched_when_it_is_read_and_kept_from_then_on(use, same):
         for seed in range(2):
             optimizer.zero_grad()
             output = model(**long(seed))
-            lazy.append(isinstance(output["logits"], NotKept))
+            lazy.append(remote_future(output["logits"]) is not None)
             found.append(use(output))
             optimizer.step()
         return found
@@ -61,7 +68,7 @@ def test_it_has_the_dropout_of_its_call_and_cannot_be_had_after_the_step(keep, c
     optimizer = sgd(model.parameters())
     with planner.parallelize(model, optimizer, cluster(), plan=chain_plan, keep_outputs=keep):
         early, late = model(**long(0)), model(**long(1))
-        with mock.patch.object(PendingCall, "_run", side_effect=AssertionError):
+        with mock.patch.object(JobDriver, "repeat", side_effect=AssertionError):
             assert late["logits"].float().detach().cpu().shape == (4, 4000, tiny.VOCAB)
         logits, labels = early["logits"][:, :-1].flatten(0, 1), long(0)["labels"][:, 1:].flatten()
         assert_same(torch.nn.functional.cross_entropy(logits, labels), early["loss"])
@@ -72,3 +79,45 @@ def test_it_has_the_dropout_of_its_call_and_cannot_be_had_after_the_step(keep, c
         else:
             with pytest.raises(planner.ConfigError, match=r"`logits`.*before `optimizer.step\(\)`.*keep_outputs=True"):
                 late["logits"].sum()
+
+
+def assigned(tensor):
+    (other := torch.zeros(1, dtype=tensor.dtype, device=tensor.device)).data = tensor
+    return other
+
+
+def through_an_early_import(tensor):
+    try:
+        return torch.from_dlpack(to_dlpack(tensor))
+    except RuntimeError as error:
+        assert "data pointer" in str(error)
+        return tensor
+
+
+ROUTES = [
+    assigned,
+    through_an_early_import,
+    torch.from_dlpack,
+    lambda tensor: torch.from_dlpack(torch.utils.dlpack.to_dlpack(tensor)),
+    torch.tensor,
+    torch.as_tensor,
+    torch.asarray,
+    torch.nn.Parameter,
+    lambda tensor: tensor.new_tensor(tensor),
+    lambda tensor: tensor.as_subclass(torch.Tensor),
+    lambda tensor: tensor.new_empty(0).set_(tensor),
+    lambda tensor: tensor.unsqueeze_(0),
+    lambda tensor: torch.from_numpy(np.array(tensor.cpu())),
+]
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+def test_every_route_finds_the_real_value(same):
+    def loop(model, _):
+        found = [route(model(**tiny.words(0, rows=2))["loss"].detach()) + 0 for route in ROUTES]
+        outputs = [model(**long(0)) for _ in range(len(ROUTES) + 1)]  # Once one is read, later calls bring theirs.
+        found += [route(output["logits"].detach()).sum() for route, output in zip(ROUTES, outputs, strict=False)]
+        given_a_gradient(outputs[-1])
+        return [each.detach() for each in found]
+
+    same(loop, tolerance=1e-7)

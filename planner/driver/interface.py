@@ -1,0 +1,341 @@
+"""The driver's interface: all that the frontend, `launch` and an emitted folder do with a job's workers.
+
+Data goes in and futures come out. A method waits by itself for the open calls that it could disturb, or that could
+change its answer. Each outlasts any worker: after a fault it is done again with those that are left.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from planner.driver.call import Call, CallState, Gradients
+from planner.driver.call_queue import CallQueue
+from planner.driver.driver import Driver
+from planner.driver.interrupts import uninterrupted
+from planner.driver.job_lock import JobLock
+from planner.driver.reconnecting import WAIT_S, Source
+from planner.driver.recorder import Reports
+from planner.driver.recovery import RecoveringDriver
+from planner.driver.residents import Resident, Run
+from planner.driver.weight_layout import MESSAGE_BYTES
+from planner.driver.witness import Witness
+from planner.errors import CaptureError, PlannerError, WorkerError, warn
+from planner.program.mapped import MappedMemory
+from planner.program.nested import map_tensors
+from planner.program.optimizers import Changes
+from planner.protocol.job_messages import PARTS, ForgetWeights, StepOptimizer, WeightParts, WriteWeights
+from planner.protocol.machine import free_memory_bytes
+from planner.spec.cluster import Cluster
+from planner.spec.folders import cache_folder
+from planner.spec.options import Options
+
+T = TypeVar("T")
+
+_THERE_AND_BACK = 4
+"""A move fetches the weights before it sends them, and with their optimizer state."""
+_COPIES_ON_DRIVER = 4
+"""Weights, gradients and the optimizer's two moments."""
+_WORTH_A_FILE_BYTES = 2**18
+
+
+class JobDriver(RecoveringDriver):
+    """One job on its workers. Whoever uses it from a thread of the script holds its `lock`."""
+
+    def __init__(
+        self, cluster: Cluster, options: Options, *, recover: bool, timeout_s: float, wait_s: float = WAIT_S
+    ) -> None:
+        super().__init__(cluster, options, recover=recover, timeout_s=timeout_s, wait_s=wait_s)
+        self.lock, self.calls, self.witness = JobLock(), CallQueue(self), Witness()
+        self.versions = 0, 0
+        """The number of writes to parameters, and to parameters or buffers. Those of the model itself do not count."""
+        self._updating, self._edits = set(), deque()
+        self._submitted: weakref.WeakSet[Call] = weakref.WeakSet()
+        self._retired: set[int] = set()
+        self._trains = self._refused = False
+        self._files: MappedMemory | None = None
+        """Holds what is read, if the whole model might not fit in this machine's memory."""
+
+    # Calls
+
+    def submit(self, call: Call, *, wait: bool) -> Call:
+        """Start a call. If the script does not `wait` for it here, an error of it comes late, and ends the training."""
+        self.refuse_after_late_error()
+        call.versions = self.versions
+        self._submitted.add(call)
+        self.recorder.call_begins(as_planned=call.as_planned)
+        try:
+            self.calls.submit(call)
+            if wait:
+                self.calls.wait(call)
+        finally:
+            call.returned = True
+        if not call.overlaps:
+            self._end_call()
+        return call
+
+    def _end_call(self) -> None:
+        if not self.recorder.has_optimizer:
+            self.recorder.end_call(self.ask(Driver.report), trains=self._trains)
+
+    def result(self, call: Call, name: str) -> Any:
+        """Wait for a call, and hand over one of its results. If the call has failed, that is its error."""
+        self.calls.wait(call)
+        return call.error or call.results.pop(name)
+
+    def repeat(self, call: Call, names: Sequence[str]) -> dict[str, Any] | None:
+        """Run a call's forwards again, for results that it left on the workers. None, if the model has changed."""
+        self.calls.wait(call)
+        if call.error:
+            raise call.error
+        if call.versions != self.versions or not call.repeatable:
+            return None
+        self.calls.submit(again := call.again({}, names))
+        return again.results
+
+    def backward(self, call: Call, gradients: Gradients, *, wait: bool) -> Gradients:
+        """Give a call the gradients of its results, and get those of its inputs. The weights' count from `commit` on.
+
+        Unless the script is to `wait`, the backward of a call that overlaps only starts then.
+        """
+        self.refuse_after_late_error()
+        if call.versions[0] != self.versions[0]:
+            raise CaptureError(
+                "The weights changed between this call of the model and its backward. Call `backward()` before "
+                "`optimizer.step()`, and before writing to a parameter or closing the pipeline."
+            )
+        self._trains = True
+        # Copies, since the journal may hold on to them.
+        own = {name: gradient.detach().to_dense().clone() for name, gradient in gradients.items()}
+        return self.calls.backward(call, own, wait=wait, buffers_changed=call.versions != self.versions)
+
+    def commit(self, call: Call, keys: Collection[str]) -> None:
+        """Add the gradients of a call's latest backward to those of these weights."""
+        self.calls.commit(call, keys)
+
+    def barrier(self) -> None:
+        """Wait until every call and edit has reached the workers, and every backward shows in the gradients."""
+        self.calls.drain()
+        self.flush_edits()
+
+    def refuse_after_late_error(self) -> None:
+        """Raise if an error has come later than its call, so that the loop cannot have skipped what it would have."""
+        if self.calls.late_error:
+            message = (
+                "Training cannot go on, since an error was raised later than plain PyTorch raises it, and the loop "
+                "may have skipped other work than it would there. The weights are those of the last step before it. "
+                "To have each call raise its own errors, pass `overlap=False` or `--no-overlap`. "
+                + self.calls.late_error
+            )
+            if not self._refused:  # A loop that catches every exception must hear of it too.
+                self._refused = True
+                warn(message)
+            raise WorkerError(message)
+
+    @property
+    def wrong_guesses(self) -> Collection[int]:
+        """The programs whose backward should wait for its gradient, and not run from a guess."""
+        return self.calls.wrong_guesses
+
+    def _give_up(self, fault: PlannerError, reason: str) -> WorkerError:
+        self.calls.abandon(failure := super()._give_up(fault, reason))
+        return failure
+
+    # Tensors that stay on the workers
+
+    def run_resident(self, run: Run) -> dict[str, Any]:
+        """Run a call that takes or leaves residents, and return its other results."""
+        self.refuse_after_late_error()
+        self.recorder.call_begins(as_planned=False)
+        results = self.ask(lambda driver: driver.residents.run(run, self.versions))
+        self._end_call()
+        return results
+
+    def read_resident(self, resident: Resident) -> torch.Tensor:
+        """Fetch a resident's values."""
+        return self.ask(lambda driver: driver.residents.read(resident, self.versions))
+
+    def select_resident(self, resident: Resident) -> None:
+        """Make a resident from some rows of another."""
+        self.ask(lambda driver: driver.residents.select(resident))
+
+    # Steps
+
+    def step(self, step: StepOptimizer) -> tuple[Reports, Changes]:
+        """Step an optimizer. Returns the workers' reports, and what the step wrote to the optimizer's settings."""
+        self.calls.drain()
+        self.refuse_after_late_error()
+        outcome = self.witness.step(step, lambda: self.log_and_run(step))
+        self.values_changed()
+        return outcome
+
+    @property
+    def step_mark(self) -> object:
+        """A value that stays equal while nothing happens that could make an optimizer's step raise."""
+        self.calls.drain()
+        return self._driver and (self._driver, self._driver.oddities)
+
+    def values_changed(self, parameters: bool = True) -> None:
+        """Note a write to parameters, or only to buffers. Earlier calls can then not run again."""
+        self.versions = self.versions[0] + parameters, self.versions[1] + 1
+        for call in list(self._submitted) if parameters else ():
+            if call.state in (CallState.HELD, CallState.CLOSED):
+                call.expire()
+                self._submitted.remove(call)
+
+    # Weights and gradients
+
+    @property
+    def with_grad(self) -> set[str]:
+        """The weights that have a gradient. Whoever writes or clears one keeps this set true."""
+        self.calls.settle()
+        return self.calls.with_grad
+
+    @property
+    def has_gradients(self) -> bool:
+        """Whether the workers hold gradients beside those of the open calls."""
+        return bool(self.calls.with_grad)
+
+    @property
+    def accumulating(self) -> bool:
+        """Whether the backward of an open call has yet to show in the gradients."""
+        return self.calls.accumulating
+
+    def write(self, entries: Mapping[str, WeightParts]) -> None:
+        """Set parts of weights, in messages of bounded size."""
+        if any("weight" in entry for entry in entries.values()):
+            self.calls.drain(guessing=True)
+        elif entries:
+            self.calls.settle()
+        group: dict[str, WeightParts] = {}
+        sizes: list[int] = []
+        for count, (key, entry) in enumerate(entries.items(), 1):
+            group[key] = entry
+            map_tensors(lambda tensor: sizes.append(tensor.nbytes), entry)
+            if count == len(entries) or sum(sizes) >= MESSAGE_BYTES:
+                self.log_and_run(WriteWeights(group, {}))
+                group = {}
+                sizes.clear()
+
+    def edit(self, operator: str | None, arguments: tuple[Any, ...], key: str) -> None:
+        """Queue an edit of a gradient. The loop makes them one by one, and the workers hear of a run at once."""
+        self.calls.settle()
+        if not self.witness.lets_edit(operator, key):
+            return
+        if not self._edits or self._edits[-1][:2] != (operator, arguments) or key in self._edits[-1][2]:
+            self._edits.append((operator, arguments, {}))
+        self._edits[-1][2][key] = None
+
+    def forget(self, keys: list[str]) -> None:
+        """Have the workers drop these weights."""
+        self.calls.drain()
+        self.log_and_run(ForgetWeights(keys))
+
+    def ask(self, question: Callable[[Driver], T]) -> T:
+        """Do with the workers what leaves the training state as it is."""
+        self.calls.settle()
+        self.flush_edits()
+        return self.attempt(question)
+
+    def read(self, keys: Collection[str], parts: Sequence[str]) -> dict[str, WeightParts]:
+        """Fetch parts of weights. Where the model might not fit here, large tensors come mapped from files."""
+        if not keys or (files := self._files) is None:
+            return self._fetch(keys, parts)
+
+        def stored(tensor: torch.Tensor) -> torch.Tensor:
+            return files.store(tensor) if tensor.nbytes >= _WORTH_A_FILE_BYTES else tensor
+
+        folder, valid = self.journal.sources.folder, self.journal.sources.valid() if "weight" in parts else {}
+        others = [part for part in parts if part != "weight"]
+        entries = {key: {"weight": valid[key].read(key, folder)} for key in keys if key in valid}
+        for key, entry in self.stream(list(entries) if others else (), others):
+            entries[key] |= map_tensors(stored, entry)
+        rest = [key for key in keys if key not in valid]
+        return entries | {key: map_tensors(stored, entry) for key, entry in self.stream(rest, parts)}
+
+    def _fetch(self, keys: Collection[str], parts: Sequence[str]) -> dict[str, WeightParts]:
+        if not keys:
+            return {}
+        self.witness.reads(keys, parts)
+        return self.ask(lambda driver: driver.placement.read(keys, parts))
+
+    def stream(self, keys: Collection[str], parts: Sequence[str] = PARTS) -> Iterator[tuple[str, WeightParts]]:
+        """Fetch parts of weights, a message at a time."""
+        for group in self.ask(lambda driver: list(driver.layout.groups(keys))) if keys else ():
+            yield from self._fetch(group, parts).items()
+
+    def outlines(self, keys: Collection[str]) -> dict[str, WeightParts]:
+        """All parts of these weights, without their data."""
+        return self.ask(lambda driver: driver.placement.outlines(keys)) if keys else {}
+
+    def norms(self, order: float, keys: Collection[str]) -> dict[str, float]:
+        """The norm of each of these gradients."""
+        return self.witness.norms(keys, lambda: self.ask(lambda driver: driver.placement.norms(order, keys)))
+
+    def report(self) -> Reports:
+        """What each worker did since it was last asked."""
+        return self.ask(Driver.report)
+
+    # Programs and snapshots
+
+    def load(self, number: int, source: Source, keys: Collection[str], sending: Callable[[str], None]) -> None:
+        """Send a capture's stages. `keys` are the weights that the workers lack, which must be in the snapshot.
+        `sending` hears of each as its turn comes."""
+        self.barrier()
+        self.journal.sources.changing.update(source.trainable)
+        # An earlier attempt may have sent values that have changed since.
+        self.ask(lambda driver: driver.placement.forget(driver.placement.held - self.keys))
+        began_s = time.monotonic()
+        self.ask(lambda driver: self._load(driver, number, source, source.cut(driver.plan), sending))
+        self.setup_s += _THERE_AND_BACK * (time.monotonic() - began_s)
+        self._sources[number] = source
+        assert self._driver is not None
+        if updates := self._driver.programs[number].updates:
+            self._updating.add(number)
+            self.journal.sources.changing.update(updates)
+        self.keys.update(keys)
+        if _COPIES_ON_DRIVER * self._driver.layout.nbytes(self._driver.layout.holders) > free_memory_bytes():
+            self._files = self._files or MappedMemory(cache_folder("spill"))
+
+    def retire(self, number: int) -> None:
+        """Drop a program with the next snapshot. Until then the log may name it."""
+        self._retired.add(number)
+
+    def snapshot(self, write: Callable[[Path], None]) -> None:
+        """Have `write` put weights and optimizer state in the journal."""
+        self.barrier()
+        self.calls.release()  # A snapshot has no pending gradients, so a call that waits must run again.
+        with self.recorder.waiting(), uninterrupted():
+            self.journal.take_snapshot(write)
+        while self._retired and self._driver:
+            number = self._retired.pop()
+            self._sources.pop(number, None)
+            self._driver.unload(number)
+
+    @property
+    def updates_buffers(self) -> bool:
+        """Whether a call may change the model before the optimizer does."""
+        return bool(self._updating)
+
+    def nbytes(self, keys: Collection[str]) -> int:
+        """The size of these weights."""
+        assert self._driver is not None
+        return self._driver.layout.nbytes(keys)
+
+    def snapshot_due(self, *, urgent_only: bool = False) -> bool:
+        """Whether it is time for a snapshot, given how long the slowest link would take for one."""
+        profile = self._running()[0].profile
+        rates = [rate for link in profile.links if link.target is None and (rate := link.bandwidth_bytes_per_s)]
+        if self.calls.accumulating:  # A snapshot would make the calls wait.
+            return self.journal.overfull()
+        if urgent_only:
+            return self.journal.due(math.inf)
+        trained_bytes = sum(layer.parameter_bytes - layer.frozen_bytes for layer in profile.layers)
+        return self.journal.due(trained_bytes * (1 + profile.optimizer_state_ratio) / min(rates) if rates else 0)

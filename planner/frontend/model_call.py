@@ -1,0 +1,150 @@
+"""One call of a captured model in the script's autograd graph, with futures for the outputs that are not here yet."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+
+from planner.capture.source import current_place
+from planner.driver.call import Call, Gradients, call_settings
+from planner.driver.interrupts import uninterrupted
+from planner.errors import ConfigError, InfeasibleError
+from planner.frontend.guarded_graph import Match
+from planner.frontend.job import JobState
+from planner.frontend.planning import Need, Planner
+from planner.frontend.tensors.copies import Slot
+from planner.frontend.tensors.future import Future, FutureTensor, ordinary
+from planner.program.batch import Batch
+from planner.program.error_classes import also
+from planner.program.torch_internals import unhandled
+from planner.runtime.call_node import CallNode
+from planner.schedule.actions import Mode
+
+_REPEATABLE_ELEMENTS = 2**18
+
+
+class ModelCall(CallNode):
+    """Fits a call to the plan, and keeps the script's view of the weights true around each of its steps."""
+
+    def __init__(
+        self, job: JobState, planner: Planner, match: Match, mode: Mode, unwanted: frozenset[str], number: int
+    ) -> None:
+        """The `unwanted` results stay on the workers until they are read. `number` counts the model's calls."""
+        guarded, _, symbols, values = match
+        self._job, self._planner, self._guarded, self._symbols, self._unwanted = (
+            job,
+            planner,
+            guarded,
+            symbols,
+            unwanted,
+        )
+        self._fetched: dict[str, Any] | None = None
+        settings = call_settings(guarded.number, guarded.whole, guarded.trainable, unwanted)
+        planner.make_room(Need(guarded, symbols, mode, unwanted), values)
+        self._way = way = planner.fit(guarded, symbols, mode, unwanted)
+        overlaps = job.options.overlap and guarded.may_overlap and way.mode != "inference"
+        self._refits = mode == "inference"
+        call = Call(
+            guarded.pre_post,
+            Batch(guarded.whole, values, symbols, way.parts),
+            settings,
+            way.mode,
+            way.recompute,
+            overlaps=way.calls if overlaps else 0,
+            as_planned=way.as_planned,
+            scale_matters=guarded.scale_matters,
+            splits_freely=guarded.splits_freely,
+            buffers=self._buffers_for_a_repeat() if guarded.differentiable else None,
+            label=f"Call {number} of the model, at {current_place()}," if overlaps else "",
+        )
+        super().__init__(job.driver, call)
+
+    def _buffers_for_a_repeat(self) -> dict[str, torch.Tensor] | None:
+        """The buffers that the call will change and that its outputs depend on, unless they are too large to keep."""
+        stage = self._guarded.whole.stages[0]
+        keys = [stage.weights[name] for name in stage.once] if self._guarded.whole.stateful else []
+        if sum(self._job.weights.tensors[key].numel() for key in keys) > _REPEATABLE_ELEMENTS:
+            return None
+        return {key: entry["weight"] for key, entry in self._job.driver.read(keys, ["weight"]).items()}
+
+    def forward(self) -> dict[str, Any]:
+        job, call, guarded, device = self._job, self.call, self._guarded, self.call.pre_post.device
+        early = call.overlaps and call.mode == "loss" and guarded.are_small(call.settings.wanted, self._symbols)
+        with nullcontext() if call.overlaps else job.weights.changing(weights=guarded.whole.updates):
+            job.driver.submit(call, wait=not early)
+        results = {}
+        for name in guarded.whole.results:
+            if name in self._unwanted:
+                future = Future(job.tape, partial(self._fetch, name))
+            elif early:
+                future = Future(job.tape, partial(self._result, name), lambda: call.done)
+            else:
+                results[name] = job.driver.result(call, name)
+                continue
+            results[name] = FutureTensor.of(guarded.like(name, self._symbols), future, device)
+        return results
+
+    def _result(self, name: str) -> torch.Tensor | Exception:
+        value = self.driver.result(self.call, name)
+        return value if isinstance(value, Exception) else value.to(self._guarded.trace.values[name].dtype).contiguous()
+
+    def _fetch(self, name: str) -> torch.Tensor:
+        return self._fetch_all(name).pop(name).contiguous()
+
+    def _fetch_all(self, name: str) -> dict[str, Any]:
+        """The unwanted results. For the first that is read, the forwards run again, with the same random draws."""
+        if self._fetched is None:
+            job, guarded, plan = self._job, self._guarded, self.driver.plan
+            label, guarded.is_read = guarded.output_names[guarded.whole.outputs.index(name)], True
+            job.weights.flush()
+            if plan and guarded.on_demand(plan.profile):
+                try:
+                    self._planner.make_room(
+                        Need(guarded, self._symbols, "inference", frozenset(), max(self._way.parts))
+                    )
+                except InfeasibleError as error:
+                    error.args = (f"The loop reads `{label}`, which the plan was made without. {error}",)
+                    also(error, "OutOfMemoryError")
+                    raise
+            job.graphs.numbered(guarded.number)
+            if (fetched := self.driver.repeat(self.call, sorted(self._unwanted))) is None:
+                raise ConfigError(
+                    f"The output `{label}` is large, so its call left it on the workers, and the model has changed "
+                    "since. Read it before `optimizer.step()`, or pass `keep_outputs=True` to `parallelize`."
+                )
+            self._fetched = fetched
+        return self._fetched
+
+    def backward(self, gradients: Gradients) -> Gradients:
+        job, call, guarded = self._job, self.call, self._guarded
+        job.weights.flush()
+        if call.versions[0] == self.driver.versions[0]:  # Otherwise the driver refuses.
+            job.graphs.numbered(guarded.number)
+            if self._refits:
+                call.refit(*self._planner.refit(guarded, self._symbols, call.batch.values, self._way))
+            for name in self._unwanted.intersection(gradients):  # Its pieces tell how to split its gradient.
+                self._fetch_all(name)
+        gradients = {name: ordinary(gradient) for name, gradient in gradients.items()}
+        return self.driver.backward(call, gradients, wait=not self._may_return_early())
+
+    def _trainable(self) -> list[str]:
+        """The call's weights that get a gradient. Some may have been frozen since."""
+        tensors = self._job.weights.tensors
+        with unhandled():
+            return [key for key in self._guarded.trainable if key in tensors and tensors[key].requires_grad]
+
+    def _may_return_early(self) -> bool:
+        # A gradient whose memory the loop holds is filled at once. If that wait raised, the backward would count.
+        keys, copies = self._guarded.trainable, self._job.weights.copies
+        if not self.call.overlaps or (copies and any(Slot(key, "grad") in copies for key in keys)):
+            return False
+        return len(self._trainable()) == len(keys)
+
+    def commit(self) -> None:
+        self._planner.trains, starts = True, isinstance(self.call.uncommitted, dict)
+        keys = self._guarded.trainable if starts else self._trainable()
+        with nullcontext() if starts else uninterrupted(), self._job.weights.changing(grads=keys):
+            self.driver.commit(self.call, keys)
