@@ -277,7 +277,8 @@ def intercepted_functions(handler: Callable[..., Any], scope: patches.Scope = "t
     earlier. From 2.14 on that is one C function, which can only be replaced for later lookups.
     """
     function, thread = torch.autograd.Function, threading.get_ident()
-    in_python = isinstance(vars(function)["apply"], classmethod)
+    found = vars(function)["apply"]  # It may be that of an outer context.
+    in_python = isinstance(found, classmethod) and found.__func__.__module__ != __name__
     base = torch.autograd.function._SingleLevelFunction if in_python else function
     original = vars(torch._C._FunctionBase)["apply"]
 
