@@ -32,6 +32,7 @@ from planner.program.sizes import evaluate
 
 _MAX_ATTEMPTS = 24
 _CPU = torch.device("cpu")
+_VALIDATION = torch.distributions.distribution.__file__
 _Way = list[tuple[bool, str]]
 """The answer at each `if` on a tensor, and its line."""
 
@@ -113,9 +114,9 @@ def _next_way(taken: Sequence[bool], first: Sequence[bool], settled: int) -> lis
 
 
 def _raised_on_purpose(error: BaseException | None) -> bool:
-    """Whether the model's own code has raised, as a check does."""
+    """Whether the model's own code or a distribution has raised, as a check does."""
     frames = traceback.extract_tb(error.__traceback__ if error else None)
-    own = bool(frames) and user_line(frames) == user_line(frames[-1:])
+    own = bool(frames) and (user_line(frames) == user_line(frames[-1:]) or frames[-1].filename == _VALIDATION)
     return own and (isinstance(error, AssertionError) or "raise " in (frames[-1].line or ""))
 
 

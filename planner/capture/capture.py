@@ -13,7 +13,7 @@ import torch
 
 from planner.capture.branches import trace_branches
 from planner.capture.call import ModuleCall, untouched
-from planner.capture.check import Checker, refuse_lasting_state
+from planner.capture.check import Checker, ComputesOtherwise, refuse_lasting_state
 from planner.capture.cuts import Chain
 from planner.capture.divide import (
     Division,
@@ -24,6 +24,8 @@ from planner.capture.divide import (
 )
 from planner.capture.export import export, refuse_hooks, refuse_unknown_torch
 from planner.capture.mistakes import raising_as_plain
+from planner.capture.on_host import libraries_see_the_gpu
+from planner.capture.padding import with_zeros_for_padding, zeros_for_padding
 from planner.capture.precision import precision_of_a_capture
 from planner.capture.sample import SAMPLE_ROWS, saving_within_memory, shortened
 from planner.capture.trace import Trace
@@ -57,9 +59,16 @@ def capture(
 
     `gpu` is where the script has a model that is on the host only for this.
     """
+    call = replace(call, forward=with_zeros_for_padding(call.forward))
     precision = precision_of_a_capture(call.device, call.autocast, gpu)
-    with precision, call.reads.recording(call.model), settled_layers(call.model):
-        return _capture(call, microbatch_size, skip)
+    with precision, call.reads.recording(call.model), settled_layers(call.model), zeros_for_padding("thread"):
+        try:
+            return _capture(call, microbatch_size, skip)
+        except ComputesOtherwise:
+            if gpu is None:
+                raise
+        with libraries_see_the_gpu():  # Their portable ways, which every worker could run, gave something else.
+            return _capture(call, microbatch_size, skip)
 
 
 def _capture(call: ModuleCall, microbatch_size: int | None, skip: str | None) -> Captured:

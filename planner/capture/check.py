@@ -19,6 +19,7 @@ from planner.capture.cuts import Chain
 from planner.capture.divide import SamplesDepend, lowest_precision
 from planner.capture.effects import STATE_REMEDY, Effects, KeptSlot, WritesState, texts_in
 from planner.capture.memory import size_bytes
+from planner.capture.on_host import libraries_see_the_gpu, stands_for_a_gpu
 from planner.capture.slots import ABSENT, StateSlot
 from planner.capture.state import StateSnapshot
 from planner.capture.trace import Trace
@@ -31,10 +32,15 @@ from planner.program.model import Program
 from planner.program.operators import base_name, named_arguments, normalises_over_batch, with_argument
 from planner.program.torch_internals import own_tensors
 from planner.program.weight_gradients import WeightGradients, separable_operators
+from planner.program.widening import Arithmetic, unrounded
 
 _Backward = Callable[[Sequence[Any]], dict[str, torch.Tensor | None]]
 _WHOLE_GRADIENTS_BYTES = 2**26
 """Gradients of more than this in all are compared condensed."""
+
+
+class ComputesOtherwise(CaptureError):
+    """A program does not give what its model does."""
 
 
 def _python_random_state() -> tuple[Any, ...]:
@@ -119,7 +125,7 @@ class Checker:
             self.tensors.append(tensor.detach()[index].clone().requires_grad_(tensor.requires_grad))
         self.weights = weights_of(call.model)
         self._condenses = size_bytes(w for w in self.weights.values() if w.requires_grad) > _WHOLE_GRADIENTS_BYTES
-        self.precision = lowest_precision(self.trace)
+        self._arithmetic = Arithmetic(lowest_precision(self.trace))
         pre_post = PrePostGraph(self.program, self.trace.constants, device)
         self.values = pre_post.start(self.tensors, self.symbols, self.weights.__getitem__)
         """None if these rows take other branches than the batch."""
@@ -139,7 +145,9 @@ class Checker:
             if backward:
                 seen |= {f"gradient of {name}": grad for name, grad in backward(outputs).items()}
         seen |= {f"buffer {name}": buffer.clone() for name, buffer in self._buffers().items()}
-        return {name: value.detach() if torch.is_tensor(value) else value for name, value in seen.items()}
+        dtypes = {f"dtype of the {name}": value.dtype for name, value in seen.items() if torch.is_tensor(value)}
+        dtypes = {name: dtype for name, dtype in dtypes.items() if not name.startswith("dtype of the gradient")}
+        return {name: unrounded(value) for name, value in seen.items()} | dtypes
 
     def _comparable(self, name: str, output: Any) -> Any:
         """A float that is computed may round. One that the trace has frozen, such as a time of day, must be equal."""
@@ -170,7 +178,7 @@ class Checker:
         """Run a program as the workers do, with their own backwards for products and convolutions. A second
         call runs whole."""
         assert self.values is not None
-        values, pre_post = self.values, PrePostGraph(program, self.trace.constants, self.device)
+        pre_post = PrePostGraph(program, self.trace.constants, self.device)
         # Those backwards add to `.grad`, so they get other leaves than the user's.
         trainable = {
             key: weight.detach().requires_grad_() for key, weight in self.weights.items() if weight.requires_grad
@@ -197,7 +205,11 @@ class Checker:
                     found[key] = apart if (rest := found[key]) is None else apart.add_(rest)
             return found
 
-        with untouched(self.call):
+        with untouched(self.call), self._arithmetic.run():
+            values = (
+                pre_post.start(self.tensors, self.symbols, weights.__getitem__) if self._arithmetic.widens else None
+            )
+            values = values or self.values
             seen = self._observe(forward, backward)
             if calls == 2:
                 second = self._observe(lambda: forward([self.rows]))
@@ -205,7 +217,19 @@ class Checker:
         return seen
 
     def plain(self) -> dict[str, Any]:
-        """What two calls of the model itself give. Frozen Python state shows only in the second."""
+        """What the model itself gives, by the ways that its libraries take on the script's GPU if those run here."""
+        if stands_for_a_gpu():
+            try:
+                with libraries_see_the_gpu():
+                    return self._plain()
+            except CaptureError:
+                raise
+            except Exception:  # A library has its own kernel for a GPU.
+                pass
+        return self._plain()
+
+    def _plain(self) -> dict[str, Any]:
+        """What two calls of the model give. Frozen Python state shows only in the second."""
 
         def backward(outputs: Sequence[Any]) -> dict[str, torch.Tensor | None]:
             return probe_gradients(outputs, self.weights | self._inputs, condense=self._condenses)
@@ -220,7 +244,7 @@ class Checker:
             second = self._observe(partial(self._eager, state), backward if with_backward else None)
             seen.update({f"second {name}": value for name, value in second.items() if not name.startswith("gradient")})
 
-        with untouched(self.call) as state:
+        with untouched(self.call) as state, self._arithmetic.run():
             with self.call.reads.noting_functions():
                 seen = self._observe(partial(self._eager, state), backward)
             refuse_lasting_state(self.call, self.trace, again)
@@ -229,8 +253,8 @@ class Checker:
     def compare_with(self, plain: dict[str, Any]) -> None:
         """Raise `CaptureError` unless the program, cut everywhere, gives what the model did."""
         seen = self._run(self.program, [self.rows], calls=2)
-        if (difference := first_difference(plain, seen, self.precision)) is not None:
-            raise CaptureError(
+        if (difference := first_difference(plain, seen, self._arithmetic.tolerance)) is not None:
+            raise ComputesOtherwise(
                 f"The captured model does not compute what {type(self.call.model).__name__} does: the {difference}. "
                 "Look there for Python state that changes from call to call, or for code that behaves otherwise under "
                 "`torch.export`, and move it out of the wrapped module."
@@ -246,7 +270,7 @@ class Checker:
         if self.trace.statistics or any(node.function or normalises_over_batch(node) for node in self._nodes):
             return False
         try:
-            return first_difference(plain, self._run(self.program, parts, calls=2), self.precision) is None
+            return first_difference(plain, self._run(self.program, parts, calls=2), self._arithmetic.tolerance) is None
         except (RuntimeError, IndexError, ValueError):
             return False
 
@@ -261,7 +285,7 @@ class Checker:
             raise SamplesDepend(f"{self._culprit(program, parts[0])} fails on a part of the batch ({error})") from None
         statistics = {f"buffer {self.trace.weights[name]}" for name in self.trace.statistics}
         expected = {name: value for name, value in self._whole.items() if name not in statistics}
-        if (difference := first_difference(expected, seen, self.precision)) is not None:
+        if (difference := first_difference(expected, seen, self._arithmetic.tolerance)) is not None:
             culprit = self._culprit(program, parts[0])
             raise SamplesDepend(f"{culprit} depends on the rest of the batch: on micro-batches, the {difference}")
 
@@ -292,7 +316,7 @@ class Checker:
                 return self.trace.place(name)
             if torch.is_tensor(whole) and part.shape != whole.shape and self.trace.values[name].floating:
                 leading = whole[tuple(slice(size) for size in part.shape)] if part.dim() == whole.dim() else whole
-                if first_difference({"": leading}, {"": part}, self.precision):
+                if first_difference({"": leading}, {"": part}, self._arithmetic.tolerance):
                     return self.trace.place(name)
         updates = [writer for name in self.trace.weights for writer in self.trace.writers(name)]
         return self.trace.place(updates[0]) if updates else "the model"
@@ -303,10 +327,10 @@ class Checker:
         known = {**self.trace.constants, **{name: self.weights[key] for name, key in self.trace.weights.items()}}
         known |= {name: batch.feed(name, 0) for stage in program.stages for name in stage.feeds}
         made: dict[str, Any] = {}
-        with untouched(self.call), torch.no_grad(), NoRandomness():
+        with untouched(self.call), torch.no_grad(), self._arithmetic.run(), NoRandomness():
             for node in (node for stage in program.stages for node in stage.graph.nodes if node.name not in made):
                 try:
                     made |= Interpreter(Graph(nodes=(node,), outputs=(node.name,)), self.device).run(known | made)
                 except (RuntimeError, IndexError, ValueError):
                     break
-        return made
+            return {name: unrounded(value) for name, value in made.items()}

@@ -53,7 +53,6 @@ def _stand_ins(*, symbolic_len: bool) -> Iterator[contextlib.AbstractContextMana
     """The patches that replace, while the forward is traced, what export would get wrong or stop at."""
     yield lines_on_nodes()
     yield torch_internals.unbatched_vmap()
-    yield torch_internals.unvalidated_distributions()
     yield torch_internals.intercepted_scripts(run_script)
     reason = "Export cannot run a module's conversion, even one that changes nothing."
     yield patches.wrap(nn.Module, torch_internals.MODULE_CONVERSION, _idle_conversion, "thread", reason)

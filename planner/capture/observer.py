@@ -113,6 +113,8 @@ class Observer(TorchFunctionMode):
             if self.functions.tracing:
                 raise ValueError("it branches on a tensor's value.")
             return self._answer(condition)
+        if name == torch_internals.ALL_TRUE:
+            return args[0].all()
         if _divides_sizes(name, args, kwargs or {}):
             self.exported.divides_sizes = True
             if self.exported.keeps_sizes:

@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -28,7 +29,9 @@ _CUDA_CASTS_TO_FLOAT32 = frozenset(
 )
 """The functions that CUDA's autocast runs in float32, and the CPU's leaves in half precision."""
 _HALF = (torch.float16, torch.bfloat16)
-_NOT_THE_USERS = (*LIBRARIES, f"{Path(__file__).parents[1]}{os.sep}")
+_MACHINERY = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
+_SEES_THE_HOST: ContextVar[tuple[str, ...] | None] = ContextVar("sees_the_host", default=None)
+"""While the host stands for a GPU, the folders of the code that is told the truth."""
 _BEFORE = "_planner_cuda_before"
 
 
@@ -61,14 +64,33 @@ def answers_of(gpu: torch.device) -> dict[str, Any]:
     return {"device": gpu, "is_cuda": True, "is_cpu": False, "get_device": gpu.index}
 
 
-def _called_by_the_user() -> bool:
+def _caller_sees_the_gpu() -> bool:
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
     caller = next(frame for frame in frames if not frame.f_code.co_name.strip("_").endswith("torch_function"))
-    return _is_the_users(caller)
+    return _sees_the_gpu(caller)
 
 
-def _is_the_users(frame: FrameType) -> bool:
-    return not frame.f_code.co_filename.startswith(_NOT_THE_USERS)
+def _sees_the_gpu(frame: FrameType) -> bool:
+    return (folders := _SEES_THE_HOST.get()) is not None and not frame.f_code.co_filename.startswith(folders)
+
+
+def stands_for_a_gpu() -> bool:
+    """Whether the script has the model that is being captured on a GPU, and this thread runs it on the host."""
+    return _SEES_THE_HOST.get() is not None
+
+
+@contextmanager
+def _told_the_truth(folders: tuple[str, ...] | None) -> Iterator[None]:
+    token = _SEES_THE_HOST.set(folders)
+    try:
+        yield
+    finally:
+        _SEES_THE_HOST.reset(token)
+
+
+def libraries_see_the_gpu() -> AbstractContextManager[None]:
+    """A context in which installed libraries, like the user's own code, are told that their tensors are on the GPU."""
+    return _told_the_truth(_MACHINERY)
 
 
 class _GpuAsHost(TorchFunctionMode):
@@ -81,8 +103,10 @@ class _GpuAsHost(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if (asked := accessor_of(func) or name) in self._answers and _called_by_the_user():
+        if (asked := accessor_of(func) or name) in self._answers and _caller_sees_the_gpu():
             return self._answers[asked]
+        if name == "data_ptr" and _SEES_THE_HOST.get() == _MACHINERY and _caller_sees_the_gpu():
+            raise RuntimeError("A kernel for a GPU cannot be given the host's memory.")
         if name in ("__get__", "__set__"):
             return func(*args, **kwargs)
         if any(map(_is_on_a_gpu, leaves((args, kwargs)))):
@@ -112,8 +136,9 @@ def _copy_on_the_host(tensor: torch.Tensor) -> torch.Tensor:
 def gpu_as_host(gpu: torch.device | None) -> Iterator[None]:
     """A context in which `cuda` means the host: in a function's arguments, and to autocast. `gpu` is the model's."""
     default = torch.device("cpu") if torch.get_default_device().type == "cuda" else nullcontext()
-    fakes = fakes_report(lambda frame: gpu if _is_the_users(frame) else None)
-    with _one_autocast(), custom_functions_cast_on_the_cpu(), default, fakes, _GpuAsHost(gpu):
+    fakes = fakes_report(lambda frame: gpu if _sees_the_gpu(frame) else None)
+    truth = _told_the_truth((*LIBRARIES, *_MACHINERY) if gpu else None)
+    with truth, _one_autocast(), custom_functions_cast_on_the_cpu(), default, fakes, _GpuAsHost(gpu):
         yield
 
 

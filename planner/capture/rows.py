@@ -31,13 +31,15 @@ _BY_SHAPE = frozenset(
     | {"scaled_dot_product_attention", "native_multi_head_attention", "transformer_encoder_layer_fwd"}
 )
 """Besides pointwise operators, those whose shapes tell all about which rows meet. Underscores are left out."""
+_COUNTING = ("arange", "linspace", "logspace")
+_BY_SIZES = ("sym_size", "sym_numel", "zeros_like", "ones_like", "empty_like", "full_like", "rand_like", "randn_like")
 _OVER_ALL_ROWS = ("unique", "bincount")
 
 
 def movers(positions: Positions, differentiable: Collection[str], symbols: Mapping[str, int]) -> set[str]:
     """The nodes that are not known to keep rows apart."""
     rules = _Rules(positions, differentiable, symbols)
-    return {node.name for node in positions.trace.nodes if rules.moves(node)}
+    return {node.name for node in positions.trace.nodes if rules.moves(node)} | rules.counting_rows()
 
 
 def _name(argument: Any) -> str | None:
@@ -86,13 +88,23 @@ class _Rules:
             return not self._rules[name](named_arguments(node))
         if name.startswith(_OVER_ALL_ROWS) or len(selections) > 1:
             return True
-        if node.package and whole and all(is_packed(self.values[n].dtype) and self.dims[n] is None for n in whole):
+        if node.package and all(is_packed(self.values[n].dtype) and self.dims[n] is None for n in whole):
             return not self._shown_apart(node)
         operands = [read for read in references([*node.args, *node.kwargs.values()]) if read in tensors]
         return bool(whole) and len(operands) > 1 and not is_pointwise(node) and name not in _BY_SHAPE
 
+    def counting_rows(self) -> set[str]:
+        """The nodes that make a value of the rows' numbers, which would start again in each micro-batch."""
+        numbers, found = set[str](), set[str]()
+        for node in self.positions.trace.nodes:
+            name, value = base_name(node).strip("_"), self.values[node.name]
+            counts = name in _COUNTING and self.dims[node.name] is not None and not value.ragged
+            if counts or (name not in self._rules and name not in _BY_SIZES and not numbers.isdisjoint(node.reads)):
+                (found if value.floating else numbers).add(node.name)
+        return found
+
     def _shown_apart(self, node: Node) -> bool:
-        """The rule for a Function, or a library's product with quantized weights: a trial has to show it."""
+        """The rule for a Function, or a library's operator that reads no positions: a trial has to show it."""
         trace, dims = self.positions.trace, [self.dims[name] for name in node.reads]
         if "irregular" in dims:
             return False

@@ -17,11 +17,13 @@ from planner.capture import tree
 from planner.capture.branches import steered
 from planner.capture.call import ModuleCall, untouched, weights_of
 from planner.capture.cuts import Chain
+from planner.capture.divide import lowest_precision
 from planner.capture.memory import free_bytes, size_bytes
 from planner.program.batch import PrePostGraph
 from planner.program.compare import NoRandomness
 from planner.program.mapped import MappedMemory
 from planner.program.torch_internals import storage_id
+from planner.program.widening import HALF, unrounded
 from planner.spec.folders import cache_folder
 
 SAMPLE_ROWS = (3, 4)
@@ -31,9 +33,14 @@ _QUICK_WEIGHT_BYTES = 2**30
 _WORTH_A_FILE_BYTES = 2**18
 
 
+def _widening(chain: Chain) -> int:
+    """By how much the values grow that have a copy in float32 beside them."""
+    return 3 if lowest_precision(chain.trace) in HALF else 1
+
+
 def _activation_bytes(chain: Chain, symbols: dict[str, int]) -> int:
     one_row = chain.division.program.interface.with_rows(symbols, 1)
-    return max(SAMPLE_ROWS) * sum(chain.trace.values[node.name].nbytes(one_row) for node in chain.nodes)
+    return _widening(chain) * max(SAMPLE_ROWS) * sum(chain.trace.values[n.name].nbytes(one_row) for n in chain.nodes)
 
 
 def shortened(call: ModuleCall, chain: Chain, symbols: dict[str, int]) -> tuple[ModuleCall, dict[str, int]]:
@@ -92,10 +99,10 @@ def _is_telling(call: ModuleCall, chain: Chain, symbols: dict[str, int]) -> bool
 def saving_within_memory(call: ModuleCall, chain: Chain, symbols: dict[str, int]) -> Iterator[None]:
     """A context in which what autograd saves goes to the disk, if it might not fit."""
     weights = weights_of(call.model).values()
-    if _activation_bytes(chain, symbols) + size_bytes(weights) <= free_bytes(call.device) / 2:
+    if _activation_bytes(chain, symbols) + _widening(chain) * size_bytes(weights) <= free_bytes(call.device) / 2:
         yield
         return
-    with torch.autograd.graph.saved_tensors_hooks(_Spill(weights).pack, lambda packed: packed[0].to(packed[1])):
+    with torch.autograd.graph.saved_tensors_hooks(_Spill(weights).pack, lambda packed: packed[0].to(*packed[1:])):
         yield
 
 
@@ -103,8 +110,8 @@ class _Spill:
     def __init__(self, weights: Collection[torch.Tensor]) -> None:
         self._weights, self._memory = set(map(storage_id, weights)), MappedMemory(cache_folder("spill"))
 
-    def pack(self, tensor: torch.Tensor) -> tuple[Any, torch.device]:
+    def pack(self, tensor: torch.Tensor) -> tuple[Any, torch.device, torch.dtype]:
         plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
         if plain and tensor.nbytes >= _WORTH_A_FILE_BYTES and storage_id(tensor) not in self._weights:
-            return self._memory.store(tensor), tensor.device
-        return tensor if tensor.is_leaf else tensor.detach(), tensor.device
+            return self._memory.store(unrounded(tensor)), tensor.device, tensor.dtype
+        return tensor if tensor.is_leaf else tensor.detach(), tensor.device, tensor.dtype

@@ -10,15 +10,15 @@ import random
 import secrets
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from planner import patches
 from planner.launch.forwards import ForwardWrapper
 from planner.launch.script import seed_all
 
@@ -87,15 +87,15 @@ def repeatable(seed: int = 0) -> Iterator[None]:
             return (seeds.getrandbits(31) + loader.seed) % 2**31
         return seeds.getrandbits(31) if os.getpid() == process else secrets.randbits(31)
 
-    def seeded(function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            unseeded = all(value is None for value in (*args, *kwargs.values()))
-            return function(next_seed()) if unseeded else function(*args, **kwargs)
+    def seeded(plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        unseeded = all(value is None for value in (*args, *kwargs.values()))
+        return plain(next_seed()) if unseeded else plain(*args, **kwargs)
 
-        return call
-
-    with ExitStack() as stack:
-        for owner, name in ((np.random, "default_rng"), (np.random, "seed"), (random, "seed")):
-            stack.enter_context(mock.patch.object(owner, name, seeded(getattr(owner, name))))
-        stack.enter_context(mock.patch.object(torch, "seed", lambda: torch.manual_seed(next_seed()).initial_seed()))
+    sources: list[tuple[Any, str, Callable[..., Any]]] = [
+        (np.random, "default_rng", seeded),
+        (np.random, "seed", seeded),
+        (random, "seed", seeded),
+        (torch, "seed", lambda _: torch.manual_seed(next_seed()).initial_seed()),
+    ]
+    with patches.together(patches.wrap(*each, "launch", "Both runs of --verify must draw alike.") for each in sources):
         yield

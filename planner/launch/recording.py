@@ -8,15 +8,17 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
-from unittest import mock
 
 import torch
 from torch.optim import Optimizer
 
+from planner import patches
 from planner.capture import tree
+from planner.capture.padding import zeros_for_padding
 from planner.errors import ConfigError
 from planner.frontend.optimizers.stepping import parameters_of
 from planner.frontend.tensors.future import remote_future
+from planner.launch.arithmetic import TOLERANCES, arithmetic_of_the_cpu, has_tf32, uses_tf32
 from planner.launch.job import LaunchedJob
 from planner.launch.randomness import DisableRandomness, repeatable
 from planner.launch.script import run_as_main
@@ -64,13 +66,13 @@ class StepRecording:
         self._read: set[int] = set()
         self._numbers: dict[int, int] = {}
         """By the id of each optimizer."""
-        self._precisions = {torch.float32}  # Libraries compute some parts so, even in a float64 model.
+        self._precisions: set[torch.dtype] = set()
+        self._devices: set[torch.device] = set()
 
     def run(self, script: str, arguments: Sequence[str]) -> NoReturn:
         """Run the script, and stop with 0 only if it took all the steps."""
-        backward = torch.autograd.backward
 
-        def checked_backward(*args: Any, **kwargs: Any) -> None:
+        def checked_backward(backward: Callable[..., None], *args: Any, **kwargs: Any) -> None:
             if not self._watcher.optimizers():
                 self._fail("The script has no torch.optim optimizer at its first backward, so no step can be counted.")
             backward(*args, **kwargs)
@@ -79,7 +81,10 @@ class StepRecording:
             Shield(self._folder / "files").protecting(),
             repeatable(),
             self._watcher.watching(),
-            mock.patch.object(torch.autograd, "backward", checked_backward),
+            patches.wrap(
+                torch.autograd, "backward", checked_backward, "launch", "--verify counts an optimizer's steps."
+            ),
+            zeros_for_padding("launch"),
         ):
             status = run_as_main(script, arguments, self._say)
             steps = min((self._steps[model] for model in self._models if not model.frozen), default=0)
@@ -136,6 +141,7 @@ class StepRecording:
         """Note the first weights, and take the model's randomness out."""
         self._models.append(model)
         self._precisions |= {p.dtype for p in model.module.parameters() if p.is_floating_point()}
+        self._devices |= {p.device for p in model.module.parameters()}
         if len(self._models) == 1:
             self._write(model, optimizers)
         elif not model.frozen:
@@ -193,19 +199,36 @@ class StepRecording:
             self._finish()
 
     def _finish(self) -> NoReturn:
-        if torch.get_float32_matmul_precision() != "highest":
-            self._precisions.add(torch.float16)  # TF32 has as many digits.
         launched = self._job.launched if self._job else {}
         names = {model: model.label if len(launched) > 1 else type(model.module).__name__ for model in launched}
         facts = {
             "steps": [self._of(model) for model in self._order],
             "trained": [names[model] for model in launched if self._steps[model]],
             "frozen": [names[model] for model in launched if not self._steps[model]],
-            "precision": torch_name(max(self._precisions, key=lambda dtype: torch.finfo(dtype).eps)),
+            "arithmetic": self._arithmetic(),
+            "chosen": self._chosen_differences(),
             "devices": list(dict.fromkeys(name for each in launched.values() for name in each.pipe.plan.devices)),
         }
         write_text(self._folder / FACTS, json.dumps(facts))
         self._end(0)
+
+    def _arithmetic(self) -> list[str]:
+        """The names of the kinds of arithmetic that have run."""
+        pipes = [each.pipe for each in self._job.launched.values()] if self._job else []
+        workers = [pipe._job.driver.session.workers[name] for pipe in pipes for name in pipe.plan.devices]
+        able = [each.device_type == "cuda" and not each.lacks_bf16 for each in workers] or map(has_tf32, self._devices)
+        found = {arithmetic_of_the_cpu(), *(TOLERANCES.keys() & set(map(torch_name, self._precisions)))}
+        return [*found, *["TF32"] * (any(able) and uses_tf32(model.module for model in self._models))]
+
+    def _chosen_differences(self) -> list[str]:
+        """The options of this run that change the training on purpose."""
+        found = []
+        for model, launched in self._job.launched.items() if self._job else ():
+            plan, asked = launched.pipe.plan, launched.pipe._job.driver.options
+            norms = (each for each in model.module.modules() if each.training and hasattr(each, "running_mean"))
+            found += ["microbatch_size"] * (asked.microbatch_size is not None and next(norms, None) is not None)
+            found += ["compress"] * any(stage.compress for stage in plan.stages)
+        return found
 
     def other_step(self, optimizer: Optimizer) -> None:
         """Stop a script that has taken its steps with no model found."""

@@ -4,20 +4,34 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from planner.launch.arithmetic import TOLERANCES
 from planner.launch.recording import FACTS, INITIAL, step_file
 from planner.program.compare import first_difference
 from planner.program.files import TensorFiles
-from planner.program.tagged import torch_value
 
 Tensors = dict[str, torch.Tensor]
 
 _KINDS = (INITIAL, "input", "output", "gradient", "buffer")
 """In the order in which a fault spreads."""
 _UNREPEATABLE = "The script itself does not repeat: give its data and its model a fixed seed."
+_SLIGHT = 5
+"""A difference of up to so many tolerances may still be rounding."""
+_REPORT = "If the script has none, this is a fault of planner: please report it."
+_CAUSES = {
+    "microbatch_size": "The likely cause is --microbatch-size, under which BatchNorm sees micro-batches. Leave it out.",
+    "compress": "The likely cause is --compress, which rounds what crosses slow links. Leave it out.",
+    "input": "The likely cause is another model's output, or data that the script does not draw from a fixed seed.",
+    "output": "The weights and inputs agree, so the likely cause is something else that the forward reads and that "
+    f"differs between runs, such as a clock or a file. {_REPORT}",
+    "gradient": "The outputs agree, so the likely cause lies in the loss or the backward: labels or noise without a "
+    f"fixed seed, or an edit of the gradients that differs between runs. {_REPORT}",
+    "update": "The gradients agree, so the likely cause is the optimizer: a rate that follows a clock, random draws, "
+    f"or under step_on='workers' a step that couples parameters. {_REPORT}",
+}
 
 
 class Verdict(NamedTuple):
@@ -30,9 +44,10 @@ class Verdict(NamedTuple):
 def compare_runs(plain: Path, pipelined: Path) -> Verdict:
     """Compare two whole traces, step by step and tensor by tensor."""
     facts = [json.loads((folder / FACTS).read_text()) for folder in (plain, pipelined)]
-    precision = max((torch_value("dtype", each["precision"]) for each in facts), key=lambda d: torch.finfo(d).eps)
+    arithmetic = max(sorted(name for each in facts for name in each["arithmetic"]), key=TOLERANCES.__getitem__)
+    tolerance, eps = TOLERANCES[arithmetic], torch.finfo(getattr(torch, arithmetic, torch.float16)).eps
     before = _read(plain, 0), _read(pipelined, 0)
-    if difference := _difference(*before, precision):
+    if difference := _difference(*before, tolerance):
         return Verdict(False, f"The runs differ before the first step: {difference}. {_UNREPEATABLE}")
     order, trained, frozen = facts[1]["steps"], facts[1]["trained"], facts[1]["frozen"]
     if order != facts[0]["steps"]:
@@ -45,10 +60,14 @@ def compare_runs(plain: Path, pipelined: Path) -> Verdict:
             wanted, got = ({name: t for name, t in run.items() if name.startswith(kind)} for run in runs)
             if kind == "output":  # The pipeline brings only some back.
                 wanted = {name: tensor for name, tensor in wanted.items() if name in got}
-            if difference := _difference(wanted, got, precision):
+            if difference := _difference(wanted, got, tolerance):
                 # One model's input may be another's output.
-                hint = f" {_UNREPEATABLE}" * (kind == INITIAL or (kind == "input" and len(trained + frozen) == 1))
-                return Verdict(False, f"{where}: {difference}.{hint}")
+                own = kind == INITIAL or (kind == "input" and len(trained + frozen) == 1)
+                slight = _difference(wanted, got, _SLIGHT * tolerance) is None
+                cause = (
+                    _UNREPEATABLE if own else _likely_cause(kind, facts[1], arithmetic, slight=slight, first=step == 1)
+                )
+                return Verdict(False, f"{where}: {difference}. {cause}")
             count += len(wanted) * (kind != INITIAL)
         for old, new in zip(before, runs, strict=True):
             old |= {name.removeprefix(INITIAL): tensor for name, tensor in new.items() if name.startswith(INITIAL)}
@@ -58,10 +77,10 @@ def compare_runs(plain: Path, pipelined: Path) -> Verdict:
                 learned.add(name)
             # Adam makes a whole step of a gradient that is mere rounding, so those elements are left out.
             error = (actual[f"gradient of {name}"] - gradient).abs()
-            noisy[name] = (error > torch.finfo(precision).eps ** 0.5 * gradient.abs()) | noisy.get(name, False)
+            noisy[name] = (error > eps**0.5 * gradient.abs()) | noisy.get(name, False)
         for name in (name.removeprefix("weight ") for name in expected if name.startswith("weight ")):
-            if difference := _update_difference(name, before, runs, noisy.get(name), precision):
-                return Verdict(False, f"{where}: {difference}.")
+            if difference := _update_difference(name, before, runs, noisy.get(name), tolerance):
+                return Verdict(False, f"{where}: {difference}. {_CAUSES['update']}")
             count += 1
             learning |= {model} if name in learned else set()
         for old, new in zip(before, runs, strict=True):
@@ -77,8 +96,19 @@ def compare_runs(plain: Path, pipelined: Path) -> Verdict:
         True,
         f"Verified: {' and '.join(trained)}{beside} {does.format(', '.join(facts[1]['devices']))} plainly. {count} "
         f"tensors of {len(order)} step{'s' * (len(order) > 1)} agree, up to rounding in "
-        f"{str(precision).removeprefix('torch.')}.",
+        f"{arithmetic} ({tolerance * 100:g}% of each norm).",
     )
+
+
+def _likely_cause(kind: str, facts: dict[str, Any], arithmetic: str, *, slight: bool, first: bool) -> str:
+    """Words for what may have made the first difference, which is in a tensor of this kind."""
+    if facts["chosen"]:
+        return _CAUSES[facts["chosen"][0]]
+    if slight and (not first or arithmetic != "float32"):
+        grown = "" if first else ", which the earlier steps have amplified"
+        remedy = "Verify fewer steps, or at a lower rate" if arithmetic == "float32" else "Verify in full float32"
+        return f"The likely cause is rounding in {arithmetic}{grown}. {remedy}."
+    return _CAUSES.get(kind, _CAUSES["output"])
 
 
 def _read(folder: Path, step: int) -> Tensors:
@@ -86,10 +116,10 @@ def _read(folder: Path, step: int) -> Tensors:
     return {name: files[name] for name in files.shapes}
 
 
-def _difference(expected: Tensors, actual: Tensors, precision: torch.dtype) -> str | None:
+def _difference(expected: Tensors, actual: Tensors, tolerance: float) -> str | None:
     if extra := actual.keys() - expected.keys():
         return f"only the pipeline has {min(extra)}"
-    return first_difference(expected, actual, precision)
+    return first_difference(expected, actual, tolerance)
 
 
 def _update_difference(
@@ -97,7 +127,7 @@ def _update_difference(
     before: tuple[Tensors, Tensors],
     after: tuple[Tensors, Tensors],
     noisy: torch.Tensor | None,
-    precision: torch.dtype,
+    tolerance: float,
 ) -> str | None:
     """Compare what a step did to a weight. Beside the weight itself, a wrong step would be too small to see."""
     key, label = f"weight {name}", f"the update of {name}"
@@ -109,4 +139,4 @@ def _update_difference(
     wanted, got = (new[key].to(wide) - old[key].to(wide) for old, new in zip(before, after, strict=True))
     excused = (got - wanted).abs() <= 2 * torch.finfo(after[0][key].dtype).eps * after[0][key].abs()
     got = torch.where(excused if noisy is None else excused | noisy, wanted, got)
-    return first_difference({label: wanted}, {label: got}, precision)
+    return first_difference({label: wanted}, {label: got}, tolerance)

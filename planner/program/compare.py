@@ -144,9 +144,16 @@ def _finite_alike(one: torch.Tensor, other: torch.Tensor) -> bool:
     return bool((one.sum() + other.sum()).isfinite()) or torch.equal(one.isfinite(), other.isfinite())
 
 
-def first_difference(expected: Mapping[str, Any], actual: Mapping[str, Any], precision: torch.dtype) -> str | None:
-    """Words for the first value that differs by more than rounding in `precision` explains."""
-    tolerance = _TOLERANCES.get(precision, _COARSEST_TOLERANCE)
+def tolerance_of(precision: torch.dtype) -> float:
+    """The share of its norm by which rounding in this dtype may change a tensor."""
+    return _TOLERANCES.get(precision, _COARSEST_TOLERANCE)
+
+
+def first_difference(
+    expected: Mapping[str, Any], actual: Mapping[str, Any], allowed: torch.dtype | float
+) -> str | None:
+    """Words for the first value that differs by more than a tolerance, or than rounding in a dtype explains."""
+    tolerance = tolerance_of(allowed) if isinstance(allowed, torch.dtype) else allowed
     gradients = {
         name: _norm(_pieces(value))
         for name, value in expected.items()

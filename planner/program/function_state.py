@@ -5,11 +5,16 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
+import sys
 import types
+import zlib
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
+
+from planner.program.torch_internals import untraced
 
 _PLAIN = (bool, int, float, str, type(None), torch.dtype)
 _MAX_ITEMS = 64
@@ -34,6 +39,13 @@ def _package(value: Any) -> str:
     return str(value.__name__ if isinstance(value, types.ModuleType) else owner.__module__).partition(".")[0]
 
 
+def _is_users(value: Any) -> bool:
+    """Whether a Python module, a class, a function or an object's class comes from no installed package."""
+    file = getattr(sys.modules.get(_package(value)), "__file__", None)
+    installed = file is None or not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+    return not installed and _package(value) not in (*sys.stdlib_module_names, "planner", "torch")
+
+
 def _assigned(table: Mapping[str, Any]) -> set[str]:
     """The globals that a module's own functions assign to."""
     own = [f for f in table.values() if isinstance(f, types.FunctionType) and f.__globals__ is table]
@@ -42,9 +54,10 @@ def _assigned(table: Mapping[str, Any]) -> set[str]:
 
 @functools.cache
 def _places(cls: type) -> dict[str, tuple[Mapping[str, Any], str]]:
-    """The globals and attributes that the class's methods name, and the functions of its package that they call.
+    """The globals and attributes that the class's methods name, and the functions that they call: those of its package,
+    and the user's own.
 
-    A private global that no function assigns to is left out: it may tell what the machine has.
+    A library's private global that no function assigns to is left out: it may tell what the machine has.
     """
     places: dict[str, tuple[Mapping[str, Any], str]] = {}
     assigned: dict[str, set[str]] = {}
@@ -59,18 +72,28 @@ def _places(cls: type) -> dict[str, tuple[Mapping[str, Any], str]]:
         attributes = {step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD")}
         for name in {step.argval for step in steps if step.opname == "LOAD_GLOBAL"} & table.keys():
             named = {f"{module}.{name}": (table, name)}
-            if _package(value := table[name]) == _package(function) and hasattr(value, "__dict__"):
+            value = table[name]
+            if (_package(value) == _package(function) or _is_users(value)) and hasattr(value, "__dict__"):
                 named |= {f"{module}.{name}.{key}": (vars(value), key) for key in attributes & vars(value).keys()}
             for label, (holder, key) in named.items():
-                if not key.startswith("_") or key in assigned[module] or isinstance(value, type):
+                if not key.startswith("_") or key in assigned[module] or isinstance(value, type) or _is_users(function):
                     places[label] = holder, key
                 called = getattr(holder[key], "__func__", None) if type(holder[key]) is staticmethod else holder[key]
-                ours = isinstance(called, types.FunctionType) and _package(called) == _package(function)
-                functions += [called] if ours and called not in functions else []
+                if isinstance(called, types.FunctionType) and called not in functions:
+                    functions += [called] if _package(called) == _package(function) or _is_users(called) else []
     return places
 
 
+def _as_text(value: Any, *, tensors: bool) -> str | None:
+    if tensors and type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided:
+        with untraced():
+            data = value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+        return f"a tensor of shape {list(value.shape)} with checksum {zlib.crc32(data.data):08x}"
+    return repr(value) if _is_plain(value) else None
+
+
 def function_state(cls: type) -> dict[str, str]:
-    """The numbers, strings and short lists of them that a Function reads outside its arguments, as text by name."""
+    """The tensors, numbers, strings and short lists that a Function reads outside its arguments, as text by name."""
     values = {label: holder.get(key) for label, (holder, key) in sorted(_places(cls).items())}
-    return {label: repr(value) for label, value in values.items() if _is_plain(value)}
+    tensors = _is_users(cls)  # A library's are its caches.
+    return {label: text for label, value in values.items() if (text := _as_text(value, tensors=tensors)) is not None}

@@ -28,6 +28,8 @@ MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_bac
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
 OWN_CLASS = "planner_own_class"
 """On a class that stands in for a wrapper subclass, the attribute that has that subclass."""
+ALL_TRUE = "_is_all_true"
+"""The function with which distributions test their arguments."""
 MODULE_CONVERSION, MODULE_REPLICATION = "_apply", "_replicate_for_data_parallel"
 _SEALED = "_planner_sealed"
 
@@ -349,12 +351,6 @@ def leaves(value: Any) -> list[Any]:
     return importlib.import_module("torch.utils._pytree").tree_leaves(value)
 
 
-def unvalidated_distributions() -> AbstractContextManager[Any]:
-    """A context in which distributions do not check the values of their arguments."""
-    reason = "Their checks branch on values."
-    return patches.replace(torch.distributions.Distribution, "_validate_args", False, "thread", reason)
-
-
 def unsolved_guards() -> AbstractContextManager[Any]:
     """A context in which export keeps its guards as they are. It solves them only to suggest ranges, and may fail."""
 
@@ -599,7 +595,6 @@ NEEDED: dict[str, Callable[[], object]] = {
     "torch.autograd.function._SingleLevelFunction": _intercepts_functions,
     "torch._subclasses.FakeTensor": lambda: not is_fake(torch.zeros(1)),
     "torch.utils._pytree.tree_leaves": lambda: leaves({"a": [1]}) == [1],
-    "Distribution._validate_args": lambda: hasattr(torch.distributions.Distribution, "_validate_args"),
     "torch.export._trace.produce_guards_and_solve_constraints": lambda: (
         importlib.import_module("torch.export._trace").produce_guards_and_solve_constraints
     ),

@@ -15,6 +15,7 @@ from planner import CaptureError
 from planner.capture import tree
 from planner.capture.call import call_of, weights_of
 from planner.capture.capture import capture
+from planner.capture.state import LIBRARIES
 from planner.program.batch import PrePostGraph, run_in_process
 from planner.program.compare import probe_gradients
 from tests.support import tiny, zoo
@@ -127,7 +128,8 @@ EXACT = {
     "a contrastive loss": lambda m, x: F.cross_entropy(m.a(x) @ m.chain(x).t(), torch.arange(x.shape[0])),
     "a penalty on a weight": lambda m, x: m.chain(x).mean() + m.a.weight.square().sum(),
     "a count of predictions": lambda m, x: m.chain(x).sum() / (m.a(x) > 0).sum(),
-    "a distribution": lambda m, x: -torch.distributions.Normal(m.chain(x), m.a(x).exp()).log_prob(x).mean(),
+    "a distribution": lambda m, x: -torch.distributions.Normal(m.chain(x), m.a(x).exp(), False).log_prob(x).mean(),
+    "the position in the batch": lambda m, x: m.c(m.a(x) + (torch.arange(x.shape[0])[:, None] > 4).double()),
     "windows": lambda m, x: m.c(m.a(x).view(-1, 2).view(-1, x.shape[1] // 2, 2).flatten(1)),
     "checkpointing": lambda m, x: checkpoint(m.chain, x, use_reentrant=False),
     "LayerDrop at rate 0": lambda m, x: x if torch.rand([]) < 0.0 else m.chain(x),
@@ -227,7 +229,7 @@ STRUCTURAL = {
     "a file": (lambda m, x: m.chain(x) + torch.ops.aten.from_file("data", size=4), "from_file"),
 }
 NUMERICAL = {
-    "the position in the batch": (lambda m, x: m.chain(x) + torch.arange(x.shape[0])[:, None], "rest of the batch"),
+    "the size of the batch as a value": (lambda m, x: m.chain(x) + x.shape[0], "rest of the batch"),
     "another path under export": (
         lambda m, x: m.chain(x) * (1 + torch.compiler.is_exporting()),
         "does not compute what",
@@ -328,6 +330,60 @@ class Base(nn.Module):
 class Derived(Base):
     def forward(self, x, other):
         return super().forward(x, other)
+
+
+def test_the_watch_has_no_limit_of_depth_or_size():
+    inner, model = types.SimpleNamespace(gain=1.0), Custom(lambda m, x: m.chain(x) * m.deep[0][0][0][0][0][0].gain)
+    model.deep, model.long, model.large = [[[[[[inner]]]]]], [0.0] * 20_000, np.zeros(2**24 + 1, np.uint8)
+    call = call_of(model, model.forward, (X,), {})
+    for change in (
+        lambda: vars(inner).update(gain=2.0),
+        lambda: model.long.__setitem__(-1, 1.0),
+        lambda: model.large.put(-1, 1),
+    ):
+        watch = call.watch()
+        assert watch.change() is None
+        change()
+        assert watch.change() is not None
+
+
+def test_the_globals_of_a_library_s_function_that_has_run_are_watched():
+    library = {"__name__": "library", "GAIN": 1.0, "UNUSED": 1.0}
+    exec(compile("def gain(): return GAIN", f"{LIBRARIES[0]}/library.py", "exec"), library)
+    model = Custom(lambda m, x: m.chain(x) * m.gain(), gain=library["gain"])
+    capture(call := call_of(model, model.forward, (X,), {}))
+    watch, library["UNUSED"] = call.watch(only_read=True), 2.0
+    assert watch.change() is None
+    library["GAIN"] = 2.0
+    assert watch.change() == "library.GAIN"
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_half_precision_hides_no_small_difference(autocast):
+    def half(forward):
+        model = Custom(forward, norm=nn.LayerNorm(4)).to(torch.float32 if autocast else torch.bfloat16)
+        with torch.autocast("cpu", enabled=autocast):
+            return captured(model, X.to(model.a.weight.dtype))
+
+    assert half(
+        lambda m, x: m.chain(m.norm(m.chain(x)).mul_(3)).square().mean()
+    ).chain.division.program.interface.batch_symbols
+    with pytest.raises(CaptureError, match="does not compute what"):
+        half(lambda m, x: m.chain(x) * (1 + 0.01 * torch.compiler.is_exporting()))
+    with pytest.raises(CaptureError, match="rest of the batch"):
+        half(lambda m, x: m.chain(x) + 0.002 * x.shape[0])
+
+
+@pytest.mark.parametrize("aligned", [True, False])
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_an_encoder_gives_what_its_path_for_inference_does(aligned):
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    model = nn.TransformerEncoder(layer, 2, nn.LayerNorm(4)).double().eval()
+    x, padding = numbers(6, 3, 4), torch.arange(3) > torch.arange(6)[:, None]
+    with torch.no_grad():
+        found = captured(model, x, src_key_padding_mask=padding)
+        padding[-1, 0] = not aligned
+        assert_same(run_cut(model, found, [x, padding], [], 2)[0], model(x, src_key_padding_mask=padding))
 
 
 def test_state_that_the_loop_changes_is_seen_wherever_it_is(monkeypatch):

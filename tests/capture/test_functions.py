@@ -112,6 +112,36 @@ def test_autocast_holds_in_the_forward_alone(kind):
     assert_same(run_cut(model, found, [x], [], 6), observe(model, lambda: [output]), 0)
 
 
+class Choosy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.set_materialize_grads(False)
+        return x * 2, x * 3
+
+    @staticmethod
+    def backward(ctx, first, second):
+        return first * 2 if second is None else second * 3
+
+
+def test_a_backward_that_asks_for_none_gets_it():
+    found = assert_exact(between(lambda x: Choosy.apply(x)[0]), X)
+    assert type(nodes_of(found)[0].function.body) is Named
+
+
+@torch.library.custom_op("planner_tests::capped", mutates_args=())
+def capped(x: torch.Tensor) -> torch.Tensor:
+    return x / (x.abs().max() / 10).clamp(min=1)
+
+
+capped.register_fake(lambda x: torch.empty_like(x))
+capped.register_autograd(lambda ctx, gradient: gradient)
+
+
+def test_an_operator_that_mixes_rows_only_when_they_are_large_runs_whole():
+    found = captured(between(capped), X)
+    assert not found.chain.division.program.interface.batch_symbols and "`capped`" in found.notes[0]
+
+
 def test_python_state_is_watched_and_must_be_the_workers_too(kind, monkeypatch):
     model = between(apply_of("Sloped", kind))
     found = captured(model, X)

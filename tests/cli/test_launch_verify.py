@@ -10,6 +10,7 @@ import pytest
 from planner.cli import launch as command
 from planner.driver import overlap
 from planner.program import optimizers
+from planner.program.settings import apply_settings, current_settings
 from tests.support.launched import GAN
 
 UNSEEDED = """
@@ -88,6 +89,7 @@ def test_verify_names_the_tensor_of_a_planted_fault(verify):
     with mock.patch.object(overlap, "CommitGradients", lambda scale, keys: commit(scale * 1.01, keys)):
         ran = verify(body)
     assert ran.status == 1 and "differ in step 1: gradient of a.bias differs by 1.00%" in ran.out
+    assert "likely cause lies in the loss or the backward" in ran.out
 
     def hasty(optimizer, key_of):
         with mock.patch.dict(optimizer.param_groups[0], lr=1.1e-4):
@@ -96,6 +98,16 @@ def test_verify_names_the_tensor_of_a_planted_fault(verify):
     with mock.patch.object(optimizers, "describe", hasty):
         ran = verify(body)
     assert ran.status == 1 and "differ in step 1: the update of a.bias differs" in ran.out
+    assert "likely cause is the optimizer" in ran.out
+
+
+def test_the_tolerance_is_that_of_the_arithmetic_that_ran(verify):
+    train, settings = "train(lambda x, _: model(x).float().square().mean(), optimizer)", current_settings()
+    try:
+        assert "rounding in float32 (0.2%" in verify(f"torch.backends.cuda.matmul.allow_tf32 = True\n{train}").out
+    finally:
+        apply_settings(settings)
+    assert "rounding in bfloat16" in verify(f"with torch.autocast('cpu'): {train}").out
 
 
 def test_verify_follows_both_nets_of_a_gan(verify):

@@ -138,3 +138,20 @@ def test_a_miss_repeats_the_same_dropout(cluster):
         assert ((means > 0) == (means.abs() > 1)).all() and means.min() < 0 < means.max()
 
     assert captures(Custom(forward, dropout=nn.Dropout(0.5)), loop, cluster)[0] == 3  # Both ways, and one to plan with.
+
+
+def test_a_distribution_checks_its_arguments_as_in_plain_pytorch(cluster):
+    def loop(model, optimizer):
+        for seed, scale in enumerate([1.0, -1.0, 2.0]):
+            try:
+                model(numbers(4, 4, seed=seed), torch.tensor(scale)).backward()
+                optimizer.step()
+            except ValueError as error:
+                assert "Expected parameter scale" in str(error) and scale < 0
+            else:
+                assert scale > 0
+
+    def forward(m, x, scale):
+        return -torch.distributions.Normal(m.chain(x), m.a(x).exp() * scale).log_prob(x).mean()
+
+    assert captures(Custom(forward), loop, cluster)[1] == []

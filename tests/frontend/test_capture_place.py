@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import planner
+from planner.capture.state import LIBRARIES
 from planner.frontend import capture_place
 from planner.frontend.tensors.host_backed import real_device
 from tests.frontend.test_one_gpu import bytes_through_the_driver
@@ -37,6 +38,15 @@ def test_a_forward_may_name_the_gpu_ask_for_it_and_read_tensors_that_are_there(c
     model = Custom(forward)
     model.table = numbers(4, seed=8)
     compare(model, loop, cluster(), stages=3)
+
+
+def test_a_library_computes_what_it_does_on_the_gpu(cluster):
+    library = {"__name__": "library"}
+    code = "def scaled(x): return x * 2 if x.is_cuda else x\n"
+    code += "def fused(x): return x * (x.data_ptr() > 0) if x.is_cuda else x"
+    exec(compile(code, f"{LIBRARIES[0]}/library.py", "exec"), library)
+    for function in (library["scaled"], library["fused"]):
+        compare(Custom(lambda m, x: m.c(m.step(m.b(m.a(x)))), step=function), loop, cluster(), stages=2)
 
 
 def test_the_dtypes_under_autocast_are_those_of_the_gpu(cluster):

@@ -75,6 +75,7 @@ class _Context:
         self.saved_tensors: tuple[Tensor | None, ...] = ()
         self.dirty_tensors: tuple[Tensor, ...] = ()
         self.non_differentiable: tuple[Tensor, ...] = ()
+        self.materializes_grads = True
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
         self.saved_tensors = tensors
@@ -88,8 +89,8 @@ class _Context:
     def mark_non_differentiable(self, *tensors: Tensor) -> None:
         self.non_differentiable = tensors
 
-    def set_materialize_grads(self, _: bool) -> None:
-        """The gradient of an output that is not used is always zeros."""
+    def set_materialize_grads(self, value: bool) -> None:
+        self.materializes_grads = value
 
 
 def _is_tensor(arg: Any) -> bool:
@@ -102,6 +103,17 @@ def _as_tuple(result: Any) -> tuple[Any, ...]:
 
 def _position(tensor: Tensor, among: Sequence[Tensor]) -> int | None:
     return next((position for position, other in enumerate(among) if other is tensor), None)
+
+
+def _without_zeros(ctx: _Context, outputs: Sequence[Any], gradients: Sequence[Any]) -> list[Any]:
+    """What a backward gets that has asked for None in the place of the gradient of an output that is not used."""
+    passing = [
+        torch.is_tensor(output) and output.is_floating_point() and _position(output, ctx.non_differentiable) is None
+        for output in outputs
+    ]
+    if sum(passing) > 1:
+        raise ValueError("after `set_materialize_grads(False)`, its backward depends on which outputs are used.")
+    return [gradient if passes else None for gradient, passes in zip(gradients, passing, strict=True)]
 
 
 def _is_installed(cls: type) -> bool:
@@ -197,6 +209,8 @@ class Interceptor:
             seeds = [_enter(output, number) for output in outputs]
             each = iter(seeds)
             incoming = [next(each) if torch.is_tensor(output) else None for output in _as_tuple(result)]
+            if not ctx.materializes_grads:
+                incoming = _without_zeros(ctx, _as_tuple(result), incoming)
             backward = cls.vjp if inspect.getattr_static(cls, "vjp") is not _NO_VJP else cls.backward
             if torch.is_autocast_enabled(kind := tensors[0].device.type):  # A loop's backward is outside of it.
                 backward = torch.autocast(kind, enabled=False)(backward)

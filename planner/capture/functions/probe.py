@@ -19,6 +19,7 @@ from planner.program.graph import Graph, Named, Node, renamed
 from planner.program.interpret import Interpreter, autocast
 from planner.program.sizes import evaluate
 from planner.program.tagged import torch_value
+from planner.program.widening import Arithmetic, unrounded
 
 _SMALL_SIZE = 6
 _PARTS = (2, 3)
@@ -45,6 +46,7 @@ class Probe:
         dtypes += [torch_value("dtype", name) for name in (trace.autocast, node.autocast) if name not in (None, "off")]
         floats = [dtype for dtype in dtypes if dtype is not None and dtype.is_floating_point]
         self._precision = max(floats, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
+        self._arithmetic = Arithmetic(self._precision)
         self._far = 2.0**6 if torch.float16 in floats else 2.0**40
         """A factor that takes a gradient past any threshold, and that rounds nothing."""
 
@@ -97,25 +99,33 @@ class Probe:
         """The outputs and the gradients. The random state is left as it was."""
         leaves = {name: inputs[name].detach().requires_grad_() for name in self._trains}
         gpus = [self._device] if self._device.type == "cuda" else []
-        with torch.random.fork_rng(devices=gpus), contextlib.nullcontext() if random else NoRandomness():
+        draws = contextlib.nullcontext() if random else NoRandomness()
+        with torch.random.fork_rng(devices=gpus), self._arithmetic.run(), draws:
             states = [self._random_state()] if random else []
             with autocast(self._device, self._trace.autocast):
                 result = self._interpreter.run(inputs | leaves)[self._node.name]
             outputs = [result] if torch.is_tensor(result) else list(result)
-            found: Values = {f"output {index}": output.detach().clone() for index, output in enumerate(outputs)}
+            found: Values = {f"output {index}": unrounded(output).clone() for index, output in enumerate(outputs)}
             states += [self._random_state()] if random else []
             if roots := [index for index, output in enumerate(outputs) if output.requires_grad]:
                 with autocast(self._device, "off"):
+                    own = [seeds[i].to(outputs[i].dtype) for i in roots]
                     gradients = torch.autograd.grad(
-                        [outputs[i] for i in roots], list(leaves.values()), [seeds[i] for i in roots], allow_unused=True
+                        [outputs[i] for i in roots], [*leaves.values()], own, allow_unused=True
                     )
-                found |= {f"gradient {n}": g.clone() for n, g in zip(leaves, gradients, strict=True) if g is not None}
+                found |= {
+                    f"gradient {n}": unrounded(g).clone()
+                    for n, g in zip(leaves, gradients, strict=True)
+                    if g is not None
+                }
             if random:
                 self._draws = states[0] != states[1], states[1] != self._random_state()
         return found
 
     def _same(self, expected: Values, actual: Values, precision: torch.dtype | None = None) -> bool:
-        return expected.keys() == actual.keys() and not first_difference(expected, actual, precision or self._precision)
+        return expected.keys() == actual.keys() and not first_difference(
+            expected, actual, precision or self._arithmetic.tolerance
+        )
 
     def _exactly(self, expected: Values, actual: Values) -> bool:
         """For runs of the same kernels on the same sizes, which half precision is no excuse for."""
@@ -161,7 +171,7 @@ class Probe:
 
         def gradients(one: float, other: float) -> Values:
             pairs = zip(self._seeds(symbols, 100), self._seeds(symbols, 200), strict=True)
-            found = self._run(inputs, [one * a + other * b for a, b in pairs])
+            found = self._run(inputs, [one * unrounded(a) + other * unrounded(b) for a, b in pairs])
             return {name: value for name, value in found.items() if name.startswith("gradient")}
 
         linear = not self._trains
