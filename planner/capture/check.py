@@ -178,7 +178,7 @@ class Checker:
         """Run a program as the workers do, with their own backwards for products and convolutions. A second
         call runs whole."""
         assert self.values is not None
-        pre_post = PrePostGraph(program, self.trace.constants, self.device)
+        values, pre_post = dict(self.values), PrePostGraph(program, self.trace.constants, self.device)
         # Those backwards add to `.grad`, so they get other leaves than the user's.
         trainable = {
             key: weight.detach().requires_grad_() for key, weight in self.weights.items() if weight.requires_grad
@@ -206,10 +206,8 @@ class Checker:
             return found
 
         with untouched(self.call), self._arithmetic.run():
-            values = (
-                pre_post.start(self.tensors, self.symbols, weights.__getitem__) if self._arithmetic.widens else None
-            )
-            values = values or self.values
+            widened = self._arithmetic.widens and pre_post.start(self.tensors, self.symbols, weights.__getitem__)
+            values.update(widened or {})
             seen = self._observe(forward, backward)
             if calls == 2:
                 second = self._observe(lambda: forward([self.rows]))

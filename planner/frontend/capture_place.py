@@ -8,13 +8,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from planner.capture.call import ModuleCall, weights_of
 from planner.capture.capture import Captured, capture
 from planner.capture.memory import free_bytes, size_bytes
 from planner.capture.quantized import wrappers
-from planner.errors import PlannerError
+from planner.errors import CaptureError, PlannerError
 from planner.frontend.moves import move_wrappers
 from planner.frontend.tensors.host_backed import not_shown
 from planner.program.torch_internals import own_tensors, without_memory
@@ -35,32 +35,55 @@ def capture_off_the_gpu(call: ModuleCall, *, microbatch_size: int | None, skip: 
             return replace(capture(call, microbatch_size=microbatch_size, skip=skip, gpu=device), device=device)
     except Exception as error:
         fits = size_bytes(weights_of(call.model).values()) <= _SHARE_OF_A_GPU * free_bytes(device)
-        if not _may_need_a_gpu(error, compares_there=fits):
+        if not _may_need_a_gpu(error, fits=fits):
             raise
-    skip = skip or (None if fits else f"its code runs only on a GPU, and {device} has no room for its weights")
-    hollow = set() if skip is None else set(map(id, call.model.parameters()))
     tensors = [tensor.detach().to(device).requires_grad_(tensor.requires_grad) for tensor in call.tensors]
-    call = replace(call, tensors=tensors, guesses=replace(call.guesses, weights_at_hand=skip is None))
-    with _really_on(call.model, device, lambda t: without_memory(t, device) if id(t) in hollow else t.to(device)):
-        captured = capture(call, microbatch_size=microbatch_size, skip=skip)
+    call = replace(call, tensors=tensors, guesses=replace(call.guesses, weights_at_hand=fits and skip is None))
+    try:
+        with _really_on(call.model, device, _mover(call.model, device, fits=fits, compares=skip is None)):
+            captured = capture(call, microbatch_size=microbatch_size, skip=skip)
+    except torch.OutOfMemoryError as error:
+        raise CaptureError(
+            f"The model's code runs only on a GPU, and {device} has no room to check its capture. That takes a few "
+            "times its largest weight. Give that device a lower `memory` in the cluster, or leave it out."
+        ) from error
     constants = captured.chain.trace.constants
     constants.update({name: tensor.cpu() for name, tensor in constants.items()})
     return captured
 
 
-def _may_need_a_gpu(error: BaseException, *, compares_there: bool) -> bool:
+def _mover(model: nn.Module, device: torch.device, *, fits: bool, compares: bool) -> Callable[[Tensor], Tensor]:
+    """How weights get to a GPU. If they do not fit, the matrices of each dtype share the largest one's values.
+
+    The model and its program then compute with the same made-up weights, which compares them as well as true ones.
+    """
+    shared = {id(each): each for each in model.parameters() if not compares or (not fits and each.dim() > 1)}
+    largest = {each.dtype: each for each in sorted(shared.values(), key=Tensor.numel)}
+    pools: dict[torch.dtype, Tensor] = {}
+
+    def moved(tensor: Tensor) -> Tensor:
+        if id(tensor) not in shared:
+            return tensor.to(device)
+        if compares and tensor.dtype not in pools:
+            pools[tensor.dtype] = largest[tensor.dtype].detach().to(device).contiguous()
+        return without_memory(tensor, device, pools.get(tensor.dtype))
+
+    return moved
+
+
+def _may_need_a_gpu(error: BaseException, *, fits: bool) -> bool:
     """Whether the model's code, and not a check of it, may have raised for being on the host.
 
-    A capture that could not be compared needs a sign of that. An index out of range would break CUDA's context.
+    A model that does not fit there needs a sign of that. An index out of range would break CUDA's context.
     """
     while error.__cause__ is not None:
         error = error.__cause__
     named = isinstance(error, AssertionError) or _OF_A_DEVICE.search(str(error))
-    return (compares_there or bool(named)) and not isinstance(error, (PlannerError, IndexError))
+    return (fits or bool(named)) and not isinstance(error, (PlannerError, IndexError))
 
 
 @contextmanager
-def _really_on(model: nn.Module, device: torch.device, moved: Callable[[torch.Tensor], torch.Tensor]) -> Iterator[None]:
+def _really_on(model: nn.Module, device: torch.device, moved: Callable[[Tensor], Tensor]) -> Iterator[None]:
     """A context in which a model's weights are ordinary tensors on a device, with the values that `moved` gives."""
     tables = [(table, dict(table)) for table in (own_tensors(module)[0] for module in model.modules()) if table]
     with not_shown(weights_of(model).values()):
@@ -75,5 +98,6 @@ def _really_on(model: nn.Module, device: torch.device, moved: Callable[[torch.Te
                 tensor.data = data
             for table, own in tables if wrappers(model) else ():
                 table.update(own)
+            del moved  # It may hold memory of the GPU.
             if device.type == "cuda":
                 torch.cuda.empty_cache()

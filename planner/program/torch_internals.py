@@ -333,9 +333,10 @@ def custom_functions_cast_on_the_cpu() -> AbstractContextManager[Any]:
     return patches.wrap(torch.amp.autocast_mode, "_cast", cast, "thread", "A script for a GPU is traced on the host.")
 
 
-def without_memory(like: Tensor, device: torch.device) -> Tensor:
-    """A tensor on a GPU that takes none of its memory, for tracing. Its values must not be read."""
-    storage = torch._C._construct_storage_from_data_pointer(0, device, like.numel() * like.element_size())
+def without_memory(like: Tensor, device: torch.device, lender: Tensor | None = None) -> Tensor:
+    """A tensor on a GPU that takes none of its memory. Its values can be read only while a `lender` of them lives."""
+    address = 0 if lender is None else lender.data_ptr()
+    storage = torch._C._construct_storage_from_data_pointer(address, device, like.numel() * like.element_size())
     return torch.empty(0, dtype=like.dtype, device=device).set_(storage).view(like.shape).detach()
 
 

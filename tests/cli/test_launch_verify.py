@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from planner.cli import launch as command
-from planner.driver import overlap
+from planner.driver import call_queue
 from planner.program import optimizers
 from planner.program.settings import apply_settings, current_settings
 from tests.support.launched import GAN
@@ -83,10 +83,10 @@ def verify(launch, monkeypatch):
 def test_verify_names_the_tensor_of_a_planted_fault(verify):
     body, commit, describe = (
         "train(lambda x, _: model(x).square().mean(), optimizer)",
-        overlap.CommitGradients,
+        call_queue.CommitGradients,
         optimizers.describe,
     )
-    with mock.patch.object(overlap, "CommitGradients", lambda scale, keys: commit(scale * 1.01, keys)):
+    with mock.patch.object(call_queue, "CommitGradients", lambda scale, keys: commit(scale * 1.01, keys)):
         ran = verify(body)
     assert ran.status == 1 and "differ in step 1: gradient of a.bias differs by 1.00%" in ran.out
     assert "likely cause lies in the loss or the backward" in ran.out

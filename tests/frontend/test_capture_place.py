@@ -98,8 +98,9 @@ def test_code_that_insists_on_a_gpu_is_captured_there(room, cluster, monkeypatch
         return m.chain(x * (x > 0).type("torch.cuda.DoubleTensor"))
 
     monkeypatch.setattr(capture_place, "free_bytes", lambda _: 2**30 * room)
-    _, notes = compare(Custom(forward), loop, cluster(), stages=2)
-    assert any("runs only on a GPU, and cuda:0 has no room" in note for note in notes) != room
+    assert compare(Custom(forward), loop, cluster(), stages=2)[1] == []
+    with pytest.raises(planner.CaptureError, match="does not compute what"):
+        compare(Custom(lambda m, x: forward(m, x) * (1 + torch.compiler.is_exporting())), loop, cluster(), stages=2)
 
 
 def test_moving_a_model_leaves_what_was_taken_from_it_behind(cluster):

@@ -38,6 +38,12 @@ def test_custom_functions_in_one_loop(cluster, tmp_path):
     replay(state.Arena(cluster(), tmp_path), actions)
 
 
+def test_stored_numbers_in_one_loop(cluster, tmp_path):
+    begin = [("start", 0, "adamw", "all", "sgd"), ("parallelize", "2x2,1", "1f1b", "first", None), ("toggle_log",)]
+    calls = [("backward", "sum", 0.25), ("accumulate", 3, "before"), ("evaluate", "no_grad", 5), ("train", "inside", 6)]
+    replay(state.Arena(cluster(), tmp_path), [begin, calls, [("reset_log", "replace"), *calls]])
+
+
 @pytest.mark.parametrize("layout", ["summing", "2x2,1"])
 def test_batch_norm_and_a_router_loss_in_one_loop(cluster, tmp_path, layout):
     begin = [("start", 0, "adamw", "all", "sgd"), ("parallelize", layout, "1f1b", "first", None)]

@@ -28,7 +28,8 @@ def start(side, seed, kind, groups, second_kind):
     """Begin a loop, with new weights and optimizers."""
     side.losses, side.references, side.optimizers, side.schedulers, side.batches = [], [], [], [], seed
     side.known.clear()
-    side.model.function, side.model.balances = None, False
+    side.model.function, side.model.balances, side.model.logs = None, False, False
+    side.model.log["sizes"].clear()
     for module in (side.model, side.outside):
         module.train().requires_grad_().zero_grad()
         with torch.no_grad():

@@ -75,7 +75,8 @@ class Net(nn.Module):
         self.register_buffer("calls", torch.zeros(1))
         self.register_buffer("mean", torch.zeros(1))
         self.register_buffer("variance", torch.ones(1))
-        self.counts = self.balances = False
+        self.counts = self.balances = self.logs = False
+        self.size, self.log = 0.0, {"total": 0.0, "sizes": []}
         self.normalises = normalises
         """Whether it has a BatchNorm. All of a row is one channel, so that a single row has statistics too."""
         self.function = None
@@ -94,6 +95,10 @@ class Net(nn.Module):
             result = result + router_loss(hidden) if self.balances else result
         if self.training and self.counts:
             self.calls.add_(1)
+        if self.logs:
+            self.size = result.abs().mean().item()
+            self.log["total"] += self.size
+            self.log["sizes"].append(self.size)
         return result
 
 
@@ -195,6 +200,7 @@ class Side:
             _flatten(seen, "gradient", name, p.grad)
             _flatten(seen, "requires_grad", name, p.requires_grad)
         _flatten(seen, "buffer", "", dict(self.model.named_buffers()))
+        _flatten(seen, "stored number", "", [self.model.size, self.model.log])
         for index, optimizer in enumerate(self.optimizers):
             state, kind = optimizer.state_dict(), type(optimizer).__name__
             _flatten(seen, f"state of {kind}", str(index), state["state"])
