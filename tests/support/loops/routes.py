@@ -1,5 +1,7 @@
 """The operations that take a tensor by a route which torch shows no subclass, or that use a second thread."""
 
+import io
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -51,3 +53,23 @@ def hold_optimizer_state(side, index, form):
 def train_on_another_thread(side, rows):
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(OPERATIONS["train"].function, side, "inside", rows).result(120)
+
+
+@operation(4, ["save", "read"], [4, 6])
+def train_beside_a_reader(side, how, rows):
+    done = threading.Event()
+
+    def read():
+        while not done.wait(0.001):
+            if how == "save":
+                torch.save(side.model.state_dict(), io.BytesIO())
+            else:
+                [p.detach().sum().item() for p in side.model.parameters()]
+
+    with ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(read)
+        try:
+            return OPERATIONS["train"].function(side, "inside", rows)
+        finally:
+            done.set()
+            reading.result(120)

@@ -1,0 +1,150 @@
+"""Other threads may read, call and step. A forked child gets an error."""
+
+import contextlib
+import copy
+import io
+import multiprocessing
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import planner
+from tests.support import optimizers, tiny
+from tests.support.parity import assert_same, sgd
+from tests.support.tiny import train, words
+
+pytestmark = pytest.mark.usefixtures("workers")
+
+
+@contextlib.contextmanager
+def repeating(*actions):
+    """Run each action over and over on a thread of its own, and raise what they raise."""
+    done, interval_s = threading.Event(), sys.getswitchinterval()
+
+    def repeat(action):
+        action()
+        while not done.wait(0.002):
+            action()
+
+    sys.setswitchinterval(1e-4)
+    with ThreadPoolExecutor(len(actions)) as pool:
+        running = [pool.submit(repeat, action) for action in actions]
+        try:
+            yield
+        finally:
+            done.set()
+            sys.setswitchinterval(interval_s)
+        for each in running:
+            each.result(60)
+
+
+@pytest.mark.parametrize("step_on", ["workers", "driver"])
+def test_threads_that_read_and_evaluate_change_no_step(step_on, same):
+    def loop(model, optimizer):
+        def save():
+            torch.save((model.state_dict(), optimizer.state_dict()), io.BytesIO())
+
+        def read():
+            assert all(p.detach().isfinite().all() for p in model.parameters())
+
+        @torch.no_grad()
+        def evaluate():
+            assert model(**words(9))["loss"].isfinite()
+
+        train(model, optimizer, [0])
+        evaluate()
+        with repeating(save, read, evaluate):
+            return train(model, optimizer, range(8))
+
+    same(loop, step_on=step_on)
+
+
+def test_a_thread_sees_nothing_of_a_capture(cluster, chain_plan):
+    model = tiny.language()
+    expected = copy.deepcopy(model.state_dict())
+    with (
+        planner.parallelize(model, cluster=cluster(), plan=chain_plan),
+        repeating(lambda: assert_same(copy.deepcopy(model.state_dict()), expected, 0)),
+    ):
+        model(**words(0))
+        model.eval()(**words(0))
+
+
+def test_a_call_waits_for_another_threads_step_on_the_driver(same):
+    halfway, waited = threading.Event(), threading.Event()
+
+    class Slow(optimizers.Plain):
+        @torch.no_grad()
+        def step(self):
+            for number, parameter in enumerate(optimizers.parameters_of(self)):
+                parameter.mul_(0.9)
+                if number == 1:
+                    halfway.set()
+                    waited.wait(0.3)
+
+    def loop(model, optimizer):
+        model(**words(0))["loss"].backward()
+        halfway.clear()
+        with ThreadPoolExecutor(1) as pool:
+            stepping = pool.submit(optimizer.step)
+            assert halfway.wait(60)
+            loss = model(**words(1))["loss"].item()
+            stepping.result(60)
+        return loss
+
+    def in_turn(model, optimizer):
+        model(**words(0))["loss"].backward()
+        optimizer.step()
+        return model(**words(1))["loss"].item()
+
+    same(loop, optimizer=Slow, plain_loop=in_turn)
+
+
+def test_a_step_that_raised_keeps_no_thread_out(same):
+    def loop(model, optimizer):
+        train(model, optimizer, [0])
+        with pytest.raises(FloatingPointError):
+            train(model, optimizer, [1])
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(train, model, optimizer).result(60)
+
+    same(loop, optimizer=optimizers.Halfway)
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+def test_a_forked_child_is_refused_and_a_loaders_is_unharmed(cluster, chain_plan):
+    model, plain, batch = tiny.language(), tiny.language(), words(0)
+    optimizer, reference, forking = (
+        sgd(model.parameters()),
+        sgd(plain.parameters()),
+        multiprocessing.get_context("fork"),
+    )
+
+    def child():
+        weight = model.embed.weight
+        for use in (
+            model.state_dict,
+            lambda: model(**batch),
+            lambda: weight.grad,
+            lambda: torch.tensor(weight),
+            lambda: optimizer.state[weight]["momentum_buffer"].sum(),
+            optimizer.step,
+            pipe.close,
+        ):
+            with pytest.raises(planner.ConfigError, match="forked"):
+                use()
+
+    with planner.parallelize(model, optimizer, cluster(), plan=chain_plan) as pipe:
+        train(model, optimizer)
+        (process := forking.Process(target=child)).start()
+        process.join(60)
+        process.kill()
+        assert process.exitcode == 0
+        loader = torch.utils.data.DataLoader(range(3), num_workers=1, multiprocessing_context=forking, timeout=60)
+        train(model, optimizer, [int(seed) for seed in loader])
+    train(plain, reference)
+    train(plain, reference, range(3))
+    assert_same(model.state_dict(), plain.state_dict())
