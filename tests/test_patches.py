@@ -104,7 +104,8 @@ def state():
     operators = ("aten::_has_compatible_shallow_copy_type", "aten::copy_", "aten::detach")
     steps = sys.modules["torch.optim.optimizer"]
     tables = sys.meta_path, torch.serialization._package_registry, steps._global_optimizer_pre_hooks
-    return {k: v for k, v in found.items() if callable(v)}, [*map(torch._C._dispatch_dump, operators)], [*map(len, tables)]
+    functions = {k: v for k, v in found.items() if callable(v)}
+    return functions, [*map(torch._C._dispatch_dump, operators)], [*map(len, tables)]
 
 model = nn.Sequential(nn.Linear(2, 2), nn.Tanh(), nn.Linear(2, 2))
 optimizer = torch.optim.AdamW(model.parameters())

@@ -12,16 +12,15 @@ from torch import Tensor, nn
 
 from planner.capture.call import ModuleCall, weights_of
 from planner.capture.capture import Captured, capture
-from planner.capture.memory import free_bytes, size_bytes
+from planner.capture.memory import size_bytes
 from planner.capture.quantized import wrappers
 from planner.errors import CaptureError, PlannerError
 from planner.frontend.moves import move_wrappers
+from planner.frontend.tensors.gpu_room import has_room
 from planner.frontend.tensors.host_backed import not_shown
 from planner.program.torch_internals import own_tensors, without_memory
 
 _CPU = torch.device("cpu")
-_SHARE_OF_A_GPU = 0.5
-"""The rest is for the comparison's gradients and activations."""
 _OF_A_DEVICE = re.compile("cuda|cpu|gpu|triton|device", re.IGNORECASE)
 
 
@@ -34,7 +33,7 @@ def capture_off_the_gpu(call: ModuleCall, *, microbatch_size: int | None, skip: 
         with _really_on(call.model, _CPU, lambda tensor: tensor.cpu()):
             return replace(capture(call, microbatch_size=microbatch_size, skip=skip, gpu=device), device=device)
     except Exception as error:
-        fits = size_bytes(weights_of(call.model).values()) <= _SHARE_OF_A_GPU * free_bytes(device)
+        fits = has_room(device, size_bytes(weights_of(call.model).values()), 2)  # For the gradients too.
         if not _may_need_a_gpu(error, fits=fits):
             raise
     tensors = [tensor.detach().to(device).requires_grad_(tensor.requires_grad) for tensor in call.tensors]

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
@@ -14,8 +12,8 @@ from torch import nn
 from planner.capture.call import weights_of
 from planner.errors import ConfigError
 from planner.frontend.saving import all_names
+from planner.frontend.stand_ins import swapped
 from planner.program.files import TensorFiles
-from planner.program.torch_internals import own_tensors
 
 
 def map_weights(model: nn.Module, source: str | os.PathLike[str]) -> None:
@@ -57,23 +55,12 @@ def fill_meta(tensor: torch.Tensor, value: torch.Tensor) -> None:
     torch.utils.swap_tensors(tensor, filled)
 
 
-@contextmanager
-def hollow(model: nn.Module) -> Iterator[bool]:
+def hollow(model: nn.Module) -> AbstractContextManager[bool]:
     """Put memory that is never touched in place of what is on the meta device. Yields whether there was any."""
-    tables: list[dict[str, Any]] = [table for module in model.modules() for table in own_tensors(module)]
-    places = [
-        (table, name, tensor)
-        for table in tables
-        for name, tensor in table.items()
-        if tensor is not None and tensor.is_meta
-    ]
-    made: dict[int, Any] = {}
-    for table, name, tensor in places:
-        if id(tensor) not in made and isinstance(tensor, nn.Parameter):
-            made[id(tensor)] = nn.Parameter(torch.empty_like(tensor, device="cpu"), tensor.requires_grad)
-        table[name] = made[id(tensor)] if id(tensor) in made else torch.zeros_like(tensor, device="cpu")
-    try:
-        yield bool(places)
-    finally:
-        for table, name, tensor in places:
-            table[name] = tensor
+
+    def make(tensor: torch.Tensor) -> torch.Tensor:
+        if isinstance(tensor, nn.Parameter):
+            return nn.Parameter(torch.empty_like(tensor, device="cpu"), tensor.requires_grad)
+        return torch.zeros_like(tensor, device="cpu")
+
+    return swapped(model, lambda tensor: tensor.is_meta, make)

@@ -14,18 +14,18 @@ import torch
 from torch import nn
 
 from planner.capture.call import weights_of
-from planner.capture.memory import device_of, free_bytes, size_bytes
+from planner.capture.memory import device_of, size_bytes
 from planner.capture.quantized import wrappers
 from planner.capture.state import Unwatched
 from planner.errors import ConfigError
+from planner.frontend.stand_ins import swapped
 from planner.frontend.tensors.aliases import aliased
 from planner.frontend.tensors.future import ordinary, remote_future
-from planner.frontend.tensors.handles import Handle
+from planner.frontend.tensors.gpu_room import DRIVERS_SHARE_BYTES, RESULT_BYTES, has_room, may_stay
+from planner.frontend.tensors.handles import Handle, Valueless
 from planner.frontend.tensors.host_backed import (
-    SMALL_BYTES,
     HostBacked,
     assign,
-    has_room,
     leave_gpu,
     on_host,
     real_device,
@@ -44,14 +44,6 @@ from planner.program.torch_internals import (
     own_tensors,
     unhandled,
 )
-
-DRIVERS_SHARE_BYTES = 2**25
-"""Modules may really be on a GPU while all that this process has there is less."""
-
-
-def _is_small(tensors: Iterable[torch.Tensor], device: torch.device) -> bool:
-    nbytes = size_bytes(tensors)
-    return torch.cuda.memory_allocated(device) + nbytes <= DRIVERS_SHARE_BYTES and 2 * nbytes <= free_bytes(device)
 
 
 def _unwrapped_weights(model: nn.Module) -> list[torch.Tensor]:
@@ -92,7 +84,7 @@ def vacate_gpus(model: nn.Module, optimizers: Iterable[torch.optim.Optimizer] = 
     torch.clear_autocast_cache()  # It holds the weights, and a copy of each.
     move_wrappers(model, torch.device("cpu"))
     tensors = [*_unwrapped_weights(model), *_states(optimizers)]
-    own = {id(t): t for t in tensors if t.is_cuda and not (shown_device(t) or hasattr(t, "has_no_values"))}
+    own = {id(t): t for t in tensors if t.is_cuda and not (shown_device(t) or isinstance(t, Valueless))}
     held = aliased(own)
     moved = [tensor for number, tensor in own.items() if number not in held and leave_gpu(tensor, shared=True)]
     free_cublas_workspaces()  # transformers loads into one large segment, which a workspace inside it would pin.
@@ -109,7 +101,7 @@ def _enter_gpus(tensors: Iterable[torch.Tensor]) -> None:
 def return_to_gpus(model: nn.Module, optimizers: Iterable[torch.optim.Optimizer]) -> None:
     """Really put a small model, and its optimizers' state, on the GPUs that they report."""
     backed = [each for each in (*weights_of(model).values(), *_states(optimizers)) if isinstance(each, HostBacked)]
-    if backed and _is_small(backed, backed[0].device):
+    if backed and may_stay(backed[0].device, size_bytes(backed)):
         held = aliased(dict(enumerate(backed)))
         _enter_gpus(each for number, each in enumerate(backed) if number not in held and not in_graph(each))
     if backed and has_room(backed[0].device, size_bytes(weights_of(model).values())):
@@ -156,15 +148,10 @@ def _move_in_name_only(model: nn.Module, device: torch.device) -> None:
 class Conversion(Unwatched):
     """Takes the place of what `model.to`, `model.cuda` and `model.cpu` end in."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        release: Callable[[], None] | None,
-        fits: Callable[[list[torch.Tensor], torch.device], bool] = lambda *_: False,
-    ) -> None:
+    def __init__(self, model: nn.Module, release: Callable[[], None] | None) -> None:
         """`release` makes the tensors of a model that runs as a pipeline ordinary ones again. Any other module really
-        goes to a GPU if it is small, or if it `fits`."""
-        self._model, self._release, self._fits = model, release, fits
+        goes to a GPU if it may stay there."""
+        self._model, self._release = model, release
 
     def __call__(self, convert: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kwargs: Any) -> nn.Module:
         weights = _unwrapped_weights(self._model) or list(wrappers(self._model).values())
@@ -174,33 +161,14 @@ class Conversion(Unwatched):
             [device] = there
             if self._release is not None:
                 self._release()
-            if device.type == "cuda" and (self._release or not self._may_go(weights, device)):
+            frozen = not any(weight.requires_grad for weight in weights)
+            if device.type == "cuda" and (self._release or not may_stay(device, size_bytes(weights), frozen=frozen)):
                 _move_in_name_only(self._model, device)
-        with self._sparing_wrappers(there):
+        # A wrapper cannot be on a GPU in name only. It goes there if there is room, and is to be called here.
+        gpu = next((each for each in there if each.type == "cuda"), None)
+        stay = gpu and (self._release or not has_room(gpu, size_bytes(weights_of(self._model).values())))
+        with swapped(self._model, lambda tensor: bool(stay and inside(tensor)), lambda _: None):
             return convert_module(self._model, convert, *args, **kwargs)
-
-    def _may_go(self, weights: list[torch.Tensor], device: torch.device) -> bool:
-        return _is_small(weights, device) or self._fits(weights, device)
-
-    @contextmanager
-    def _sparing_wrappers(self, devices: set[torch.device]) -> Iterator[None]:
-        """Hide the wrappers that are to stay on the host, since one cannot be on a GPU in name only.
-
-        They really go there if there is room, and the model is still to be called in this process.
-        """
-        gpus = [each for each in devices if each.type == "cuda"]
-        stay = bool(gpus and wrappers(self._model))
-        if stay and self._release is None:
-            stay = not has_room(gpus[0], size_bytes(weights_of(self._model).values()))
-        tables = [own_tensors(module)[0] for module in self._model.modules()] if stay else []
-        hidden = [(table, name, each) for table in tables for name, each in table.items() if inside(each)]
-        try:
-            for table, name, _ in hidden:
-                table[name] = None
-            yield
-        finally:
-            for table, name, wrapper in hidden:
-                table[name] = wrapper
 
     def __reduce__(self) -> Any:
         return getattr, (self._model, MODULE_CONVERSION)
@@ -234,7 +202,7 @@ class BatchMover:
         home = device_of(model.parameters())
         self._home = home if home.type == "cuda" else None
         self._origin: torch.device | None = None
-        self._room_bytes = 4 * SMALL_BYTES
+        self._room_bytes = 4 * RESULT_BYTES
         if self._home and torch.cuda.memory_reserved(home) - torch.cuda.memory_allocated(home) > DRIVERS_SHARE_BYTES:
             torch.cuda.empty_cache()  # What the script has freed is of no use to a worker until then.
 
@@ -255,7 +223,7 @@ class BatchMover:
             return value
         nbytes = size_bytes([value])
         if not is_resident(value):
-            if value.layout != torch.strided or nbytes <= min(SMALL_BYTES, self._room_bytes):
+            if value.layout != torch.strided or nbytes <= min(RESULT_BYTES, self._room_bytes):
                 self._room_bytes -= nbytes
                 return value.to(device)
             if value.requires_grad and not remote_future(value) and has_room(device, nbytes):

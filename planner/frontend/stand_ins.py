@@ -1,22 +1,24 @@
-"""What a pipeline hangs on a model and on its parts."""
+"""What planner puts on a model for a while, in the place of its forwards, its attributes and its weights."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
 from planner.capture.state import Unwatched
+from planner.program.torch_internals import own_tensors
 
 
 class Forward(Unwatched):
     """Takes the place of a module's `forward`. A copy of the module, deep or pickled, gets the ordinary one back."""
 
-    def __init__(self, module: nn.Module, route: Callable[..., Any]) -> None:
+    def __init__(self, module: nn.Module, route: Callable[..., Any] | None) -> None:
         self.module, self._own = module, vars(module).get("forward")
-        self.route: Callable[..., Any] | None = route
+        self.route = route
         """Gets this and the arguments of each call. Without it, this is the ordinary forward."""
 
     @property
@@ -29,6 +31,22 @@ class Forward(Unwatched):
 
     def __reduce__(self) -> Any:
         return getattr, (self.module, "forward")
+
+
+class ForwardWrapper(Forward):
+    """Calls `around(forward, *args, **kwargs)` in the place of a module's forward, from now on."""
+
+    def __init__(self, module: nn.Module, around: Callable[..., Any]) -> None:
+        super().__init__(module, None)
+        self._around, vars(module)["forward"] = around, self
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._around(self.__wrapped__, *args, **kwargs)
+
+    def remove(self) -> None:
+        """Give the module its forward back."""
+        if vars(self.module).get("forward") is self:
+            vars(self.module).update(forward=self._own) if self._own else vars(self.module).pop("forward")
 
 
 class StandIns(Unwatched):
@@ -55,3 +73,18 @@ class StandIns(Unwatched):
 
     def __reduce__(self) -> Any:
         return getattr, (self._model, "__getstate__")
+
+
+@contextmanager
+def swapped(model: nn.Module, chosen: Callable[[Any], bool], make: Callable[[Any], Any]) -> Iterator[bool]:
+    """A context in which a model has `make(tensor)` for each `chosen` weight. Yields whether there is any."""
+    tables = [table for module in model.modules() for table in own_tensors(module)]
+    places = [(table, key, t) for table in tables for key, t in table.items() if t is not None and chosen(t)]
+    made = {id(tensor): make(tensor) for _, _, tensor in places}
+    try:
+        for table, key, tensor in places:
+            table[key] = made[id(tensor)]
+        yield bool(places)
+    finally:
+        for table, key, tensor in places:
+            table[key] = tensor

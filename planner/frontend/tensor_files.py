@@ -14,7 +14,7 @@ from torch import nn
 from planner import patches
 from planner.capture.call import weights_of
 from planner.capture.on_host import named_gpu
-from planner.frontend.moves import DRIVERS_SHARE_BYTES
+from planner.frontend.tensors.gpu_room import DRIVERS_SHARE_BYTES
 from planner.frontend.tensors.host_backed import show
 from planner.program.torch_internals import leaves, storage_id
 

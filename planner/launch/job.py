@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from planner.errors import CaptureError, ConfigError, InfeasibleError, PlannerError
 from planner.frontend.pipeline import Pipeline, parallelize
-from planner.launch.forwards import ForwardWrapper
+from planner.frontend.stand_ins import ForwardWrapper
 from planner.launch.resuming import Resuming, StartingWeights
 from planner.launch.watcher import FoundModel
 from planner.spec.timeline import Timeline

@@ -7,19 +7,16 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import torch
 from torch import nn
 
 from planner import patches
 from planner.capture.call import weights_of
-from planner.capture.memory import device_of, free_bytes, size_bytes
+from planner.capture.memory import device_of
 from planner.frontend.integrations import transformers
 from planner.frontend.moves import Conversion, apply_on_gpu
 from planner.launch.loading import loading_on_the_host
 from planner.program.torch_internals import MODULE_CONVERSION, intercepted_functions
 
-_SHARE_OF_A_GPU = 0.5
-"""Frozen modules may take this much of a card's free memory, all together."""
 _autocasts: dict[int, Callable[[], AbstractContextManager[Any]]] = {}
 """By the id of the model that accelerate has prepared."""
 
@@ -37,7 +34,7 @@ def placing_on_the_host() -> Iterator[AbstractContextManager[Any]]:
 def _move(move: Callable[..., nn.Module], module: nn.Module, /, *args: Any, **kwargs: Any) -> nn.Module:
     if MODULE_CONVERSION in vars(module) or any(map(nn.parameter.is_lazy, weights_of(module).values())):
         return move(module, *args, **kwargs)
-    vars(module)[MODULE_CONVERSION] = Conversion(module, None, _frozen_and_small)
+    vars(module)[MODULE_CONVERSION] = Conversion(module, None)
     try:
         return move(module, *args, **kwargs)
     finally:
@@ -83,10 +80,3 @@ def _as_on_one_gpu(model: Any) -> bool:
         return False
     vars(model).update(attributes)
     return device_of(model.parameters()).type == "cpu"
-
-
-def _frozen_and_small(weights: list[torch.Tensor], device: torch.device) -> bool:
-    """Whether these weights, such as a teacher's, are better off on the GPU, where they will be called."""
-    taken_bytes = torch.cuda.memory_allocated(device)
-    small = taken_bytes + size_bytes(weights) <= _SHARE_OF_A_GPU * (taken_bytes + free_bytes(device))
-    return small and not any(weight.requires_grad for weight in weights)

@@ -19,7 +19,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from planner import patches
-from planner.launch.forwards import ForwardWrapper
+from planner.frontend.stand_ins import ForwardWrapper
 from planner.launch.script import seed_all
 
 _DRAWN = 0.75

@@ -14,8 +14,8 @@ from typing import Any
 
 from torch import nn
 
+from planner.frontend.stand_ins import ForwardWrapper
 from planner.launch.choice import MOST, size
-from planner.launch.forwards import ForwardWrapper
 
 _STATEMENTS = (ast.FunctionDef, ast.Assign, ast.AugAssign, ast.AnnAssign, ast.For, ast.Return)
 _READS_OR_STEPS = {"item", "tolist", "numpy", "backward", "forward"}

@@ -97,7 +97,7 @@ def test_code_that_insists_on_a_gpu_is_captured_there(room, cluster, monkeypatch
     def forward(m, x):
         return m.chain(x * (x > 0).type("torch.cuda.DoubleTensor"))
 
-    monkeypatch.setattr(capture_place, "free_bytes", lambda _: 2**30 * room)
+    monkeypatch.setattr(capture_place, "has_room", lambda *_: bool(room))
     assert compare(Custom(forward), loop, cluster(), stages=2)[1] == []
     with pytest.raises(planner.CaptureError, match="does not compute what"):
         compare(Custom(lambda m, x: forward(m, x) * (1 + torch.compiler.is_exporting())), loop, cluster(), stages=2)

@@ -19,7 +19,7 @@ from planner.driver.interface import JobDriver
 from planner.driver.interrupts import uninterrupted
 from planner.errors import ConfigError
 from planner.frontend.tensors.aliases import held
-from planner.frontend.tensors.handles import TARGET, fill, make_ordinary, sealed_placeholder
+from planner.frontend.tensors.handles import TARGET, Valueless, fill, make_ordinary, sealed_placeholder
 from planner.frontend.tensors.host_backed import (
     ask_about,
     beside,
@@ -38,11 +38,9 @@ from planner.program.torch_internals import leaves
 State = dict[str, Any]
 
 
-class StateHandle(torch.Tensor):
+class StateHandle(Valueless):
     """A tensor of an optimizer's state whose value is on the workers. Its target is the `RemoteStates`, the
     parameter's key, and its place in that one's state."""
-
-    has_no_values = True
 
     def true_memory(self) -> torch.Tensor:
         """Become an ordinary tensor, with the workers' value."""
@@ -51,12 +49,6 @@ class StateHandle(torch.Tensor):
         if isinstance(self, StateHandle):
             raise ConfigError("The optimizer on the workers no longer has this tensor. Read `optimizer.state` anew.")
         return self
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return self.true_memory().__deepcopy__(memo)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.true_memory().__reduce_ex__(protocol)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -9,10 +9,10 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
@@ -23,6 +23,9 @@ from planner.frontend.tensors.host_backed import on_host, own_class
 from planner.program.files import checksum
 from planner.program.torch_internals import in_graph, storage_id, unhandled
 from planner.spec.units import format_bytes
+
+if TYPE_CHECKING:
+    from planner.frontend.tensors.weights import Weights
 
 _IDLE_BYTES = 64 * 2**20
 """How much may gather in copies that the script no longer holds."""
@@ -64,21 +67,11 @@ class _Copy:
             return [each for each in own if storage_id(each) == storage_id(self.value)]
 
 
-class Store(Protocol):
-    """Whoever has the values of which `Copies` are made."""
-
-    def read(self, slots: Collection[Slot]) -> dict[Slot, torch.Tensor]: ...
-    def write(self, values: Mapping[Slot, torch.Tensor]) -> None: ...
-    def make_alias(self, tensor: torch.Tensor, slot: Slot) -> object: ...
-    def empty(self, handle: torch.Tensor, key: str) -> None: ...
-    def tell(self, message: str) -> None: ...
-
-
 class Copies:
     """The copies of one job."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, weights: Weights) -> None:
+        self._weights = weights
         self._copies: dict[Slot, _Copy] = {}
         self._added_bytes = 0
         self._told = False
@@ -96,7 +89,7 @@ class Copies:
             idle = self._unheld(slot for slot, copy in self._copies.items() if not copy.addressed and slot not in slots)
             self.write_back(idle)
             self._forget(idle)
-        fetched = self._store.read([slot for slot in slots if slot not in self._copies])
+        fetched = self._weights.read([slot for slot in slots if slot not in self._copies])
         return {slot: fetched[slot] if slot in fetched else self._copies[slot].value for slot in slots}
 
     def share(self, slot: Slot, current: torch.Tensor, *, addressed: bool = False) -> torch.Tensor:
@@ -141,7 +134,7 @@ class Copies:
         if not for_good:
             _invalidate_graphs(copy)
         for handle in () if for_good else copy.backed():
-            self._store.empty(handle, slot.key)
+            self._weights.empty(handle, slot.key)
         return copy.value
 
     def write_back(self, slots: Iterable[Slot] | None = None) -> None:
@@ -151,7 +144,7 @@ class Copies:
             slot: checksum(on_host(copy.value)) for slot, copy in copies.items() if copy.shared or copy.checksum is None
         }
         if changed := [slot for slot in now if now[slot] != copies[slot].checksum]:
-            self._store.write({slot: copies[slot].value for slot in changed})
+            self._weights.write({slot: copies[slot].value for slot in changed})
             for slot in changed:
                 copies[slot].checksum = now[slot]
 
@@ -164,7 +157,7 @@ class Copies:
             for slot, copy in self._copies.items():
                 while copy.lent:
                     if (tensor := copy.lent.pop()()) is not None and _is_untouched(tensor, copy.value):
-                        self._store.make_alias(tensor, slot)
+                        self._weights.make_alias(tensor, slot)
         self._forget(self._unheld(self._copies))
         self._added_bytes = 0
 
@@ -196,7 +189,7 @@ class Copies:
                 self._refresh(shared)
 
     def _refresh(self, slots: Collection[Slot]) -> None:
-        for slot, value in self._store.read(slots).items():
+        for slot, value in self._weights.read(slots).items():
             copy, now = self._copies[slot], checksum(on_host(value))
             if copy.checksum != now:
                 copy.value.copy_(value)
@@ -204,7 +197,7 @@ class Copies:
         nbytes = sum(self._copies[slot].value.nbytes for slot in slots)
         if nbytes >= _NOTABLE_BYTES and not self._told:
             self._told = True
-            self._store.tell(
+            self._weights.tell(
                 f"The script holds the memory of {min(slots)}: through a view or an array, or a `state_dict()`, a "
                 "`.data` or an output from before the first call. Keeping such references true fetches "
                 f"{format_bytes(nbytes)} after each change. Delete them, or use a `.clone()`."

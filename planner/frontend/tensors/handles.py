@@ -9,16 +9,16 @@ from __future__ import annotations
 import copy
 import inspect
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, nullcontext
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn
 
 from planner import patches
 from planner.errors import CaptureError, ConfigError
-from planner.frontend.tensors.copies import Copies, Slot
+from planner.frontend.tensors.copies import Slot
 from planner.frontend.tensors.host_backed import (
     CONVERSIONS,
     ask_about,
@@ -35,13 +35,15 @@ from planner.program.nested import map_tensors
 from planner.program.torch_internals import intercept_sealed, leaves, seal, storage_id, unhandled, unscale_gradients
 from planner.protocol.job_messages import GRADIENT_EDITS
 
+if TYPE_CHECKING:
+    from planner.frontend.tensors.weights import Weights
+
 TARGET = "_planner_target"
 _DATA: Any = torch.Tensor.data
 
 _RAW_MEMORY = frozenset({"data_ptr", "untyped_storage", "numpy", "__array__", "__dlpack__"})
-_EDITS = {"__imul__": "mul_", "__itruediv__": "div_", "__idiv__": "div_", "clip_": "clamp_"} | {
-    e: e for e in GRADIENT_EDITS
-}
+_EDITS = {"__imul__": "mul_", "__itruediv__": "div_", "__idiv__": "div_", "clip_": "clamp_"}
+_EDITS |= {name: name for name in GRADIENT_EDITS}
 _RESHAPING = frozenset(
     {"share_memory_", "set_", "resize_", "resize_as_", "as_strided_", "squeeze_", "unsqueeze_"}
     | {"t_", "transpose_", "swapaxes_", "swapdims_"}
@@ -49,27 +51,10 @@ _RESHAPING = frozenset(
 _LAYERS = frozenset({"linear", "embedding", "conv1d", "conv2d", "conv3d", "addmm"})
 
 
-class Owner(Protocol):
-    """Whoever has the values behind some handles."""
-
-    copies: Copies
-    lock: AbstractContextManager[None]
-
-    def fetch(self, slots: Collection[Slot]) -> dict[Slot, torch.Tensor]: ...
-    def rebind(self, slot: Slot, value: torch.Tensor | None, *, same_tensor: bool) -> None: ...
-    def class_of(self, key: str) -> type[torch.Tensor]: ...
-    def grad_of(self, key: str) -> torch.Tensor | None: ...
-    def edit_grad(self, edit: str, arguments: tuple[Any, ...], key: str) -> None: ...
-    def grad_norm(self, key: str, order: float) -> float: ...
-    def alias(self, target: Target) -> torch.Tensor: ...
-    def detach(self, slot: Slot) -> torch.Tensor: ...
-    def tell(self, message: str) -> None: ...
-
-
 class Target(NamedTuple):
     """What a handle stands for."""
 
-    owner: Owner
+    owner: Weights
     slot: Slot
     detached: bool = False
     """It is not the parameter or its gradient, but another tensor on that memory."""
@@ -150,7 +135,7 @@ def _attribute(name: str, read: Callable[[Any, Target], Any], write: Callable[[A
         with locked([handle, value]):
             write(handle, target, value) if (target := target_of(handle)) else setattr(handle, name, value)
 
-    return property(get, put, put)
+    return property(get, put, put if name == "grad" else None)
 
 
 def _data(handle: torch.Tensor, target: Target) -> torch.Tensor:
@@ -183,24 +168,17 @@ class _Fetch(torch.autograd.Function):
         return gradient.to(real_device(ctx.handle)), None
 
 
-class Handle(torch.Tensor):
-    """A buffer, a gradient, or another name for a value on the workers."""
+class Valueless(torch.Tensor):
+    """A tensor that has a sealed placeholder for memory. Each subclass can give the memory of its true value."""
 
     has_no_values = True
 
-    data = _attribute("data", _data, _set_data)
-
     def true_memory(self) -> torch.Tensor:
-        """Memory that stays true to the value. The handle has it too, for code that reads behind its back."""
-        with locked(self):
-            if (target := target_of(self)) is None:
-                return self
-            fill(self, memory := target.share())
-            target.owner.copies.note_handle(target.slot, self)
-            return memory
+        """Memory that stays true to the value. The tensor has it too, for code that reads behind its back."""
+        raise NotImplementedError
 
-    def storage(self) -> Any:
-        return torch.TypedStorage(wrap_storage=self.untyped_storage(), dtype=self.dtype)
+    def _ordinary(self) -> torch.Tensor:
+        return self.true_memory()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         return memo.setdefault(id(self), copy.deepcopy(self._ordinary()))
@@ -210,6 +188,23 @@ class Handle(torch.Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self._ordinary())
+
+
+class Handle(Valueless):
+    """A buffer, a gradient, or another name for a value on the workers."""
+
+    data = _attribute("data", _data, _set_data)
+
+    def true_memory(self) -> torch.Tensor:
+        with locked(self):
+            if (target := target_of(self)) is None:
+                return self
+            fill(self, memory := target.share())
+            target.owner.copies.note_handle(target.slot, self)
+            return memory
+
+    def storage(self) -> Any:
+        return torch.TypedStorage(wrap_storage=self.untyped_storage(), dtype=self.dtype)
 
     def _ordinary(self) -> torch.Tensor:
         with locked(self):
@@ -285,16 +280,16 @@ def guard_handles() -> Iterator[patches.Patch]:
 
 
 def _viewable(tensor: Any) -> torch.Tensor:
-    return tensor.true_memory() if hasattr(tensor, "true_memory") else tensor
+    return tensor.true_memory() if isinstance(tensor, Valueless) else tensor
 
 
 def _readable(tensor: torch.Tensor) -> torch.Tensor:
-    if not hasattr(tensor, "true_memory"):
+    if not isinstance(tensor, Valueless):
         raise CaptureError(
             "Compiled code, such as TorchScript, has made a view of a tensor that is on a worker, and cannot read it. "
             "Give that code a `.clone()` of the tensor, or call `pipe.close()` first."
         )
-    return _viewable(tensor)
+    return tensor.true_memory()
 
 
 def _before_assignment(target: torch.Tensor, source: torch.Tensor) -> None:
@@ -388,11 +383,11 @@ def _on_fetched_values(func: Callable[..., Any], name: str, args: Any, kwargs: d
 
     Comparing finds every write. Schemas and version counters both miss some, those of fused kernels among them.
     """
-    targets: dict[tuple[Owner, Slot], Target] = {}
+    targets: dict[tuple[Weights, Slot], Target] = {}
     map_tensors(lambda t: (target := target_of(t)) and targets.setdefault(target[:2], target), [args, kwargs])
     first = target_of(args[0]) if args else None
     blank = first[:2] if first and name == "copy_" and len(args) > 1 and not isinstance(args[1], Handle) else None
-    before: dict[tuple[Owner, Slot], torch.Tensor] = {}
+    before: dict[tuple[Weights, Slot], torch.Tensor] = {}
     for owner in {owner for owner, _ in targets}:
         wanted = [slot for other, slot in targets if other is owner and (owner, slot) != blank]
         before |= {(owner, slot): value for slot, value in owner.fetch(wanted).items()}
@@ -415,7 +410,7 @@ def _on_fetched_values(func: Callable[..., Any], name: str, args: Any, kwargs: d
     return result
 
 
-def _call_on(values: dict[tuple[Owner, Slot], torch.Tensor], func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _call_on(values: dict[tuple[Weights, Slot], torch.Tensor], func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Call with a value in the place of each handle. Where the value itself comes back, its handle does."""
     handles: dict[int, torch.Tensor] = {}
 
@@ -435,13 +430,8 @@ def _call_on(values: dict[tuple[Owner, Slot], torch.Tensor], func: Callable[...,
     return result
 
 
-def _viewed(values: dict[tuple[Owner, Slot], torch.Tensor], result: Any) -> list[tuple[Owner, Slot]]:
-    storages: set[int] = set()
-
-    def note(tensor: torch.Tensor) -> None:
-        if tensor.layout == torch.strided and tensor.numel():
-            storages.add(storage_id(tensor))
-
+def _viewed(values: dict[tuple[Weights, Slot], torch.Tensor], result: Any) -> list[tuple[Weights, Slot]]:
     with unhandled():
-        map_tensors(note, result)
+        tensors = (leaf for leaf in leaves(result) if torch.is_tensor(leaf) and leaf.layout == torch.strided)
+        storages = {storage_id(tensor) for tensor in tensors if tensor.numel()}
         return [at for at, value in values.items() if storage_id(value) in storages]

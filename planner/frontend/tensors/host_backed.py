@@ -18,9 +18,10 @@ import torch
 from torch import Tensor, nn
 
 from planner import patches
-from planner.capture.memory import free_bytes, size_bytes
+from planner.capture.memory import size_bytes
 from planner.capture.on_host import accessor_of, answers_of, cast_as_on_cuda, named_gpu
 from planner.errors import warn
+from planner.frontend.tensors.gpu_room import RESULT_BYTES, has_room
 from planner.frontend.tensors.saved_copies import saving_on_the_host
 from planner.program.files import tensor_bytes
 from planner.program.nested import map_tensors
@@ -53,12 +54,7 @@ _AUGMENTED = frozenset(
 )
 _BUILT_IN = (BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType)
 _BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
-SMALL_BYTES = 2**22
-"""A larger result stays on the host."""
-_TINY_BYTES = 2**16
 _NOTABLE_BYTES = 2**24
-_ROOM_FACTOR = 4
-"""For an operand, its result and what the operator needs meanwhile."""
 _CPU = torch.device("cpu")
 _DATA: Any = Tensor.data
 
@@ -72,11 +68,6 @@ def real_device(tensor: Tensor) -> torch.device:
     """The device that torch's kernels see."""
     with unhandled():
         return tensor.device
-
-
-def has_room(device: torch.device, nbytes: int) -> bool:
-    """Whether an operator on so many bytes can run on a GPU."""
-    return nbytes <= _TINY_BYTES or _ROOM_FACTOR * nbytes <= free_bytes(device)
 
 
 def own_class(tensor: Any) -> Any:
@@ -382,7 +373,7 @@ class _Operation:
         def placed(result: Tensor) -> Tensor:
             """New numbers, and small results of the script's own tensors, really go to the GPU."""
             nbytes = size_bytes([result])
-            small = result.layout == torch.strided and (result.dim() == 0 or (self._on_gpu and nbytes <= SMALL_BYTES))
+            small = result.layout == torch.strided and (result.dim() == 0 or (self._on_gpu and nbytes <= RESULT_BYTES))
             if device and small and storage_users(result) == 1 and has_room(device, nbytes):
                 return result.to(device)
             return show(result, device)

@@ -56,7 +56,7 @@ class Weights:
 
     def __init__(self, driver: JobDriver, tell: Callable[[str], None], changed: Callable[[bool], None]) -> None:
         """`changed` is called after a write, with whether it was to a parameter."""
-        self._driver, self._tell, self._changed = driver, tell, changed
+        self._driver, self.tell, self._changed = driver, tell, changed
         self.copies, self.patches = Copies(self), patches.together([guard_handles()])
         """The holds on patches, which last until this is closed or dropped."""
         self.lock: AbstractContextManager[None] = driver.lock
@@ -77,10 +77,6 @@ class Weights:
         """The indices of each gradient that was sparse when it was last fetched."""
         self.densified: set[str] = set()
         """The parameters whose gradient was sparse, and is dense on the workers since the script wrote to it."""
-
-    def tell(self, message: str) -> None:
-        """Warn the user, once."""
-        self._tell(message)
 
     @property
     def with_grad(self) -> set[str]:
