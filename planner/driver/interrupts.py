@@ -50,7 +50,9 @@ class InterruptHold:
             raise InterruptedTwice
 
     def release(self) -> None:
-        """End the hold, and deliver what it has held."""
+        """End the hold, and deliver what it has held. Only the main thread can; a hold with a frame then lapses."""
+        if threading.current_thread() is not threading.main_thread():
+            return
         previous, self._previous = self._previous, None
         if previous is not None and signal.getsignal(signal.SIGINT) == self._hold:
             signal.signal(signal.SIGINT, previous)

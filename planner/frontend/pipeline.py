@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +78,8 @@ class Pipeline:
 
     def timeline(self) -> Timeline:
         """What each device did in the last whole step; without an optimizer, in the last call."""
-        return self._job.driver.recorder.timeline()
+        with self._job.driver.lock:
+            return self._job.driver.recorder.timeline()
 
     def report(self, path: PathLike | None = None) -> str:
         """Explain the plan and the last step, as text. With a `path`, also write that as a page with charts."""
@@ -92,34 +94,40 @@ class Pipeline:
         text = str(plan) if plan else f"{type(self._job.model).__name__}: no plan yet. The model's first call makes it."
         return text if self._router.open else f"{text}\nThe pipeline is closed."
 
-    def _check_open(self) -> None:
-        if not self._router.open:
-            raise ConfigError("The pipeline is closed, and the model is an ordinary one. Call `parallelize` again.")
+    @contextmanager
+    def _while_open(self) -> Iterator[None]:
+        with self._job.driver.lock:
+            if not self._router.open:
+                raise ConfigError("The pipeline is closed, and the model is an ordinary one. Call `parallelize` again.")
+            yield
 
     def save(self, directory: PathLike, extra: dict[str, Any] | None = None) -> None:
         """Write weights, optimizer and random state. `extra`, such as a scheduler's `state_dict()`, comes back from
         `load`. A checkpoint that is already there stays whole until the new one is."""
-        self._check_open()
-        self._saver.save(Path(directory), extra or {})
+        with self._while_open():
+            self._saver.save(Path(directory), extra or {})
         for name in self._wrappers:
             self._job.tell(f"A checkpoint has the optimizers inside {name}. If that has state of its own, use `extra`.")
 
     def load(self, directory: PathLike) -> dict[str, Any]:
         """Restore what `save` wrote, under any plan, and return its `extra`."""
-        self._check_open()
-        self._saver.load(checkpoint := Checkpoint(Path(directory)))
+        with self._while_open():
+            self._saver.load(checkpoint := Checkpoint(Path(directory)))
         return checkpoint.facts["extra"]
 
     def replan(self, cluster: Cluster | Mapping[str, Any] | PathLike | None = None, **options: Any) -> Plan:
         """Measure and solve again, for a changed cluster or other options, and move the layers. No state is lost."""
-        self._check_open()
-        self._planner.replan(None if cluster is None else Cluster.load(cluster), options)
+        with self._while_open():
+            self._planner.replan(None if cluster is None else Cluster.load(cluster), options)
         return self.plan
 
     def close(self) -> None:
         """Bring weights and optimizer state back to the driver, and stop using the workers."""
-        if not self._router.open:
-            return
+        with self._job.driver.lock:
+            if self._router.open:
+                self._close()
+
+    def _close(self) -> None:
         try:
             self._caller.residents.fetch_all()
             try:

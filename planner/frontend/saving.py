@@ -198,7 +198,8 @@ class Saver:
 
     def release_all(self) -> None:
         """Bring all home. The next call of the model sends it again."""
-        self._withdraw(list(self._weights.tensors))
+        with self._driver.lock:
+            self._withdraw(list(self._weights.tensors))
 
     def _withdraw(self, keys: list[str]) -> None:
         if keys:

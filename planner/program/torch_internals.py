@@ -553,7 +553,7 @@ def _casts_inputs() -> bool:
 
 
 def _bare_optimizer() -> torch.optim.Optimizer:
-    return torch.optim.Optimizer([torch.zeros(1)], {})
+    return torch.optim.SGD([torch.zeros(1)])
 
 
 def _each(probe: Callable[[str], object], owner: str, *names: str) -> dict[str, Callable[[], object]]:

@@ -140,7 +140,7 @@ def test_a_forked_child_is_refused_and_a_loaders_is_unharmed(cluster, chain_plan
     with planner.parallelize(model, optimizer, cluster(), plan=chain_plan) as pipe:
         train(model, optimizer)
         (process := forking.Process(target=child)).start()
-        process.join(60)
+        process.join(30)
         process.kill()
         assert process.exitcode == 0
         loader = torch.utils.data.DataLoader(range(3), num_workers=1, multiprocessing_context=forking, timeout=60)
