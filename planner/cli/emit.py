@@ -25,8 +25,8 @@ def emit(
         raise ConfigError(f"There is no {plan}. Write one with `planner solve -o {plan}`.")
     chosen = Plan.load(plan)
     with results() as console:
-        from planner.frontend.scripts.emit import emit as write_stages
         from planner.frontend.scripts.script import load_script, user_errors
+        from planner.runtime.emit import emit as write_stages
 
         script = load_script(model)
         module = script.build_model()

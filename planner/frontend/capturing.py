@@ -108,7 +108,7 @@ class Capturer:
         subject = self._to_plan_for(guarded)
         self._plan(subject, guarded, part=part)
         if new or job.driver.journal.snapshot is None:
-            self._saver.snapshot()  # Workers are filled from a snapshot, so there is one from the start.
+            job.checkpointer.snapshot()  # Workers are filled from a snapshot, so there is one from the start.
         sizes = {key: tensors[key].nbytes for key in new}
         with job.display.counting("Sending weights", sizes) as sending, uninterrupted():
             job.driver.load(guarded.number, guarded, new, sending)

@@ -23,12 +23,12 @@ class JobOptions:
     """The arguments of `parallelize` that are neither the solver's nor the driver's."""
 
     plan: Plan | None
-    keep_outputs: bool
-    refresh: bool
-    progress: Progress | None
-    step_on: StepOn
-    overlap: bool
-    compile: bool
+    keep_outputs: bool = False
+    refresh: bool = False
+    progress: Progress | None = None
+    step_on: StepOn = None
+    overlap: bool = False
+    compile: bool = False
 
 
 class JobState:

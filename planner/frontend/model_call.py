@@ -12,6 +12,7 @@ from planner.capture.source import current_place
 from planner.driver.call import Call, Gradients, call_settings
 from planner.driver.interrupts import uninterrupted
 from planner.errors import ConfigError, InfeasibleError
+from planner.frontend.call_node import CallNode
 from planner.frontend.guarded_graph import Match
 from planner.frontend.job import JobState
 from planner.frontend.planning import Need, Planner
@@ -20,7 +21,6 @@ from planner.frontend.tensors.future import Future, FutureTensor, ordinary
 from planner.program.batch import Batch
 from planner.program.error_classes import also
 from planner.program.torch_internals import unhandled
-from planner.runtime.call_node import CallNode
 from planner.schedule.actions import Mode
 
 _REPEATABLE_ELEMENTS = 2**18

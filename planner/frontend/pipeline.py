@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -27,7 +26,15 @@ from planner.frontend.optimizers.adoption import Adopted, find_optimizers, plann
 from planner.frontend.planning import Planner
 from planner.frontend.routing import Router
 from planner.frontend.saving import Saver
-from planner.frontend.solving import check_option, check_switches, default_cluster, refuse_other_models_plan
+from planner.frontend.solving import (
+    check_option,
+    check_switches,
+    check_wait,
+    default_cluster,
+    is_seconds,
+    refuse_other_clusters_plan,
+    refuse_other_models_plan,
+)
 from planner.frontend.stand_ins import Forward
 from planner.frontend.tensor_files import keep_files_off_the_gpus
 from planner.frontend.tensors.weights import refuse_foreign_tensors
@@ -54,7 +61,7 @@ class Pipeline:
         optimizers = [] if optimizer is None else find_optimizers(optimizer)
         given = optimizer if isinstance(optimizer, (list, tuple)) else [optimizer] * (optimizer is not None)
         self._wrappers = [type(each).__name__ for each in given if each not in optimizers]
-        adopted = Adopted(job, optimizers, lambda: self._saver.snapshot())
+        adopted = Adopted(job, optimizers)
         self._job, self._saver = job, Saver(job, adopted)
         self._planner = Planner(job, adopted, trains=optimizer is not None)
         self._caller = Caller(job, self._planner, self._saver)
@@ -193,8 +200,8 @@ def parallelize(
     if not isinstance(model, nn.Module):
         raise ConfigError(f"`parallelize` takes a torch.nn.Module first, not a {type(model).__name__}.")
     check_option("step_on", step_on, step_on in (None, "workers", "driver"), "'workers' or 'driver', or leave it out")
-    check_option("timeout", timeout, _is_seconds(timeout) and timeout, "a number of seconds above 0")
-    check_option("wait_for_devices", wait_for_devices, _is_seconds(wait_for_devices), "a number of seconds, or 0")
+    check_option("timeout", timeout, is_seconds(timeout) and timeout, "a number of seconds above 0")
+    check_wait(wait_for_devices)
     check_switches(recover=recover, overlap=overlap, compile=False if compile is None else compile)
     shows = progress is None or isinstance(progress, bool) or callable(progress)
     check_option("progress", progress, shows, "False or a function, or leave it out")
@@ -239,18 +246,13 @@ def parallelize(
     return Pipeline(job, optimizer)
 
 
-def _is_seconds(value: object) -> bool:
-    return isinstance(value, (int, float)) and not isinstance(value, bool) and 0 <= value < math.inf
-
-
 def _path(value: object) -> Path | None:
     return Path(value).expanduser().absolute() if isinstance(value, (str, os.PathLike)) and value else None
 
 
 def _refuse_unusable_plan(plan: Plan, model: nn.Module, cluster: Cluster, options: Options) -> None:
     refuse_other_models_plan(plan, model)
-    if missing := set(plan.devices) - {device.name for device in cluster.devices}:
-        raise ConfigError(f"The plan uses {min(missing)}, which the cluster lacks. Solve again for this cluster.")
+    refuse_other_clusters_plan(plan, cluster)
     agreed = {"stages": len(plan.stages), "microbatch_size": plan.microbatch_size, "schedule": plan.schedule}
     agreed["calls_per_step"] = plan.profile.calls_per_step
     for name, value in options.model_dump(exclude_defaults=True).items():

@@ -23,6 +23,7 @@ from planner.frontend.optimizers.adoption import Adopted
 from planner.frontend.optimizers.saved import SavedOptimizer, match, saved_optimizers
 from planner.frontend.tensors.host_backed import beside
 from planner.frontend.tensors.wrappers import guard_wrappers
+from planner.program import optimizers
 from planner.program.files import to_json
 from planner.program.integrations import bitsandbytes
 from planner.program.nested import outline
@@ -96,10 +97,6 @@ class Saver:
     def _keys(self) -> dict[int, str]:
         return {id(tensor): key for key, tensor in (weights_of(self._model) | wrappers(self._model)).items()}
 
-    def snapshot(self) -> None:
-        """Write the state that a recovery starts from."""
-        self._job.checkpointer.snapshot()
-
     def flush(self) -> None:
         """Send the workers what was changed on the driver."""
         self._weights.flush()
@@ -134,6 +131,9 @@ class Saver:
         for name, tensor in _quantization_settings(self._model).items():
             local[f"settings:{name}"], names[f"settings:{name}"] = _entry_of(tensor), (name,)
         facts = facts | {"step": self._job.checkpointer.steps, "optimizers": [each.facts for each in saved]}
+        for optimizer in filter(optimizers.is_rebuilt, self._adopted.given):  # An emitted folder's.
+            if not optimizers.is_separable(type(optimizer)):
+                facts["attributes"] = optimizers.describe(optimizer, lambda _: None)["attributes"]
         facts["module_states"] = _extra_states(self._model, strict=strict)
         outlines = outline(local) | self._driver.outlines(remote)
         durable = strict or self._driver.journal.snapshot is not None  # The first snapshot holds no work yet.
@@ -165,8 +165,10 @@ class Saver:
         for key in (key for key in tensors if key not in same):
             entry = checkpoint.entry(key)
             _fill(tensors[key], entry | {"grad": None} if checkpoint.facts.get("drop_gradients") else entry)
-        for name, state in checkpoint.facts.get("module_states", {}).items():
-            self._model.get_submodule(name).set_extra_state(state)
+        states = checkpoint.facts.get("module_states", {})
+        for name, module in self._model.named_modules():
+            if name in states and type(module) is not nn.Module:  # An emitted folder's has no code that would read it.
+                module.set_extra_state(states[name])
         self._weights.flush()
         self._job.checkpointer.note_loaded(checkpoint)
 
@@ -209,7 +211,7 @@ class Saver:
                 self._driver.forget(keys)
                 self._release(entries)
                 self._job.graphs.keep(0)
-            self.snapshot()
+            self._job.checkpointer.snapshot()
             self._driver.keys.difference_update(keys)
 
     def _release(self, entries: dict[str, WeightParts]) -> None:
@@ -241,10 +243,10 @@ class Saver:
                 with contextlib.suppress(ConfigError):
                     self._load_optimizers(snapshot)
         self._job.driver.values_changed()
-        optimizers = [optimizer for optimizer, _ in self._adopted]
+        adopted = [optimizer for optimizer, _ in self._adopted]
         self._adopted.close()
         driver.close()
-        return_to_gpus(self._model, optimizers)
+        return_to_gpus(self._model, adopted)
         if driver.failure is not None and not failed_before:
             raise driver.failure
         if unheard is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -37,6 +38,16 @@ def check_switches(**switches: object) -> None:
     """Raise unless these options are True or False."""
     for name, value in switches.items():
         check_option(name, value, isinstance(value, bool), "True or False")
+
+
+def is_seconds(value: object) -> bool:
+    """Whether this is a finite number from 0."""
+    return isinstance(value, (int, float)) and not isinstance(value, bool) and 0 <= value < math.inf
+
+
+def check_wait(seconds: object) -> None:
+    """Raise unless this can be the option `wait_for_devices`."""
+    check_option("wait_for_devices", seconds, is_seconds(seconds), "a number of seconds, or 0")
 
 
 def target_of(
@@ -78,6 +89,14 @@ def measure_target(
                 f"`microbatch_size` out, or choose among {target.admitted_sizes()}."
             )
     return measure(target, queue, Prover(queue), sizes, options, refresh=refresh, progress=progress)
+
+
+def refuse_other_clusters_plan(plan: Plan, cluster: Cluster) -> None:
+    """Raise unless the cluster has the plan's devices."""
+    if missing := set(plan.devices) - {device.name for device in cluster.devices}:
+        raise ConfigError(
+            f"The plan uses {min(missing)}, which the cluster lacks. Solve again, or give the cluster it was made for."
+        )
 
 
 def refuse_other_models_plan(plan: Plan, model: nn.Module) -> None:

@@ -1,1 +1,1 @@
-"""Only `emitted` is here, under the name by which emitted folders import it."""
+"""Writes and runs emitted folders. They import `emitted` under this name."""

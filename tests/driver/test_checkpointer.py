@@ -237,7 +237,7 @@ def test_a_job_that_waits_names_a_folder_that_would_outlive_it(cluster, chain_pl
     monkeypatch.setattr("planner.driver.reconnecting.reachable", reachable)
     with planner.parallelize(*(job := pair()), cluster(), plan=chain_plan) as pipe:
         loop(*job, 0, until=2)
-        pipe._saver.snapshot()
+        pipe._job.checkpointer.snapshot()
         pipe._job.driver.disconnect(returns=True)
         with pytest.warns(planner.PlannerWarning, match="cannot go on without w0, w1, w2") as caught:
             loop(*job, 2)

@@ -35,7 +35,7 @@ def plan(cluster):
 
 
 def snapshot_bytes(pipe):
-    pipe._saver.snapshot()
+    pipe._job.checkpointer.snapshot()
     return sum(path.stat().st_size for path in pipe._job.driver.journal.snapshot.folder.iterdir())
 
 

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 import planner
 from planner.driver.dispatch import Dispatcher
-from planner.frontend.scripts.emit import emit
+from planner.runtime.emit import emit
 from planner.runtime.emitted import EmittedJob
 from tests.support.device import ON_A_CARD
 from tests.support.parity import assert_same, compare, hand_plan, sgd

@@ -74,7 +74,7 @@ def test_survivors_keep_their_processes_and_only_the_weights_that_are_still_righ
         pair.step()
         pid = pipe._job.driver.session.workers["here"].pid
         monkeypatch.setattr(Session, "gather", noting)
-        pipe._saver.snapshot()
+        pipe._job.checkpointer.snapshot()
         pipe._job.driver.disconnect(returns=True)
         pair.step()
         assert not sent

@@ -14,7 +14,7 @@ from planner.capture.heads import find_heads
 from planner.capture.indices import IndexCheck
 from planner.frontend import guarded_graph
 from planner.frontend.api import target_to_estimate
-from planner.frontend.scripts.emit import emit
+from planner.runtime.emit import emit
 from planner.runtime.emitted import EmittedJob
 from planner.spec.profile import GraphRewrite
 from planner.worker.devices import Device

@@ -9,8 +9,8 @@ from torch.nn import functional as F
 
 import planner
 from planner.cost.ranges import Tables
+from planner.frontend.api import capture_example
 from planner.frontend.budget import scaled
-from planner.frontend.scripts.emit import capture_example
 from planner.worker.attention import attend
 from tests.support.parity import assert_same, grads, sgd
 

@@ -71,13 +71,13 @@ def planned_for(known: Sequence[Optimizer], step_on: StepOn) -> Description:
 class Adopted:
     """The optimizers of one job, each with its stepper. Any other that steps on the model joins them at that moment."""
 
-    def __init__(self, job: JobState, given: Sequence[Optimizer], snapshot: Callable[[], None]) -> None:
-        self._job, self.given, self._snapshot = job, given, snapshot
+    def __init__(self, job: JobState, given: Sequence[Optimizer]) -> None:
+        self._job, self.given = job, given
         self.missed_checkpoint = False
         """A checkpoint was loaded that had the state of an optimizer which did not exist yet."""
         self.states = RemoteStates(job.weights, job.driver)
         self._steppers = weakref.WeakKeyDictionary(
-            {optimizer: Stepper(optimizer, job, self.states, snapshot, place) for place, optimizer in enumerate(given)}
+            {optimizer: Stepper(optimizer, job, self.states, place) for place, optimizer in enumerate(given)}
         )
         self._known: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         """The optimizers that were made while the pipeline was open, or were found when it loaded a checkpoint."""
@@ -110,9 +110,7 @@ class Adopted:
     def adopt(self, optimizer: Optimizer) -> Stepper:
         """Take an optimizer in, if need be, and put it first."""
         stepper = self._steppers.pop(optimizer, None)
-        self._steppers[optimizer] = stepper = stepper or Stepper(
-            optimizer, self._job, self.states, self._snapshot, None
-        )
+        self._steppers[optimizer] = stepper = stepper or Stepper(optimizer, self._job, self.states, None)
         return stepper
 
     def _notice(self, optimizer: Optimizer) -> None:

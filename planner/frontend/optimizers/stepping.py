@@ -76,11 +76,9 @@ def _without_numbers(value: Any) -> Any:
 class Stepper:
     """Hooks into the step of one optimizer, which it does not keep alive."""
 
-    def __init__(
-        self, optimizer: Optimizer, job: JobState, states: RemoteStates, snapshot: Callable[[], None], place: int | None
-    ) -> None:
+    def __init__(self, optimizer: Optimizer, job: JobState, states: RemoteStates, place: int | None) -> None:
         """`place` is among the optimizers that were given."""
-        self._job, self._states, self._snapshot, self._step_on = job, states, snapshot, job.options.step_on
+        self._job, self._states, self._step_on = job, states, job.options.step_on
         self._has_room = place is not None
         """Whether the workers are known to have room for its state."""
         self.label = uuid.uuid4().hex if place is None else f"given {place}"
@@ -219,7 +217,7 @@ class Stepper:
     def _step_on_workers(self, optimizer: Optimizer, description: Description) -> None:
         job, keys, separable = self._job, self._keys(optimizer), optimizers.is_separable(type(optimizer))
         if not (job.driver.journal.replays or separable):
-            self._snapshot()  # The step may raise on some workers, and there is no log to go back by.
+            job.checkpointer.snapshot()  # The step may raise on some workers, and there is no log to go back by.
         sent, self._has_room = self._states.send(optimizer, keys), True
         with job.weights.changing(weights=keys), self._own_part(optimizer) as own:
             kind = job.driver.step_mark, _without_numbers(description), job.weights.with_grad.intersection(keys)

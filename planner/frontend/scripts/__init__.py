@@ -1,1 +1,1 @@
-"""Trains and emits a `model.py`, for the command line."""
+"""Loads and trains a `model.py`, for the command line."""

@@ -7,12 +7,12 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import planner
-from planner import ConfigError
-from planner.frontend.scripts.emit import emit
+from planner import ConfigError, patches
 from planner.runtime import proving
+from planner.runtime.emit import emit
 from planner.runtime.emitted import EmittedJob
 from tests.support import extras, optimizers, tiny, warm
-from tests.support.parity import adamw, assert_same, hand_plan
+from tests.support.parity import adamw, assert_same, hand_plan, sgd
 from tests.support.tiny import numbers, train, words
 
 
@@ -91,7 +91,7 @@ def test_the_folder_outlives_a_worker(cluster, workers, chain_plan, tmp_path):
         for seed in range(3):
             job.loss(words(seed)).backward()
             job.step()
-            job._checkpointer.snapshot() if seed == 0 else workers[1].kill()
+            job._job.checkpointer.snapshot() if seed == 0 else workers[1].kill()
         job.save(tmp_path / "trained")
     train(model, optimizer)
     assert_same(load_file(tmp_path / "trained"), dict(model.state_dict()))
@@ -126,3 +126,33 @@ def test_the_folder_and_a_pipeline_resume_from_each_other(make, cluster, chain_p
         emitted_step()
     train(plain, make(plain.parameters()), range(4 if make is adamw else 3))
     assert_same(load_file(kept / "model.safetensors"), dict(plain.state_dict()))
+
+
+def test_tied_frozen_and_unused_weights_and_buffers_resume_and_are_saved_as_the_model_has_them(cluster, tmp_path):
+    class Mixed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.frozen, self.norm = nn.Linear(128, 128).requires_grad_(False), nn.BatchNorm1d(128)
+            self.first, self.tied, self.unused = (nn.Linear(128, 128) for _ in range(3))
+            self.tied.weight = self.first.weight
+            self.register_buffer("unsaved", torch.rand(128), persistent=False)
+
+        def forward(self, x):
+            return self.tied(self.norm(self.first(self.frozen(x))).tanh() * self.unsaved).square().mean()
+
+    model, x, patched = Mixed().double(), numbers(4, 128), patches.active()
+    plan = hand_plan(model, (x,), cluster(2), [["w0"], ["w1"]])
+    emit(model, (x,), {}, plan, tmp_path / "stages", optimizer=(optimizer := sgd(model.parameters())))
+    for rate in (0.1, 0.2):
+        with EmittedJob(tmp_path / "stages", cluster(2), checkpoint=tmp_path / "kept") as job:
+            job.param_groups[0]["lr"] = optimizer.param_groups[0]["lr"] = rate
+            job.loss(job.example).backward()
+            job.step()
+            job.save(tmp_path / "trained")
+        optimizer.zero_grad()
+        model(x).backward()
+        optimizer.step()
+    assert_same(load_file(tmp_path / "trained"), dict(model.state_dict()))
+    assert_same(load_file(tmp_path / "kept/model.safetensors"), dict(model.state_dict()))
+    assert not [patch for patch in patches.active() if patch.scope == "pipeline" and patch not in patched]
