@@ -20,6 +20,10 @@ from planner.program.torch_internals import derived_attributes, unhandled
 _BUFFERS: weakref.WeakKeyDictionary[nn.Module, dict[str, Tensor]] = weakref.WeakKeyDictionary()
 
 
+def _source(module: nn.Module, name: str) -> Tensor:
+    return getattr(module, f"{name}_orig" if hasattr(module, f"{name}_orig") else f"{name}_v")
+
+
 class DerivedWeight(NamedTuple):
     """An attribute that a hook computes, and the buffer with its value in the latest call."""
 
@@ -27,6 +31,11 @@ class DerivedWeight(NamedTuple):
     name: str
     hook: Any
     buffer: Tensor
+
+    @property
+    def device(self) -> torch.device:
+        """Where the script has the parameter behind it."""
+        return _source(self.module, self.name).device
 
     def compute(self) -> Tensor:
         """The hook's result for the parameters as they are now. It changes nothing."""
@@ -42,7 +51,7 @@ def derived_weights(model: nn.Module) -> dict[str, DerivedWeight]:
     for path, module in model.named_modules():
         for name, hook in derived_attributes(module).items() if path else ():
             buffers = _BUFFERS.setdefault(module, {})
-            source = getattr(module, f"{name}_orig" if hasattr(module, f"{name}_orig") else f"{name}_v")
+            source = _source(module, name)
             with unhandled(), torch.inference_mode(False):
                 if name not in buffers or (buffers[name].shape, buffers[name].dtype) != (source.shape, source.dtype):
                     buffers[name] = torch.zeros(source.shape, dtype=source.dtype, device="cpu")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -11,6 +12,7 @@ from planner.cli import launch as command
 from planner.driver import call_queue
 from planner.program import optimizers
 from planner.program.settings import apply_settings, current_settings
+from planner.protocol.job_messages import CommitGradients
 from tests.support.launched import GAN
 
 UNSEEDED = """
@@ -83,10 +85,14 @@ def verify(launch, monkeypatch):
 def test_verify_names_the_tensor_of_a_planted_fault(verify):
     body, commit, describe = (
         "train(lambda x, _: model(x).square().mean(), optimizer)",
-        call_queue.CommitGradients,
+        CommitGradients.__init__,
         optimizers.describe,
     )
-    with mock.patch.object(call_queue, "CommitGradients", lambda scale, keys: commit(scale * 1.01, keys)):
+
+    def eager(self, scale, keys):
+        commit(self, scale * (1.01 if sys._getframe(1).f_globals is vars(call_queue) else 1), keys)
+
+    with mock.patch.object(CommitGradients, "__init__", eager):
         ran = verify(body)
     assert ran.status == 1 and "differ in step 1: gradient of a.bias differs by 1.00%" in ran.out
     assert "likely cause lies in the loss or the backward" in ran.out

@@ -10,7 +10,7 @@ from torch import Tensor
 from planner.capture.derived import DerivedWeight
 from planner.errors import ConfigError
 from planner.frontend.tensors.future import Future, FutureTensor, Tape
-from planner.frontend.tensors.host_backed import on_host, real_device, show, shown_device
+from planner.frontend.tensors.host_backed import on_host, real_device, show
 
 _LATEST_CALL = "_planner_latest_call"
 
@@ -25,7 +25,7 @@ class _ThroughHook(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, None]:
-        ctx.computed[0].backward(gradient, retain_graph=True)
+        ctx.computed[0].backward(gradient.cpu(), retain_graph=True)
         return None, None, None
 
 
@@ -42,10 +42,10 @@ def latest_value(tape: Tape, weight: DerivedWeight, requires_grad: bool) -> Tens
             )
         if requires_grad:
             with torch.enable_grad():
-                computed.append(weight.compute())
+                computed.append(weight.compute().cpu())
         return on_host(weight.buffer.clone()).contiguous()
 
     like = torch.empty(weight.buffer.shape, dtype=weight.buffer.dtype, device="meta")
     tensor = FutureTensor.of(like, Future(tape, fetch), real_device(weight.buffer))
     tensor = _ThroughHook.apply(torch.empty(0, requires_grad=requires_grad), [tensor], computed)
-    return show(tensor, shown_device(weight.buffer))
+    return show(tensor, weight.device if weight.device.type == "cuda" else None)
