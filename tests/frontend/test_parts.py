@@ -78,7 +78,7 @@ def test_a_loss_that_cannot_be_traced_runs_here_around_the_main_part(cluster):
             model(numbers(6, 4, seed=seed), numbers(6)).backward()
             optimizer.step()
 
-    pipe, notes = compare(Matching(), loop, cluster(2), stages=2)
+    pipe, notes = compare(Matching(), loop, cluster(2), stages=2, on_driver="head.")
     assert (len(pipe.plan.stages), len(pipe.plan.profile.layers), notes) == (2, 4, [])
 
 

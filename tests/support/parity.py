@@ -1,12 +1,15 @@
 """Runs one loop on a plain model and on a pipeline, and compares everything tensor by tensor."""
 
+import contextlib
 import copy
 import functools
 import warnings
+from unittest import mock
 
 import torch
 
 import planner
+from planner.driver.placement import Placement
 from planner.frontend.api import target_to_estimate
 from planner.profiling.profiler import unmeasured
 from planner.spec.plan import Plan, PlannedStage, Predicted, SolverResult
@@ -74,19 +77,44 @@ def tight(plan, factor=1.1):
     return plan.model_copy(update={"cluster": plan.cluster.model_copy(update={"devices": devices})})
 
 
-def compare(model, loop, cluster, *, optimizer=sgd, tolerance=1e-9, plain_loop=None, **options):
-    """`loop(model, optimizer)` may return values, which must agree too. Returns the pipeline and its warnings."""
+@contextlib.contextmanager
+def shipped_weights():
+    """Gives a set that gains the name of each weight that the block puts on a worker."""
+    shipped, place = set(), Placement.place
+
+    def noting(self, wanted, source):
+        place(self, wanted, source)
+        shipped.update(wanted)
+
+    with mock.patch.object(Placement, "place", noting):
+        yield shipped
+
+
+def compare(model, loop, cluster, *, optimizer=sgd, tolerance=1e-9, plain_loop=None, on_driver=(), **options):
+    """`loop(model, optimizer)` may return values, which must agree too. Returns the pipeline and its warnings.
+
+    Each parameter that trains must reach the workers, but for those whose names start with one of `on_driver`.
+    """
     plain = copy.deepcopy(model)
     pair, other = (model, optimizer(model.parameters())), (plain, optimizer(plain.parameters()))
     torch.manual_seed(1)
     expected = (plain_loop or loop)(*other)
-    with warnings.catch_warnings(record=True) as caught:
+    before = dict(model.named_parameters())
+    trained = {
+        name
+        for name, parameter in plain.named_parameters()
+        if parameter.grad is not None or name not in before or not torch.equal(parameter, before[name])
+    }
+    del before
+    with warnings.catch_warnings(record=True) as caught, shipped_weights() as shipped:
         warnings.simplefilter("always", planner.PlannerWarning)
         with planner.parallelize(*pair, cluster, **options) as pipe:
             torch.manual_seed(1)
             actual = loop(*pair)
             assert_same(actual, expected, tolerance)
             assert_same_training(pair, other, tolerance)
+    assert shipped, "No weight reached the workers."
+    assert trained - shipped == {name for name in trained if name.startswith(on_driver)}
     assert all(type(p) is torch.nn.Parameter for p in model.parameters())
     assert_same_training(pair, other, tolerance)
     return pipe, [str(warning.message) for warning in caught if warning.category is planner.PlannerWarning]
