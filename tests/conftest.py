@@ -8,6 +8,7 @@ import tempfile
 import pytest
 import torch
 
+from planner.profiling import links
 from tests.support import device, tiny, warm
 from tests.support.parity import compare
 from tests.support.workers import Worker, cluster_of, revive
@@ -23,6 +24,7 @@ def pytest_configure(config):
 
 def pytest_collection_finish():
     torch.set_num_threads(1)  # Idle threads spin, and take the cores from the workers.
+    gc.set_threshold(20_000)  # A capture makes objects by the million.
     gc.freeze()  # The libraries are loaded, and each full collection would walk them.
 
 
@@ -47,10 +49,29 @@ def workers(key):
             worker.kill()
 
 
+@pytest.fixture(scope="session")
+def _measured_links():
+    return {}
+
+
 @pytest.fixture(autouse=True)
-def _revive_workers(request):
-    if "workers" in request.fixturenames:
-        revive(request.getfixturevalue("workers"))
+def _share_workers(request, monkeypatch, _measured_links):
+    """Have the shared workers running, and measure each link among them once."""
+    if "workers" not in request.fixturenames:
+        return
+    revive(workers := request.getfixturevalue("workers"))
+    shared, measure = {None, *(worker.address for worker in workers)}, links._figures
+
+    def figures(session, *ends):
+        way = tuple(end and session.cluster.device(end).address for end in ends)
+        if session.backends or not shared.issuperset(way) or way.count(None) > ends.count(None):
+            return measure(session, *ends)
+        if way not in _measured_links:
+            _measured_links[way] = measure(session, *ends)
+        return _measured_links[way]
+
+    if not request.node.get_closest_marker("measures_links"):
+        monkeypatch.setattr(links, "_figures", figures)
 
 
 @pytest.fixture(autouse=True)

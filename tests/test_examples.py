@@ -1,7 +1,6 @@
 """The examples, through the command line, on workers that it starts itself."""
 
 import json
-import os
 import sys
 
 import pytest
@@ -31,20 +30,6 @@ def test_the_gpt_needs_both_workers_and_learns():
 def test_the_cnn_learns():
     losses = run("cnn", 20)["losses"]
     assert losses[-1] < losses[0] - 0.1
-
-
-def test_the_pretrained_model_fine_tunes():
-    from transformers import AutoConfig
-
-    try:
-        AutoConfig.from_pretrained("distilbert/distilgpt2")
-    except OSError:
-        if os.environ.get("CI"):
-            raise
-        pytest.skip("distilgpt2 cannot be downloaded")
-    result = run("finetune", 2)
-    assert len(result["plan"]["stages"]) > 1
-    assert max(result["losses"]) < 7  # Untrained weights would give 10.8.
 
 
 @pytest.mark.parametrize("name", ["gpt", "cnn", "finetune"])

@@ -6,6 +6,8 @@ from planner.driver.session import Session
 from planner.profiling.links import measure_links
 from planner.protocol import probes
 
+pytestmark = pytest.mark.measures_links
+
 
 def test_every_direction_is_measured(cluster):
     calls = []

@@ -26,7 +26,7 @@ ROOT = Path(__file__).resolve().parents[2]
 SUPERVISOR = "PLANNER_TEST_SUPERVISOR"
 """The variable that marks a `planner worker`, whose children can be forks of itself."""
 _PR_SET_CHILD_SUBREAPER = 36
-_READ_AT_IMPORT = ("PYTHON", "OMP_", "MKL_", "TORCH_", "CUDA_", "GRPC_", "LD_", "EMULATED_")
+_READ_AT_IMPORT = ("PYTHON", "OMP_", "MKL_", "TORCH_", "CUDA_", "GRPC_", "LD_", "EMULATED_", "CXX")
 
 _lock = threading.Lock()
 _servers = {}
@@ -115,6 +115,7 @@ def _become(request, streams):
     os.closerange(3, 256)
     sys.stdin, sys.stdout = open(0, closefd=False), open(1, "w", closefd=False)  # noqa: SIM115
     sys.stderr = open(2, "w", 1, errors="backslashreplace", closefd=False)  # noqa: SIM115
+    sys.__stdin__, sys.__stdout__, sys.__stderr__ = sys.stdin, sys.stdout, sys.stderr
     os.chdir(request["cwd"])
     os.environ.clear()
     os.environ.update(request["env"])
