@@ -15,6 +15,7 @@ import torch
 from planner.capture.capture import Captured
 from planner.capture.cuts import Chain
 from planner.capture.forms import in_form
+from planner.capture.trace import Value
 from planner.profiling.liveness import peak_bytes
 from planner.program.batch import Batch, Values
 from planner.program.graph import Graph, Node, free_names, renamed
@@ -164,12 +165,22 @@ class Layers:
             fed.update(stage.feeds)
         return described
 
+    def _summed(self, stage: Stage) -> list[Value]:
+        """The outputs of the BatchNorms whose statistics replicas may sum."""
+        nodes = stage.graph.nodes if self.program.sums_statistics else ()
+        return [self.trace.values[node.name] for node in nodes if normalises_over_batch(node)]
+
     def statistics(self, stage: Stage, symbols: dict[str, int]) -> dict[str, Any]:
         """The fields of a Layer that price the sums of its BatchNorms: two numbers for each channel."""
-        nodes = stage.graph.nodes if self.program.sums_statistics else ()
-        norms = [self.trace.values[node.name] for node in nodes if normalises_over_batch(node)]
+        norms = self._summed(stage)
         nbytes = sum(2 * value.size(symbols)[1] * (8 if value.dtype == torch.float64 else 4) for value in norms)
         return {"batch_norms": len(norms), "statistics_bytes": nbytes}
+
+    def summing_bytes(self, index: int, symbols: dict[str, int]) -> int:
+        """What a BatchNorm's backward needs on replicas beyond torch's own: one more gradient, and in half precision
+        four tensors in float32."""
+        norms = self._summed(self.program.stages[index])
+        return max((v.nbytes(symbols) * (8 if v.dtype and v.dtype.itemsize == 2 else 1) for v in norms), default=0)
 
     def shared_weights(self) -> tuple[SharedWeight, ...]:
         """The weights that several layers read, grouped by those layers."""

@@ -248,7 +248,8 @@ def _measure_layers(
         for size, row in rows.items():
             for index, layer in enumerate(row):
                 measured = interface.with_rows(symbols, size), layer.get("temporary_bytes", 0), _saved_bytes(row, index)
-                row[index] = layer | {"temporary_bytes": layers.with_rebuilt_bytes(index, *measured)}
+                summing_bytes = layers.summing_bytes(index, measured[0]) if size < target.rows else 0
+                row[index] = layer | {"temporary_bytes": layers.with_rebuilt_bytes(index, *measured) + summing_bytes}
         steps_s = [{"optimizer_s": layer.get("optimizer_s", 0.0)} for layer in rows[min(sizes)]]
         figures |= {(kind.name, size): [a | b for a, b in zip(row, steps_s, strict=True)] for size, row in rows.items()}
     return figures

@@ -98,6 +98,8 @@ class _Normalise(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (x, weight), (values, mean, variance) = ctx.saved_tensors, ctx.statistics
+        # In half precision the small second term would be rounded away, so autograd rounds only their difference.
+        x, gradient = x.to(mean.dtype), gradient.to(mean.dtype)
         inverse = torch.rsqrt(variance + ctx.eps)
         of_x, of_weight, of_bias = torch.ops.aten.native_batch_norm_backward(
             gradient, x, weight, mean, variance, mean, inverse, False, ctx.eps, [True] * 3

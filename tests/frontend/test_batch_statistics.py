@@ -11,8 +11,8 @@ import planner
 from planner.driver.dispatch import Dispatcher
 from planner.runtime.emit import emit
 from planner.runtime.emitted import EmittedJob
-from tests.support.device import ON_A_CARD
-from tests.support.parity import assert_same, compare, hand_plan, sgd
+from tests.support.device import DEVICE, ON_A_CARD
+from tests.support.parity import assert_same, compare, hand_plan, sgd, tight
 from tests.support.tiny import Custom, numbers
 
 CHAIN = [["w0"], ["w1"]]
@@ -84,6 +84,13 @@ def test_a_batchnorm_that_begins_to_train_later_sees_the_whole_batch(cluster):
     compare(model, loop, cluster(2), plan=plan)
 
 
+def test_a_batch_that_outgrows_the_plan_stays_whole(cluster):
+    model = net()
+    plan = tight(hand_plan(model, (numbers(6, 3, 4),), cluster(2), CHAIN, microbatch_size=6), 3)
+    pipe, told = compare(model, steps(6, 200, 300), cluster(2), plan=plan)
+    assert "planned again" in told[0] and pipe.plan.options.microbatch_size is None
+
+
 def test_a_plan_that_knew_of_no_batchnorm_runs_it_on_one_replica(cluster):
     def loop(model, optimizer):
         first = steps(6)(model, optimizer)
@@ -121,6 +128,23 @@ def test_replicas_sum_the_statistics(fields, cluster, monkeypatch):
     # Four rows leave one replica out, and one row is a capture that cannot be split.
     _, told = compare(model, steps(6, 4, 11, 1, 6), cluster(), plan=replicated(model, cluster(), **fields))
     assert (shares, told) == ([3, 2, 3, 0, 3], [])
+
+
+@pytest.mark.parametrize("low", [False, True], ids=["float32", "bf16"])
+def test_the_solver_puts_a_cnn_on_replicas(low, cluster):
+    def loop(model, optimizer):
+        for seed in range(2 if low else 7):  # The plan is corrected after five steps.
+            optimizer.zero_grad()
+            images = (3 + numbers(8, 3, 6, 6, seed=seed)).float().contiguous(memory_format=torch.channels_last)
+            with torch.autocast(images.device.type, torch.bfloat16, enabled=low):
+                model(images).float().sin().mean().backward()
+            optimizer.step()
+
+    torch.manual_seed(0)
+    layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(inplace=True), nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4)
+    options = {"stages": 1, "use_all_devices": True, "tolerance": 5e-3 if low else 1e-5}
+    pipe, told = compare(nn.Sequential(*layers).to(DEVICE), loop, cluster(2, kind="test"), **options)
+    assert (pipe.plan.row_shares, told) == (2, [])
 
 
 def test_replicas_give_outputs_and_the_gradients_of_inputs(cluster):
