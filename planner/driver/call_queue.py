@@ -16,7 +16,6 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -24,7 +23,7 @@ import torch
 
 from planner.driver.call import Call, CallState, Gradients
 from planner.driver.dispatch import gather_results
-from planner.driver.driver import Driver, MicrobatchSizeChanged, Outcome
+from planner.driver.driver import Driver, Outcome
 from planner.driver.entries import Recomputation, RunBackward, RunCall, RunCalls
 from planner.driver.interrupts import uninterrupted
 from planner.driver.recovery import RecoveringDriver
@@ -290,12 +289,27 @@ class CallQueue:
     # Calls that run alone
 
     def _run_alone(self, call: Call, **changes: Any) -> Outcome:
-        while True:
+        journal, updates = self._runner.journal, call.settings.program in self._runner.updating
+
+        def run(driver: Driver) -> Outcome:
             self._follow_plan(call)
-            with suppress(MicrobatchSizeChanged):
-                outcome = self._runner.log_and_run(replace(call.entry, calls=1, **changes))
-                call.deliver(outcome.results)
-                return outcome._replace(results={})
+            entry = replace(call.entry, calls=1, **changes)
+            if entry.mode == "inference" and not updates:  # It leaves no trace.
+                return driver.apply(entry)
+            journal.write(entry)
+            outcome = driver.apply(entry)
+            journal.confirm()
+            return outcome
+
+        self._runner.flush_edits()
+        try:
+            outcome = self._runner.attempt(run)
+        except BaseException:
+            if updates:  # It may have changed some of its buffers.
+                journal.distrust()
+            raise
+        call.deliver(outcome.results)
+        return outcome._replace(results={})
 
     def _hold(self, call: Call) -> None:
         """Run the latest training call alone, and leave it on the workers for its backward."""

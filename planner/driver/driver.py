@@ -27,10 +27,6 @@ from planner.protocol.link_messages import Message
 from planner.spec.plan import Plan
 
 
-class MicrobatchSizeChanged(Exception):
-    """A recovery changed the plan while a call ran. Nothing of the call remains, and it must be split anew."""
-
-
 class Outcome(NamedTuple):
     """What a call, or its backward, brings back."""
 
@@ -102,7 +98,7 @@ class Driver:
         """Carry out an entry. A call gives an `Outcome`, and a step the reports and what it wrote to its settings."""
         match entry:
             case RunCall():
-                return self._run(entry, {})
+                return self.run(entry, {})
             case RunBackward(_, gradients):
                 assert self._held is not None
                 shares, sent = self._held
@@ -122,14 +118,6 @@ class Driver:
             case _:
                 assert_never(entry)
         return None
-
-    def devices_for(self, run: RunCall) -> list[str]:
-        """The device of each stage that runs a call's first micro-batch."""
-        return [owners[0] for owners in self.dispatcher.owners(run)]
-
-    def results_of(self, run: RunCall, resident: Mapping[str, int]) -> Pieces:
-        """Run a call that leaves these results on the workers, under these numbers."""
-        return self._run(run, resident).results
 
     def report(self) -> Reports:
         """Ask what each worker did since it was last asked, and do not wait."""
@@ -159,7 +147,8 @@ class Driver:
             self.dispatcher.forwards(run, program, both=True, after=calls[:turn], joins=turn > 0)
         self.apply(messages.CommitGradients(1, list(self.finish_backward(calls).pending)))
 
-    def _run(self, run: RunCall, resident: Mapping[str, int]) -> Outcome:
+    def run(self, run: RunCall, resident: Mapping[str, int]) -> Outcome:
+        """Run a call alone. It leaves the `resident` results on the workers, under these numbers."""
         self.residents.free()
         program, both = self.programs[run.call.program], run.mode == "loss"
         shares = RowShares(run, program, self.plan.row_shares)

@@ -18,6 +18,7 @@ import torch
 
 from planner.driver.call import Call, CallState, Gradients
 from planner.driver.call_queue import CallQueue
+from planner.driver.checkpoint import Checkpoint
 from planner.driver.driver import Driver
 from planner.driver.interrupts import uninterrupted
 from planner.driver.job_lock import JobLock
@@ -25,6 +26,7 @@ from planner.driver.reconnecting import WAIT_S, Source
 from planner.driver.recorder import Reports
 from planner.driver.recovery import RecoveringDriver
 from planner.driver.residents import Resident, Run
+from planner.driver.sources import Sources
 from planner.driver.weight_layout import MESSAGE_BYTES
 from planner.driver.witness import Witness
 from planner.errors import CaptureError, PlannerError, WorkerError, warn
@@ -32,10 +34,13 @@ from planner.program.mapped import MappedMemory
 from planner.program.nested import map_tensors
 from planner.program.optimizers import Changes
 from planner.protocol.job_messages import PARTS, ForgetWeights, StepOptimizer, WeightParts, WriteWeights
+from planner.protocol.link_messages import WorkerInfo
 from planner.protocol.machine import free_memory_bytes
 from planner.spec.cluster import Cluster
 from planner.spec.folders import cache_folder
 from planner.spec.options import Options
+from planner.spec.plan import Plan
+from planner.spec.timeline import Timeline
 
 T = TypeVar("T")
 
@@ -56,7 +61,7 @@ class JobDriver(RecoveringDriver):
         self.lock, self.calls, self.witness = JobLock(), CallQueue(self), Witness()
         self.versions = 0, 0
         """The number of writes to parameters, and to parameters or buffers. Those of the model itself do not count."""
-        self._updating, self._edits = set(), deque()
+        self.updating, self._edits = set(), deque()
         self._submitted: weakref.WeakSet[Call] = weakref.WeakSet()
         self._retired: set[int] = set()
         self._trains = self._refused = False
@@ -65,7 +70,7 @@ class JobDriver(RecoveringDriver):
 
     # Calls
 
-    def submit(self, call: Call, *, wait: bool) -> Call:
+    def submit(self, call: Call, *, wait: bool) -> None:
         """Start a call. If the script does not `wait` for it here, an error of it comes late, and ends the training."""
         self.refuse_after_late_error()
         call.versions = self.versions
@@ -79,7 +84,6 @@ class JobDriver(RecoveringDriver):
             call.returned = True
         if not call.overlaps:
             self._end_call()
-        return call
 
     def _end_call(self) -> None:
         if not self.recorder.has_optimizer:
@@ -175,6 +179,29 @@ class JobDriver(RecoveringDriver):
         outcome = self.witness.step(step, lambda: self.log_and_run(step))
         self.values_changed()
         return outcome
+
+    def expect_optimizer(self) -> None:
+        """Have a step last until an optimizer's `end_step`. Until then, each call is timed as a step."""
+        self.recorder.has_optimizer = True
+
+    def end_step(self, reports: Reports | None = None) -> None:
+        """Count an optimizer's step: one on the workers, with their `reports`, or else one on the driver."""
+        if reports or self.recorder.calls:
+            self.recorder.end_step(reports or self.ask(Driver.report))
+
+    def timeline(self) -> Timeline:
+        """What each device did in the last step."""
+        return self.recorder.timeline()
+
+    @property
+    def timed_plan(self) -> Plan | None:
+        """The plan under which the step of `timeline` ran."""
+        return self.recorder.timed_plan
+
+    @property
+    def can_undo(self) -> bool:
+        """Whether a step that raises on some workers can be taken back on the others."""
+        return self.journal.replays
 
     @property
     def step_mark(self) -> object:
@@ -285,6 +312,21 @@ class JobDriver(RecoveringDriver):
 
     # Programs and snapshots
 
+    @property
+    def workers(self) -> Mapping[str, WorkerInfo]:
+        """What each worker said of itself."""
+        return self.session.workers
+
+    @property
+    def last_snapshot(self) -> Checkpoint | None:
+        """The state from which a recovery starts."""
+        return self.journal.snapshot
+
+    @property
+    def sources(self) -> Sources:
+        """The files that hold frozen weights, which a snapshot only names."""
+        return self.journal.sources
+
     def load(self, number: int, source: Source, keys: Collection[str], sending: Callable[[str], None]) -> None:
         """Send a capture's stages. `keys` are the weights that the workers lack, which must be in the snapshot.
         `sending` hears of each as its turn comes."""
@@ -298,11 +340,12 @@ class JobDriver(RecoveringDriver):
         self._sources[number] = source
         assert self._driver is not None
         if updates := self._driver.programs[number].updates:
-            self._updating.add(number)
+            self.updating.add(number)
             self.journal.sources.changing.update(updates)
         self.keys.update(keys)
         if _COPIES_ON_DRIVER * self._driver.layout.nbytes(self._driver.layout.holders) > free_memory_bytes():
             self._files = self._files or MappedMemory(cache_folder("spill"))
+        self.recorder.restart()
 
     def retire(self, number: int) -> None:
         """Drop a program with the next snapshot. Until then the log may name it."""
@@ -322,7 +365,7 @@ class JobDriver(RecoveringDriver):
     @property
     def updates_buffers(self) -> bool:
         """Whether a call may change the model before the optimizer does."""
-        return bool(self._updating)
+        return bool(self.updating)
 
     def nbytes(self, keys: Collection[str]) -> int:
         """The size of these weights."""

@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from planner.driver.driver import Driver, MicrobatchSizeChanged
-from planner.driver.entries import JournalEntry, RunBackward, RunCall
+from planner.driver.driver import Driver
+from planner.driver.entries import JournalEntry, RunBackward
 from planner.driver.interrupts import uninterrupted
 from planner.driver.reconnecting import Reconnecting
 from planner.errors import ConfigError, WorkerError
@@ -16,68 +16,51 @@ from planner.protocol.job_messages import EditGradients, ForgetWeights, StepOpti
 
 T = TypeVar("T")
 
-_RESPLIT = object()
-
 
 class RecoveringDriver(Reconnecting):
     """Logs each command and carries it out, on new workers if need be."""
 
-    _updating: set[int]
+    updating: set[int]
     """The programs that change buffers."""
     _edits: deque[tuple[str | None, tuple[Any, ...], dict[str, None]]]
     """The edits of gradients that are not logged yet, each with the keys that it is for."""
 
     def log_and_run(self, entry: JournalEntry) -> Any:
-        """Log an entry, unless it leaves no trace, and have the workers carry it out."""
+        """Log an entry, after the queued edits, and have the workers carry it out."""
         self.flush_edits()
         undoable = self.journal.complete
-        lasting = not isinstance(entry, RunCall) or entry.mode != "inference" or entry.call.program in self._updating
-        if lasting:
-            self.journal.sources.forget(_may_change(entry))
-            self.journal.write(entry)
         try:
-            return self._carry_out(entry, lasting)
+            return self._carry_out(entry)
         except (WorkerError, ConfigError) as error:
             if isinstance(entry, StepOptimizer) and self.failure is None:
                 self._start_over(error, "only some workers took the step", possible=undoable)
             raise
 
-    def _carry_out(self, entry: JournalEntry, lasting: bool) -> Any:
+    def _carry_out(self, entry: JournalEntry) -> Any:
+        self.journal.sources.forget(_may_change(entry))
+        self.journal.write(entry)
         assert self._driver is not None
-        driver, serial = self._driver, self._driver.queue.serial
-        splits = isinstance(entry, RunCall) and not entry.call.repeat
-
-        def apply(now: Driver) -> Any:
-            return _RESPLIT if splits and now.plan.microbatch_size != driver.plan.microbatch_size else now.apply(entry)
-
+        queue, serial = self._driver.queue, self._driver.queue.serial
         try:
-            result = self._do(apply)
-            if lasting and result is not _RESPLIT:
-                self.journal.confirm()
+            result = self._do(lambda driver: driver.apply(entry))
+            self.journal.confirm()
         except BaseException as error:
-            # After Ctrl-C a run is dropped, but a change that was queued still reaches every worker.
-            queued = driver.queue.serial != serial or self._queue is None
-            if not isinstance(entry, (RunCall, RunBackward)) and queued and isinstance(error, KeyboardInterrupt):
+            # After Ctrl-C a backward is dropped, but a change that was queued still reaches every worker.
+            queued = queue.serial != serial or self._queue is None
+            if queued and isinstance(error, KeyboardInterrupt) and not isinstance(entry, RunBackward):
                 self.journal.confirm()
-            elif (
-                entry.call.program in self._updating
-                if isinstance(entry, RunCall)
-                else not isinstance(entry, StepOptimizer)
-            ):
+            elif not isinstance(entry, StepOptimizer):
                 self.journal.distrust()
             raise
         self._tell_news()
-        if result is _RESPLIT:
-            raise MicrobatchSizeChanged
         return result
 
     def flush_edits(self) -> None:
-        """Hand on the queued edits. One that cannot be logged stays queued."""
+        """Hand on the queued edits."""
         while self._edits:
             operator, arguments, keys = self._edits[0]
             with uninterrupted():
-                self.journal.write(entry := EditGradients(operator, arguments, list(keys)))
-                self._carry_out(entry, True)
+                self._carry_out(EditGradients(operator, arguments, list(keys)))
                 self._edits.popleft()
 
     def attempt(self, action: Callable[[Driver], T]) -> T:

@@ -101,14 +101,15 @@ class Residents:
             self._driver.queue.change(self._driver.queue.session.workers, DropOnDevice(numbers))
 
     def _run(self, run: Run) -> dict[str, Any]:
-        stages, devices = self._driver.programs[run.entry.call.program].stages, self._driver.devices_for(run.entry)
+        stages = self._driver.programs[run.entry.call.program].stages
+        devices = [owners[0] for owners in self._driver.dispatcher.owners(run.entry)]
         feeds: Pieces = {}
         for name, resident in run.takes.items():
             readers = {device for device, stage in zip(devices, stages, strict=True) if name in stage.feeds}
             there = readers == {self._device_of(resident)}
             feeds[name] = [OnDevice(resident.number) if there else self.read(resident, run.versions)]
         numbers = {name: resident.number for name, resident in run.leaves.items()}
-        results = self._driver.results_of(replace(run.entry, feeds=run.entry.feeds | feeds), numbers)
+        results = self._driver.run(replace(run.entry, feeds=run.entry.feeds | feeds), numbers).results
         for device, stage in zip(devices, stages, strict=True):
             for name in run.leaves.keys() & stage.results:
                 run.leaves[name].holder = self, device

@@ -107,7 +107,7 @@ class Capturer:
         new = [key for key in guarded.keys if key not in job.weights.tensors]
         subject = self._to_plan_for(guarded)
         self._plan(subject, guarded, part=part)
-        if new or job.driver.journal.snapshot is None:
+        if new or job.driver.last_snapshot is None:
             job.checkpointer.snapshot()  # Workers are filled from a snapshot, so there is one from the start.
         sizes = {key: tensors[key].nbytes for key in new}
         with job.display.counting("Sending weights", sizes) as sending, uninterrupted():
@@ -116,7 +116,6 @@ class Capturer:
             guard_wrappers(job.model)
             job.graphs.add(guarded)
         job.display.show(job.driver.plan)
-        job.driver.recorder.restart()
         values = guarded.pre_post.start(call.tensors, guarded.captured.symbols, job.weights.buffer)
         assert values is not None, "a capture holds for its own call"
         return Match(guarded, call, guarded.captured.symbols, values)

@@ -20,7 +20,7 @@ def frozen_sources(
     job: JobState, tensors: Mapping[str, torch.Tensor], outlines: Mapping[str, WeightParts], *, durable: bool
 ) -> dict[str, WeightSource]:
     """The sources of the large weights that nothing trains. One that is in no file yet is written, this once."""
-    sources = job.driver.journal.sources
+    sources = job.driver.sources
     frozen = [
         key
         for key, tensor in tensors.items()
@@ -46,7 +46,7 @@ def already_loaded(job: JobState | None, tensors: Mapping[str, torch.Tensor], ch
 
     It raises if the checkpoint only names another weight, whose file has changed.
     """
-    valid, same = job.driver.journal.sources.valid() if job else {}, set()
+    valid, same = job.driver.sources.valid() if job else {}, set()
     for key, tensor in tensors.items():
         named, remote = checkpoint.sources.get(key), bool(job and job.weights.key_of(tensor))
         if not tensor.requires_grad and size_bytes([tensor]) >= SMALL_WEIGHT_BYTES and (key in valid or not remote):

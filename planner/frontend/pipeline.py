@@ -13,8 +13,7 @@ from torch import nn
 from planner.capture.call import weights_of
 from planner.driver.checkpoint import Checkpoint
 from planner.driver.checkpoint_folder import CheckpointFolder
-from planner.driver.interface import JobDriver
-from planner.driver.reconnecting import WAIT_S
+from planner.driver.interface import WAIT_S, JobDriver
 from planner.errors import ConfigError
 from planner.frontend.calling import Caller
 from planner.frontend.integrations import transformers
@@ -65,7 +64,8 @@ class Pipeline:
         self._job, self._saver = job, Saver(job, adopted)
         self._planner = Planner(job, adopted, trains=optimizer is not None)
         self._caller = Caller(job, self._planner, self._saver)
-        job.driver.recorder.has_optimizer = bool(optimizers)
+        if optimizers:
+            job.driver.expect_optimizer()
         stand_ins = {
             MODULE_CONVERSION: Conversion(job.model, self._saver.release_all),
             MODULE_REPLICATION: NoReplicas(),
@@ -86,12 +86,12 @@ class Pipeline:
     def timeline(self) -> Timeline:
         """What each device did in the last whole step; without an optimizer, in the last call."""
         with self._job.driver.lock:
-            return self._job.driver.recorder.timeline()
+            return self._job.driver.timeline()
 
     def report(self, path: PathLike | None = None) -> str:
         """Explain the plan and the last step, as text. With a `path`, also write that as a page with charts."""
         plan = self.plan
-        diagnosis = diagnose(plan, self.timeline() if self._job.driver.recorder.timed_plan is plan else None)
+        diagnosis = diagnose(plan, self.timeline() if self._job.driver.timed_plan is plan else None)
         if path is not None:
             write_text(Path(path), report_page(diagnosis))
         return as_text(plan_view(plan, with_limit=False), diagnosis_view(diagnosis))
@@ -151,6 +151,11 @@ class Pipeline:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def job_of(pipe: Pipeline) -> JobState:
+    """What the parts of a pipeline share, for `launch`. It is no part of the users' interface."""
+    return pipe._job
 
 
 def parallelize(

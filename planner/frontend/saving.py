@@ -136,7 +136,7 @@ class Saver:
                 facts["attributes"] = optimizers.describe(optimizer, lambda _: None)["attributes"]
         facts["module_states"] = _extra_states(self._model, strict=strict)
         outlines = outline(local) | self._driver.outlines(remote)
-        durable = strict or self._driver.journal.snapshot is not None  # The first snapshot holds no work yet.
+        durable = strict or self._driver.last_snapshot is not None  # The first snapshot holds no work yet.
         sources = {} if strict else frozen_sources(self._job, tensors, outlines, durable=durable)
         for key in sources:
             del outlines[key]["weight"]
@@ -236,7 +236,7 @@ class Saver:
         except WorkerError:
             if driver.failure is None:
                 raise
-        if (snapshot := driver.journal.snapshot) and self._weights.tensors:
+        if (snapshot := driver.last_snapshot) and self._weights.tensors:
             self._weights.take_from_driver()
             self._release({key: snapshot.entry(key) for key in self._weights.tensors})
             if driver.failure is not None:
@@ -255,7 +255,7 @@ class Saver:
     def _hand_in(self) -> None:
         self._driver.barrier()
         self._weights.flush(all_of_them=False)
-        self._driver.flush_edits()
+        self._driver.barrier()
 
     def _bring_home(self) -> None:
         entries = self._driver.read(list(self._weights.tensors), PARTS)

@@ -238,7 +238,7 @@ class History(Witness):
         return _Watched.apply(output, Future(self._job.tape, read))
 
     def reads(self, keys: Collection[str], parts: Sequence[str]) -> None:
-        changing = self._job.driver.journal.sources.changing.intersection(keys)
+        changing = self._job.driver.sources.changing.intersection(keys)
         if not (self.inside or self._stopped) and (changing or "grad" in parts):
             what = "the gradient of " * ("grad" in parts) or "the optimizer's state for " * ("state" in parts)
             self.give_up(f"it reads {what}{min(changing or keys)} at {current_place()}", now="grad" in parts)
@@ -321,8 +321,8 @@ class History(Witness):
 
     def _check_origin(self) -> None:
         if self._origin is None:
-            assert self._job.driver.journal.snapshot is not None
-            self._origin = _origin(self._job.driver.journal.snapshot)
+            assert self._job.driver.last_snapshot is not None
+            self._origin = _origin(self._job.driver.last_snapshot)
             if self._goal is not None and self._origin != self._goal.facts["history"]["origin"]:
                 self._refuse("it starts from other weights")
 

@@ -13,7 +13,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from planner.errors import CaptureError, ConfigError, InfeasibleError, PlannerError
-from planner.frontend.pipeline import Pipeline, parallelize
+from planner.frontend.pipeline import Pipeline, job_of, parallelize
 from planner.frontend.stand_ins import ForwardWrapper
 from planner.launch.resuming import Resuming, StartingWeights
 from planner.launch.watcher import FoundModel
@@ -85,7 +85,7 @@ class LaunchedJob:
                 raise
             return self._tell_of_refusal(model, error)
         if first and self._resuming:
-            self._resuming.start(pipe._job)
+            self._resuming.start(job_of(pipe))
         guard = ForwardWrapper(model.module, functools.partial(self._call_frozen, model)) if model.frozen else None
         self.launched[model] = Launched(pipe, deque(maxlen=self._recorded_steps), guard=guard)
 
@@ -139,6 +139,7 @@ class LaunchedJob:
         with ExitStack() as stack:
             for model, launched in self.launched.items():
                 if self._resuming and self._resuming.behind and self._is_first(model):
-                    stack.callback(launched.pipe._job.driver.close)  # Its weights are not the script's, and stay away.
+                    # Its weights are not the script's, and stay away.
+                    stack.callback(job_of(launched.pipe).driver.close)
                 else:
                     stack.callback(launched.close)

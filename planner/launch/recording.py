@@ -17,6 +17,7 @@ from planner.capture import tree
 from planner.capture.padding import zeros_for_padding
 from planner.errors import ConfigError
 from planner.frontend.optimizers.stepping import parameters_of
+from planner.frontend.pipeline import job_of
 from planner.frontend.tensors.future import remote_future
 from planner.launch.arithmetic import TOLERANCES, arithmetic_of_the_cpu, has_tf32, uses_tf32
 from planner.launch.job import LaunchedJob
@@ -215,7 +216,7 @@ class StepRecording:
     def _arithmetic(self) -> list[str]:
         """The names of the kinds of arithmetic that have run."""
         pipes = [each.pipe for each in self._job.launched.values()] if self._job else []
-        workers = [pipe._job.driver.session.workers[name] for pipe in pipes for name in pipe.plan.devices]
+        workers = [job_of(pipe).driver.workers[name] for pipe in pipes for name in pipe.plan.devices]
         able = [each.device_type == "cuda" and not each.lacks_bf16 for each in workers] or map(has_tf32, self._devices)
         found = {arithmetic_of_the_cpu(), *(TOLERANCES.keys() & set(map(torch_name, self._precisions)))}
         return [*found, *["TF32"] * (any(able) and uses_tf32(model.module for model in self._models))]
@@ -224,7 +225,7 @@ class StepRecording:
         """The options of this run that change the training on purpose."""
         found = []
         for model, launched in self._job.launched.items() if self._job else ():
-            plan, asked = launched.pipe.plan, launched.pipe._job.driver.options
+            plan, asked = launched.pipe.plan, job_of(launched.pipe).driver.options
             norms = (each for each in model.module.modules() if each.training and hasattr(each, "running_mean"))
             found += ["microbatch_size"] * (asked.microbatch_size is not None and next(norms, None) is not None)
             found += ["compress"] * any(stage.compress for stage in plan.stages)

@@ -16,8 +16,7 @@ from planner.capture.call import weights_of
 from planner.driver.call import Call, call_settings
 from planner.driver.checkpoint_folder import CheckpointFolder
 from planner.driver.command_queue import CommandQueue
-from planner.driver.interface import JobDriver
-from planner.driver.reconnecting import WAIT_S
+from planner.driver.interface import WAIT_S, JobDriver
 from planner.driver.replanning.events import FirstCall
 from planner.driver.shards import Shards
 from planner.errors import ConfigError
@@ -122,7 +121,8 @@ class EmittedJob:
         model = _weights_module(self._files, self._manifest, {k for g in described["groups"] for k in g["params"]})
         self._optimizer = optimizers.rebuild(optimizers.find_class(described), described, weights_of(model))
         driver = JobDriver(machines, Options(), recover=True, timeout_s=_TIMEOUT_S, wait_s=wait_for_devices)
-        driver.recorder.has_optimizer = driver.replanner.fixed_cuts = True
+        driver.expect_optimizer()
+        driver.replanner.fixed_cuts = True
         step_on: optimizers.StepOn = None if optimizers.is_separable(type(self._optimizer)) else "driver"
         self._job = job = JobState(model, driver, JobOptions(self.plan, step_on=step_on), Display(wanted=False))
         self._adopted = Adopted(job, [self._optimizer])

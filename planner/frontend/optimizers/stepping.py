@@ -170,7 +170,7 @@ class Stepper:
                 f"{type(optimizer).__name__} steps on the driver, since {reason}. That is exact, but its state stays "
                 f"here, and each step fetches up to {size} of gradients and sends as much back."
             )
-        self._job.driver.flush_edits()  # If the disk is full, that must show before the step and not after it.
+        self._job.driver.barrier()
         weights.bring_to_driver(wanted)
         if keys:
             self._job.driver.values_changed()
@@ -198,8 +198,8 @@ class Stepper:
             try:
                 if description is not None:
                     self._step_on_workers(optimizer, description)
-                elif self._job.driver.recorder.calls:
-                    self._job.driver.recorder.end_step(self._job.driver.report())
+                else:
+                    self._job.driver.end_step()
             finally:
                 self._release()
 
@@ -216,7 +216,7 @@ class Stepper:
 
     def _step_on_workers(self, optimizer: Optimizer, description: Description) -> None:
         job, keys, separable = self._job, self._keys(optimizer), optimizers.is_separable(type(optimizer))
-        if not (job.driver.journal.replays or separable):
+        if not (job.driver.can_undo or separable):
             job.checkpointer.snapshot()  # The step may raise on some workers, and there is no log to go back by.
         sent, self._has_room = self._states.send(optimizer, keys), True
         with job.weights.changing(weights=keys), self._own_part(optimizer) as own:
@@ -232,7 +232,7 @@ class Stepper:
             self._went_well = kind
         for index, name, value in changes:
             (vars(optimizer) if index is None else optimizer.param_groups[index])[name] = value
-        self._job.driver.recorder.end_step(reports)
+        self._job.driver.end_step(reports)
 
     @contextmanager
     def _own_part(self, optimizer: Optimizer) -> Iterator[Changes]:

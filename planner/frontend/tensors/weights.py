@@ -284,7 +284,7 @@ class Weights:
 
     def detach(self, slot: Slot) -> torch.Tensor:
         """What `state_dict` has of a weight. For a frozen one that a file holds, nothing travels until it is read."""
-        sources = self._driver.journal.sources
+        sources = self._driver.sources
         if slot in self.copies or (source := sources.valid_for(slot.key)) is None:
             return self.copies.lend(slot)
         handle = self.alias(Target(self, slot, detached=True))
