@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from torch import nn
 
@@ -16,6 +17,9 @@ from planner.profiling.timing import Progress
 from planner.program.optimizers import StepOn
 from planner.report.progress import Display
 from planner.spec.plan import Plan
+
+if TYPE_CHECKING:
+    from planner.frontend.optimizers.adoption import Adopted
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,8 @@ class JobOptions:
 
 class JobState:
     """One model on one cluster. `Planner`, `Caller`, `Adopted` and `Saver` each act on it in their own way."""
+
+    optimizers: Adopted
 
     def __init__(self, model: nn.Module, driver: JobDriver, options: JobOptions, display: Display) -> None:
         self.model, self.driver, self.options, self.display = model, driver, options, display

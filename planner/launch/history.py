@@ -393,6 +393,8 @@ class History(Witness):
         keys = [key for key in job.weights.tensors if key not in goal.sources]
         with self.own_reads(), job.weights.changing(weights=keys):
             job.driver.write({key: goal.held(key) | ({"grad": None} if facts["within_step"] else {}) for key in keys})
+            for optimizer, _ in job.optimizers:
+                job.optimizers.states.follow_workers(optimizer)
         job.driver.values_changed()
         job.checkpointer.note_loaded(goal)
         self._goal, self._to_replay = None, deque(facts["after_step"])

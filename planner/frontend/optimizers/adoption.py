@@ -72,7 +72,7 @@ class Adopted:
     """The optimizers of one job, each with its stepper. Any other that steps on the model joins them at that moment."""
 
     def __init__(self, job: JobState, given: Sequence[Optimizer]) -> None:
-        self._job, self.given = job, given
+        self._job, self.given, job.optimizers = job, given, self
         self.missed_checkpoint = False
         """A checkpoint was loaded that had the state of an optimizer which did not exist yet."""
         self.states = RemoteStates(job.weights, job.driver)

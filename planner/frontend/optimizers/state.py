@@ -181,6 +181,12 @@ class RemoteStates:
             place_steps(optimizer)
         self.fetch(key for key in keys if self._mirrors[key].memory)
 
+    def follow_workers(self, optimizer: Optimizer) -> None:
+        """Show in an optimizer's table the state that was written to the workers in the place of its own."""
+        keys = [key for key in self._mirrors if self._mirrors_workers(key, self._entry(optimizer, key))]
+        own = {self._weights.key_of(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        self.follow_step(optimizer, [key for key in keys if key in own], same_layout=False)
+
     def _reshape(self, entry: State, key: str, outline: State) -> None:
         """`outline` has a tensor without elements, and of one more dimension, for each tensor of the state."""
         parameter, before, tensors = self._weights.tensors[key], _tensors(entry), {}
