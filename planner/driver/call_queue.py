@@ -48,6 +48,8 @@ class CallQueue:
         """The programs whose backward did not come through their loss alone, and probably will not again."""
         self.late_error: str | None = None
         """The first line of an error that came after its call had returned."""
+        self.being_read: Call | None = None
+        """The call whose results the loop waits for, if it has done nothing else since. Its error is not late."""
         self.waited_at_s = 0.0
         """When the loop last got values that it had to wait for."""
         self._open: list[Call] = []
@@ -351,6 +353,7 @@ class CallQueue:
     def _fail(self, call: Call | None, error: RemoteError) -> NoReturn:
         if call is None or call.returned:
             error.args = (f"{call.label if call else 'A call of the model'} failed. {error}",)
-            self.late_error = str(error).partition("\n")[0]
+            if call is None or call is not self.being_read:
+                self.late_error = str(error).partition("\n")[0]
         self.abandon(error)
         raise error from None

@@ -63,6 +63,8 @@ class JobDriver(RecoveringDriver):
         """The number of writes to parameters, and to parameters or buffers. Those of the model itself do not count."""
         self.updating, self._edits = set(), deque()
         self._submitted: weakref.WeakSet[Call] = weakref.WeakSet()
+        self._latest: Call | None = None
+        """The last call, until the loop does anything to the job but that call's backward."""
         self._retired: set[int] = set()
         self._trains = self._refused = False
         self._files: MappedMemory | None = None
@@ -71,9 +73,9 @@ class JobDriver(RecoveringDriver):
     # Calls
 
     def submit(self, call: Call, *, wait: bool) -> None:
-        """Start a call. If the script does not `wait` for it here, an error of it comes late, and ends the training."""
+        """Start a call. If the script does not `wait` for it here, an error of it may come late, and end the training."""
         self.refuse_after_late_error()
-        call.versions = self.versions
+        call.versions, self._latest = self.versions, call
         self._submitted.add(call)
         self.recorder.call_begins(as_planned=call.as_planned)
         try:
@@ -89,9 +91,17 @@ class JobDriver(RecoveringDriver):
         if not self.recorder.has_optimizer:
             self.recorder.end_call(self.ask(Driver.report), trains=self._trains)
 
-    def result(self, call: Call, name: str) -> Any:
-        """Wait for a call, and hand over one of its results. If the call has failed, that is its error."""
-        self.calls.wait(call)
+    def result(self, call: Call, name: str, *, isolated: bool = True) -> Any:
+        """Wait for a call, and hand over one of its results. If the call has failed, that is its error.
+
+        The loop may go on from that error if this is the latest call, and its results are `isolated`: no backward
+        through them can have reached anything else. Then the loop is where plain PyTorch's would be.
+        """
+        self.calls.being_read = call if isolated and call is self._latest else None
+        try:
+            self.calls.wait(call)
+        finally:
+            self.calls.being_read = None
         return call.error or call.results.pop(name)
 
     def repeat(self, call: Call, names: Sequence[str]) -> dict[str, Any] | None:
@@ -115,7 +125,9 @@ class JobDriver(RecoveringDriver):
                 "The weights changed between this call of the model and its backward. Call `backward()` before "
                 "`optimizer.step()`, and before writing to a parameter or closing the pipeline."
             )
-        self._trains = True
+        if call.error:
+            raise call.error
+        self._trains, self._latest = True, call if call is self._latest else None
         # Copies, since the journal may hold on to them.
         own = {name: gradient.detach().to_dense().clone() for name, gradient in gradients.items()}
         return self.calls.backward(call, own, wait=wait, buffers_changed=call.versions != self.versions)
@@ -241,6 +253,7 @@ class JobDriver(RecoveringDriver):
             self.calls.drain(guessing=True)
         elif entries:
             self.calls.settle()
+        self._latest = None if entries else self._latest
         group: dict[str, WeightParts] = {}
         sizes: list[int] = []
         for count, (key, entry) in enumerate(entries.items(), 1):
@@ -256,6 +269,7 @@ class JobDriver(RecoveringDriver):
         self.calls.settle()
         if not self.witness.lets_edit(operator, key):
             return
+        self._latest = None
         if not self._edits or self._edits[-1][:2] != (operator, arguments) or key in self._edits[-1][2]:
             self._edits.append((operator, arguments, {}))
         self._edits[-1][2][key] = None

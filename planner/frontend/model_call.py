@@ -75,7 +75,7 @@ class ModelCall(CallNode):
         early = call.overlaps and call.mode == "loss" and guarded.are_small(call.settings.wanted, self._symbols)
         with nullcontext() if call.overlaps else job.weights.changing(weights=guarded.whole.updates):
             job.driver.submit(call, wait=not early)
-        results = {}
+        results, job.tape.isolated = {}, True
         for name in guarded.whole.results:
             if name in self._unwanted:
                 future = Future(job.tape, partial(self._fetch, name))
@@ -88,7 +88,7 @@ class ModelCall(CallNode):
         return results
 
     def _result(self, name: str) -> torch.Tensor | Exception:
-        value = self.driver.result(self.call, name)
+        value = self.driver.result(self.call, name, isolated=self._job.tape.isolated)
         return value if isinstance(value, Exception) else value.to(self._guarded.trace.values[name].dtype).contiguous()
 
     def _fetch(self, name: str) -> torch.Tensor:

@@ -147,6 +147,42 @@ def test_a_late_error_names_its_call_and_ends_the_training_at_the_last_sound_ste
     assert_same(resumed.state_dict(), plain.state_dict())
 
 
+@pytest.mark.parametrize("rows", [2, 6])
+def test_a_loop_that_reads_each_loss_inside_its_try_goes_on_from_a_workers_error(rows, same):
+    def loop(model, optimizer):
+        seen = []
+        for index in range(6):
+            try:
+                loss = model(**(bad_words if index in (1, 5) else tiny.words)(index, rows=rows))["loss"] / 3
+                seen += [loss.item()] if index == 5 else []
+                loss.backward()
+                seen.append(loss.item())
+            except IndexError:
+                seen.append(-index)
+            if index % 3 == 2:
+                optimizer.step()
+                optimizer.zero_grad()
+        return seen
+
+    with mock.patch.object(IndexCheck, "run"):
+        same(loop)
+
+
+@pytest.mark.parametrize("between", ["an edit", "another gradient"])
+def test_it_does_not_if_anything_else_came_before_the_read(between, cluster, chain_plan):
+    model, outside = tiny.language(), torch.ones((), requires_grad=True)
+    pipe = planner.parallelize(model, adamw(model.parameters()), cluster(), plan=chain_plan)
+    with pipe, mock.patch.object(IndexCheck, "run"):
+        model(**tiny.words(0, rows=2))["loss"].backward()
+        assert grads(model)
+        loss = model(**bad_words(1, rows=6))["loss"]
+        model.zero_grad() if between == "an edit" else (loss + outside).backward()
+        with pytest.raises(IndexError):
+            loss.item()
+        with pytest.warns(planner.PlannerWarning), pytest.raises(planner.WorkerError, match="cannot go on"):
+            model(**tiny.words(0, rows=2))
+
+
 def test_closing_raises_an_error_that_nothing_waited_for(cluster, chain_plan):
     model = tiny.language()
     pipe = planner.parallelize(model, adamw(model.parameters()), cluster(), plan=chain_plan)

@@ -51,6 +51,8 @@ class Tape:
 
     def __init__(self, lock: AbstractContextManager[Any]) -> None:
         self.lock, self.futures, self._patches = lock, deque[Future](), _watching()
+        self.isolated = True
+        """Whether, since the latest call, no arithmetic has joined a future to an ordinary tensor with a gradient."""
 
     def play(self, until: Future | None = None) -> None:
         """Compute the futures up to one, and as many more as need no wait."""
@@ -187,6 +189,7 @@ def _deferred(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor
         in_place = name.endswith("_")
         if not ((future and first.is_contiguous()) if in_place else any(each.compute for each in futures)):
             return None
+        futures[0].tape.isolated &= not any(each.requires_grad and not _future(each) for each in tensors)
         # A run on any values gives the result's type, and raises what the real one would.
         like = func(*map_tensors(_stand_in, args), **kwargs).contiguous()
         if not in_place:
