@@ -73,7 +73,7 @@ class JobDriver(RecoveringDriver):
     # Calls
 
     def submit(self, call: Call, *, wait: bool) -> None:
-        """Start a call. If the script does not `wait` for it here, an error of it may come late, and end the training."""
+        """Start a call. Unless the script is to `wait` here, an error of it may come late, and end the training."""
         self.refuse_after_late_error()
         call.versions, self._latest = self.versions, call
         self._submitted.add(call)
