@@ -142,7 +142,7 @@ def test_saving_adapters_moves_no_frozen_weight(cluster):
         assert_same(state["0.weight"].cpu(), adapter)
         assert bytes_through_the_driver(model) - before < model[0].weight.nbytes + 2 * model[0].bias.nbytes
         (other := torch.empty(0, dtype=torch.float64)).data = state["1.weight"]
-        assert_same(other, frozen)
+        assert_same(other, frozen.to(DEVICE))
         state["1.weight"].mul_(2)
         assert_same(model[1].weight.cpu(), 2 * frozen)
 

@@ -320,6 +320,8 @@ def copy_model(side, how):
 
 @operation(4, ROWS)
 def bad_label(side, rows):
+    if ON_A_CARD and side.model.normalises:  # The plain side cannot run as far as the error, and update its statistics.
+        return SKIPPED
     x, labels = side.next_batch(rows)
     labels[-1] = 99
     if ON_A_CARD and not side.pipe:  # A device-side assert would end this process's use of the card.
