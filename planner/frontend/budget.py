@@ -37,19 +37,52 @@ class Fit(NamedTuple):
     """There is memory for it to overlap as it would in a step of so many like it."""
 
 
-def scaled(
-    profile: Profile, guarded: GuardedGraph, symbols: dict[str, int], unwanted: frozenset[str], *, trains: bool
-) -> Profile:
-    """A profile, for this capture at these sizes. The weights stay the profile's, unless the call `trains`."""
-    layers = guarded.layers(profile).without(unwanted)
-    described = layers.describe(symbols, unwanted)
-    if not trains:
-        described = [{k: v for k, v in new.items() if not k.endswith("_bytes")} for new in described]
-    update: dict[str, object] = {"batch_size": guarded.whole.interface.rows(symbols)}
-    if guarded.whole.batch_statistics and not (profile.batch_statistics and guarded.whole.sums_statistics):
-        update["batch_statistics"] = "whole"
-    found = rescaled(profile, described, layers.cast_bytes(), None if trains else layers.forward_bytes(symbols))
-    return found.model_copy(update=update | ({"shared_weights": layers.shared_weights()} if trains else {}))
+class Need(NamedTuple):
+    """All of a call that decides its memory."""
+
+    guarded: GuardedGraph
+    symbols: dict[str, int]
+    mode: Mode
+    unwanted: frozenset[str] | None
+    """None if it can do without those results that a plan computes only on demand."""
+    size: int | None = None
+    """The rows of its micro-batches, if they must be so many."""
+
+    def least_rows(self, asked: int | None) -> int:
+        """The rows of the smallest micro-batch that it can run in, if the user has `asked` for this size."""
+        whole = self.guarded.whole
+        fixed = whole.required_size(self.symbols, asked) or self.size
+        return min(fixed or whole.interface.least_rows, whole.interface.rows(self.symbols))
+
+    def left_out(self, profile: Profile) -> frozenset[str]:
+        """The most results that it does without, under a plan with this profile."""
+        return self.guarded.on_demand(profile) if self.unwanted is None else self.unwanted
+
+    def scaled(self, profile: Profile) -> Profile:
+        """A profile, at this call's sizes. The weights stay the profile's, unless the call trains."""
+        guarded, symbols, unwanted, trains = (
+            self.guarded,
+            self.symbols,
+            self.left_out(profile),
+            self.mode != "inference",
+        )
+        layers = guarded.layers(profile).without(unwanted)
+        described = layers.describe(symbols, unwanted)
+        if not trains:
+            described = [{k: v for k, v in new.items() if not k.endswith("_bytes")} for new in described]
+        update: dict[str, object] = {"batch_size": guarded.whole.interface.rows(symbols)}
+        if guarded.whole.batch_statistics and not (profile.batch_statistics and guarded.whole.sums_statistics):
+            update["batch_statistics"] = "whole"
+        found = rescaled(profile, described, layers.cast_bytes(), None if trains else layers.forward_bytes(symbols))
+        return found.model_copy(update=update | ({"shared_weights": layers.shared_weights()} if trains else {}))
+
+    def exceeds(self, profile: Profile) -> bool:
+        """Whether it is larger than the call that a profile is of."""
+        return computed_bytes(self.scaled(profile)) > computed_bytes(profile)
+
+    def fit(self, plan: Plan, *, accumulating: bool, floor: Stages | None = None) -> Fit:
+        """How it runs under a plan."""
+        return _fit(self, plan, accumulating, floor)
 
 
 def has_room_for_state(plan: Plan, ratio: float) -> bool:
@@ -79,24 +112,14 @@ def _recomputes_more(stages: Stages, than: Stages) -> bool:
     return any(len(one.recomputed) > len(other.recomputed) for one, other in zip(stages, than, strict=True))
 
 
-def fit(
-    plan: Plan,
-    guarded: GuardedGraph,
-    symbols: dict[str, int],
-    mode: Mode,
-    unwanted: frozenset[str],
-    *,
-    accumulating: bool,
-    only_size: int | None = None,
-    floor: Stages | None = None,
-) -> Fit:
+def _fit(need: Need, plan: Plan, accumulating: bool, floor: Stages | None) -> Fit:
     """The plan's way if that fits; else more recomputation, and then smaller micro-batches.
 
     No more layers recompute than memory demands, and no fewer than in `floor`. A call that returns outputs can also
     drop its activations, and run again when their gradients come.
     """
-    interface, trains = guarded.whole.interface, mode != "inference"
-    profile = scaled(plan.profile, guarded, symbols, unwanted, trains=trains)
+    guarded, symbols, mode, _, only_size = need
+    interface, trains, profile = guarded.whole.interface, mode != "inference", need.scaled(plan.profile)
     same = _amounts(profile) == _amounts(plan.profile) and mode == plan.profile.mode
     if not trains:
         profile = for_inference(profile, accumulating=accumulating)

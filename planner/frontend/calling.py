@@ -15,13 +15,14 @@ from planner.capture.call import BranchGuesses, ModuleCall, call_of, weights_of
 from planner.capture.effects import carry_out, counters_in, kept_values, refuse_aliases
 from planner.capture.observer import CHOOSE
 from planner.errors import CaptureError, WorkerError
+from planner.frontend.budget import Need
 from planner.frontend.capturing import Capturer
 from planner.frontend.guarded_graph import GuardedGraph, Match
 from planner.frontend.integrations.trl import drop_repeated_hooks
 from planner.frontend.job import JobState
 from planner.frontend.model_call import ModelCall
 from planner.frontend.moves import BatchMover
-from planner.frontend.planning import Need, Planner
+from planner.frontend.planning import Planner
 from planner.frontend.saving import Saver
 from planner.frontend.tensors.future import overwrite
 from planner.frontend.tensors.resident import ResidentTensors

@@ -12,10 +12,11 @@ from planner.capture.source import current_place
 from planner.driver.call import Call, Gradients, call_settings
 from planner.driver.interrupts import uninterrupted
 from planner.errors import ConfigError, InfeasibleError
+from planner.frontend.budget import Need
 from planner.frontend.call_node import CallNode
 from planner.frontend.guarded_graph import Match
 from planner.frontend.job import JobState
-from planner.frontend.planning import Need, Planner
+from planner.frontend.planning import Planner
 from planner.frontend.tensors.copies import Slot
 from planner.frontend.tensors.future import Future, FutureTensor, ordinary
 from planner.program.batch import Batch
@@ -43,8 +44,7 @@ class ModelCall(CallNode):
         )
         self._fetched: dict[str, Any] | None = None
         settings = call_settings(guarded.number, guarded.whole, guarded.trainable, unwanted)
-        planner.make_room(Need(guarded, symbols, mode, unwanted), values)
-        self._way = way = planner.fit(guarded, symbols, mode, unwanted)
+        self._way = way = planner.fit(Need(guarded, symbols, mode, unwanted), values)
         overlaps = job.options.overlap and guarded.may_overlap and way.mode != "inference"
         self._refits = mode == "inference"
         call = Call(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -15,7 +15,7 @@ from planner.driver.entries import Recomputation
 from planner.driver.replanning.events import FirstCall, NewWorkload, Outgrown, UserRequest
 from planner.driver.replanning.room import Room
 from planner.errors import ConfigError, InfeasibleError
-from planner.frontend.budget import Fit, Stages, computed_bytes, fit, scaled
+from planner.frontend.budget import Fit, Need, Stages
 from planner.frontend.guarded_graph import GuardedGraph
 from planner.frontend.integrations.accumulation import loop_of_trainer
 from planner.frontend.job import JobState
@@ -23,48 +23,12 @@ from planner.frontend.optimizers.adoption import Adopted, planned_for
 from planner.frontend.solving import measure_target, target_of
 from planner.program.batch import Values
 from planner.program.nested import map_tensors
-from planner.schedule.actions import Mode
 from planner.spec.cluster import Cluster
 from planner.spec.options import Options
 from planner.spec.plan import Plan
 from planner.spec.profile import Profile
 
 _MAX_FITS = 1024
-
-
-class Need(NamedTuple):
-    """All of a call that decides its memory."""
-
-    guarded: GuardedGraph
-    symbols: dict[str, int]
-    mode: Mode
-    unwanted: frozenset[str] | None
-    """None if it can do without those results that a plan computes only on demand."""
-    size: int | None = None
-    """The rows of its micro-batches, if they must be so many."""
-
-    def least_rows(self, asked: int | None) -> int:
-        """The rows of the smallest micro-batch that it can run in, if the user has `asked` for this size."""
-        whole = self.guarded.whole
-        fixed = whole.required_size(self.symbols, asked) or self.size
-        return min(fixed or whole.interface.least_rows, whole.interface.rows(self.symbols))
-
-    def left_out(self, profile: Profile) -> frozenset[str]:
-        """The most results that it does without, under a plan with this profile."""
-        return self.guarded.on_demand(profile) if self.unwanted is None else self.unwanted
-
-    def fit(self, plan: Plan, *, accumulating: bool, floor: Stages | None = None) -> Fit:
-        """How it runs under a plan."""
-        call = self.guarded, self.symbols, self.mode, self.left_out(plan.profile)
-        return fit(plan, *call, accumulating=accumulating, only_size=self.size, floor=floor)
-
-    def scaled(self, profile: Profile) -> Profile:
-        """A profile, at this call's sizes."""
-        return scaled(profile, self.guarded, self.symbols, self.left_out(profile), trains=self.mode != "inference")
-
-    def exceeds(self, profile: Profile) -> bool:
-        """Whether it is larger than the call that a profile is of."""
-        return computed_bytes(self.scaled(profile)) > computed_bytes(profile)
 
 
 @dataclass(frozen=True)
@@ -142,9 +106,8 @@ class Planner:
         workload = CapturedWorkload(self, guarded, self.trains)
         if self._driver.plan is None:
             guess = replace(workload, trains=True) if self._looks_like_training(guarded) else None
-            self._driver.start(
-                FirstCall(self.job.options.plan or workload, guess, bool(guess) and self._has_optimizer())
-            )
+            guess_if_shared = guess is not None and self._has_optimizer()
+            self._driver.start(FirstCall(self.job.options.plan or workload, guess, guess_if_shared))
             self._may_train &= not guess or self.for_training
         if self._workload is None or (guarded.differentiable and not self._workload.guarded.differentiable):
             self._workload = workload
@@ -176,22 +139,16 @@ class Planner:
         assert self._workload is not None
         self._replanner.call_begins(self._workload, trains=trains)
 
-    def fit(
-        self,
-        guarded: GuardedGraph,
-        symbols: dict[str, int],
-        mode: Mode,
-        unwanted: frozenset[str],
-        size: int | None = None,
-    ) -> Fit:
-        """How a call runs within the plan's memory. `size` fixes that of its micro-batches."""
-        way = self._fit(need := Need(guarded, symbols, mode, unwanted, size))
+    def fit(self, need: Need, values: Values) -> Fit:
+        """How a call with these values runs within the plan's memory. If it cannot, the job moves to another plan."""
+        self.make_room(need, values)
+        way = self._fit(need)
         if isinstance(way, InfeasibleError):
             others = self._replanner.neighbours()
             raise InfeasibleError(f"{way} The memory is shared: {others}." if others else str(way))
-        for note in filter(None, [*guarded.captured.notes, way.note]):
+        for note in filter(None, [*need.guarded.captured.notes, way.note]):
             self.job.tell(note)
-        if mode != "inference":
+        if need.mode != "inference":
             self._floor = way.stages
             if way.computed_bytes > self._largest_bytes:
                 self._largest_bytes = way.computed_bytes
@@ -261,6 +218,5 @@ class Planner:
             self.job.checkpointer.note_training()
         self.trains = True
         size, unwanted = None if guarded.splits_freely else way.parts[0], guarded.unwanted(symbols)
-        self.make_room(Need(guarded, symbols, "loss", unwanted, size), values)
-        again = self.fit(guarded, symbols, "loss", unwanted, size)
+        again = self.fit(Need(guarded, symbols, "loss", unwanted, size), values)
         return way.parts if size else again.parts, again.recompute

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 import planner
 from planner.cost.ranges import Tables
 from planner.frontend.api import capture_example
-from planner.frontend.budget import scaled
+from planner.frontend.budget import Need
 from planner.worker.attention import attend
 from tests.support.parity import assert_same, grads, sgd
 
@@ -104,7 +104,7 @@ def each_card_has_its_own_bytes():
     with pytest.warns(planner.PlannerWarning, match="no bf16"):
         short, long = (planner.profile(model, (x,), {}, cluster, optimizer=sgd(model.parameters())) for x in rows)
     guarded, _ = capture_example(model, (rows[1],), {}, trains=True, microbatch_size=None)
-    estimate = scaled(short, guarded, guarded.captured.symbols, frozenset(), trains=True)
+    estimate = Need(guarded, guarded.captured.symbols, "loss", frozenset()).scaled(short)
     saved = {}
     for kind in ("new", "old"):
         saved[kind], guessed = (Tables(each).saved_bytes(kind, 1) for each in (long, estimate))
