@@ -341,22 +341,21 @@ class JobDriver(RecoveringDriver):
         """The files that hold frozen weights, which a snapshot only names."""
         return self.journal.sources
 
-    def load(self, number: int, source: Source, keys: Collection[str], sending: Callable[[str], None]) -> None:
-        """Send a capture's stages. `keys` are the weights that the workers lack, which must be in the snapshot.
-        `sending` hears of each as its turn comes."""
+    def load(self, number: int, source: Source, sizes: Mapping[str, int]) -> None:
+        """Send a capture's stages. `sizes` are those of the weights that the workers lack, which the snapshot has."""
         self.barrier()
         self.journal.sources.changing.update(source.trainable)
         # An earlier attempt may have sent values that have changed since.
         self.ask(lambda driver: driver.placement.forget(driver.placement.held - self.keys))
         began_s = time.monotonic()
-        self.ask(lambda driver: self._load(driver, number, source, source.cut(driver.plan), sending))
+        self.ask(lambda driver: self._load(driver, number, source, source.cut(driver.plan), sizes))
         self.setup_s += _THERE_AND_BACK * (time.monotonic() - began_s)
         self._sources[number] = source
         assert self._driver is not None
         if updates := self._driver.programs[number].updates:
             self.updating.add(number)
             self.journal.sources.changing.update(updates)
-        self.keys.update(keys)
+        self.keys.update(sizes)
         if _COPIES_ON_DRIVER * self._driver.layout.nbytes(self._driver.layout.holders) > free_memory_bytes():
             self._files = self._files or MappedMemory(cache_folder("spill"))
         self.recorder.restart()

@@ -6,8 +6,8 @@ from __future__ import annotations
 import logging
 import time
 import uuid
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, TypeVar, cast
@@ -69,10 +69,19 @@ class Source(Protocol):
     def vet(self, plan: Plan, queue: CommandQueue, read: Callable[[str], torch.Tensor]) -> None: ...
 
 
+class Terminal(Protocol):
+    """Where a job shows its progress."""
+
+    def phase(self, title: str) -> AbstractContextManager[object]: ...
+    def counting(self, title: str, sizes: Mapping[str, int]) -> AbstractContextManager[Callable[[str], None]]: ...
+    def show(self, plan: Plan) -> None: ...
+
+
 class Reconnecting:
     """A `Driver` with a journal, from which it makes a new one whenever the workers were lost or let go."""
 
     checkpointer: Checkpointer
+    terminal: Terminal
 
     def __init__(self, cluster: Cluster, options: Options, *, recover: bool, timeout_s: float, wait_s: float) -> None:
         self.cluster, self._timeout_s, self._wait_s = cluster, timeout_s, wait_s
@@ -114,9 +123,8 @@ class Reconnecting:
     def reopen(self, cluster: Cluster, options: Options, devices: Collection[str] | None) -> CommandQueue:
         """Leave the workers, and call these. Those that the job cannot use are not called, and so may be off."""
         self.disconnect(returns=True)
-        session = Session.open(
-            usable(cluster, options.exclude, devices), timeout_s=self._timeout_s, series=self._series
-        )
+        wanted = usable(cluster, options.exclude, devices)
+        session = Session.open(wanted, timeout_s=self._timeout_s, series=self._series)
         self._reached = True
         return CommandQueue(session)
 
@@ -178,23 +186,12 @@ class Reconnecting:
             self._held.push(queue.session.hold_processes())
         queue.session.close(returns=returns)
 
-    def reconnect(self) -> None:
-        """Recover now, if the job is without its workers."""
-        self._do(lambda _: None)
-        self._tell_news()
-
     def _let_go(self) -> None:
         self.disconnect()
         self.replanner.close()
 
-    def _load(
-        self,
-        driver: Driver,
-        number: int,
-        source: Source,
-        program: Program,
-        sending: Callable[[str], None] = lambda _: None,
-    ) -> None:
+    def _load(self, driver: Driver, number: int, source: Source, program: Program, sizes: Mapping[str, int]) -> None:
+        """Send a program. A terminal counts the weights that have `sizes`."""
         snapshot = self.journal.snapshot
         assert snapshot is not None
 
@@ -202,8 +199,9 @@ class Reconnecting:
             sending(key)
             return snapshot.entry(key)
 
-        source.vet(driver.plan, driver.queue, lambda key: snapshot.entry(key)["weight"])
-        driver.load(number, program, source.constants, entry, source.trainable)
+        with self.terminal.counting("Sending weights", sizes) as sending:
+            source.vet(driver.plan, driver.queue, lambda key: snapshot.entry(key)["weight"])
+            driver.load(number, program, source.constants, entry, source.trainable)
 
     def _start_over(self, error: PlannerError, reason: str, *, possible: bool) -> None:
         """Have all workers start again from the journal, which does not have the entry that raised."""
@@ -326,7 +324,7 @@ class Reconnecting:
             programs = {number: source.cut(plan) for number, source in self._sources.items()}
             driver.placement.keep_retained(programs.values())
             for number, source in self._sources.items():
-                self._load(driver, number, source, programs[number])
+                self._load(driver, number, source, programs[number], {})
             unplaced = self.keys - driver.placement.held
             driver.placement.place(dict.fromkeys(unplaced, plan.devices[:1]), snapshot.entry)
             for entry in self.journal.entries():

@@ -60,12 +60,8 @@ class Need(NamedTuple):
 
     def scaled(self, profile: Profile) -> Profile:
         """A profile, at this call's sizes. The weights stay the profile's, unless the call trains."""
-        guarded, symbols, unwanted, trains = (
-            self.guarded,
-            self.symbols,
-            self.left_out(profile),
-            self.mode != "inference",
-        )
+        guarded, symbols, mode, _, _ = self
+        unwanted, trains = self.left_out(profile), mode != "inference"
         layers = guarded.layers(profile).without(unwanted)
         described = layers.describe(symbols, unwanted)
         if not trains:

@@ -109,9 +109,8 @@ class Capturer:
         self._plan(subject, guarded, part=part)
         if new or job.driver.last_snapshot is None:
             job.checkpointer.snapshot()  # Workers are filled from a snapshot, so there is one from the start.
-        sizes = {key: tensors[key].nbytes for key in new}
-        with job.display.counting("Sending weights", sizes) as sending, uninterrupted():
-            job.driver.load(guarded.number, guarded, new, sending)
+        with uninterrupted():
+            job.driver.load(guarded.number, guarded, {key: tensors[key].nbytes for key in new})
             job.weights.adopt({key: tensors[key] for key in new})
             guard_wrappers(job.model)
             job.graphs.add(guarded)

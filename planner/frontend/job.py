@@ -42,6 +42,7 @@ class JobState:
 
     def __init__(self, model: nn.Module, driver: JobDriver, options: JobOptions, display: Display) -> None:
         self.model, self.driver, self.options, self.display = model, driver, options, display
+        driver.terminal = display
         self.tape = Tape(driver.lock)
         self.weights = Weights(driver, self.tell, driver.values_changed)
         self.graphs = GraphCache(driver.retire, self.tell)

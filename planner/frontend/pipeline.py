@@ -62,7 +62,7 @@ class Pipeline:
         self._wrappers = [type(each).__name__ for each in given if each not in optimizers]
         adopted = Adopted(job, optimizers)
         self._job, self._saver = job, Saver(job, adopted)
-        self._planner = Planner(job, adopted, trains=optimizer is not None)
+        self._planner = Planner(job, trains=optimizer is not None)
         self._caller = Caller(job, self._planner, self._saver)
         if optimizers:
             job.driver.expect_optimizer()
@@ -244,7 +244,7 @@ def parallelize(
     on_progress = progress if callable(progress) else None
     settings = JobOptions(given, keep_outputs, refresh, on_progress, step_on, overlap, compile)
     job = JobState(model, driver, settings, Display(wanted=progress in (None, True)))
-    driver.replanner.name, driver.replanner.terminal = type(model).__name__, job.display
+    driver.replanner.name = type(model).__name__
     driver.replanner.follow(_path(cluster))
     if folder:
         job.checkpointer.keep_in(CheckpointFolder(folder))

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from planner.capture.call import weights_of
-from planner.driver.checkpoint import Checkpoint
 from planner.driver.command_queue import CommandQueue
 from planner.driver.entries import Recomputation
 from planner.driver.replanning.events import FirstCall, NewWorkload, Outgrown, UserRequest
@@ -19,7 +18,7 @@ from planner.frontend.budget import Fit, Need, Stages
 from planner.frontend.guarded_graph import GuardedGraph
 from planner.frontend.integrations.accumulation import loop_of_trainer
 from planner.frontend.job import JobState
-from planner.frontend.optimizers.adoption import Adopted, planned_for
+from planner.frontend.optimizers.adoption import planned_for
 from planner.frontend.solving import measure_target, target_of
 from planner.program.batch import Values
 from planner.program.nested import map_tensors
@@ -47,12 +46,11 @@ class CapturedWorkload:
     """The results that that call does without, if it is the example."""
 
     @torch.enable_grad()
-    def measure(
-        self, queue: CommandQueue, options: Options, snapshot: Checkpoint | None, *, refresh: bool
-    ) -> list[Profile]:
+    def measure(self, queue: CommandQueue, options: Options, *, refresh: bool) -> list[Profile]:
         """Profile the call. While the optimizer is a guess, a second profile is for one without state."""
         job, guarded, trains = self.planner.job, self.guarded, self.trains or self.planner.for_training
-        given, known = job.options, [optimizer for optimizer, _ in self.planner.adopted]
+        given, known = job.options, [optimizer for optimizer, _ in job.optimizers]
+        snapshot = job.driver.last_snapshot
         read: Any = (lambda key: snapshot.entry(key)["weight"]) if snapshot else weights_of(job.model).__getitem__
         stepping = planned_for(known, given.step_on) if trains else None
         target = target_of(job.model, stepping, guarded, read, keep_outputs=given.keep_outputs, compiled=given.compile)
@@ -73,8 +71,8 @@ class CapturedWorkload:
 class Planner:
     """Knows what one model's calls need of a plan."""
 
-    def __init__(self, job: JobState, adopted: Adopted, *, trains: bool) -> None:
-        self.job, self.adopted, self._driver, self._replanner = job, adopted, job.driver, job.driver.replanner
+    def __init__(self, job: JobState, *, trains: bool) -> None:
+        self.job, self._driver, self._replanner = job, job.driver, job.driver.replanner
         self.trains = trains
         """Known from an optimizer or a backward. Until then, calls do no more than inference needs."""
         self._may_train = job.options.plan is None
@@ -99,7 +97,7 @@ class Planner:
 
     def _has_optimizer(self) -> bool:
         """Beside other models, one that no optimizer has is taken for a teacher, until its first backward."""
-        return any(self.adopted) or bool(self.adopted.others())
+        return any(self.job.optimizers) or bool(self.job.optimizers.others())
 
     def plan(self, guarded: GuardedGraph) -> None:
         """Take note of a new capture. For the first, call the workers and make the plan."""

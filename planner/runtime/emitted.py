@@ -135,8 +135,9 @@ class EmittedJob:
             driver.start(FirstCall(self.plan))
             job.checkpointer.snapshot()
             used = Shards(self.plan.profile.form).wholes(key for stage in stages for key in stage.weights.values())
-            driver.load(0, self, used, lambda _: None)
-            job.weights.adopt({key: tensor for key, tensor in weights_of(model).items() if key in used})
+            tensors = {key: tensor for key, tensor in weights_of(model).items() if key in used}
+            driver.load(0, self, {key: tensor.nbytes for key, tensor in tensors.items()})
+            job.weights.adopt(tensors)
         except BaseException:
             self.close()
             raise

@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from planner.cost.correction import lengthened
 from planner.cost.simulate import rescore
-from planner.driver.checkpoint import Checkpoint
 from planner.driver.command_queue import CommandQueue
 from planner.driver.joining import usable
 from planner.driver.replanning.room import Room, solve_with_room
@@ -43,9 +42,7 @@ _TIME_LIMIT_S = 10.0
 class Workload(Protocol):
     """The call of a model that a plan is made for."""
 
-    def measure(
-        self, queue: CommandQueue, options: Options, snapshot: Checkpoint | None, *, refresh: bool
-    ) -> Sequence[Profile]:
+    def measure(self, queue: CommandQueue, options: Options, *, refresh: bool) -> list[Profile]:
         """Profile it on these workers. Profiles after the first are less exact, for when no plan fits that."""
 
 

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from planner.driver.command_queue import CommandQueue
 from planner.driver.failures import is_fault
@@ -37,13 +37,6 @@ _JOBS: weakref.WeakValueDictionary[int, Replanner] = weakref.WeakValueDictionary
 """The jobs of this process that claim memory. It outlives jobs because it is what one must know of the others."""
 
 
-class Terminal(Protocol):
-    """Where a job shows its progress."""
-
-    def phase(self, title: str) -> contextlib.AbstractContextManager[Any]: ...
-    def show(self, plan: Plan) -> None: ...
-
-
 class Replanner:
     """Gives one job all its plans, within the memory that the other jobs of the process leave it."""
 
@@ -52,7 +45,6 @@ class Replanner:
 
     def __init__(self, driver: JobDriver) -> None:
         self.driver, self.name = driver, "the model"
-        self.terminal: Terminal | None = None
         self.given: Plan | None = None
         """The user's plan, to which the job returns after a fault, until an event has replaced it for good."""
         self.fixed_cuts = False
@@ -80,7 +72,7 @@ class Replanner:
                 break
             except PlannerError as error:
                 if attempts_left and is_fault(error):
-                    self.driver.reconnect()  # This finds out who is left.
+                    self.driver.attempt(lambda _: None)  # This finds out who is left.
                 elif event.setback:
                     warn(f"{event.setback} {error}")
                     break
@@ -104,8 +96,8 @@ class Replanner:
             return driver.leave_for(event.claim.plan)
         before = self.claim if event.proposal else None
         cluster, options, devices = event.destination(self)
-        with self.phase(event.title):
-            with self.phase("Calling the workers" if driver.plan is None else ""):
+        with self._phase(event.title):
+            with self._phase("Calling the workers" if driver.plan is None else ""):
                 queue = driver.reopen(cluster, options, devices)
             try:
                 driver.restore(queue, event.plan(self, queue))
@@ -117,13 +109,12 @@ class Replanner:
         driver.cluster, driver.options = cluster, options
         if event.from_snapshot:
             driver.recorder.restart()
-            if self.terminal:
-                self.terminal.show(self.claim.plan)
+            driver.terminal.show(self.claim.plan)
         return event.done(self)
 
-    def phase(self, title: str) -> contextlib.AbstractContextManager[Any]:
+    def _phase(self, title: str) -> contextlib.AbstractContextManager[Any]:
         """A block during which a terminal shows this title, if there is one."""
-        return self.terminal.phase(title) if self.terminal and title else contextlib.nullcontext()
+        return self.driver.terminal.phase(title) if title else contextlib.nullcontext()
 
     def call_begins(self, workload: Workload, *, trains: bool) -> None:
         """Note a call. Before the first of a step, act on what the prober and the monitor have found."""
@@ -178,10 +169,10 @@ class Replanner:
         session, asked = queue.session, options.model_copy(update={"exclude": ()})
 
         def solve(profiles: list[Profile]) -> Plan:
-            with self.phase("Solving"):
+            with self._phase("Solving"):
                 return self._solve_first(session, session.cluster, [(each, asked) for each in profiles], room)
 
-        profiles = list(workload.measure(queue, options, self.driver.journal.snapshot, refresh=refresh))
+        profiles = workload.measure(queue, options, refresh=refresh)
         try:
             return solve(profiles)
         except InfeasibleError:
@@ -189,7 +180,7 @@ class Replanner:
             if not (leaving and any(timing.unfit for timing in profiles[0].timings)):
                 raise
         _crowd(leaving, after_fault=False)
-        return solve(list(workload.measure(queue, options, self.driver.journal.snapshot, refresh=refresh)))
+        return solve(workload.measure(queue, options, refresh=refresh))
 
     def solve_as_measured(self, session: Session, caps: Mapping[str, int] = {}) -> Plan:
         """Solve with what was measured before, and relax the options as far as need be. `caps` lower the memory."""
