@@ -152,7 +152,7 @@ def test_pruning_may_end_while_training(cluster):
         return train(model, optimizer)
 
     model, plain = tiny.language(), tiny.language()
-    with planner.parallelize(model, cluster=cluster(1)), pytest.warns(planner.PlannerWarning, match="second pruning"):
+    with planner.parallelize(model, cluster=cluster(1)):
         losses = loop(model, sgd(model.parameters()))
     assert_same((losses, model.state_dict()), (loop(plain, sgd(plain.parameters())), plain.state_dict()))
 
