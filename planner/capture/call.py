@@ -139,6 +139,8 @@ class ModuleCall:
             raise effects.Overwrites(written | self.overwritten)
         slots = [*in_state, *self.reads.blind_assignments()] if finds else slots or ()
         changes = in_arguments | self._stored(in_kept, slots, containers, state.has if state else lambda _: False)
+        for slot, old in in_state.items():  # Export's own undoing would give a new module the old one's attributes.
+            slot.put(old)
         changes |= {effects.EffectTarget("values", n): tensors[n] for n in sorted(written)}
         if not changes:
             return output

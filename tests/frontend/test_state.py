@@ -116,7 +116,13 @@ def replacing(model, x):
     return model.chain(x + model.shift)
 
 
-@pytest.mark.parametrize("forward", [smoothing, caching, replacing])
+def swapping(model, x):
+    if not model.ready:
+        model.step, model.ready = nn.Softplus(beta=2), True
+    return model.chain(model.step(x))
+
+
+@pytest.mark.parametrize("forward", [smoothing, caching, replacing, swapping])
 def test_a_later_call_reads_what_an_earlier_one_wrote(forward, cluster):
     def loop(model, optimizer):
         seen = []
@@ -127,8 +133,8 @@ def test_a_later_call_reads_what_an_earlier_one_wrote(forward, cluster):
             seen.append([model.scale, model.ready, model.table, model.length, model.mode == "run", model.shift + 0])
         return seen
 
-    shift = nn.Buffer(torch.zeros(4), persistent=False)
-    captures(Custom(forward, scale=0.0, ready=False, table=None, length=0, mode="run", shift=shift), loop, cluster)
+    members = {"shift": nn.Buffer(torch.zeros(4), persistent=False), "step": nn.Tanh()}
+    captures(Custom(forward, scale=0.0, ready=False, table=None, length=0, mode="run", **members), loop, cluster)
 
 
 def trimming(model, x):
