@@ -154,6 +154,8 @@ def test_mistaken_arguments(chain_plan, cluster):
         ({"optimizer": "cluster.json"}, "`cluster=` by name"),
         ({"stage": 2}, "Did you mean 'stages'"),
         ({"timeout": 0}, "above 0"),
+        ({"wait_for_devices": -1}, "seconds, or 0"),
+        ({"recover": None}, "True or False"),
         ({"step_on": "gpu"}, "'workers' or 'driver'"),
         ({"plan": chain_plan, "stages": 2}, "a plan was given"),
         ({"plan": chain_plan, "cluster": cluster(2)}, "w2, which the cluster lacks"),
