@@ -138,7 +138,7 @@ class ModuleCall:
         if not written <= self.overwritten:
             raise effects.Overwrites(written | self.overwritten)
         slots = [*in_state, *self.reads.blind_assignments()] if finds else slots or ()
-        changes = in_arguments | self._stored(in_kept, slots, containers, state.has if state else lambda _: False)
+        changes = in_arguments | self._stored(in_kept, slots, containers, state.original if state else lambda _: None)
         for slot, old in in_state.items():  # Export's own undoing would give a new module the old one's attributes.
             slot.put(old)
         changes |= {effects.EffectTarget("values", n): tensors[n] for n in sorted(written)}
@@ -152,17 +152,17 @@ class ModuleCall:
         in_kept: dict[effects.EffectTarget, Any],
         slots: Sequence[StateSlot],
         containers: Sequence[Any],
-        is_old: Callable[[Any], bool],
+        original: Callable[[Any], Any],
     ) -> dict[effects.EffectTarget, effects.StoredValue]:
-        changes = {target: effects.stored(value, containers, is_old) for target, value in in_kept.items()}
+        changes = {target: effects.stored(value, containers, original) for target, value in in_kept.items()}
         kept = {slot for slot, _ in self.kept}
         for slot in (slot for slot in slots if slot not in kept):
             if slot in self._derived and self.derived_value:
                 make = functools.partial(self.derived_value, self._derived[slot], slot.get().requires_grad)
                 changes[effects.EffectTarget("state", 0, slot)] = effects.made_after_the_call(make)
             else:
-                effects.refuse_new_weights(slot, self.model, is_old)
-                changes[effects.EffectTarget("state", 0, slot)] = effects.stored(slot.get(), containers, is_old)
+                effects.refuse_new_weights(slot, original)
+                changes[effects.EffectTarget("state", 0, slot)] = effects.stored(slot.get(), containers, original)
         return changes
 
 

@@ -63,14 +63,14 @@ class StoredValue:
     build: partial[Any]
 
 
-def stored(value: Any, containers: Sequence[Any], is_old: Callable[[Any], bool]) -> StoredValue:
-    """Describe what the forward has put in a slot. Numbers travel as tensors, and objects that `is_old` stay whole."""
+def stored(value: Any, containers: Sequence[Any], original: Callable[[Any], Any]) -> StoredValue:
+    """Describe what a slot was given. Numbers travel as tensors, and an object that has an `original` is that."""
 
     def is_leaf(each: Any) -> bool:
-        return type(each) in _NUMBERS or (not isinstance(each, tuple) and is_old(each))
+        return type(each) in _NUMBERS or (not isinstance(each, tuple) and original(each) is not None)
 
     leaves, shape = tree.flatten(value, given=containers, is_leaf=is_leaf)
-    old = {place: leaf for place, leaf in enumerate(leaves) if type(leaf) not in _NUMBERS and is_old(leaf)}
+    old = {place: own for place, leaf in enumerate(leaves) if (own := original(leaf)) is not None}
     numbers = {place for place, leaf in enumerate(leaves) if type(leaf) in _NUMBERS}
     new = (tree.as_tensor(leaf) if i in numbers else leaf for i, leaf in enumerate(leaves) if i not in old)
     return StoredValue(tuple(new), partial(_build, shape, old, numbers))
@@ -186,10 +186,10 @@ def lent(kept: Sequence[KeptSlot], values: Sequence[Any]) -> Iterator[dict[Effec
             slot.put(old)
 
 
-def refuse_new_weights(slot: StateSlot, model: nn.Module, is_old: Callable[[Any], bool]) -> None:
+def refuse_new_weights(slot: StateSlot, original: Callable[[Any], Any]) -> None:
     """Raise if the forward has put a parameter in a slot, or a module with parameters of its own making."""
-    value, own = slot.get(), set(map(id, model.parameters()))
-    made = isinstance(value, nn.Module) and not all(is_old(p) or id(p) in own for p in value.parameters())
+    value = slot.get()
+    made = isinstance(value, nn.Module) and any(original(each) is None for each in value.parameters())
     if made or isinstance(slot.holder, torch.jit.ScriptModule) or isinstance(value, nn.Parameter):
         raise CaptureError(
             f"The model's forward replaces `{slot}`, which a worker cannot do. Call the model once before "

@@ -169,6 +169,7 @@ class StateSnapshot:
         self._carried: dict[int, set[Any]] = {}
         for slot in carried:
             self._carried.setdefault(id(slot.holder), set()).add(slot.key)
+        self._stand_ins: dict[int, tuple[torch.Tensor, Any]] = {}
         self._places: list[_Place] = []
         self._found_in: dict[int, tuple[_Place, Any]] = {}
         """For each list and deque, the place and the key under which it was found."""
@@ -333,15 +334,23 @@ class StateSnapshot:
     def writes(self) -> Iterator[dict[StateSlot, Any]]:
         """Yields a dict, which then gets the slots that the block has written, each with what it held before."""
         before = [dict(place.contents()) for place in self._places]
+        pairs = (
+            (now, place.saved.get(key))
+            for place, old in zip(self._places, before, strict=True)
+            for key, now in old.items()
+        )
+        self._stand_ins = {
+            id(now): (now, real) for now, real in pairs if now is not real and torch_internals.is_fake(now)
+        }
         found: dict[StateSlot, Any] = {}
         yield found
         for place, old in zip(self._places, before, strict=True):
             same = _same if isinstance(place.holder, (torch.jit.ScriptModule, type(os.environ))) else _unwritten
             found |= {place.slot(key): old.get(key, ABSENT) for key in place.changed(old, same)}
 
-    def has(self, value: Any) -> bool:
-        """Whether an object was part of the state."""
-        return id(value) in self._seen
+    def original(self, value: Any) -> Any:
+        """The part of the state that an object is, or that it stands for in a trace. None for a new object."""
+        return self._stand_ins[id(value)][1] if id(value) in self._stand_ins else self._seen.get(id(value))
 
     def slot_of(self, sequence: Any) -> StateSlot | None:
         """The slot in which a list or a deque was found."""

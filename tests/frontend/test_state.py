@@ -113,6 +113,8 @@ def replacing(model, x):
     if x.shape[1] > model.length:
         model.length = int(x.shape[1])
         model.register_buffer("shift", model.shift * 0.5 + 1, persistent=False)
+    if x.shape[1] == 2:
+        model.register_buffer("shift", model.first_shift, persistent=False)
     return model.chain(x + model.shift)
 
 
@@ -126,7 +128,7 @@ def swapping(model, x):
 def test_a_later_call_reads_what_an_earlier_one_wrote(forward, cluster):
     def loop(model, optimizer):
         seen = []
-        for seed, length in enumerate([3, 3, 5, 2]):
+        for seed, length in enumerate([3, 5, 2, 3]):
             model.mode = "idle" if seed else "run"
             model(numbers(4, length, 4, seed=seed)).mean().backward()
             optimizer.step()
@@ -134,6 +136,7 @@ def test_a_later_call_reads_what_an_earlier_one_wrote(forward, cluster):
         return seen
 
     members = {"shift": nn.Buffer(torch.zeros(4), persistent=False), "step": nn.Tanh()}
+    members["first_shift"] = nn.Buffer(torch.full([4], 0.25), persistent=False)
     captures(Custom(forward, scale=0.0, ready=False, table=None, length=0, mode="run", **members), loop, cluster)
 
 
