@@ -39,6 +39,7 @@ test-libraries: $(VENV)/.installed-libraries
 
 test-lowest: $(LOWEST)/.installed
 	$(LOWEST)/bin/python -m pytest tests/hosts/test_installed.py::test_the_steps_run_from_a_wheel
+	$(LOWEST)/bin/python -m pytest tests/libraries/test_whole_batch.py -k resnet
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -60,7 +61,8 @@ $(VENV)/.installed-libraries: $(VENV)/.installed-dev
 	touch $@
 
 # The oldest Python, and the lowest version of each dependency that pyproject.toml admits. torch is PyPI's, with its
-# gigabytes of CUDA: conda-forge's small build brings a protobuf that crashes this OR-Tools.
+# gigabytes of CUDA: conda-forge's small build brings a protobuf that crashes this OR-Tools. timm is tested here, since
+# PyPI's torchvision needs that torch.
 OLDEST_PYTHON = $(shell sed -n 's/requires-python = ">=\([0-9.]*\)"/\1/p' pyproject.toml)
 $(LOWEST)/.installed: pyproject.toml
 	@command -v micromamba >/dev/null || { echo "make test-lowest needs micromamba. Install it, and put it on PATH." >&2; exit 1; }
@@ -68,5 +70,5 @@ $(LOWEST)/.installed: pyproject.toml
 	micromamba create --yes --quiet --prefix $(abspath $(LOWEST)) --override-channels --channel conda-forge python=$(OLDEST_PYTHON) pip uv
 	$(LOWEST)/bin/uv pip compile --quiet --python $(LOWEST)/bin/python --resolution lowest-direct --no-deps \
 		pyproject.toml --output-file $(LOWEST)/lowest.txt
-	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST)/bin/python -r $(LOWEST)/lowest.txt build pytest pytest-timeout
+	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST)/bin/python -r $(LOWEST)/lowest.txt build pytest pytest-timeout timm
 	touch $@

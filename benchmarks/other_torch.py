@@ -1,6 +1,8 @@
 """Trains GPT-2 and a ResNet with one worker on another Python and torch, and compares with plain PyTorch.
 
-python -m benchmarks.other_torch PYTHON
+micromamba create -y -p old -c conda-forge python=3.10 pytorch-cpu=2.1 'numpy<2' pip
+old/bin/pip install ...    # what docs/machines.md lists for a worker
+python -m benchmarks.other_torch old/bin/python
 """
 
 import subprocess

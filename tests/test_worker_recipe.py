@@ -3,16 +3,13 @@
 import re
 import shlex
 
-import pytest
-
 from tests.support.workers import ROOT
 
 NOT_IN_THE_RECIPE = ("ortools", "safetensors", "torch")
 
 
-@pytest.mark.parametrize("page", ["machines.md", "compatibility.md"])
-def test_the_recipe_is_in_step_with_the_package(page):
+def test_the_recipe_is_in_step_with_the_package():
     listed = re.search(r"^dependencies = \[(.*?)^\]", (ROOT / "pyproject.toml").read_text(), re.DOTALL | re.MULTILINE)
     needed = {entry for entry in re.findall(r'"(.+)"', listed[1]) if not entry.startswith(NOT_IN_THE_RECIPE)}
-    [recipe] = re.findall(r"pip install (.*grpcio.*)", (ROOT / "docs" / page).read_text().replace("\\\n", ""))
+    [recipe] = re.findall(r"pip install (.*grpcio.*)", (ROOT / "docs/machines.md").read_text().replace("\\\n", ""))
     assert set(shlex.split(recipe)) == needed

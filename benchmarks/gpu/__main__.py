@@ -1,4 +1,4 @@
-"""Checks planner on a GPU, with no network. docs/gpu-check.md describes each check.
+"""Checks planner on a GPU, with no network. `checks/__init__.py` describes each check.
 
     python -m benchmarks.gpu -o DIR [--device cpu] [--second cuda:1] [--only PATTERN...]
 
