@@ -16,6 +16,7 @@ from planner.capture import tree
 from planner.capture.call import call_of, weights_of
 from planner.capture.capture import capture
 from planner.capture.state import LIBRARIES
+from planner.program import compare
 from planner.program.batch import PrePostGraph, run_in_process
 from planner.program.compare import probe_gradients
 from tests.support import tiny, zoo
@@ -372,6 +373,18 @@ def test_half_precision_hides_no_small_difference(autocast):
         half(lambda m, x: m.chain(x) * (1 + 0.01 * torch.compiler.is_exporting()))
     with pytest.raises(CaptureError, match="rest of the batch"):
         half(lambda m, x: m.chain(x) + 0.002 * x.shape[0])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_stays_tight_where_memory_is_short(dtype, monkeypatch):
+    monkeypatch.setattr("planner.capture.sample.free_bytes", lambda _: 0)
+    monkeypatch.setattr("planner.capture.sample._WORTH_A_FILE_BYTES", 256)
+    monkeypatch.setattr("planner.capture.check._WHOLE_GRADIENTS_BYTES", 0)
+    monkeypatch.setattr("planner.program.compare._MOST_WIDENED_BYTES", 8)
+    monkeypatch.setattr("planner.program.widening._MOST_WIDENED_BYTES", 8)
+    monkeypatch.setitem(compare._TOLERANCES, torch.float32, 1e-4)
+    model = Custom(lambda m, ids: m.chain(m.table(ids)).square().mean(), table=nn.Embedding(9, 4)).to(dtype)
+    assert captured(model, torch.arange(120).view(6, 20) % 9).chain.division.program.interface.batch_symbols
 
 
 @pytest.mark.parametrize("aligned", [True, False])

@@ -8,7 +8,6 @@ from safetensors.torch import load_file, save_file
 
 import planner
 from planner.capture import check, sample
-from planner.driver import recovery
 from planner.driver.checkpoint import Checkpoint
 from planner.program.mapped import MappedMemory, borrowed
 from tests.support import tiny
@@ -98,7 +97,7 @@ def test_large_output_gradients_are_replayed_and_never_written(cluster):
 
 @pytest.fixture
 def _short_of_memory(monkeypatch):
-    monkeypatch.setattr(recovery, "free_memory_bytes", lambda: 0)
+    monkeypatch.setattr("planner.driver.interface.free_memory_bytes", lambda: 0)
     monkeypatch.setattr(sample, "free_bytes", lambda _: 0)
     monkeypatch.setattr(sample, "_WORTH_A_FILE_BYTES", 1)
     monkeypatch.setattr(check, "_WHOLE_GRADIENTS_BYTES", 0)
