@@ -68,7 +68,7 @@ class BranchGuesses:
 
     answers: tuple[bool, ...] = ()
     settled: int = 0
-    """So many of them are certain: the workers have said so."""
+    """The number of answers that the workers have confirmed."""
     weights_at_hand: bool = False
     """The weights have their values, so the driver can work the others out."""
 
@@ -82,7 +82,7 @@ class ModuleCall:
     """The model's, or that of a part of it."""
     tensors: Sequence[torch.Tensor]
     shape: tree.TreeSpec
-    """Of `(args, kwargs, the values of what is kept)`."""
+    """The structure of `(args, kwargs, the values of what is kept)`."""
     autocast: str | None = None
     kept: tuple[effects.KeptSlot, ...] = ()
     overwritten: frozenset[int] = frozenset()

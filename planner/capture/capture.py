@@ -34,9 +34,9 @@ from planner.program.integrations.bitsandbytes import settled_layers
 from planner.program.operators import normalises_over_batch
 
 WHOLE = -1
-"""As a micro-batch size: the call will never be split."""
+"""The micro-batch size of a call that will never be split."""
 NOTHING_RUNS = "this is an estimate"
-"""As a reason not to compare: the capture needs no check at all."""
+"""The reason not to compare a capture that needs no check at all."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Captured:
 
     chain: Chain
     symbols: dict[str, int]
-    """Of the batch that was captured."""
+    """The sizes of the batch that was captured."""
     device: torch.device
     """Where the script has the model."""
     notes: tuple[str, ...]

@@ -128,7 +128,7 @@ class Checker:
         self._arithmetic = Arithmetic(lowest_precision(self.trace))
         pre_post = PrePostGraph(self.program, self.trace.constants, device)
         self.values = pre_post.start(self.tensors, self.symbols, self.weights.__getitem__)
-        """None if these rows take other branches than the batch."""
+        """The values that the prologue gives, or None if these rows take other branches than the batch."""
         self._inputs = {f"input {index}": tensor for index, tensor in enumerate(self.tensors)}
         self._whole: dict[str, Any] | None = None
 
@@ -158,7 +158,7 @@ class Checker:
         return tree.as_tensor(output) if type(output) is float else output
 
     def _buffers(self) -> dict[str, torch.Tensor]:
-        """Those that the forward replaces are compared as outputs."""
+        """The model's buffers, less those that the forward replaces, which are compared as outputs."""
         replaced = {id(slot.get()) for slot in written_slots(self.trace)}
         return {key: each for key, each in self.call.model.named_buffers() if id(each) not in replaced}
 

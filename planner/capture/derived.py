@@ -46,7 +46,8 @@ class DerivedWeight(NamedTuple):
 
 
 def derived_weights(model: nn.Module) -> dict[str, DerivedWeight]:
-    """Those of a model's sub-modules, by the key of each buffer. The model's own hooks run on the driver."""
+    """The derived weights of a model's sub-modules, by the key of each buffer. The model's own hooks run on the
+    driver."""
     found = {}
     for path, module in model.named_modules():
         for name, hook in derived_attributes(module).items() if path else ():

@@ -50,7 +50,7 @@ class Division:
 
     trace: Trace
     program: Program
-    """With no stages yet."""
+    """The program, with no stages yet."""
     body: tuple[Node, ...]
     """What the stages compute."""
     rebuilt: frozenset[str]
@@ -177,7 +177,7 @@ class _Divider:
         return found[0] if len(found) == 1 and growth[found[0]] else _IRREGULAR
 
     def _growth(self, size: Expression) -> bool | None:
-        """None if a size does not change with the batch, else whether it does so in proportion. It goes by values,
+        """Whether a size grows in proportion to the batch, or None if it does not change with it. It goes by values,
         since sympy leaves the batch's symbol in sizes from which it cancels."""
         if DATA_DEPENDENT in symbols_in(size):
             return True

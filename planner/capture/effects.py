@@ -219,7 +219,7 @@ def tracked(containers: Sequence[Any]) -> Iterator[dict[EffectTarget, Any]]:
 
 
 def objects_among(containers: Sequence[Any]) -> list[Any]:
-    """Those that have a life of their own, as a cache has, unlike the sequences and mappings that make up a batch."""
+    """The containers that outlive a call, as a cache does, unlike the sequences and mappings of a batch."""
     return [each for each in containers if not isinstance(each, (tuple, list, Mapping))]
 
 

@@ -43,7 +43,7 @@ class _Range(NamedTuple):
 
     name: str
     size: Expression | None
-    """They are below this, or with None from 0 to 1."""
+    """The bound that the values stay below. With None, they lie from 0 to 1."""
     error: str
     ignored: int = 0
     wraps: bool = False

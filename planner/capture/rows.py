@@ -215,7 +215,8 @@ class _Rules:
         return self.positions.selection.get(values) == self.positions.mask(mask)
 
     def _masked_scatter(self, named: _Arguments) -> bool:
-        """It takes elements from the source in order, so each row must bring exactly as many as it uses."""
+        """`masked_scatter` takes elements from the source in order, so each row must bring exactly as many as it
+        uses."""
         target, mask, source = (named[key]["ref"] for key in ("self", "mask", "source"))
         if not (self.dims[target] == self.dims[source] == 0 and self._lined_up([target, mask])):
             return False

@@ -34,7 +34,7 @@ _WORTH_A_FILE_BYTES = 2**18
 
 
 def _widening(chain: Chain) -> int:
-    """By how much the values grow that have a copy in float32 beside them."""
+    """The factor by which values grow when they have a copy in float32 beside them."""
     return 3 if lowest_precision(chain.trace) in HALF else 1
 
 

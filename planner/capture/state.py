@@ -34,7 +34,7 @@ _PLAIN_DATA = (list, dict, deque, set, tuple, torch.Tensor, np.ndarray)
 LIBRARIES = (*map(sysconfig.get_path, ("purelib", "stdlib")), str(Path(torch.__file__).parents[1]), "<frozen")
 _NOT_THE_USERS = (*LIBRARIES, f"{Path(__file__).parents[1]}{os.sep}")
 _WHOLE_DEPTH = 4
-"""Of an object that lies deeper, only the attributes that the code mentions are followed."""
+"""The depth to which all attributes are followed. Below it, only the attributes that the code mentions are followed."""
 _MAX_COPIED_ELEMENTS = 2**24
 """A larger tensor or array is compared by a checksum."""
 _MACHINERY = frozenset({"torch", "planner", "numpy", "sympy", *sys.stdlib_module_names})

@@ -26,7 +26,7 @@ class Value:
     """What is known of one value of a trace."""
 
     shape: tuple[Expression, ...] | None = None
-    """None for what is not a tensor."""
+    """The tensor's shape, or None for what is not a tensor."""
     dtype: torch.dtype | None = None
     storages: frozenset[int] = frozenset()
     """Views of one tensor share one."""
@@ -64,7 +64,7 @@ class Branches:
     answers: tuple[bool, ...] = ()
     lines: tuple[str, ...] = ()
     late: tuple[int, ...] = ()
-    """Those that only the workers can tell. Their conditions are the trace's last outputs."""
+    """The branches that only the workers can decide. Their conditions are the trace's last outputs."""
     drawn: Graph = field(default_factory=Graph)
     """Draws the conditions that follow from chance alone, as LayerDrop's do."""
     by_chance: tuple[int, ...] = ()

@@ -31,7 +31,7 @@ class TreeSpec(NamedTuple):
     """Everything but the tensors. Equal shapes mean that only the tensors differ."""
 
     cls: type | None
-    """None for a tensor's place."""
+    """The value's class, or None where a tensor stands."""
     value: Any = None
     items: tuple[tuple[Any, TreeSpec], ...] | None = None
     attributes: tuple[tuple[str, TreeSpec], ...] | None = None

@@ -17,7 +17,7 @@ from planner.spec.timeline import Timeline
 K = TypeVar("K")
 
 _ENOUGH_WORK = 0.25
-"""Of the busiest device's."""
+"""The share of the busiest device's work that another must have for its times to count."""
 _ALIKE = 1.04
 """A device that is within this factor of its kind stays of that kind."""
 

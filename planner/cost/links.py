@@ -15,7 +15,8 @@ from planner.spec.plan import Plan
 from planner.spec.profile import Profile
 
 _COPYING_S = 5e-10
-"""For a byte to go into a bucket and out again, as measured on a CPU. Where a link takes less, so does copying."""
+"""The time for a byte to go into a bucket and out again, as measured on a CPU. Where a link takes less, so does
+copying."""
 
 
 class Network:

@@ -70,7 +70,7 @@ def stacking_bytes(ranges: Ranges, kind: str, size: int, turns: int, stack: Stac
     buckets = np.minimum(tied, BUCKET_BYTES) - sum(np.minimum(ranges.tied_bytes[at], BUCKET_BYTES) for at in stack)
     temporary = np.array([ranges.work(kind, size).temporary_bytes[at] for at in stack])
     change = 2 * buckets - repeated - trainable * (1 + ranges.profile.optimizer_state_ratio)
-    if offloaded := ranges.profile.hardware_of(kind)[1]:  # What is held once also rests only once.
+    if offloaded := ranges.profile.hardware_of(kind)[1]:  # What is held once is also offloaded only once.
         state_ratio = min(offloaded.state_ratio, ranges.profile.optimizer_state_ratio)
         change = change + offloaded.share * (repeated + trainable * (state_ratio - 1))
     if turns == 1 and ranges.trains:
@@ -105,9 +105,9 @@ class StageMemory(NamedTuple):
     device: str
     nbytes: float
     host_bytes: float
-    """The activations that rest in the host's memory."""
+    """The activations that are offloaded to the host's memory."""
     recompute: int
-    """As for `footprint`."""
+    """How the stage recomputes, as `footprint` takes it."""
 
 
 def stage_uses(setting: Setting, layout: Layout) -> Iterator[StageMemory]:

@@ -52,11 +52,11 @@ class LinkFigures(NamedTuple):
 
     trip_latency_s: Floats
     trip_byte_s: Floats
-    """There and, in training, back."""
+    """The time for a byte to cross and, in training, to come back."""
     byte_s: Floats
-    """In the slower of the directions in use."""
+    """The time for a byte in the slower of the directions in use."""
     sum_byte_s: Floats
-    """To sum a byte of gradient over both ends."""
+    """The time to sum a byte of gradient over both ends."""
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,7 @@ class ByLayer(NamedTuple):
     """The bytes of one micro-batch, in ranges that run a layer at a time."""
 
     inputs: Floats
-    """Of the layers that recompute."""
+    """The inputs of the layers that recompute."""
     kept: Floats
     """All that the other layers hold."""
     running: Floats

@@ -42,11 +42,12 @@ class _Growth:
         return masks + max(new.score_bytes_per_sample - self._factor * old.score_bytes_per_sample * (not fused), 0)
 
     def saved(self, nbytes: float, *, fused: bool = False) -> float:
-        """For each sample."""
+        """The bytes that the layer saves for each sample, at the new shape."""
         return max(self._grown(nbytes), min(nbytes, nbytes * self._factor + self._cast_bytes)) + self._squares(fused)
 
     def temporary(self, nbytes: float, rows: int, *, fused: bool, forward_bytes: float | None) -> int:
-        """For a micro-batch. It never shrinks, since it may be as large as a weight whatever the inputs are."""
+        """A micro-batch's temporary memory. It never shrinks, since it may be as large as a weight whatever the inputs
+        are."""
         grown = max(self._grown(nbytes, rows), nbytes)
         if forward_bytes is not None:  # Without gradients, what training would save is temporary too.
             most = nbytes + forward_bytes * rows
@@ -146,7 +147,7 @@ def for_inference(profile: Profile, *, accumulating: bool) -> Profile:
 
 def with_gradients(profile: Profile) -> Profile:
     """The profile of a training call beside whose pending gradients stand those of earlier calls."""
-    # These never rest outside the device, as the optimizer's state may.
+    # These are never offloaded, as the optimizer's state may be.
     layers = [_holding(layer, _trainable_bytes(layer)) for layer in profile.layers]
     again = [w.model_copy(update={"trainable": False}) for w in profile.shared_weights if w.trainable]
     return profile.model_copy(update={"layers": tuple(layers), "shared_weights": (*profile.shared_weights, *again)})

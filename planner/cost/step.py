@@ -56,7 +56,7 @@ class _Lane(StageQueue[Action]):
     def __init__(self, stage: int, window: float, defer: int | None, times: dict[int, _Times]) -> None:
         super().__init__(window, defer)
         self.stage, self.times = stage, times
-        """By the size of the micro-batch."""
+        """The stage's times, by the size of the micro-batch."""
         self.paid_s = 0.0
         """What is done of the first weight gradients that wait."""
         self.last_s = 0.0, 0.0

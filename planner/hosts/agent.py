@@ -32,7 +32,7 @@ _QUICK_S, _STOP_S, _FIRST_PORT = 120, 10, 7070
 _GOOD_PIP = "pip>=23.2.1"
 """An older one takes `typing_extensions` on pytorch.org's index for another project than `typing-extensions`."""
 _WSL_TOOLS = "/usr/lib/wsl/lib"
-"""It is not on the PATH of a login over SSH."""
+"""WSL's folder of NVIDIA's tools, which is not on the PATH of a login over SSH."""
 
 _DESCRIBE_TORCH = """
 import importlib.metadata, json, os, sys, torch

@@ -53,7 +53,7 @@ class ClusterFile:
 
     @property
     def hosts(self) -> list[str]:
-        """Those that `planner up` has set up."""
+        """The hosts that `planner up` has set up."""
         return list(dict.fromkeys(device["ssh"] for device in self._devices if device.get("ssh")))
 
     def key(self) -> Credentials:

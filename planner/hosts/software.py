@@ -21,8 +21,8 @@ _PACKAGE = Path(__file__).parents[1]
 _NOT_FOR_WORKERS = ("ortools", "safetensors", "torch")
 _NAME = re.compile(r"[A-Za-z0-9][\w.-]*")
 _LIBRARIES = ("bitsandbytes", "torchao", "transformers", "peft", "trl", "liger-kernel", "timm", "torch-geometric")
-"""Those that define autograd Functions, operators or optimizers, which a worker calls by name. Each comes after those
-that it depends on."""
+"""The libraries that define autograd Functions, operators or optimizers, which a worker calls by name. Each comes after
+those that it depends on."""
 _OLDEST_TORCH, _FOR_NUMPY_2 = (2, 1), (2, 3)
 
 
@@ -39,7 +39,7 @@ class OwnTorch(Record):
 
     version: str
     installed_as: str
-    """Its version for pip, which may differ."""
+    """The version that pip knows it by, which may differ from `version`."""
     folder: str
     beside: tuple[str, ...] = ()
     """That Python's folders of packages. What a torch in the user's folder imports may be in the system's."""
@@ -60,11 +60,11 @@ class Machine(Record):
 
     @property
     def devices(self) -> list[str]:
-        """Those that get a worker."""
+        """The devices that get a worker."""
         return [f"cuda:{index}" for index in range(len(self.cards) or self.jetson)] or ["cpu"]
 
     def usable_torch(self) -> OwnTorch | None:
-        """Its own, if that serves all its cards."""
+        """The host's own torch, if that serves all its cards."""
         own = self.torch
         if own is None or own.release < _OLDEST_TORCH or own.gpus < (len(self.cards) or self.jetson):
             return None

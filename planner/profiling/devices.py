@@ -27,7 +27,7 @@ class DeviceKind:
     speed: float
     detected: bool
     libraries: str = ""
-    """Its versions of the packages that the job calls."""
+    """The kind's versions of the packages that the job calls."""
     devices: list[str] = field(default_factory=list)
 
 

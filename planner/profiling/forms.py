@@ -20,7 +20,7 @@ from planner.spec.options import Options
 from planner.spec.profile import GraphRewrite, Profile
 
 _NOTABLE_LOGITS = 1 / 16
-"""Of the smallest device's memory, for one row with its gradients."""
+"""The share of the smallest device that one row's logits and their gradients must take for chunks to be tried."""
 _COPIES_OF_LOGITS = 3
 _CROWDING = 0.5
 """A layer whose weights and state take so much of the largest device is offered in shards."""

@@ -63,7 +63,7 @@ class Layers:
         return sum(self.trace.values[name].nbytes(symbols) for name in names if name in self.trace.values)
 
     def _made_bytes(self, nodes: Iterable[Node], symbols: dict[str, int]) -> int:
-        """Of the values that these nodes make, without views, which take no room."""
+        """The bytes of the values that these nodes make, without views, which take no room."""
         values = self.trace.values
         made = [
             node.name
@@ -119,7 +119,7 @@ class Layers:
         return Attention(mask_bytes_per_sample=masks, score_bytes_per_sample=scores, arguments=repr(kernels))
 
     def _function_bytes(self, stage: Stage) -> int:
-        """Of the frozen weights that a custom Function reads, itself or through a view."""
+        """The bytes of the frozen weights that a custom Function reads, itself or through a view."""
         values = self.trace.values
         read = {s for node in stage.graph.nodes if node.function for name in node.reads for s in values[name].storages}
         frozen = stage.weights.keys() - self.trace.roots - stage.anchored

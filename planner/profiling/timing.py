@@ -21,11 +21,12 @@ Figures = dict[str, Any]
 
 _SHARE_OF_MEMORY, _SHARE_OF_ROOM = 0.25, 0.5
 _MOST_BYTES = 2**31
-"""Of layers that a worker times together."""
+"""The most bytes of layers that a worker times together."""
 _TIMING_S, _THROTTLED_TIMING_S = 4.0, 6.0
-"""For all layers. Large ones need few runs, since each is long, and a job's first steps correct what error is left."""
+"""The time in which all layers are timed. Large ones need few runs, since each is long, and a job's first steps correct
+what error is left."""
 _LEAST_TIMING_S = 1.5
-"""For those that are timed together."""
+"""The least time for layers that are timed together."""
 _MOST_REASONS = 3
 
 

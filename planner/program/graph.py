@@ -84,7 +84,7 @@ class Named(Record):
 
     module: str
     arguments: list[Any]
-    """Those of `apply`, with references to the node's own."""
+    """The arguments of `apply`, with references to the node's own."""
     state: dict[str, str]
     """The Python state that it reads, as the driver has it."""
     outputs: tuple[Output | None, ...] = ()
@@ -108,9 +108,10 @@ class Function(Record):
     dirty: tuple[int, ...] = ()
     """The arguments that it changes in place, and so gets copies of."""
     writes_gradients: bool = False
-    """Its backward changes the gradients that it is given, and so gets copies of them."""
+    """Whether the backward changes the gradients that it is given, and so gets copies of them."""
     linear: bool = False
-    """Its backward was shown to be linear in those gradients, so what follows from them may be scaled afterwards."""
+    """Whether the backward was shown to be linear in those gradients, so what follows from them may be scaled
+    afterwards."""
 
 
 for _record in (Node, Graph, Traced, Function):

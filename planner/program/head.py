@@ -49,7 +49,7 @@ class _Chunk:
         self.values.scatter_(1, self._at, there.masked_fill(self._has_label, -math.inf))
 
     def label_slope(self) -> Tensor:
-        """Of `label` over the product."""
+        """The derivative of `label` with respect to the product."""
         slope = self._slope.gather(1, self._at) if torch.is_tensor(self._slope) else self._slope
         return self._has_label.to(self.values.dtype) * slope
 
@@ -58,7 +58,7 @@ class _Chunk:
         return gradient if isinstance(self._slope, float) and self._slope == 1 else gradient.mul_(self._slope)
 
     def gradient(self, of_others: Tensor, of_label: Tensor) -> Tensor:
-        """That of the product, from those of the others' logits, which it overwrites, and of the label's."""
+        """The gradient of the product, from those of the others' logits, which it overwrites, and of the label's."""
         there = torch.where(self._has_label, of_label, of_others.gather(1, self._at))
         return self.sloped(of_others.scatter_(1, self._at, there))
 

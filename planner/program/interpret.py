@@ -33,7 +33,7 @@ class _Step(NamedTuple):
     nested: list[int]
     """Arguments that are lists with values in them."""
     kwargs: dict[str, Any] | None
-    """None where they hold values."""
+    """The keyword arguments, or None where they hold values."""
     plain: bool
     last_reads: list[str]
 

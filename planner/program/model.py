@@ -103,11 +103,11 @@ class Stage(Record):
     """From the names of values to the names of the user's parameters and buffers."""
     constants: tuple[Name, ...] = ()
     feeds: tuple[Name, ...] = ()
-    """From the driver, for each micro-batch."""
+    """The values that the driver sends for each micro-batch."""
     receives: tuple[Name, ...] = ()
     sends: tuple[Name, ...] = ()
     results: tuple[Name, ...] = ()
-    """To the driver."""
+    """The values that go to the driver."""
     overwrites: tuple[Name, ...] = ()
     """The received values and the weights that the stage changes in place."""
     once: tuple[Name, ...] = ()
@@ -122,7 +122,7 @@ class Stage(Record):
 
     @cached_property
     def anchored(self) -> frozenset[str]:
-        """The weights that cannot rest off the device: those that change."""
+        """The weights that cannot be offloaded: those that change."""
         return frozenset(self.overwrites).intersection(self.weights)
 
 

@@ -45,7 +45,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("RoundToInt", "RoundDecimal"), round),
     "TruncToInt": math.trunc,
 }
-"""Under the names that sympy and torch give them."""
+"""The functions of sizes, under the names that sympy and torch give them."""
 
 
 def evaluate(expression: Expression, symbols: Mapping[str, int]) -> Any:

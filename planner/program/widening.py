@@ -19,7 +19,7 @@ from planner.program.nested import map_tensors
 from planner.program.torch_internals import TorchDispatchMode, leaves, schema
 
 ROUNDED_TOLERANCE = 0.03
-"""For runs in which some kernel could only compute in half precision: four units of bf16's last place."""
+"""The tolerance for runs in which some kernel could only compute in half precision: four units of bf16's last place."""
 HALF = (torch.float16, torch.bfloat16)
 _MOST_WIDENED_BYTES = 2**26
 """A larger matrix is widened a part at a time."""
@@ -78,7 +78,7 @@ class Float32Arithmetic(TorchDispatchMode):
         tensor.copy_(_like(tensor, self._shadows[storage]).copy_(wide))
 
     def _result_dtypes(self, func: Any, args: Any, kwargs: Any) -> list[torch.dtype] | None:
-        """Those that the operator gives by itself, if tensors without values can show them."""
+        """The dtypes that the operator gives by itself, if tensors without values can show them."""
 
         def kind(value: Any) -> Any:
             if torch.is_tensor(value):

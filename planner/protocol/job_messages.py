@@ -107,12 +107,12 @@ class LoadStage(Message):
 
 
 class Offload(Message):
-    """Has a share of the weights to come rest outside the device: those that are frozen, and the others' state."""
+    """Offloads a share of the weights to come: those that are frozen, and the others' optimizer state."""
 
     share: float
     trainable: list[str]
     anchored: list[str]
-    """These must be on the device."""
+    """The weights that must not be offloaded."""
 
 
 class UnloadStage(Message):
@@ -175,7 +175,7 @@ class CallSettings(Message):
     repeat: bool
     """The call has run before, so buffers stay as they are."""
     buffers: dict[str, torch.Tensor]
-    """For a repeat, the values that some had the first time."""
+    """For a repeat, the values that some buffers had the first time."""
 
 
 class Neighbour(Message):
@@ -201,7 +201,7 @@ class StageProgram(Message):
 
     index: int
     microbatches: int
-    """How many of them this device runs."""
+    """The number of micro-batches that this device runs."""
     before: Neighbour | None
     after: Neighbour | None
     window: int
@@ -225,13 +225,13 @@ class DeviceProgram(Message):
     resident: dict[str, int]
     """The results that stay on the device, each with its number. Only a call of one micro-batch has any."""
     joins: bool = False
-    """It overlaps the training calls before it, and adds to their pending gradients. Otherwise those are dropped."""
+    """Whether the call overlaps the training calls before it, and adds to their pending gradients, or drops those."""
     first: int = 0
     """How many micro-batches those calls have."""
     reply: int | None = None
     """The number under which the results go to the driver, unasked, as soon as they are there."""
     with_logits: bool = False
-    """It needs results that only its stages' `with_logits` give."""
+    """Whether the call needs results that only its stages' `with_logits` give."""
 
 
 class Act(Message):

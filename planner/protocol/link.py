@@ -27,7 +27,7 @@ MIN_CHUNK_BYTES = 2**15
 MAX_CHUNK_BYTES = 2**20
 DATA, BEAT = b"D", b"B"
 _QUICK_BEATS = 8
-"""So many beats are answered at once, to compare the clocks of a new link."""
+"""The number of heartbeats that are answered at once, to compare the clocks of a new link."""
 
 
 class Link:
@@ -38,7 +38,7 @@ class Link:
         self.patience_s = timeouts.silence_s
         """The link closes after so much silence."""
         self.deadline = math.inf
-        """It also closes when `time.monotonic()` passes this."""
+        """The value of `time.monotonic()` at which the link closes."""
         self.status: Callable[[], Any] = lambda: None
         """What each beat tells the other end, where it appears as `remote_status`."""
         self.remote_status: Any = None

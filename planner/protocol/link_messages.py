@@ -76,16 +76,16 @@ class WorkerInfo(Record):
     dtypes: tuple[str, ...]
     lacks_bf16: bool = False
     backends: tuple[str, ...]
-    """Of `torch.distributed`."""
+    """The backends of `torch.distributed` that the worker has."""
     allowed_imports: tuple[str, ...] | None
-    """None where anything may be imported."""
+    """The packages that a job may import, or None where anything may be imported."""
     libraries: dict[str, str] = Field(default_factory=dict)
     """The versions of those packages, as far as they are installed."""
     pid: int
     wall_clock_s: float
     local: bool
     leftover_bytes: int = 0
-    """Of the weights that it has kept from this job's last session."""
+    """The bytes of the weights that the worker has kept from this job's last session."""
     after_assert: bool = False
     """This is its first job since a device-side assert ended its process."""
 
@@ -97,7 +97,7 @@ class Hello(Message):
     """A visitor only asks whether a job would be accepted, and a watcher what the worker is doing."""
     job: str = ""
     name: str = ""
-    """Of the device that the caller means to reach."""
+    """The name of the device that the caller means to reach."""
     caller: str = ""
     timeout_s: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 20.0
     retired: tuple[str, ...] = ()

@@ -48,7 +48,8 @@ class WorkerSettings(Record):
     after_assert: bool = False
     """The process before this one died of a device-side assert."""
     early: bool = False
-    """Its driver has other work for now, so it may take the time to import all that a job needs."""
+    """Whether the driver has other work for now, so that the worker may take the time to import all that a job
+    needs."""
 
 
 class Listening(Record):

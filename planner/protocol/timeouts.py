@@ -32,12 +32,12 @@ class Timeouts:
 
     @property
     def wedge_s(self) -> float:
-        """For one worker that neither computes nor waits for another."""
+        """The time after which a worker that neither computes nor waits for another is stuck."""
         return self.timeout_s * 0.6
 
     @property
     def stall_s(self) -> float:
-        """For all workers together."""
+        """The time after which workers that all make no progress are stuck."""
         return self.timeout_s * 0.7
 
     @property

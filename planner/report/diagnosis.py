@@ -32,7 +32,7 @@ class Diagnosis:
     """The parts that cost the run notably more than was planned, the worst first."""
     sentences: tuple[str, ...]
     breakdown: dict[str, Breakdown]
-    """Of the measured step where there is one."""
+    """Where each device's time went: in the measured step, if there is one."""
 
     @property
     def step_s(self) -> float:

@@ -46,7 +46,7 @@ class _Change(NamedTuple):
     scenario: Scenario
     fit: Calibration
     options: dict[str, Any] | None
-    """None keeps the plan, which was solved for this very scenario."""
+    """The options to solve with. None keeps the plan, which was solved for this very scenario."""
     target: str = ""
     """The kind of part that it relieves."""
 

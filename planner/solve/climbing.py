@@ -65,7 +65,7 @@ class Climb:
         return self._tightened(best if self._step_s(best) < self._step_s(first) * (1 - WORTH_MEMORY) else first)
 
     def _slacks(self, layout: Layout) -> list[Slack]:
-        """From the most to none."""
+        """The slacks to try, from the most to none."""
         count = len(layout.stages)
         slacks = [Slack(3, 4 * count), Slack(2, count), Slack(1.5, 2), Slack(1.5, 1), Slack(1, 1), Slack(1, 0)]
         if not self._problem.defers:

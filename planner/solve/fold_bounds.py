@@ -54,7 +54,7 @@ class FoldBounds:
         self._rests: dict[int, _Rest] = {}
         self._runnings: dict[tuple[int, int, bool], _Running] = {}
         self._reaches: dict[float, list[Ints]] = {}
-        """By the limit, for each level, `[set, cut]`."""
+        """The furthest cuts within reach: by the limit, for each level, `[set, cut]`."""
         apart = ~np.eye(len(costs.machines), dtype=bool)
         self._link_s = float((costs.link_s + costs.link_byte_s * costs.crossing_bytes[1:-1].min())[apart].min())
         self.limit_s = math.inf

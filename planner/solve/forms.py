@@ -25,7 +25,7 @@ _WORTH_IT = 0.03
 _SHARES = 16
 """A device offloads a whole number of so many parts."""
 _SHARE_OF_HOST = 0.25
-"""Of its free memory, for activations. Pinned buffers are rounded up to twice their size at most."""
+"""The share of a host's free memory for activations. Pinned buffers are rounded up to twice their size at most."""
 
 
 class _Resting(NamedTuple):

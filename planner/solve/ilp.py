@@ -47,9 +47,9 @@ class _ArcFlow:
         self.T = self.model.variable(1, lower=box.least_steady_s / scale_s)
         self.U = self.model.variable(1, lower=box.least_tail_s / scale_s)
         self.x: dict[tuple[int, int], int] = {}
-        """For an arc and its depth."""
+        """The variable for an arc and its depth."""
         self.y: dict[tuple[Node, int, int], int] = {}
-        """For a node, the group before it and the group after."""
+        """The variable for a node, the group before it and the group after."""
         self.ending: dict[Node, dict[int, Coefficients]] = defaultdict(lambda: defaultdict(dict))
         self.starting: dict[Node, dict[int, Coefficients]] = defaultdict(lambda: defaultdict(dict))
 

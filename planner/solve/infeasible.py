@@ -25,7 +25,7 @@ from planner.spec.options import Options
 from planner.spec.units import format_bytes
 
 PRECISION = 0.01
-"""Of the least extra memory."""
+"""The precision to which the least extra memory is found."""
 SECONDS_PER_TRY = 1.0
 FEW_DEVICES = MOST_NAMED = 4
 _UNFIT = "No device could run layer"

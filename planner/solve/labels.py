@@ -30,7 +30,7 @@ class Labels(NamedTuple):
 
     cut: Ints
     group: Ints
-    """Of the earliest stage so far."""
+    """The group of the earliest stage so far."""
     used: Ints
     """`[label, class]`."""
     fill_s: Floats

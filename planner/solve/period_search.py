@@ -29,7 +29,7 @@ TRIES, KEPT, WIDTH = 7, 3, 600
 PART = 1 / 3
 """Where in the bracket a period is tried. The answer is mostly near its low end."""
 PRECISION = 0.005
-"""Of the period, as a part of the step."""
+"""The precision of the period, as a part of the step."""
 
 
 def search_periods(

@@ -15,7 +15,7 @@ from planner.solve.relaxation import Distances, Prices, Relaxation
 
 MOST_SPEEDS = 4
 PARTS = (0.03, 0.15)
-"""By how much a price is moved."""
+"""The fractions by which a price is moved."""
 
 Cells = tuple[Ints, ...]
 

@@ -12,7 +12,7 @@ from planner.solve.backends import GrowingProgram, has_ortools
 from planner.solve.relaxation import Distances, Prices, Relaxation
 
 PENALTY = 20.0
-"""For breaking a row, in units of the objective's scale. It caps the prices; the bound is valid for any."""
+"""The cost of breaking a row, in units of the objective's scale. It caps the prices; the bound is valid for any."""
 CLOSE = 5e-4
 """The relative distance to the relaxation's optimum at which more rounds are not worth their time."""
 
@@ -25,7 +25,7 @@ class Column(NamedTuple):
     tail_s: float
     """The largest of its arcs."""
     rows: Floats
-    """Its entries, in the order of the prices."""
+    """The column's entries, in the order of the prices."""
 
 
 class Priced(NamedTuple):

@@ -46,7 +46,7 @@ class Demand:
     cluster: Cluster
     options: Options
     places: Mapping[str, Places]
-    """By the name of the device."""
+    """Where each device's memory counts, by its name."""
 
     def within(self, room: Amounts) -> Demand:
         """The same on devices that offer only this much. A pool's figure takes the place of the measured one."""

@@ -11,7 +11,7 @@ _ARCHITECTURE = re.compile(r"(?P<form>sm|compute)_(?P<major>\d+)(?P<minor>\d)(?P
 _OWN_KERNELS = {(5, 3), (6, 2), (7, 2), (8, 7), (10, 1)}
 """Jetsons. Before CUDA 13, what is built for the cards of their generation does not serve them."""
 _CUDA_13_ON_ARM = "sm_110"
-"""Only those builds have this architecture."""
+"""An architecture that only the builds for CUDA 13 on Arm have."""
 _DRIVER_FOR = {"cu126": 525, "cu130": 580}
 
 

@@ -58,9 +58,10 @@ class Options(Record):
     stages_per_device: Count | None = None
     """The most stages on one device."""
     calls_per_step: Count | None = None
-    """In place of the profile's."""
+    """The calls whose gradients add up to one step, in place of the profile's."""
     microbatch_size: Count | None = None
-    """Only ever the user's. Below the batch size, it is their consent that BatchNorm sees micro-batches."""
+    """The rows that a device runs at a time. Only the user sets it. Below the batch size, BatchNorm sees
+    micro-batches."""
     kept_size: Count | None = None
     """The micro-batch size that a running job asks for when it solves again. It is no consent."""
     schedule: ScheduleName | None = None
@@ -84,7 +85,7 @@ class Options(Record):
     split: bool | None = None
     """Whether the largest matrices are split into shards, which different devices may hold."""
     offload: bool | None = None
-    """Whether frozen weights, optimizer state and the inputs of recomputed layers rest outside the devices' memory."""
+    """Whether frozen weights, optimizer state and the inputs of recomputed layers are kept off the devices."""
 
     @classmethod
     def of(cls, **options: Any) -> Options:

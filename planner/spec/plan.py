@@ -39,7 +39,7 @@ class PlannedStage(Record):
     defer: NonNegativeInt | None = None
     """Split each backward, and compute the weights' gradients this many backwards after the inputs'."""
     compress: Compression | None = None
-    """For what the stage sends to the next, and the gradients that come back. It changes the result."""
+    """The rounding of what the stage sends to the next, and the gradients that come back. It changes the result."""
 
     @property
     def recomputed(self) -> range:
@@ -59,11 +59,11 @@ class StageCost(Record):
 
     forward_s: float
     backward_s: float
-    """With the repeated forward of the layers that recompute."""
+    """A micro-batch's backward, with the repeated forward of the layers that recompute."""
     transfer_s: float
     """From sending one micro-batch to its arrival at the next stage; 0 on the last."""
     sync_s: float
-    """For a whole step, the part that overlaps the backward included."""
+    """The time to sum a step's gradients, the part that overlaps the backward included."""
     optimizer_s: float
     in_flight: int
     """The most micro-batches whose activations one replica holds."""
@@ -172,7 +172,7 @@ class Plan(Document):
         return importlib.import_module("planner.report.terminal").plan_text(self)
 
     def _repr_html_(self) -> str:
-        """For notebooks."""
+        """The plan as HTML, for notebooks."""
         return importlib.import_module("planner.report.html").plan_fragment(self)
 
     @model_validator(mode="after")

@@ -12,7 +12,7 @@ from planner.spec.files import Document, Record
 
 MAX_LAYERS = 10_000
 MAX_MICROBATCHES = 2**16
-"""In a step."""
+"""The most micro-batches in a step."""
 _OFFLOADING = ", offloading on "
 _FOR_EACH_LAYER = ("forward_s", "backward_s", "weight_s", "optimizer_s", "temporary_bytes", "saved_bytes_per_sample")
 
@@ -34,7 +34,7 @@ class Layer(Record):
     parameter_bytes: NonNegativeInt
     """Every parameter and buffer that the layer reads, shared ones included."""
     saved_bytes_per_sample: NonNegativeFloat
-    """On a kind of device whose timings have no figure of their own."""
+    """What the layer keeps for its backward, on a kind of device whose timings have no figure of their own."""
     output_bytes_per_sample: NonNegativeFloat
     """Everything that crosses a cut after this layer."""
     frozen_bytes: NonNegativeInt = 0
@@ -120,14 +120,14 @@ class Backing(Record):
 
 
 class Offloaded(Record):
-    """What rests outside one device's memory, and how fast it comes back."""
+    """What one device offloads, and how fast it comes back."""
 
     share: Annotated[float, Field(ge=0, le=1)]
-    """Of its frozen weights, and of its optimizer state."""
+    """The offloaded share of its frozen weights, and of its optimizer state."""
     state_ratio: NonNegativeFloat
     host_bytes_per_s: PositiveFloat
     disk_bytes_per_s: PositiveFloat | None = None
-    """None where the host's memory holds it all."""
+    """The disk's speed, or None where the host's memory holds it all."""
     activation_bytes: NonNegativeInt = 0
     """The room in the host's memory for the inputs of recomputed layers. With none, they stay on the device."""
 
@@ -223,10 +223,10 @@ class Profile(Document):
     links: tuple[MeasuredLink, ...] = ()
     provenance: dict[str, str] = Field(default_factory=dict)
     form: GraphRewrite = Field(default_factory=GraphRewrite)
-    """Of `layers`. A plan's profile is in the form that the plan runs."""
+    """The form of `layers`. A plan's profile is in the form that the plan runs."""
     other_forms: tuple[OtherForm, ...] = ()
     offloaded: dict[str, Offloaded] = Field(default_factory=dict)
-    """By device. The solver fills this in, in a plan's profile."""
+    """What each device offloads. The solver fills this in, in a plan's profile."""
 
     def in_each_form(self) -> list[Profile]:
         """This profile, and one for each other form, which has the rest as its others."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from planner.spec.files import Record
 
 STATUS_FILE = "status.json"
-"""In the job's recovery folder."""
+"""The name of the status file in the job's recovery folder."""
 
 
 class DeviceStatus(Record):
@@ -24,9 +24,9 @@ class LinkStatus(Record):
     """One link, over the last few seconds."""
 
     ends: tuple[str | None, str]
-    """None is the driver."""
+    """The devices at the link's ends. None is the driver."""
     bytes_per_s: float
-    """Both directions together."""
+    """The traffic in both directions together."""
     load: float | None
     """The share of the last step in which its busier direction carried something."""
     relayed: bool

@@ -19,7 +19,7 @@ from planner.worker.context import JobContext
 
 
 class _Statistics(NamedTuple):
-    """Of the whole batch, for each channel."""
+    """The statistics of the whole batch, for each channel."""
 
     values: int
     mean: torch.Tensor

@@ -23,7 +23,7 @@ from planner.worker.store import Store
 class _Call:
     program: DeviceProgram
     executions: dict[int, Execution]
-    """By stage."""
+    """The call's execution on each stage."""
     has_backward: bool = False
 
     def forwards_done(self) -> bool:
@@ -47,7 +47,7 @@ class Calls:
         self.scheduler = ActionScheduler(context, meter)
         self._calls: dict[int, _Call] = {}
         self._to_answer: list[_Call] = []
-        """Those whose results go to the driver unasked."""
+        """The calls whose results go to the driver unasked."""
 
     def begin(self, program: DeviceProgram, stages: Mapping[int, LoadedStage]) -> None:
         """Set a call up. An earlier training call that has not been given its backward never will be."""

@@ -43,9 +43,9 @@ from planner.worker.retained import RetainedWeights
 logger = logging.getLogger(__name__)
 
 DRIVER_PATIENCE = 3
-"""In timeouts. The driver is the user's own process, which a debugger or a long call may hold up."""
+"""The timeouts for which the driver may be silent. A debugger or a long call may hold the user's process up."""
 KERNEL_PATIENCE = 5
-"""In timeouts. A GPU shows no progress within the work that is queued on it, which on a small one takes long."""
+"""The timeouts that a GPU gets for its queued work. It shows no progress within that, and a small one takes long."""
 _CALLING = (messages.DialPeers, messages.HostMeetings, messages.JoinMeetings)
 
 

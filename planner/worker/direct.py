@@ -26,7 +26,7 @@ from planner.worker import groups
 
 LEAST_BYTES = 2**16
 _CHUNK_BYTES = 2**22
-"""Each has a deadline of its own, and counts as progress."""
+"""The size of a chunk. Each has a deadline of its own, and counts as progress."""
 
 
 class Direct(ABC):

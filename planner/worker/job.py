@@ -38,7 +38,7 @@ _BESIDE_QUEUED_WORK = (
     messages.FinishBackward,
     messages.EditGradients,
 )
-"""Any other command waits for the forwards and backwards before it."""
+"""The commands that need not wait. Any other waits for the forwards and backwards before it."""
 
 
 class Job:
@@ -55,7 +55,7 @@ class Job:
         self._cache = WeightCache(context.cache_dir, context.cache_limit_bytes)
         self._settings = current_settings()
         self._stages: dict[int, dict[int, LoadedStage]] = {}
-        """By program and index."""
+        """The loaded stages, by program and index."""
         self._failed_step: Exception | None = None
         self._applied = 0
         self._changes: Changes = []

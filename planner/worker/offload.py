@@ -1,6 +1,6 @@
 """Keeps frozen weights and optimizer state outside a device's memory, and fetches each when its turn comes.
 
-They rest in a mapped file, which the host's spare memory caches. A GPU gets a copy for each use. A CPU computes on the
+They are in a mapped file, which the host's spare memory caches. A GPU gets a copy for each use. A CPU computes on the
 mapping itself, and gives the pages up afterwards.
 """
 
@@ -30,11 +30,11 @@ from planner.worker.task_thread import TaskThread
 _PROBE_BYTES = 2**25
 _SHARE_OF_DISK = 0.8
 _PLACE = "_planner_place"
-"""On a fetched weight, its place among its stage's."""
+"""The attribute of a fetched weight that has its position among its stage's weights."""
 
 
 class Offloader:
-    """Decides which weights of one job rest, and holds them."""
+    """Decides which weights of one job are offloaded, and holds them."""
 
     def __init__(self, device: Device, folder: Path) -> None:
         self.device, self._folder, self._memory = device, folder, MappedMemory(folder)
@@ -42,17 +42,17 @@ class Offloader:
         self.share, self._trainable = 0.0, set[str]()
         self._anchored: set[str] = set()
         self._owed_bytes: Counter[bool] = Counter()
-        """What has yet to rest of the weights so far, for those that train and those that do not."""
+        """The bytes that are still to be offloaded, for the weights that train and for those that do not."""
         self.resting_state: set[str] = set()
 
     def expect(self, share: float, trainable: Collection[str], anchored: Collection[str]) -> None:
-        """Have this share rest of the weights that come from now on: the frozen ones, and the state of the others."""
+        """Offload this share of the weights that come from now on: the frozen ones, and the state of the others."""
         self.share = share
         self._trainable.update(trainable)
         self._anchored.update(anchored)
 
     def place(self, key: str, weight: torch.Tensor) -> torch.Tensor:
-        """Give a new weight its memory. Those that rest are spread evenly, so that reading hides behind computing."""
+        """Give a new weight its memory. Offloaded ones are spread evenly, so that reading hides behind computing."""
         if self.share and key not in self._anchored:
             trains = key in self._trainable
             self._owed_bytes[trains] += round(self.share * weight.nbytes)
@@ -64,7 +64,7 @@ class Offloader:
         return self.device.put(weight)
 
     def wake(self, weight: torch.Tensor) -> torch.Tensor:
-        """A weight on the device for good."""
+        """Bring a weight onto the device for good, if it is offloaded."""
         return weight.to(self.device.torch, copy=True) if is_mapped(weight) else weight
 
     def fetch_state(self, state: dict[str, Any]) -> dict[str, Any]:
@@ -72,7 +72,7 @@ class Offloader:
         return {name: self.device.put(borrowed(value)) if is_mapped(value) else value for name, value in state.items()}
 
     def rest_state(self, state: dict[str, Any], before: dict[str, Any]) -> dict[str, Any]:
-        """Put a weight's optimizer state to rest, where it was `before` if it fits there."""
+        """Offload a weight's optimizer state, to where it was `before` if it fits there."""
         places = {old.data_ptr(): name for name, old in before.items() if is_mapped(old)}
 
         def apart(name: str, value: Any) -> Any:
@@ -93,7 +93,7 @@ class Offloader:
         return {name: rest(value, before.get(name)) for name, value in state.items()}
 
     def measure(self) -> Backing | None:
-        """How much can rest, and how fast it comes back. None if the folder cannot be written."""
+        """How much can be offloaded, and how fast it comes back. None if the folder cannot be written."""
         data = torch.ones(_PROBE_BYTES, dtype=torch.uint8, device="cpu")
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
@@ -135,7 +135,7 @@ def _seconds(work: Callable[[], object]) -> float:
 
 
 class Fetcher:
-    """Brings the resting weights of one stage to its operators, and to their backwards, while the next is read."""
+    """Brings the offloaded weights of one stage to its operators, and to their backwards, while the next is read."""
 
     def __init__(self, offloader: Offloader, weights: Sequence[torch.Tensor]) -> None:
         """`weights` are in the order of their use."""

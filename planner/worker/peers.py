@@ -35,7 +35,7 @@ class Transfer(NamedTuple):
     sender: str
     tag: Tag
     sent_at: float
-    """On the sender's `perf_counter`."""
+    """When it left, on the sender's `perf_counter`."""
     arrived_at: float
 
 
@@ -202,7 +202,7 @@ class Peers:
 
     @property
     def bytes_sent(self) -> dict[str, int]:
-        """To each peer. A direct way counts both directions together, so each of its ends gives half."""
+        """The bytes sent to each peer. A direct link counts both directions together, so each end gives half."""
         with self._changed:
             halves = {name: direct.bytes_moved // 2 for name, direct in self._direct.items()}
             ways: dict[str, Link | Relay] = {**self._links, **self._relays}

@@ -44,7 +44,7 @@ class LayerActivations:
         return any(own is weight for each in self.passes for own in each.activation.weights.values())
 
     def backward(self, gradients: list[tuple[str, torch.Tensor]], *, summed_meanwhile: bool) -> dict[str, torch.Tensor]:
-        """As `LoadedStage.backward`."""
+        """Run the layers' backwards, the last first, with the arguments and result of `LoadedStage.backward`."""
         if self.weight_gradients:
             self.weight_gradients.begin_backward()
         while self.passes:

@@ -59,9 +59,9 @@ class Server:
         self._heartbeat = heartbeat
         self._changed = threading.Condition()
         self._connections: dict[str, Connection] = {}
-        """By job. One that has ended stays until its memory is free."""
+        """Each job's connection. One that has ended stays until its memory is free."""
         self._left: dict[str, _Left] = {}
-        """By series."""
+        """The weights that are kept for a job that will return, by its series."""
         self._compute, self._limit = ComputeLock(), MemoryLimit()
         self._main_is_free = True
         self._modules = len(sys.modules)

@@ -40,7 +40,7 @@ class Activation:
     operators: Operators | None = None
     """What runs in the place of some nodes, for this micro-batch alone."""
     outputs: Values | None = None
-    """None where the backward has to compute them again."""
+    """The stage's outputs, or None where the backward has to compute them again."""
 
 
 def _unshared(gradient: torch.Tensor | None) -> torch.Tensor | None:
@@ -117,7 +117,7 @@ class LoadedStage:
             return self._interpreter.run(values, activation.draws, operators)
 
     def _fetching(self, offloader: Offloader, weights: Values, operators: dict[str, Callable[..., Any]]) -> Any:
-        """Have the operators that read a resting weight fetch it. Returns the context to run them in."""
+        """Have the operators that read an offloaded weight fetch it. Returns the context to run them in."""
         resting, steps = {name for name, weight in weights.items() if is_mapped(weight)}, self._interpreter.functions()
         order = dict.fromkeys(name for node, _ in steps for name in node.reads if name in resting)
         fetcher = Fetcher(offloader, [weights[name] for name in order])

@@ -33,7 +33,7 @@ class WeightCache:
     def __init__(self, folder: Path | None, limit_bytes: int) -> None:
         self._folder, self._limit_bytes = folder, limit_bytes
         self._sizes: OrderedDict[Path, int] = OrderedDict()
-        """Of the files, the least recently used first."""
+        """The sizes of the files, the least recently used first."""
         self._held_bytes = 0
         self._bytes_until_listing = 0.0
 

@@ -50,7 +50,7 @@ class FunctionCall:
     cls: Any
     line: str
     named: Named | None = None
-    """None where it was traced."""
+    """How a worker calls the Function by name, or None where it was traced."""
     dirty: dict[int, int] = field(default_factory=dict)
     """From outputs to the tensor arguments that they are, changed in place."""
     views: dict[int, int] = field(default_factory=dict)

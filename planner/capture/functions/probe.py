@@ -128,7 +128,7 @@ class Probe:
         )
 
     def _exactly(self, expected: Values, actual: Values) -> bool:
-        """For runs of the same kernels on the same sizes, which half precision is no excuse for."""
+        """Whether two runs of the same kernels on the same sizes agree. Half precision gets no wider tolerance."""
         return self._same(expected, actual, torch.float64 if self._precision == torch.float64 else torch.float32)
 
     def habits(self) -> _Habits:

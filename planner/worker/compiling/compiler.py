@@ -24,7 +24,7 @@ from planner.worker.compiling.regions import Region
 LEAST_ELEMENTS = 2**12
 """On smaller tensors, the call of a compiled function costs more than fusing saves."""
 _PATIENCE_S = 600.0
-"""For one region. After that, a worker that only waits for its compiler counts as stuck."""
+"""The time to compile one region. After that, a worker that only waits for its compiler counts as stuck."""
 _BEAT_S = 0.05
 _MOST_LAYOUTS = 4096
 _MOST_MISSES = 32
@@ -87,9 +87,10 @@ class _CompiledRegion:
         self._region, self._compiler, self._device = region, compiler, compiler.device
         self._interpreter = Interpreter(region.graph, compiler.device)
         self._compiled: dict[Hashable, Callable[..., Tensor] | None] = {}
-        """By all but sizes, since torch compiles a function only a few times. None for one that has failed."""
+        """Compiled regions, by all but sizes, since torch compiles a function only a few times. None marks a
+        failure."""
         self._chosen: dict[Hashable, Callable[..., Tensor] | None] = {}
-        """By sizes too. None stands for the interpreter."""
+        """What runs each region at each size. None stands for the interpreter."""
         self._misses = 0
 
     def __call__(self, *inputs: Any) -> Tensor:

@@ -23,7 +23,8 @@ Mark = Any
 """A point in a device's work. `Device.seconds` tells when it was reached."""
 
 _RESERVE_BYTES = 2**28
-"""For messages, code and the allocator's slack. A process that runs out of the host's memory is killed."""
+"""Memory kept back for messages, code and the allocator's slack. A process that runs out of the host's memory is
+killed."""
 _LEAST_LIMIT_BYTES = 2**26
 """A trial may take as much as one message of weights does, however small a CPU's `memory`."""
 _OUT_OF_MEMORY = re.compile(
@@ -40,7 +41,7 @@ class Device:
     runs_behind = False
     """Whether work is only queued when its operator returns."""
     matrix_side = 256
-    """Of a product that keeps the device busy, for measuring its speed."""
+    """The side of a matrix product that keeps the device busy, for measuring its speed."""
     least_apart_flops = 0
     """A smaller product ends before Python could take its backward apart."""
 

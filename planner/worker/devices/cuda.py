@@ -28,7 +28,8 @@ from planner.spec.builds import why_no_kernels
 from planner.worker.devices.base import Device, Mark
 
 _WORKSPACE_BYTES = 256 * 2**20
-"""For what no layer's peak shows: kernels that load at first use, cuDNN's plans, NCCL's buffers, a part of a step."""
+"""Memory for what no layer's peak shows: kernels that load at first use, cuDNN's plans, NCCL's buffers, a part of a
+step."""
 _FRAGMENTED_SHARE = 0.05
 _MATRIX_SIDE = 2048
 _APART_FLOPS_FOR_EACH_MULTIPROCESSOR = 2**28

@@ -17,7 +17,7 @@ class MemoryLimit:
 
     def __init__(self) -> None:
         self.declared: dict[str, float] = {}
-        """By job."""
+        """The memory that each job has declared."""
         self.holders: list[Callable[[], int]] = []
         """Each counts the bytes that a job keeps between its calls."""
         self.own_bytes: int | None = None
@@ -47,7 +47,7 @@ class Ceiling(torch_internals.TorchDispatchMode):
 
 
 def _new_bytes(func: Any, args: Any, kwargs: dict[str, Any]) -> int:
-    """Of an operator's outputs. Where shapes do not tell, they are counted once they exist."""
+    """The bytes of an operator's outputs. Where shapes do not tell, they are counted once they exist."""
 
     def hollow(tensor: torch.Tensor) -> torch.Tensor:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")

@@ -48,7 +48,7 @@ class LayerTimer:
     def __init__(self, context: JobContext, compiler: Compiler) -> None:
         self._context, self._compiler = context, compiler
         self._entries: dict[int, dict[str, _Timed]] = defaultdict(dict)
-        """By micro-batch size and key."""
+        """The layers to time, by micro-batch size and key."""
         self._weights: dict[Any, torch.Tensor] = {}
         self._steps: dict[str, Figures] = {}
         self._largest_bytes = 0
