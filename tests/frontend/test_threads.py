@@ -100,7 +100,7 @@ def test_a_call_waits_for_another_threads_step_on_the_driver(same):
         optimizer.step()
         return model(**words(1))["loss"].item()
 
-    same(loop, optimizer=Slow, plain_loop=in_turn)
+    same(loop, optimizer=Slow, plain_loop=in_turn, on_driver="unused")
 
 
 def test_a_step_that_raised_keeps_no_thread_out(same):
@@ -111,7 +111,7 @@ def test_a_step_that_raised_keeps_no_thread_out(same):
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(train, model, optimizer).result(60)
 
-    same(loop, optimizer=optimizers.Halfway)
+    same(loop, optimizer=optimizers.Halfway, on_driver="unused")
 
 
 @pytest.mark.filterwarnings("ignore:.*use of fork")

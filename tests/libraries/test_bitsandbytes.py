@@ -101,7 +101,7 @@ def test_8_bit_adamw_steps_on_the_workers_and_survives_a_killed_one(cls, machine
         warnings.simplefilter("always", planner.PlannerWarning)
         train(*pair, range(2))
         pipe.save(tmp_path)
-        assert dict.__len__(pair[1].state) == 0 and not told
+        assert {type(state["state1"]).__name__ for state in pair[1].state.values()} == {"StateHandle"} and not told
         train(*pair, [9])
         pipe.load(tmp_path)
         train(*pair, [2])

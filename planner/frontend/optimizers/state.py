@@ -199,6 +199,7 @@ class RemoteStates:
                 tensor = show(sealed_placeholder(like, real_device(home)), shown_device(home))
                 self._make_handle(tensor, key, place)
             tensors[id(empty)] = tensor
-        entry.clear()
         entry.update(map_tensors(lambda empty: tensors[id(empty)], outline))
+        for name in entry.keys() - outline.keys():
+            del entry[name]
         self._mirrors[key].signature = _signature(entry)

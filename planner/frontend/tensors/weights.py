@@ -257,6 +257,8 @@ class Weights:
             if key not in self.on_driver:
                 slot, total = Slot(key, "grad"), beside(self._placeholders[key], grad.to_dense())
                 total = total + self.copies.fetch([slot])[slot] if key in self.with_grad else total
+                if not grad.is_sparse:  # So the sum is dense in PyTorch too.
+                    self._sparse.pop(key, None)
                 with uninterrupted(), unhandled():
                     self.copies.update(slot, total)
                     self.with_grad.add(key)

@@ -172,6 +172,18 @@ def test_a_checkpoint_resumes_several_optimizers(given, cluster, chain_plan, tmp
             train(model, torch.optim.NAdam(model.blocks.parameters()))
 
 
+def test_an_optimizer_that_a_load_could_not_find_is_refused(cluster, chain_plan, tmp_path):
+    model = tiny.language()
+    hidden = [[[[adamw(model.parameters())]]]]
+    with planner.parallelize(model, cluster=cluster(), plan=chain_plan) as pipe:
+        train(model, optimizer := adamw(model.parameters()))
+        pipe.save(tmp_path)
+        del optimizer
+        pipe.load(tmp_path)
+        with pytest.raises(ConfigError, match="Pass it to `parallelize`"):
+            train(model, hidden[0][0][0][0])
+
+
 def test_a_checkpoint_tells_optimizers_of_one_class_and_the_same_parameters_apart(cluster, chain_plan, tmp_path):
     model, other = tiny.language(), tiny.language()
     both, fresh = ([sgd(each.parameters(), momentum=rate) for rate in (0.5, 0.9)] for each in (model, other))

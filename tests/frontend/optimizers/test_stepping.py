@@ -114,7 +114,7 @@ def test_step_on_workers_brings_back_what_the_step_counts(cls, same):
     def loop(model, optimizer):
         return train(model, optimizer), optimizer.state_dict()["param_groups"], vars(optimizer).get("count")
 
-    pipe, told = same(loop, optimizer=cls, step_on="workers")
+    pipe, told = same(loop, optimizer=cls, step_on="workers", on_driver="unused")
     assert not told
     assert "optimizer" in {event.kind for event in pipe.timeline().events}
 
@@ -148,7 +148,7 @@ def test_a_step_that_raises_in_one_place_is_taken_nowhere(options, same):
             with pytest.raises((FloatingPointError, WorkerError)) if seed == 1 else contextlib.nullcontext():
                 optimizer.step()
 
-    same(loop, optimizer=partial(optimizers.Guarded, lr=0.1, momentum=0.5), **options)
+    same(loop, optimizer=partial(optimizers.Guarded, lr=0.1, momentum=0.5), on_driver="unused", **options)
 
 
 def test_a_step_that_raises_halfway_on_the_driver_leaves_what_pytorch_leaves(same):
@@ -158,7 +158,7 @@ def test_a_step_that_raises_halfway_on_the_driver_leaves_what_pytorch_leaves(sam
             train(model, optimizer, [1])
         return train(model, optimizer)
 
-    same(loop, optimizer=optimizers.Halfway)
+    same(loop, optimizer=optimizers.Halfway, on_driver="unused")
 
 
 @pytest.mark.parametrize("step_on", ["workers", "driver"])
@@ -255,4 +255,4 @@ def test_a_step_on_other_parameters_may_come_before_a_backward(same):
         sgd([model.unused]).step()
         loss.backward()
 
-    same(loop)
+    same(loop, on_driver="unused")
