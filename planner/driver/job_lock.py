@@ -21,6 +21,8 @@ class JobLock:
     def __init__(self) -> None:
         self._lock, self._process, self._depth = threading.RLock(), os.getpid(), 0
         self._reserved: tuple[int, FrameType] | None = None
+        self.threads: set[int] = set()
+        """Those of the script that have used the job."""
 
     def __enter__(self) -> None:
         if os.getpid() != self._process:
@@ -28,6 +30,8 @@ class JobLock:
                 "This process was forked from the one whose model runs as a pipeline, and cannot reach its workers. "
                 "Use a thread, or give the child a `copy.deepcopy` of the model or of its `state_dict()`."
             )
+        if threading.get_ident() not in self.threads and not in_backward():
+            self.threads.add(threading.get_ident())
         self._lock.acquire()
         while not self._depth and self._is_reserved_by_another():
             self._lock.release()

@@ -42,13 +42,14 @@ def repeating(*actions):
 
 
 @pytest.mark.parametrize("step_on", ["workers", "driver"])
-def test_threads_that_read_and_evaluate_change_no_step(step_on, same):
+def test_threads_that_read_and_evaluate_change_no_step(step_on, same, monkeypatch):
     def loop(model, optimizer):
         def save():
             torch.save((model.state_dict(), optimizer.state_dict()), io.BytesIO())
 
         def read():
-            assert all(p.detach().isfinite().all() for p in model.parameters())
+            state = [tensor for entry in optimizer.state.values() for tensor in entry.values()]
+            assert all(t.isfinite().all() for t in (*model.parameters(), *model.state_dict().values(), *state))
 
         @torch.no_grad()
         def evaluate():
@@ -59,6 +60,7 @@ def test_threads_that_read_and_evaluate_change_no_step(step_on, same):
         with repeating(save, read, evaluate):
             return train(model, optimizer, range(8))
 
+    monkeypatch.setattr("planner.frontend.tensors.copies._NOTABLE_BYTES", 1000)
     same(loop, step_on=step_on)
 
 

@@ -1,14 +1,15 @@
 """Optimizer state that reads as if it were on the driver while the workers hold it.
 
 `optimizer.state` stays the script's own table, with the same entries and the same tensor objects. Before a step on the
-workers those tensors become handles. The first use of one fetches its parameter's state, and makes them ordinary again.
-So whatever the script has taken from the table follows later steps, and costs nothing until it is read.
+workers those tensors become handles. The first use of one fetches its parameter's state, which then serves until the
+next step. So whatever the script has taken from the table follows later steps, and costs nothing until it is read.
 """
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +20,7 @@ from planner.driver.interface import JobDriver
 from planner.driver.interrupts import uninterrupted
 from planner.errors import ConfigError
 from planner.frontend.tensors.aliases import held
-from planner.frontend.tensors.handles import TARGET, Valueless, fill, make_ordinary, sealed_placeholder
+from planner.frontend.tensors.handles import RESHAPING, TARGET, Valueless, fill, make_ordinary, sealed_placeholder
 from planner.frontend.tensors.host_backed import (
     ask_about,
     beside,
@@ -44,20 +45,40 @@ class StateHandle(Valueless):
 
     def true_memory(self) -> torch.Tensor:
         """Become an ordinary tensor, with the workers' value."""
-        if target := vars(self).get(TARGET):
-            target[0].fetch([target[1]])
-        if isinstance(self, StateHandle):
-            raise ConfigError("The optimizer on the workers no longer has this tensor. Read `optimizer.state` anew.")
-        return self
+        return _value(self, for_good=True)
+
+    def _ordinary(self) -> torch.Tensor:
+        return _value(self)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if needs_no_values(func):
             return ask_about(func, args, kwargs or {})
-        for leaf in leaves((args, kwargs)):
-            if isinstance(leaf, StateHandle):
-                leaf.true_memory()
-        return func(*args, **kwargs or {})
+        rebinds, handles = getattr(func, "__name__", "") in (*RESHAPING, "__set__"), {}
+
+        def value(tensor: torch.Tensor) -> torch.Tensor:
+            if target := isinstance(tensor, StateHandle) and vars(tensor).get(TARGET):
+                locks.enter_context(target[0].lock)
+                handles[id(alias := _value(tensor, for_good=rebinds))] = tensor
+                return tensor if rebinds else alias
+            return tensor
+
+        with ExitStack() as locks:
+            args, kwargs = map_tensors(value, (args, kwargs or {}))
+            result = func(*args, **kwargs)
+        return handles.get(id(result), result) if not rebinds else result
+
+
+def _value(handle: torch.Tensor, *, for_good: bool = False) -> torch.Tensor:
+    """A tensor on the memory of a handle's value. Unless it is `for_good`, the handle stays one: turning it back and
+    forth would pull the memory from under another thread's operator."""
+    if (target := vars(handle).get(TARGET)) is None:
+        return handle
+    states, key, place = target
+    with states.lock:
+        states.fetch([key], for_good=for_good)
+        memory = states.memory_of(handle, key, place) if isinstance(handle, StateHandle) else handle
+        return beside(memory, memory)
 
 
 def _tensors(state: State) -> dict[tuple[str, int], torch.Tensor]:
@@ -100,69 +121,100 @@ class _Mirror:
     """Of the entry in the optimizer's table that stands for that state, and has not been written to."""
     handles: weakref.WeakValueDictionary[Any, torch.Tensor] = field(default_factory=weakref.WeakValueDictionary)
     memory: dict[Any, torch.Tensor] = field(default_factory=dict)
-    """What the script holds through a view or an array. It is filled again after each step."""
+    """The values that were fetched. One that the script holds through a view is filled again after each step."""
+    checksums: dict[Any, int] = field(default_factory=dict)
+    """Of the workers' values, for those in `memory`."""
+    fetched: Any = None
+    """The signature of the state that was last fetched."""
+
+    def make_ordinary(self) -> None:
+        """Give the handles the memory of their values."""
+        if self.memory:
+            with uninterrupted():
+                for place, memory in self.memory.items():
+                    if (handle := self.handles.pop(place, None)) is not None:
+                        make_ordinary(handle, memory)
+                self.signature, self.memory = self.fetched, {}
 
 
 class RemoteStates:
     """The optimizer state on the workers of one job. They have room for one state of each parameter."""
 
     def __init__(self, weights: Weights, driver: JobDriver) -> None:
-        self._weights, self._driver = weights, driver
+        self._weights, self._driver, self.lock = weights, driver, driver.lock
         self._mirrors: dict[str, _Mirror] = {}
 
     def _entry(self, optimizer: Optimizer, key: str) -> State:
         return optimizer.state.get(self._weights.tensors[key], {})
 
     def _mirrors_workers(self, key: str, entry: State) -> bool:
-        return key in self._mirrors and _signature(entry) == self._mirrors[key].signature
+        if (mirror := self._mirrors.get(key)) is None or _signature(entry) != mirror.signature:
+            return False
+        return all(checksum(on_host(memory)) == mirror.checksums[place] for place, memory in mirror.memory.items())
 
     def only_remote(self, optimizer: Optimizer) -> set[str]:
         """The parameters whose state in this optimizer is on the workers alone."""
-        remote = (key for key, mirror in self._mirrors.items() if mirror.handles and not mirror.memory)
+        remote = (key for key, mirror in self._mirrors.items() if mirror.handles)
         return {key for key in remote if self._mirrors_workers(key, self._entry(optimizer, key))}
 
-    def fetch(self, keys: Iterable[str]) -> None:
-        """Give the workers' values to the handles of these parameters' state that anything still refers to."""
-        with self._driver.lock:
-            wanted = [key for key in keys if (own := self._mirrors.get(key)) and (own.handles or own.memory)]
-            for key, entry in self._driver.read(wanted, ["state"]).items():
-                self._receive(key, entry["state"])
+    def fetch(self, keys: Iterable[str], *, for_good: bool = True) -> None:
+        """Fetch the values of the handles of these parameters' state that anything still refers to. `for_good`, they
+        become ordinary tensors."""
+        mirrors = {key: self._mirrors[key] for key in keys if key in self._mirrors}
+        lacking = [key for key, mirror in mirrors.items() if set(mirror.handles) - mirror.memory.keys()]
+        for key, entry in self._driver.read(lacking, ["state"]).items():
+            self._receive(key, entry["state"])
+        for mirror in mirrors.values() if for_good else ():
+            mirror.make_ordinary()
 
-    def _receive(self, key: str, state: State) -> None:
+    def memory_of(self, handle: torch.Tensor, key: str, place: Any) -> torch.Tensor:
+        """The value that was fetched for a handle."""
+        if (mirror := self._mirrors.get(key)) and mirror.handles.get(place) is handle and place in mirror.memory:
+            return mirror.memory[place]
+        raise ConfigError("The optimizer on the workers no longer has this tensor. Read `optimizer.state` anew.")
+
+    def _receive(self, key: str, state: State, *, stepped: bool = False) -> None:
+        """What the script may have written to memory stays, unless the workers have `stepped` since it was sent."""
         mirror, parameter = self._mirrors[key], self._weights.tensors[key]
         with uninterrupted(), torch.inference_mode(False):
             for place, value in _tensors(state).items():
-                if (memory := mirror.memory.pop(place, None)) is not None:
-                    value = memory.copy_(value)
-                if (handle := mirror.handles.pop(place, None)) is not None:
-                    make_ordinary(handle, beside(handle if place[0] == "step" else parameter, value))
-            mirror.signature = _signature(state)
+                if place not in mirror.memory:
+                    home = mirror.handles.get(place, value) if place[0] == "step" else parameter
+                    mirror.memory[place] = beside(home, value)
+                elif stepped:
+                    mirror.memory[place].copy_(value)
+                mirror.checksums[place] = checksum(value)
+            mirror.fetched = _signature(state)
 
     def release(self, states: Mapping[str, State]) -> None:
         """Take the last values of parameters that leave the workers."""
         for key in self._mirrors.keys() & states:
             self._receive(key, states[key])
-            del self._mirrors[key]
+            self._mirrors.pop(key).make_ordinary()
 
     def send(self, optimizer: Optimizer, keys: Collection[str]) -> bool:
         """Have this optimizer's state of these parameters on the workers alone. Returns whether any had to travel."""
         entries = {key: self._entry(optimizer, key) for key in keys}
-        changed = {key for key, entry in entries.items() if not self._mirrors_workers(key, entry)}
+        changed = {key: entry for key, entry in entries.items() if not self._mirrors_workers(key, entry)}
         self.fetch(changed)  # Another optimizer's, perhaps.
-        self._driver.write({key: {"state": map_tensors(torch.detach, entries[key])} for key in keys if key in changed})
-        here = {key: entry for key, entry in entries.items() if key in changed or not self._mirrors[key].handles}
-        tensors = {(key, place): each for key, entry in here.items() for place, each in _tensors(entry).items()}
-        shared = held(tensors)
+        map_tensors(lambda tensor: isinstance(tensor, StateHandle) and tensor.true_memory(), changed)
+        self._driver.write({key: {"state": map_tensors(torch.detach, entry)} for key, entry in changed.items()})
         with uninterrupted():
-            self._mirrors |= {key: _Mirror() for key in here}
-            for (key, place), tensor in tensors.items():
-                if (key, place) in shared or own_class(tensor) is not torch.Tensor:
-                    self._mirrors[key].memory[place] = on_host(tensor)
-                else:
-                    fill(self._make_handle(tensor, key, place), sealed_placeholder(tensor))
-            for key, entry in here.items():
-                self._mirrors[key].signature = _signature(entry)
+            for key in (key for key in keys if key in changed or not self._mirrors[key].handles):
+                self._mirror(key, entries[key])
+        memory = {(key, place): each for key in keys for place, each in self._mirrors[key].memory.items()}
+        for key, place in memory.keys() - held(memory):
+            del self._mirrors[key].memory[place]
         return bool(changed)
+
+    def _mirror(self, key: str, entry: State) -> None:
+        """Make handles of the ordinary tensors in an entry, whose values the workers have."""
+        self._mirrors[key] = mirror = _Mirror()
+        for place, tensor in _tensors(entry).items():
+            mirror.memory[place], mirror.checksums[place] = beside(tensor, tensor), checksum(on_host(tensor))
+            if own_class(tensor) is torch.Tensor:
+                fill(self._make_handle(tensor, key, place), sealed_placeholder(tensor))
+        mirror.signature = _signature(entry)
 
     def _make_handle(self, tensor: torch.Tensor, key: str, place: Any) -> torch.Tensor:
         vars(tensor)[TARGET], tensor.__class__ = (self, key, place), StateHandle
@@ -179,7 +231,8 @@ class RemoteStates:
                 self._reshape(optimizer.state.setdefault(self._weights.tensors[key], {}), key, entry["state"])
         if not same_layout:
             place_steps(optimizer)
-        self.fetch(key for key in keys if self._mirrors[key].memory)
+        for key, entry in self._driver.read([key for key in keys if self._mirrors[key].memory], ["state"]).items():
+            self._receive(key, entry["state"], stepped=True)
 
     def follow_workers(self, optimizer: Optimizer) -> None:
         """Show in an optimizer's table the state that was written to the workers in the place of its own."""

@@ -200,6 +200,8 @@ class Stepper:
                     self._step_on_workers(optimizer, description)
                 else:
                     self._job.driver.end_step()
+                    if len(self._job.driver.lock.threads) > 1:  # Ordinary tensors would let them past the lock.
+                        self._job.weights.take_from_driver()
             finally:
                 self._release()
 

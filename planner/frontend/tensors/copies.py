@@ -8,6 +8,9 @@ the workers use the value, and filled again after they have changed it.
 from __future__ import annotations
 
 import contextlib
+import sys
+import threading
+import time
 import weakref
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -30,6 +33,8 @@ if TYPE_CHECKING:
 _IDLE_BYTES = 64 * 2**20
 """How much may gather in copies that the script no longer holds."""
 _NOTABLE_BYTES = 2**20
+_LONGEST_OPERATOR_S = 5.0
+_WAITING_MODULES = ("threading", "selectors", "queue", "concurrent", "multiprocessing", "grpc", "planner")
 
 
 class Slot(NamedTuple):
@@ -58,7 +63,14 @@ class _Copy:
     """Its memory is an array's, which counts as held for good."""
     handles: dict[int, torch.Tensor] = field(default_factory=dict)
     """The handles that were given this memory in place of a placeholder, by their ids."""
+    kept_until_s: float = 0
+    """Another thread may have begun an operator on a tensor with this memory just before that became a handle."""
     lent: list[weakref.ref[torch.Tensor]] = field(default_factory=list)
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether its memory must stay true though no other tensor has it."""
+        return self.borrowed or time.monotonic() < self.kept_until_s
 
     def backed(self) -> list[torch.Tensor]:
         """Those of `handles` that still are handles, and still have this memory."""
@@ -103,6 +115,8 @@ class Copies:
     def note_handle(self, slot: Slot, handle: torch.Tensor) -> None:
         """Note that a handle has the memory of a slot's copy. It gets its placeholder back when the copy goes."""
         self._copies[slot].handles[id(handle)] = handle
+        if _other_threads_compute():
+            self._copies[slot].kept_until_s = time.monotonic() + _LONGEST_OPERATOR_S
 
     def lend(self, slot: Slot) -> torch.Tensor:
         """Share the whole value. If the script goes on holding much that was lent, that becomes handles."""
@@ -150,15 +164,16 @@ class Copies:
 
     def settle(self) -> None:
         """Send what was written, and drop the copies that nothing needs."""
-        self.write_back()
         for copy in self._copies.values():
             copy.lent = [reference for reference in copy.lent if reference() is not None]
         if sum(copy.value.nbytes for copy in self._copies.values() if copy.lent) >= _NOTABLE_BYTES:
             for slot, copy in self._copies.items():
                 while copy.lent:
                     if (tensor := copy.lent.pop()()) is not None and _is_untouched(tensor, copy.value):
-                        self._weights.make_alias(tensor, slot)
-        self._forget(self._unheld(self._copies))
+                        self.note_handle(slot, self._weights.make_alias(tensor, slot))
+        unheld = self._unheld(self._copies)  # Before the sending, during which another thread may write and let go.
+        self.write_back()
+        self._forget(unheld)
         self._added_bytes = 0
 
     @contextmanager
@@ -213,7 +228,7 @@ class Copies:
         shared = {slot: copy for slot, copy in self._copies.items() if copy.shared}
         handles = {id(each): each for copy in shared.values() for each in copy.backed()}
         holding = held({slot: copy.value for slot, copy in shared.items()}, handles.values())
-        return [slot for slot in slots if slot not in holding and not self._copies[slot].borrowed]
+        return [slot for slot in slots if slot not in holding and not self._copies[slot].is_pinned]
 
     def _forget(self, slots: Iterable[Slot]) -> None:
         for slot in slots:
@@ -221,6 +236,12 @@ class Copies:
             copy.shared = False
             if not (copy.cached or any(map(in_graph, copy.backed()))):
                 self.pop(slot)
+
+
+def _other_threads_compute() -> bool:
+    """Whether another thread is in code that may be running an operator."""
+    frames = (frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident())
+    return any(frame.f_globals.get("__name__", "").partition(".")[0] not in _WAITING_MODULES for frame in frames)
 
 
 def _invalidate_graphs(copy: _Copy) -> None:

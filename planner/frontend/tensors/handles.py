@@ -44,7 +44,7 @@ _DATA: Any = torch.Tensor.data
 _RAW_MEMORY = frozenset({"data_ptr", "untyped_storage", "numpy", "__array__", "__dlpack__"})
 _EDITS = {"__imul__": "mul_", "__itruediv__": "div_", "__idiv__": "div_", "clip_": "clamp_"}
 _EDITS |= {name: name for name in GRADIENT_EDITS}
-_RESHAPING = frozenset(
+RESHAPING = frozenset(
     {"share_memory_", "set_", "resize_", "resize_as_", "as_strided_", "squeeze_", "unsqueeze_"}
     | {"t_", "transpose_", "swapaxes_", "swapdims_"}
 )
@@ -317,7 +317,7 @@ def _refuse_unservable(func: Any, name: str) -> None:
         raise CaptureError(
             "A gradient hook cannot run on a worker. Change `parameter.grad` after `backward()` instead."
         )
-    if name in _RESHAPING:
+    if name in RESHAPING:
         raise ConfigError(f"`{name}` cannot be applied to a tensor that is on a worker. Call `pipe.close()` first.")
 
 

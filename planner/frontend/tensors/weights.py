@@ -112,14 +112,20 @@ class Weights:
                 self._unchanged[key] = on_host(tensor).to("cpu", copy=True)
             self._make_handle(key)
 
-    def _make_handle(self, key: str) -> None:
-        """The handle keeps the memory of its copy, if it has one: a graph, or another thread, may be reading it."""
+    def _make_handle(self, key: str) -> torch.Tensor | None:
+        """Make a tensor a handle, and take its gradient from it. From then on other threads wait for the lock.
+
+        It keeps the memory of its copy, if it has one: a graph, or another thread, may be reading it.
+        """
         tensor, slot = self.tensors[key], Slot(key, "weight")
-        tensor.grad = None
         if tensor.requires_grad and in_graph(tensor):
             self._watch_accumulation(key)
         make_handle(tensor, Target(self, slot))
+        with unhandled():
+            grad = _GRAD.__get__(tensor)
+            _GRAD.__set__(tensor, None)
         self.copies.note_handle(slot, tensor) if slot in self.copies else self.empty(tensor, key)
+        return None if grad is None else show(grad, shown_device(tensor))
 
     def empty(self, handle: torch.Tensor, key: str) -> None:
         """Give a handle its placeholder for memory."""
@@ -146,9 +152,9 @@ class Weights:
             self._detach_aliases(Slot(key, "grad"), grad)
             grad = grad if held is None or grad.is_sparse else held
         self._held_grads.pop(key, None)
-        make_ordinary(self.tensors[key], weight, self._classes[key])
         if grad is not None and shown_device(grad) and not shown_device(weight):  # The script has assigned `.data`.
             grad = beside(weight, grad)
+        make_ordinary(self.tensors[key], weight, self._classes[key])
         self.tensors[key].grad = grad
 
     def release(self, key: str, entry: WeightParts) -> None:
@@ -222,8 +228,7 @@ class Weights:
             while self.on_driver:
                 tensor = self.tensors[key := self.on_driver.pop()]
                 self.copies.replace(Slot(key, "weight"), tensor, cached=True)
-                self._replace_grad(key, tensor.grad)
-                self._make_handle(key)
+                self._replace_grad(key, self._make_handle(key))
 
     def flush(self, *, all_of_them: bool = True) -> None:
         """Send the workers what was changed here. Without `all_of_them`, parameters on the driver stay there."""
@@ -374,9 +379,8 @@ class Weights:
                 del aliases[number]
 
     def make_alias(self, tensor: torch.Tensor, slot: Slot, *, detached: bool = True) -> torch.Tensor:
-        """Turn a tensor into another handle of a value."""
+        """Turn a tensor into another handle of a value. It keeps its memory."""
         self._aliases[slot][id(tensor)] = make_handle(tensor, Target(self, slot, detached))
-        self.empty(tensor, slot.key)
         return tensor
 
     def alias(self, target: Target) -> torch.Tensor:
