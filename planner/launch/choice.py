@@ -19,7 +19,7 @@ _COMPARABLE = 0.25
 """The share that it needs where both have one optimizer, which then steps in the script's process."""
 MOST = 0.9
 """A part with this share of the parameters is as good as the whole."""
-_NOT_THE_SCRIPTS = (str(Path(__file__).parents[2]), str(Path(nn.__file__).parents[1]))
+_NOT_THE_SCRIPTS = (f"{Path(__file__).parents[1]}/", str(Path(nn.__file__).parents[1]))
 
 
 def size(module: nn.Module, among: Collection[int] | None = None) -> int:

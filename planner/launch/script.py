@@ -16,7 +16,7 @@ import torch
 from planner.errors import PlannerError
 from planner.frontend.integrations import hub_kernels
 
-_LAUNCH = Path(__file__).parent
+_PACKAGE = Path(__file__).parents[1]
 _INTERRUPTED = 130
 
 
@@ -39,8 +39,8 @@ def run_as_main(script: str, arguments: Sequence[str], say: Callable[[str], None
     vars(main).update(__file__=str(file), __loader__=loader, __builtins__=builtins, __cached__=None)
     sys.modules["__main__"], sys.argv = main, [script, *arguments]
     sys.path[: not getattr(sys.flags, "safe_path", False)] = [str(file.resolve().parent)]
-    if str(_LAUNCH.parents[2]) not in sys.path:  # Under `python -m planner` in a clone, local workers need it.
-        sys.path.append(str(_LAUNCH.parents[2]))
+    if str(_PACKAGE.parent) not in sys.path:  # Under `python -m planner` in a clone, local workers need it.
+        sys.path.append(str(_PACKAGE.parent))
     try:
         exec(compile(file.read_bytes(), str(file), "exec", dont_inherit=True), vars(main))
     except SystemExit as ended:
@@ -50,7 +50,7 @@ def run_as_main(script: str, arguments: Sequence[str], say: Callable[[str], None
         return 1
     except BaseException as error:
         # One of planner's own errors says all in its message, and needs only the script's lines.
-        hidden = _LAUNCH.parents[1] if isinstance(error, PlannerError) else _LAUNCH
+        hidden = [_PACKAGE] if isinstance(error, PlannerError) else [_PACKAGE / "launch", _PACKAGE / "patches.py"]
         error.with_traceback(_without(hidden, error.__traceback__))
         sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
         sys.excepthook(type(error), error, error.__traceback__)
@@ -58,12 +58,12 @@ def run_as_main(script: str, arguments: Sequence[str], say: Callable[[str], None
     return 0
 
 
-def _without(folder: Path, traceback: TracebackType | None) -> TracebackType | None:
+def _without(hidden: Sequence[Path], traceback: TracebackType | None) -> TracebackType | None:
     entries = []
     while traceback is not None:
         entries.append(traceback)
         traceback = traceback.tb_next
     for entry in reversed(entries):
-        if not Path(entry.tb_frame.f_code.co_filename).is_relative_to(folder):
+        if not any(map(Path(entry.tb_frame.f_code.co_filename).is_relative_to, hidden)):
             traceback = TracebackType(traceback, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
     return traceback

@@ -54,7 +54,8 @@ class StateHandle(Valueless):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if needs_no_values(func):
             return ask_about(func, args, kwargs or {})
-        rebinds, handles = getattr(func, "__name__", "") in (*RESHAPING, "__set__"), {}
+        rebinds = getattr(func, "__name__", "") in (*RESHAPING, "__set__")
+        handles: dict[int, torch.Tensor] = {}
 
         def value(tensor: torch.Tensor) -> torch.Tensor:
             if target := isinstance(tensor, StateHandle) and vars(tensor).get(TARGET):

@@ -210,11 +210,12 @@ class Handle(Valueless):
         with locked(self):
             if (target := target_of(self)) is None:
                 return self
-            value: torch.Tensor = target.fetch().clone()
+            value = target.fetch().clone()
+            cls: Any = target.owner.class_of(target.slot.key)
         device, value = shown_device(value), on_host(value)
         if isinstance(self, nn.Parameter):
             value = nn.Parameter(value, self.requires_grad)
-            value.__class__ = target.owner.class_of(target.slot.key)
+            value.__class__ = cls
         vars(value).update({name: item for name, item in vars(self).items() if name != TARGET})
         return show(value, device)
 
