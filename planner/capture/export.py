@@ -170,7 +170,11 @@ class ExportFailed(CaptureError):
     def __init__(self, error: Exception, branches: list[tuple[bool, str]]) -> None:
         line = user_line(traceback.extract_tb(error.__traceback__))
         reason = (str(error).strip().splitlines() or [""])[0][:300]
-        if "DataDependent" in type(error).__name__ or "numpy" in reason:
+        if any("num_batches_tracked" in (frame.line or "") for frame in traceback.extract_tb(error.__traceback__)):
+            cause = "A BatchNorm has `momentum=None`, so its factor depends on a count that is only known on a worker"
+            remedy = "Give it a momentum. Call `swa_utils.update_bn`, which sets None, on a `copy.deepcopy` of the "
+            remedy += "model, or after the pipeline is closed."
+        elif "DataDependent" in type(error).__name__ or "numpy" in reason:
             cause = "Python code reads a tensor's value, which is only known on a worker"
             remedy = "Keep it a tensor (`torch.where` can choose between two), or pass it as a plain argument. "
             remedy += "Tensors selected by a mask must all use one mask variable."
@@ -179,6 +183,8 @@ class ExportFailed(CaptureError):
             remedy = "If the plain model runs on this batch, move that code out of the wrapped module."
         super().__init__(f"The model cannot be captured. At {line}\n{cause}. {remedy}")
         self.branches = branches
+        self.buffers: dict[str, torch.Tensor] = {}
+        """If the plain model fails too, what it has by then written to its buffers, such as BatchNorm's statistics."""
 
 
 def _free_dims(tensor: torch.Tensor, *, fixed_images: bool) -> dict[int, Any]:

@@ -18,6 +18,11 @@ def _line(error: BaseException) -> str:
     return user_line(traceback.extract_tb(error.__traceback__))
 
 
+def _changed_buffers(model: torch.nn.Module, before: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    alike = [(key, now) for key, now in model.named_buffers() if key in before and now.shape == before[key].shape]
+    return {key: now.clone() for key, now in alike if not torch.equal(now, before[key])}
+
+
 @contextlib.contextmanager
 def raising_as_plain(call: ModuleCall) -> Iterator[None]:
     """Where the plain model fails at the same line as its trace, give the `CaptureError` that error's class too."""
@@ -26,11 +31,13 @@ def raising_as_plain(call: ModuleCall) -> Iterator[None]:
     except ExportFailed as failure:
         # Export's own errors have classes of their own, and are not worth a run of the model.
         if (cause := failure.__cause__) and type(cause).__module__ == "builtins" and call.guesses.weights_at_hand:
-            try:
-                with untouched(call), torch.no_grad():
+            with untouched(call), torch.no_grad():
+                before = {key: buffer.clone() for key, buffer in call.model.named_buffers()}
+                try:
                     call.run([tensor.detach().clone() for tensor in call.tensors])
-            except Exception as error:
-                if _line(error) == _line(cause):
-                    failure.args = (f"{failure}\nThe plain model raises here too: {type(error).__name__}: {error}",)
-                    also(failure, class_name(error))
+                except Exception as error:
+                    if _line(error) == _line(cause):
+                        failure.args = (f"{failure}\nThe plain model raises here too: {type(error).__name__}: {error}",)
+                        also(failure, class_name(error))
+                        failure.buffers = _changed_buffers(call.model, before)
         raise

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from planner.capture.export import ExportFailed
 from planner.capture.memory import size_bytes
 from planner.capture.state import Unwatched
 from planner.errors import CaptureError, ConfigError, InfeasibleError
@@ -115,6 +116,8 @@ class Router(Unwatched):
             if main := self._main_part(module):
                 return self._open(stand_in, main, error, args, kwargs)
             if not part or (self._inside and self._share(module) >= _MAIN_SHARE):
+                for key, value in error.buffers.items() if isinstance(error, ExportFailed) else ():
+                    job.model.get_buffer(key).copy_(value)
                 raise error
             self._refused.add((module, torch.is_grad_enabled()))
             job.tell(f"{self._name(module)} was called by itself, and runs on the driver, which is slow. {error}")

@@ -99,6 +99,24 @@ def test_each_kind_of_index_and_a_wrong_shape_raise_at_the_call_with_torchs_clas
     assert isinstance(piped[-1], planner.CaptureError) and "cannot be multiplied" in str(piped[-1])
 
 
+def test_a_batch_that_cannot_be_traced_leaves_the_statistics_that_plain_pytorch_has_by_then(cluster):
+    torch.manual_seed(0)
+    layers = nn.Conv1d(2, 3, 1), nn.BatchNorm1d(3), nn.Flatten(), nn.Linear(12, 4), nn.BatchNorm1d(4)
+    model, x = nn.Sequential(*layers).double(), torch.randn(4, 2, 4, dtype=torch.float64)
+
+    def loop(model, _):
+        model(x).square().sum().backward()
+        for bad, error in ((x[:1], ValueError), (x[:, :, :3], RuntimeError)):
+            with pytest.raises(error):
+                model(bad)
+        model(x + 1).square().sum().backward()
+        assert model[1].num_batches_tracked == 4
+
+    compare(model, loop, cluster(2), plan=hand_plan(model, (x,), cluster(2), [["w0"], ["w1"]], microbatch_size=4))
+    with pytest.raises(planner.CaptureError, match="update_bn"), planner.parallelize(model, cluster=cluster(2)):
+        torch.optim.swa_utils.update_bn([x], model)
+
+
 def test_the_errors_of_a_worker_and_of_a_lack_of_memory_have_torchs_classes(cluster, chain_plan):
     model = tiny.language()
     with planner.parallelize(model, adamw(model.parameters()), cluster(), plan=chain_plan, overlap=False):
