@@ -45,7 +45,7 @@ class Reads:
 
     def unread(self, module: nn.Module | None, name: str) -> bool:
         """Whether it is certain that nothing has looked at this attribute."""
-        seen_through = type(module).__getattribute__ is object.__getattribute__
+        seen_through = type(module).__getattribute__ in (object.__getattribute__, nn.Module.__getattribute__)
         return seen_through and not self._everything and name not in self._names
 
     def untouched(self, value: object) -> bool:
@@ -61,7 +61,7 @@ class Reads:
                 self._names.add(name)
             if name == "__dict__":
                 self._everything |= not _is_bookkeeping(sys._getframe(1))
-            return object.__getattribute__(module, name)
+            return plain_look_up(module, name)
 
         def look_into(value: object, name: str) -> Any:
             if name != "__class__" and not (name == "__dict__" and _is_bookkeeping(sys._getframe(1))):
@@ -73,7 +73,7 @@ class Reads:
             if id(module) in own:
                 self._assigned[id(module), name], self.lines[name] = module, current_line()
 
-        own = set(map(id, model.modules()))
+        own, plain_look_up = set(map(id, model.modules())), nn.Module.__getattribute__
         values = (value for module in model.modules() for value in vars(module).values())
         self._untouched = {id(value): value for value in values if _is_plain_object(value)}
         reason = "A capture holds for as long as what the forward has read stays the same."

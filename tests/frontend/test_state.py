@@ -174,6 +174,19 @@ def test_state_that_cannot_be_kept_true_is_refused(forward, message, cluster):
     assert (model.history, model.text, model.calls) == ([], "", 0)
 
 
+def test_a_flag_is_set_by_every_call_though_the_first_found_it_set(cluster):
+    def marking(model, x):
+        model.is_stale = True
+        return model.chain(x)
+
+    model = Custom(marking, is_stale=True)
+    with planner.parallelize(model, None, cluster(2, kind="test")):
+        for seed in range(3):
+            model(numbers(4, 4, seed=seed))
+            assert model.is_stale is True
+            model.is_stale = False
+
+
 @pytest.mark.filterwarnings("ignore:.*deprecated")
 @pytest.mark.parametrize(
     "wrap",

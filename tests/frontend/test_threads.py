@@ -6,12 +6,14 @@ import io
 import multiprocessing
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import planner
+from planner.capture import export
 from tests.support import optimizers, tiny
 from tests.support.parity import assert_same, sgd
 from tests.support.tiny import train, words
@@ -73,6 +75,30 @@ def test_a_thread_sees_nothing_of_a_capture(cluster, chain_plan):
     ):
         model(**words(0))
         model.eval()(**words(0))
+
+
+def test_a_thread_that_comes_in_the_middle_of_a_trace_waits(cluster, chain_plan, monkeypatch):
+    model, plain, check = tiny.language(), tiny.language(), export._refuse_custom_backward
+    layer = next(module for module in model.modules() if isinstance(module, torch.nn.Linear))
+    weight, tracing = layer.weight.detach().clone(), threading.Event()
+
+    def linger(outputs):
+        if not tracing.is_set():
+            tracing.set()
+            time.sleep(0.3)
+        check(outputs)
+
+    def once_tracing(action):
+        assert tracing.wait(60)
+        return action()
+
+    monkeypatch.setattr(export, "_refuse_custom_backward", linger)
+    actions = (lambda: layer.weight.clone(), lambda: copy.deepcopy(model), lambda: model(**words(1))["loss"].item())
+    with planner.parallelize(model, cluster=cluster(), plan=chain_plan), ThreadPoolExecutor(3) as pool:
+        running = [pool.submit(once_tracing, action) for action in actions]
+        model(**words(0))
+        read, copied, loss = (each.result(60) for each in running)
+    assert_same((read, copied.state_dict(), loss), (weight, plain.state_dict(), plain(**words(1))["loss"].item()))
 
 
 def test_a_call_waits_for_another_threads_step_on_the_driver(same):

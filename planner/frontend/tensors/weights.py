@@ -45,7 +45,6 @@ _GRAD: Any = torch.Tensor.grad
 """What a handle really has, behind the properties of its class."""
 SMALL_WEIGHT_BYTES = 2**16
 """A smaller frozen weight is simply copied, to the driver and into each snapshot."""
-_WAYS_INTO_A_MODULE = ("__getattr__", "state_dict", "load_state_dict", "named_modules", "named_children")
 
 
 class Weights:
@@ -431,14 +430,14 @@ def _keeping_threads_out(model: nn.Module, lock: AbstractContextManager[None]) -
     others = {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
     modules = set(map(id, model.modules()))
 
-    def wait(plain: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def look_up(module: nn.Module, name: str) -> Any:
         if threading.get_ident() in others and id(module) in modules and not in_backward():
             with lock:
-                return plain(module, *args, **kwargs)
-        return plain(module, *args, **kwargs)
+                return object.__getattribute__(module, name)
+        return object.__getattribute__(module, name)
 
-    reason = "A capture puts stand-ins without values in the place of the weights."
-    return patches.together(patches.wrap(nn.Module, name, wait, "pipeline", reason) for name in _WAYS_INTO_A_MODULE)
+    reason = "A capture puts stand-ins in the place of the weights, and its tracer has its own `__getattr__`."
+    return patches.replace(nn.Module, "__getattribute__", look_up, "pipeline", reason)
 
 
 def refuse_foreign_tensors(tensors: dict[str, torch.Tensor], owner: Weights | None) -> None:
