@@ -119,4 +119,5 @@ def chain_plan(cluster):
 @pytest.fixture
 def same(cluster, chain_plan):
     """Compare a loop over the small language model, on three stages, with plain PyTorch."""
-    return lambda loop, **options: compare(tiny.language(), loop, cluster(), plan=chain_plan, **options)
+    usual = {"plan": chain_plan, "on_driver": "unused"}
+    return lambda loop, **options: compare(tiny.language(), loop, cluster(), **usual | options)

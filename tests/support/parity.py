@@ -114,7 +114,7 @@ def compare(model, loop, cluster, *, optimizer=sgd, tolerance=1e-9, plain_loop=N
             assert_same(actual, expected, tolerance)
             assert_same_training(pair, other, tolerance)
     assert shipped, "No weight reached the workers."
-    assert trained - shipped == {name for name in trained if name.startswith(on_driver)}
+    assert trained - shipped == {name for name in trained if name.startswith(on_driver)}, trained - shipped
     assert all(type(p) is torch.nn.Parameter for p in model.parameters())
     assert_same_training(pair, other, tolerance)
     return pipe, [str(warning.message) for warning in caught if warning.category is planner.PlannerWarning]
