@@ -96,7 +96,8 @@ class Float32Arithmetic(TorchDispatchMode):
         return self._dtypes[key]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if types:  # A wrapper goes first, and the operators on the tensors inside it come here.
+        # A wrapper goes first, and the operators on the tensors inside it come here. `.data` lists plain classes too.
+        if any(cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for cls in types):
             return NotImplemented
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         if name == "to":  # Another mode's conversions come whole, and would pass for views.
