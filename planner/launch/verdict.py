@@ -53,6 +53,7 @@ def compare_runs(plain: Path, pipelined: Path) -> Verdict:
     if order != facts[0]["steps"]:
         return Verdict(False, f"The runs take other steps. {_UNREPEATABLE}")
     count, learned, learning, noisy = 0, set[str](), set[str](), dict[str, torch.Tensor]()
+    drift: dict[torch.Size, torch.Tensor] = {}
     for step, model in enumerate(order, 1):
         expected, actual = runs = _read(plain, step), _read(pipelined, step)
         where = f"The runs differ in step {order[:step].count(model)}{model}"
@@ -60,6 +61,8 @@ def compare_runs(plain: Path, pipelined: Path) -> Verdict:
             wanted, got = ({name: t for name, t in run.items() if name.startswith(kind)} for run in runs)
             if kind == "output":  # The pipeline brings only some back.
                 wanted = {name: tensor for name, tensor in wanted.items() if name in got}
+            if kind == "buffer":
+                got = _without_drift(wanted, got, drift)
             if difference := _difference(wanted, got, tolerance):
                 # One model's input may be another's output.
                 own = kind == INITIAL or (kind == "input" and len(trained + frozen) == 1)
@@ -81,6 +84,9 @@ def compare_runs(plain: Path, pipelined: Path) -> Verdict:
         for name in (name.removeprefix("weight ") for name in expected if name.startswith("weight ")):
             if difference := _update_difference(name, before, runs, noisy.get(name), tolerance):
                 return Verdict(False, f"{where}: {difference}. {_CAUSES['update']}")
+            if name in noisy and noisy[name].dim() == 1:
+                gap = (actual[f"weight {name}"] - expected[f"weight {name}"]).abs() * noisy[name]
+                drift[gap.shape] = torch.maximum(gap, drift.get(gap.shape, gap))
             count += 1
             learning |= {model} if name in learned else set()
         for old, new in zip(before, runs, strict=True):
@@ -98,6 +104,18 @@ def compare_runs(plain: Path, pipelined: Path) -> Verdict:
         f"tensors of {len(order)} step{'s' * (len(order) > 1)} agree, up to rounding in "
         f"{arithmetic} ({tolerance * 100:g}% of each norm).",
     )
+
+
+def _without_drift(expected: Tensors, actual: Tensors, drift: dict[torch.Size, torch.Tensor]) -> Tensors:
+    """The buffers, less what the `drift` of the biases of each shape explains.
+
+    A bias before a BatchNorm has a gradient of mere rounding. Adam moves it by chance, and the running mean follows.
+    """
+    means = (name for name, t in actual.items() if name.endswith("running_mean") and t.shape in drift)
+    gaps = {name: actual[name] - expected[name] for name in means if name in expected}
+    return actual | {
+        name: actual[name] - gap.clamp(-drift[gap.shape], drift[gap.shape]).to(gap) for name, gap in gaps.items()
+    }
 
 
 def _likely_cause(kind: str, facts: dict[str, Any], arithmetic: str, *, slight: bool, first: bool) -> str:

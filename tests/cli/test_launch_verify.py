@@ -7,9 +7,13 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 from planner.cli import launch as command
 from planner.driver import call_queue
+from planner.launch.recording import FACTS, step_file
+from planner.launch.verdict import compare_runs
 from planner.program import optimizers
 from planner.program.settings import apply_settings, current_settings
 from planner.protocol.job_messages import CommitGradients
@@ -114,6 +118,24 @@ def test_the_tolerance_is_that_of_the_arithmetic_that_ran(verify):
     finally:
         apply_settings(settings)
     assert "rounding in bfloat16" in verify(f"with torch.autocast('cpu'): {train}").out
+
+
+def test_a_running_mean_may_follow_a_bias_that_adam_moves_by_rounding_and_no_further(tmp_path):
+    def verdict(shift):
+        for run, sign in (("plain", 0.0), ("pipelined", 1.0)):
+            (folder := tmp_path / run).mkdir(exist_ok=True)
+            facts = {"arithmetic": ["float32"], "steps": ["", ""], "trained": ["Net"], "frozen": [], "chosen": []}
+            (folder / FACTS).write_text(json.dumps(facts | {"devices": ["w0"]}))
+            for step in range(3):
+                values = {"weight bias": sign * 1e-3 * step, "weight scale": 1.0 - 1e-3 * step}
+                if step:
+                    values |= {"gradient of bias": 1e-9 * (1 - 2 * sign), "gradient of scale": 1.0}
+                    values["buffer norm.running_mean"] = 0.01 + sign * shift * (step - 1)
+                save_file({name: torch.full((4,), value) for name, value in values.items()}, step_file(folder, step))
+        return compare_runs(tmp_path / "plain", tmp_path / "pipelined")
+
+    assert verdict(1e-4).same
+    assert "step 2: buffer norm.running_mean differs" in verdict(2e-3).text
 
 
 def test_verify_follows_both_nets_of_a_gan(verify):
