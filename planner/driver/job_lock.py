@@ -8,18 +8,23 @@ import threading
 import time
 import traceback
 from types import FrameType
+from typing import Any
 
 from planner.errors import ConfigError
 from planner.program.torch_internals import in_backward
 
 _POLL_S = 0.002
+_RLock: Any = type(threading.RLock())
 
 
-class JobLock:
-    """A reentrant lock that a forked child cannot take: the job's connections and threads stayed in the parent."""
+class JobLock(_RLock):
+    """A reentrant lock that a forked child cannot take: the job's connections and threads stayed in the parent.
+
+    It inherits `__exit__` from compiled code, which Ctrl-C cannot end early and so leave other threads waiting.
+    """
 
     def __init__(self) -> None:
-        self._lock, self._process, self._depth = threading.RLock(), os.getpid(), 0
+        self._process = os.getpid()
         self._reserved: tuple[int, FrameType] | None = None
         self.threads: set[int] = set()
         """Those of the script that have used the job."""
@@ -32,16 +37,17 @@ class JobLock:
             )
         if threading.get_ident() not in self.threads and not in_backward():
             self.threads.add(threading.get_ident())
-        self._lock.acquire()
-        while not self._depth and self._is_reserved_by_another():
-            self._lock.release()
-            time.sleep(_POLL_S)
-            self._lock.acquire()
-        self._depth += 1
-
-    def __exit__(self, *_: object) -> None:
-        self._depth -= 1
-        self._lock.release()
+        nested = self._is_owned()
+        try:
+            self.acquire()
+            while not nested and self._is_reserved_by_another():
+                self.release()
+                time.sleep(_POLL_S)
+                self.acquire()
+        except BaseException:
+            if self._is_owned():
+                self.release()
+            raise
 
     def reserve(self, frame: FrameType | None) -> None:
         """Keep other threads out until the function of `frame` ends, or until this is called with None.

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import io
 import multiprocessing
+import signal
 import sys
 import threading
 import time
@@ -14,6 +15,7 @@ import torch
 
 import planner
 from planner.capture import export
+from planner.driver.job_lock import JobLock
 from tests.support import optimizers, tiny
 from tests.support.parity import assert_same, sgd
 from tests.support.tiny import train, words
@@ -143,6 +145,27 @@ def test_a_step_that_raised_keeps_no_thread_out(same):
 
 
 @pytest.mark.filterwarnings("ignore:.*use of fork")
+def test_an_interrupt_leaves_the_lock_free_wherever_it_lands():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    def is_free():
+        return lock.acquire(timeout=5) and lock.release() is None
+
+    lock, before = JobLock(), signal.signal(signal.SIGVTALRM, interrupt)
+    try:
+        for _ in range(100):
+            with contextlib.suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_VIRTUAL, 2e-4)
+                while True:
+                    with lock, lock:
+                        pass
+    finally:
+        signal.signal(signal.SIGVTALRM, before)
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(is_free).result()
+
+
 def test_a_forked_child_is_refused_and_a_loaders_is_unharmed(cluster, chain_plan):
     model, plain, batch = tiny.language(), tiny.language(), words(0)
     optimizer, reference, forking = (

@@ -10,7 +10,7 @@ import copy
 import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -117,10 +117,10 @@ def _place(tensor: torch.Tensor) -> object:
     return storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
-def locked(value: Any) -> ExitStack:
+def locked(value: Any) -> AbstractContextManager[Any]:
     """A context with the locks of the handles in a nested value. Some may have become ordinary during the wait."""
     locks = {id(target.owner): target.owner.lock for target in map(target_of, leaves(value)) if target}
-    return patches.together(locks[number] for number in sorted(locks))
+    return locks.popitem()[1] if len(locks) == 1 else patches.together(locks[number] for number in sorted(locks))
 
 
 def _attribute(name: str, read: Callable[[Any, Target], Any], write: Callable[[Any, Target, Any], None]) -> Any:
