@@ -84,7 +84,7 @@ def shipped_weights():
 
     def noting(self, wanted, source):
         place(self, wanted, source)
-        shipped.update(wanted)
+        shipped.update(self.held)
 
     with mock.patch.object(Placement, "place", noting):
         yield shipped
