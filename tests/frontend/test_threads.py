@@ -92,7 +92,8 @@ def test_a_thread_that_comes_in_the_middle_of_a_trace_waits(cluster, chain_plan,
 
     def once_tracing(action):
         assert tracing.wait(60)
-        return action()
+        with ThreadPoolExecutor(1) as newer:
+            return newer.submit(action).result()
 
     monkeypatch.setattr(export, "_refuse_custom_backward", linger)
     actions = (lambda: layer.weight.clone(), lambda: copy.deepcopy(model), lambda: model(**words(1))["loss"].item())

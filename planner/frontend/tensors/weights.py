@@ -427,17 +427,22 @@ class Weights:
 
 def _keeping_threads_out(model: nn.Module, lock: AbstractContextManager[None]) -> AbstractContextManager[Any]:
     """A context in which other threads take the lock to look into a model. Those that the block starts do not."""
-    others = {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
-    modules = set(map(id, model.modules()))
+    own, modules = {threading.current_thread()}, set(map(id, model.modules()))
+
+    def start(plain: Any, thread: threading.Thread) -> None:
+        if threading.current_thread() in own:
+            own.add(thread)
+        plain(thread)
 
     def look_up(module: nn.Module, name: str) -> Any:
-        if threading.get_ident() in others and id(module) in modules and not in_backward():
+        if id(module) in modules and threading.current_thread() not in own and not in_backward():
             with lock:
                 return object.__getattribute__(module, name)
         return object.__getattribute__(module, name)
 
     reason = "A capture puts stand-ins in the place of the weights, and its tracer has its own `__getattr__`."
-    return patches.replace(nn.Module, "__getattribute__", look_up, "pipeline", reason)
+    starting = patches.wrap(threading.Thread, "start", start, "pipeline", reason)
+    return patches.together([starting, patches.replace(nn.Module, "__getattribute__", look_up, "pipeline", reason)])
 
 
 def refuse_foreign_tensors(tensors: dict[str, torch.Tensor], owner: Weights | None) -> None:
