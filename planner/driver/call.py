@@ -38,11 +38,11 @@ class CallState(Enum):
 
     NEW = auto()
     FORWARD = auto()
-    """It is open: its forwards are queued or have run, and its gradient is not known yet."""
+    """The call is open: its forwards are queued or have run, and its gradient is not known yet."""
     BACKWARD = auto()
-    """It is open with its gradient, which the next barrier commits."""
+    """The call is open and has its gradient, which the next barrier commits."""
     HELD = auto()
-    """It has run alone. The workers hold its activations or, if it has a loss, the gradients from a guess."""
+    """The call has run alone. The workers hold its activations or, if it has a loss, the gradients from a guess."""
     CLOSED = auto()
     """The workers have nothing of it, so a backward runs it again."""
     EXPIRED = auto()
@@ -87,12 +87,12 @@ class Call:
         self.entry = RunCall(self.settings, self.mode, count, feeds, {}, self.recompute, calls, batch.symbols)
         self.state, self.versions, self.returned, self.arrived = CallState.NEW, (0, 0), False, False
         self.results: dict[str, Any] = {}
-        """Those that have arrived and have not been taken."""
+        """The results that have arrived and have not been taken."""
         self.error: WorkerError | None = None
-        """Why they never will."""
+        """Why the results will never arrive."""
         self.guess: Gradients = {}
         self.gradients: Gradients = {}
-        """Those of the entry: the guess, or what a backward gave."""
+        """The gradients in the entry: the guess, or what a backward gave."""
         self.outcome = Outcome({})
         """What it left when it ran alone."""
         self.uncommitted: Gradients | CommitGradients | None = None

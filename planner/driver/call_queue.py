@@ -32,9 +32,9 @@ from planner.protocol.errors import RemoteError
 from planner.protocol.job_messages import CommitGradients
 
 _MAX_CALLS, _MAX_BYTES = 256, 2**28
-"""With more than this open, the loop waits."""
+"""The most calls and bytes that may be open before the loop waits."""
 _BACKLOG = 3
-"""With so many forwards yet to answer, the workers have work for the time that a loop takes to call `backward()`."""
+"""The number of unanswered forwards that keeps the workers busy while a loop calls `backward()`."""
 
 
 class CallQueue:

@@ -214,7 +214,7 @@ class Checkpoint:
             self._entries: dict[str, Any] = contents["entries"]
             self.facts: dict[str, Any] = from_json(contents["facts"])
             self.shapes = {key: self._entry(key, self._files.shapes.__getitem__).get("weight") for key in self._entries}
-            """Of each key's weight. None for an optimizer's own entry."""
+            """The shape of each key's weight, or None for an optimizer's own entry."""
             self.sources = {key: WeightSource(**each) for key, each in contents.get("sources", {}).items()}
             self.names: dict[str, list[str]] = contents.get("names", {})
             self.shapes |= {key: list(source.shape) for key, source in self.sources.items()}

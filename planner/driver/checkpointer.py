@@ -49,12 +49,12 @@ class Checkpointer:
         self._trained_at: Position | None = None
         """The `position` at the last training call."""
         self._snapshot_at: object = None
-        """That of the snapshot, if it holds work and a step could begin from it."""
+        """The position of the snapshot, if it holds work and a step could begin from it."""
         self._kept: object = None
-        """That of the folder's checkpoint, once that is this job's."""
+        """The position of the folder's checkpoint, once that is this job's."""
         self._kept_steps = 0
         self._buffers_changed_at: object = None
-        """That at the last call that changed buffers."""
+        """The position at the last call that changed buffers."""
         self._earlier_buffers: dict[str, WeightParts] = {}
         """What those were before the first such call."""
         self._steps_by_hand = 0

@@ -13,7 +13,7 @@ from planner.spec.timeline import Timeline
 
 LOOK_EVERY_S = 10.0
 LOOKS = 6
-"""In a row, so that a passing disturbance says nothing."""
+"""The number of looks in a row that must agree, so that a passing disturbance says nothing."""
 _NOTABLE = 1.3
 
 

@@ -23,7 +23,7 @@ class Recomputation(Message):
     """How much of one call is computed twice, to fit it into the memory."""
 
     layers: dict[str, int]
-    """As `cost.memory.recomputation` gives them. In a place of another plan, every layer recomputes."""
+    """The layers that recompute, as `cost.memory.recomputation` gives them. In a stage of another plan, all do."""
     defers: bool
     """Whether weight gradients are deferred as the plan says."""
 
@@ -36,9 +36,9 @@ class RunCall(Message):
     microbatches: int
     feeds: Pieces
     gradients: Pieces
-    """Of the results, in mode `loss`."""
+    """The gradients of the results, in mode `loss`."""
     recompute: Recomputation | None = None
-    """In the place of the plan's."""
+    """What the call recomputes, in place of what the plan says."""
     calls: int = 1
     """There is memory for it to overlap as it would in a step of so many like it."""
     symbols: dict[str, int] | None = None

@@ -27,14 +27,14 @@ from planner.spec.cluster import Cluster, DeviceSpec, split_address
 RETIRED_JOBS: deque[str] = deque(maxlen=64)
 """The jobs that this process has closed. It outlives sessions because it is what one must tell the next."""
 _OWNER = uuid.uuid4().hex
-"""With the process's id, which a forked child does not share, it tells workers that two jobs are of one driver."""
+"""A token that tells workers that two jobs are of one driver. The process's id is added, for forked children."""
 _SWITCHBOARDS: dict[str, Switchboard] = {}
-"""By address. They outlive sessions, so that workers can call in between those."""
+"""The switchboards, by address. They outlive sessions, so that workers can call in between those."""
 _LOADED: dict[str | None, Credentials] = {}
-"""By path. Local workers that were started with one can then outlive the last remote worker."""
+"""The loaded keys, by path. Local workers that were started with one can then outlive the last remote worker."""
 _lock = threading.Lock()
 _REOPEN_S, _RESTART_S = 20.0, 120.0
-"""For a worker's new process to open its port, and then to be ready."""
+"""The time for a worker's new process to open its port, and then to be ready."""
 
 
 @functools.cache

@@ -35,9 +35,9 @@ _LOG_LIMIT_BYTES = 2**30
 _LARGE_GRADIENTS_BYTES = 2**20
 """An entry with more waits for the next snapshot in memory, and is never written."""
 _HELD_BYTES = 2**26
-"""With so much in memory, a snapshot comes as soon as it can be afforded."""
+"""The bytes of entries in memory from which a snapshot comes as soon as it can be afforded."""
 _SHARE_OF_MEMORY = 0.25
-"""And with so much of what was free, in any case."""
+"""The share of the free memory from which a snapshot comes in any case."""
 _FIRST_GUESS = 6
 """How much dearer than the first the next snapshot is taken to be: it has optimizer state, and crosses the network."""
 
@@ -108,7 +108,7 @@ class Journal:
         """The confirmed entries for which the disk had no room. They follow those of the log."""
         self._unconfirmed: bytes | None = None
         self.spent_s = 0.0
-        """On snapshots and their copies. The log costs the same however often they are taken."""
+        """The time spent on snapshots and their copies. The log costs the same however often they are taken."""
         self._began_s = self._snapshot_at_s = time.monotonic()
         self._next_cost_s = 0.0
         self._written_bytes = self._log_bytes = self._changes = 0
@@ -116,7 +116,7 @@ class Journal:
         self._lent: Path | None = None
         self._files = ExitStack()
         self._log: IO[bytes]
-        """It stays open, and so outlasts the deletion of its folder."""
+        """The log's file. It stays open, and so outlasts the deletion of its folder."""
         folder, files, owner = self._folder, self._files, os.getpid()
 
         def remove() -> None:

@@ -16,7 +16,7 @@ LOOPBACK = "127.0.0.1"
 
 _lock = threading.Lock()
 _started: dict[tuple[str, str, str], WorkerProcess] = {}
-"""By key, name and device. It outlives sessions because it is what they share."""
+"""The running workers, by key, name and device. They outlive the sessions that share them."""
 _users: Counter[WorkerProcess] = Counter()
 
 

@@ -45,9 +45,9 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _MAX_ATTEMPTS = 6
-"""In a row, with no command getting through."""
+"""The most recoveries in a row with no command getting through."""
 _LEAST_SETUP_S = 5.0
-"""For a snapshot, and for starting and calling the workers."""
+"""The time that a move is taken to need for a snapshot, and for starting and calling the workers."""
 _COMPILING_S = 30.0
 """A guess, for compiling the stages again."""
 _RETURN_S = 8.0
@@ -267,7 +267,7 @@ class Reconnecting:
                 raise died_of_an_assert(name)
 
     def _recover(self, faults: Sequence[WorkerError]) -> None:
-        """If this is interrupted, the driver stays disconnected, and the next command starts it over."""
+        """Move to the survivors. If that is interrupted, the driver stays disconnected until the next command."""
         self._move_to_survivors(Fault(faults), faults)
 
     def _move_to_survivors(self, event: FirstCall | Fault, faults: Sequence[WorkerError]) -> None:

@@ -36,7 +36,7 @@ class Recorder:
         self.on_step: Callable[[], None] = lambda: None
         self.steps = 0
         self.has_optimizer = False
-        """Until it has, each call is recorded as a step."""
+        """Whether the job has an optimizer. Until it has, each call is recorded as a step."""
         self.calls: list[bool] = []
         """For the last calls of this step, whether each was like the one that was profiled."""
         self._began_s: float | None = None

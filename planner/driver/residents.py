@@ -25,7 +25,7 @@ _NUMBERS = itertools.count()
 
 @dataclass(eq=False)
 class Resident:
-    """One such tensor."""
+    """A tensor that is kept on a worker between calls."""
 
     origin: Run | Selection
     number: int = field(default_factory=lambda: next(_NUMBERS))
@@ -47,7 +47,7 @@ class Run:
     entry: RunCall
     takes: dict[str, Resident]
     versions: tuple[int, int]
-    """Those of the weights at its time. It can only run again while they are the same."""
+    """The versions of the weights when the call ran. It can only run again while they are the same."""
     leaves: dict[str, Resident] = field(default_factory=dict)
 
 

@@ -57,7 +57,7 @@ class Session:
         self.dialled: set[tuple[str, str]] = set()
         """Each link between workers, as (caller, called)."""
         self.backends: dict[tuple[str, str], str] = {}
-        """Those of them whose tensors go over `torch.distributed`, with its backend."""
+        """The backend of each link whose tensors go over `torch.distributed`."""
         self.status: str | None = None
         """What the workers show to watchers. It travels with the beats, which do not count as progress."""
         self._timeouts = Timeouts(timeout_s)

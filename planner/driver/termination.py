@@ -27,7 +27,7 @@ from planner.protocol.timeouts import start_thread
 logger = logging.getLogger(__name__)
 
 PATIENCE_S = 10.0
-"""For the next step to begin. After that a job saves wherever the script is, and that step will be done again."""
+"""The time to wait for the next step. After that a job saves wherever the script is, and that step is done again."""
 DEADLINE_S = 120.0
 _AGAIN_S = 0.01
 _PACKAGE = Path(__file__).parents[1]

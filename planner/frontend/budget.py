@@ -44,7 +44,7 @@ class Need(NamedTuple):
     symbols: dict[str, int]
     mode: Mode
     unwanted: frozenset[str] | None
-    """None if it can do without those results that a plan computes only on demand."""
+    """The results to leave on the workers, or None for those that a plan computes only on demand."""
     size: int | None = None
     """The rows of its micro-batches, if they must be so many."""
 

@@ -43,7 +43,7 @@ class Capturer:
     def __init__(self, job: JobState, planner: Planner, saver: Saver) -> None:
         self._job, self._planner, self._saver = job, planner, saver
         self.busy = False
-        """While it is, every forward of the model has to be the ordinary one."""
+        """Whether a capture is under way. Every forward of the model then has to be the ordinary one."""
         self.kept: tuple[KeptSlot, ...] = ()
         self._numbers = itertools.count()
         self._planned: GuardedGraph | None = None
@@ -131,7 +131,7 @@ class Capturer:
         """The capture from which a plan must now be made, if any.
 
         An encoder and a decoder that are called apart are planned as one call. A plan that was made while generating
-        gives way at the first call that trains.
+        is dropped at the first call that trains.
         """
         planned, first, parts = self._planned, self._job.driver.plan is None, [guarded]
         trains = self._planner.trains if first else self._planner.for_training

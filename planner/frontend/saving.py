@@ -87,7 +87,7 @@ def _fill(tensor: torch.Tensor, entry: WeightParts) -> None:
 
 
 class Saver:
-    """Writes and reads the checkpoints and snapshots of one job, and brings its weights home."""
+    """Writes and reads the checkpoints and snapshots of one job, and brings its weights back to the driver."""
 
     def __init__(self, job: JobState, adopted: Adopted) -> None:
         self._job, self._adopted = job, adopted
@@ -194,12 +194,12 @@ class Saver:
         self._adopted.missed_checkpoint = bool(unclaimed)
 
     def release_replaced(self) -> None:
-        """Bring home what the model no longer has under that name."""
+        """Bring back to the driver what the model no longer has under that name."""
         tensors = weights_of(self._model)
         self._withdraw([key for key, tensor in self._weights.tensors.items() if tensors.get(key) is not tensor])
 
     def release_all(self) -> None:
-        """Bring all home. The next call of the model sends it again."""
+        """Bring all training state back to the driver. The next call of the model sends it again."""
         with self._driver.lock:
             self._withdraw(list(self._weights.tensors))
 

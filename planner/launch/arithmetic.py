@@ -17,7 +17,7 @@ TOLERANCES = {
     "float16": tolerance_of(torch.float16),
     "bfloat16": tolerance_of(torch.bfloat16),
 }
-"""By the name of each arithmetic. Libraries compute some parts in float32 even in a float64 model."""
+"""The tolerance of each arithmetic, by name. Libraries compute some parts in float32 even in a float64 model."""
 _CUDNN = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d, nn.RNNBase)
 
 

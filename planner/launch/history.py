@@ -38,10 +38,10 @@ _SAMPLES = 8
 _SLANT = 1.118
 """Keeps the samples from all falling in one column, such as that of a first token or of an image's corner."""
 _HELD_BYTES = 2**24
-"""With so much recorded between two steps, as by an evaluation, that is written at once."""
+"""The most bytes that are held between two steps, as of an evaluation, before they are written."""
 
 Event = list[Any]
-"""Its kind, then what tells it from another, then the answer."""
+"""One entry of the history: its kind, then what tells it from another, then the answer."""
 
 
 def _samples(tensor: torch.Tensor) -> list[Any]:
@@ -120,13 +120,13 @@ class History(Witness):
         script_facts: Callable[[], dict[str, Any]],
         tell: Callable[[str], None],
     ) -> None:
-        """It first replays the record of `goal`. `tell` hears why, once no later checkpoint can be resumed."""
+        """The history first replays that of `goal`. `tell` hears why, once no later checkpoint can be resumed."""
         super().__init__()
         self._job, self._limit_bytes, self._script_facts, self._tell = job, limit_bytes, script_facts, tell
         self._goal, self._file = goal, HistoryFile(goal)
         self._origin: int | None = None
         self._events: list[Event] = []
-        """Since the last step."""
+        """The events since the last step."""
         self._events_bytes = 0
         self._step_ends_at = self._file.nbytes
         """Where in the file the last step does."""

@@ -35,7 +35,7 @@ class HistoryFile:
     """A file without a name, which snapshots copy as it grows."""
 
     def __init__(self, earlier: Checkpoint | None) -> None:
-        """It begins with the history of an `earlier` run, from whose start `read` goes on."""
+        """The file begins with the history of an `earlier` run, from whose start `read` goes on."""
         self._name, self._read_bytes = new_history_name(), 0
         self.nbytes = earlier.facts["history"]["bytes"] if earlier else 0
         try:

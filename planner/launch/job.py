@@ -29,7 +29,7 @@ class Launched:
     pipe: Pipeline
     recent: deque[Timeline]
     steps: int = 0
-    """For a frozen model, its calls."""
+    """The model's steps or, if it is frozen, its calls."""
     guard: ForwardWrapper | None = None
 
     def count_step(self) -> None:

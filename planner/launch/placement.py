@@ -18,7 +18,7 @@ from planner.launch.loading import loading_on_the_host
 from planner.program.torch_internals import MODULE_CONVERSION, intercepted_functions
 
 _autocasts: dict[int, Callable[[], AbstractContextManager[Any]]] = {}
-"""By the id of the model that accelerate has prepared."""
+"""The autocast of each model that accelerate has prepared, by the model's id."""
 
 
 def placing_on_the_host() -> Iterator[AbstractContextManager[Any]]:

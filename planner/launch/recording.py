@@ -66,7 +66,7 @@ class StepRecording:
         self._tensors: dict[str, torch.Tensor] = {}
         self._read: set[int] = set()
         self._numbers: dict[int, int] = {}
-        """By the id of each optimizer."""
+        """The number of each optimizer, by its id."""
         self._precisions: set[torch.dtype] = set()
         self._devices: set[torch.device] = set()
 

@@ -76,7 +76,7 @@ class Resuming:
         self._goal = self._found if facts.get("steps") else None
         notes = self._read_notes()
         self._seed: int = facts.get("seed", notes.get("seed", secrets.randbits(31)))
-        """For a script that sets none, so that it shuffles alike when it resumes."""
+        """The seed for a script that sets none, so that it shuffles alike when it resumes."""
         self._appended: dict[str, int] = notes.get("appended", {}) | facts.get("appended", {})
 
     def _read_notes(self) -> dict[str, Any]:

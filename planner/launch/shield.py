@@ -43,7 +43,8 @@ class Shield:
     def __init__(self, scratch: Path) -> None:
         self._scratch, self._active = scratch, False
         self._stand_ins: dict[str, str] = {}
-        """By the real path. One that does not exist stands for a file or a folder that was removed."""
+        """The temporary copies, by the real path. One that does not exist stands for a file or a folder that was
+        removed."""
         self._made: set[str] = set()
 
     def _real(self, path: Any) -> str:

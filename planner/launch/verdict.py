@@ -16,7 +16,7 @@ from planner.program.files import TensorFiles
 Tensors = dict[str, torch.Tensor]
 
 _KINDS = (INITIAL, "input", "output", "gradient", "buffer")
-"""In the order in which a fault spreads."""
+"""The kinds of tensor, in the order in which a fault spreads."""
 _UNREPEATABLE = "The script itself does not repeat: give its data and its model a fixed seed."
 _SLIGHT = 5
 """A difference of up to so many tolerances may still be rounding."""

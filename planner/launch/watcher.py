@@ -85,7 +85,7 @@ class Watcher:
         self.missing = list(dict.fromkeys(names))
         """The names that no model has had so far."""
         self.models: dict[int, FoundModel] = {}
-        """By the id of the module."""
+        """The models found so far, by the id of the module."""
         self.expected = 0
         """How many trained models the script seems to have, once the first is found."""
         self._early: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()

@@ -63,7 +63,7 @@ class Manifest(Document):
     names: dict[str, tuple[str, ...]]
     """Each weight's names in the `state_dict`."""
     optimizer: str
-    """Its description, as JSON."""
+    """The optimizer's description, as JSON."""
     torch_version: str
 
 

@@ -63,7 +63,7 @@ class ReplanEvent:
     from_snapshot = True
     """Whether the workers are sound, so that the move can begin with a snapshot. Otherwise the log is replayed."""
     attempts = 1
-    """At the move, if workers fail during it."""
+    """How often the move is tried, if workers fail during it."""
     horizon_s = 0.0
     """The job is taken to last at least this much longer."""
     setback = ""
@@ -175,7 +175,7 @@ class Fault(ReplanEvent):
     """The job needs its workers back: it has lost some, or has let them go."""
 
     faults: Sequence[WorkerError]
-    """Those since a command last got through."""
+    """The faults since a command last got through."""
     alive: Collection[str] | None = None
     from_snapshot = False
 

@@ -25,7 +25,7 @@ class NodeProber:
 
     def __init__(self, cluster: Cluster, file: Path | None) -> None:
         self.cluster, self.file = cluster, file
-        """It gains the devices that the file does."""
+        """The cluster, which gains the devices that are added to its file."""
         self.missing: Collection[str] = ()
         self._complaint: str | None = None
         """Why the file could not be used, the last time that it changed."""
@@ -73,7 +73,7 @@ class NodeProber:
 
 
 def _grown(old: Cluster, new: Cluster) -> Cluster:
-    """Only additions count. A file that has lost a device may by now be meant for another job."""
+    """The old cluster with the new one's additions. A file that has lost a device may be meant for another job."""
     known = {device.name for device in old.devices}
     added = tuple(device for device in new.devices if device.name not in known)
     if not added or not known <= {device.name for device in new.devices}:

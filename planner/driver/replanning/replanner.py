@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 _LEAST_GAIN = 0.03
 _STEPS_TO_COME = 100
-"""Or as many as have been taken, if those are more."""
+"""The steps within which a move must pay, unless more have been taken."""
 
 _JOBS: weakref.WeakValueDictionary[int, Replanner] = weakref.WeakValueDictionary()
 """The jobs of this process that claim memory. It outlives jobs because it is what one must know of the others."""
@@ -277,6 +277,6 @@ class Replanner:
 
 
 def _crowd(claims: Mapping[Replanner, Claim], *, after_fault: bool) -> None:
-    """After a fault the workers may be gone, so the log takes the place of a new snapshot."""
+    """Move other jobs to new claims. After a fault the workers may be gone, so the log replaces a new snapshot."""
     for job, claim in claims.items():
         job.on(Crowded(claim, from_snapshot=job.driver.connected and not after_fault))

@@ -45,7 +45,7 @@ class Room(NamedTuple):
     need: CallSize
     accumulating: bool
     required: bool = True
-    """If not, a plan holds the call if any can, and has no room to grow."""
+    """Whether the room is required. If not, a plan holds the call if any can, and has no room to grow."""
     measured: bool = False
     """Whether the profile is of that very call."""
     others: Sequence[CallSize] = ()

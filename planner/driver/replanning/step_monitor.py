@@ -54,7 +54,7 @@ class StepMonitor:
         self._step, self._steps, self._moves = _LoopStep(), 0, 0
         self._seen: list[tuple[_LoopStep, Timeline | None]] = []
         self._event: ProfileCorrected | None = None
-        """It is raised before each step, until the job has lasted long enough for it to pay."""
+        """The event that is raised before each step, until the job has lasted long enough for it to pay."""
         self._overhead_s = 0.0
 
     def call_begins(self, job: Replanner, *, trains: bool) -> None:

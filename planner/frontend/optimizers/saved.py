@@ -38,9 +38,9 @@ class SavedOptimizer:
     groups: list[list[str | None]]
     """The key of each parameter, or None for one outside the model."""
     outside: dict[int, WeightParts]
-    """Those, by their place among all of the optimizer's parameters."""
+    """The parameters outside the model, by their place among all of the optimizer's."""
     state_dict: dict[str, Any] | None
-    """None if it could not be stored."""
+    """The optimizer's `state_dict`, or None if it could not be stored."""
     label: str = ""
     custom: bool = False
     """The class has a `state_dict` of its own, which only its `load_state_dict` can read."""
@@ -132,7 +132,7 @@ def saved_optimizers(checkpoint: Checkpoint) -> list[SavedOptimizer]:
 
 
 def _of_version_1(checkpoint: Checkpoint) -> SavedOptimizer:
-    """It has one optimizer, whose state is all beside the weights."""
+    """The one optimizer of a checkpoint of version 1, whose state is all beside the weights."""
     groups = checkpoint.facts["groups"]
     entries = [(key, checkpoint.entry(key)) for group in groups for key in group["params"]]
     return SavedOptimizer(

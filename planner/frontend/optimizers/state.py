@@ -119,7 +119,7 @@ class _Mirror:
     """What the driver has of the state that the workers hold for one parameter."""
 
     signature: Any = None
-    """Of the entry in the optimizer's table that stands for that state, and has not been written to."""
+    """The signature of the entry that stands for that state in the optimizer's table, before any write to it."""
     handles: weakref.WeakValueDictionary[Any, torch.Tensor] = field(default_factory=weakref.WeakValueDictionary)
     memory: dict[Any, torch.Tensor] = field(default_factory=dict)
     """The values that were fetched. One that the script holds through a view is filled again after each step."""

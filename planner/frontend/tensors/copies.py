@@ -52,15 +52,15 @@ class Slot(NamedTuple):
 class _Copy:
     value: torch.Tensor
     checksum: int | None
-    """Of what the workers have. None if this value has yet to be sent."""
+    """The checksum of what the workers have, or None if this value has yet to be sent."""
     shared: bool = False
     """The script may have written to it, which through `.data` or NumPy leaves no other trace."""
     cached: bool = False
-    """It stays though nothing holds it, since the next step on the driver will need it."""
+    """Whether the copy is kept though nothing holds it, since the next step on the driver will need it."""
     addressed: bool = False
-    """Its address was given out, which no count of references shows."""
+    """Whether its address was given out, which no count of references shows."""
     borrowed: bool = False
-    """Its memory is an array's, which counts as held for good."""
+    """Whether its memory is an array's, which counts as held for good."""
     handles: dict[int, torch.Tensor] = field(default_factory=dict)
     """The handles that were given this memory in place of a placeholder, by their ids."""
     kept_until_s: float = 0
@@ -73,7 +73,7 @@ class _Copy:
         return self.borrowed or time.monotonic() < self.kept_until_s
 
     def backed(self) -> list[torch.Tensor]:
-        """Those of `handles` that still are handles, and still have this memory."""
+        """The entries of `handles` that still are handles, and still have this memory."""
         with unhandled():
             own = (each for each in self.handles.values() if hasattr(each, "has_no_values"))
             return [each for each in own if storage_id(each) == storage_id(self.value)]

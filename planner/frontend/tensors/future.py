@@ -109,7 +109,7 @@ class FutureTensor(Tensor):
     """A tensor that waits for its value when it is read."""
 
     memory: _Memory | None
-    """None once the tensor itself has real memory."""
+    """The value that its views share, or None once the tensor itself has real memory."""
     has_no_values: bool
     """Tells whoever only looks at tensors in passing not to fetch this one."""
 

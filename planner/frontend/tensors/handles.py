@@ -57,7 +57,7 @@ class Target(NamedTuple):
     owner: Weights
     slot: Slot
     detached: bool = False
-    """It is not the parameter or its gradient, but another tensor on that memory."""
+    """Whether the handle is not the parameter or its gradient, but another tensor on that memory."""
 
     def fetch(self) -> torch.Tensor:
         """The value, for reading."""
