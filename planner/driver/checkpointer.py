@@ -278,7 +278,9 @@ class Checkpointer:
 
     def save_for_exit(self, *, at_first_call: bool) -> None:
         """Save, since the process is about to end, and say where."""
-        if folder := self._save(at_first_call=at_first_call):
+        with self._driver.lock:
+            folder = self._save(at_first_call=at_first_call)
+        if folder:
             warn(f"Stopped by SIGTERM. Step {self.steps} is in {folder}, for `pipe.load` or `--checkpoint`.")
 
     def close(self) -> None:

@@ -7,6 +7,7 @@ autograd graph, costs only time: the memory is then kept true though the script 
 
 from __future__ import annotations
 
+import gc
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeVar
@@ -66,4 +67,6 @@ def aliased(tensors: Mapping[K, torch.Tensor]) -> set[K]:
     with unhandled():
         for tensor in tensors.values():
             drop_base(tensor)  # That of `torch.arange(n).expand(1, -1)` would count as a user.
+    if held(tensors):
+        gc.collect()  # What the script has dropped must not count.
     return held(tensors) | borrowed(tensors)
