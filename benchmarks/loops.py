@@ -54,7 +54,7 @@ def started(checkout):
         env = {"PYTHONPATH": os.pathsep.join(filter(None, [folder, str(ROOT), os.environ.get("PYTHONPATH")]))}
         key = Path(folder, "cluster.key")
         subprocess.run([sys.executable, "-m", "planner", "keygen", "-o", key], check=True, capture_output=True)
-        workers = [Worker(key, env=env) for _ in range(3)]
+        workers = [Worker(key, env=None if checkout == ROOT else env) for _ in range(3)]
         for worker in workers:
             stack.callback(worker.kill)
         revive(workers)

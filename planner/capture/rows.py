@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from planner.capture.functions.made_up import is_packed
-from planner.capture.functions.probe import Probe
+from planner.capture.functions.probe import NodeTrial
 from planner.capture.positions import Positions
 from planner.program.graph import Node, references
 from planner.program.operators import base_name, is_pointwise, named_arguments
@@ -108,7 +108,7 @@ class _Rules:
         trace, dims = self.positions.trace, [self.dims[name] for name in node.reads]
         if "irregular" in dims:
             return False
-        probe = Probe(trace, node, self._differentiable, self._symbols)
+        probe = NodeTrial(trace, node, self._differentiable, self._symbols)
         if (key := probe.key(dims, trace.interface.batch_symbols)) not in trace.verdicts:
             with_rows = {name: dim for name, dim in zip(node.reads, dims, strict=True) if isinstance(dim, int)}
             trace.verdicts[key] = probe.keeps_rows_apart(with_rows)

@@ -42,7 +42,9 @@ def footprint(ranges: Ranges, kind: str, size: int, turns: int, *, recompute: in
     """
     profile = ranges.profile
     fixed = (
-        ranges.weight_bytes + ranges.trainable_bytes * (1 + profile.optimizer_state_ratio) - ranges.resting_bytes(kind)
+        ranges.weight_bytes
+        + ranges.trainable_bytes * (1 + profile.optimizer_state_ratio)
+        - ranges.offloaded_bytes(kind)
     )
     fixed = fixed + 2 * np.minimum(ranges.trainable_bytes if replicated else ranges.tied_bytes, BUCKET_BYTES)
     if not turns:
@@ -152,12 +154,12 @@ def layout_memory(setting: Setting, layout: Layout) -> dict[str, int]:
     return {name: math.ceil(nbytes) for name, nbytes in memory.items()}
 
 
-def resting_bytes(plan: Plan) -> dict[str, float]:
+def offloaded_bytes(plan: Plan) -> dict[str, float]:
     """What each device of a plan offloads, at most."""
     setting, layout = Setting(plan.profile, plan.cluster, plan.devices), Layout.of(plan)
     ranges, count = setting.ranges(layout), len(layout.stages)
     return {
-        name: float(np.broadcast_to(ranges.resting_bytes(setting.machines[name].kind), count)[stack].sum())
+        name: float(np.broadcast_to(ranges.offloaded_bytes(setting.machines[name].kind), count)[stack].sum())
         for name, stack in layout.stacks.items()
     }
 

@@ -154,7 +154,7 @@ class Ranges:
             if trainable:
                 self.tied_bytes += nbytes * ((held > 0) & (held < len(layers)))
 
-    def resting_bytes(self, kind: str) -> Floats | float:
+    def offloaded_bytes(self, kind: str) -> Floats | float:
         """The weights and optimizer state that a device of this kind offloads."""
         if (offloaded := self.profile.hardware_of(kind)[1]) is None:
             return 0.0

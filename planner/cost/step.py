@@ -50,7 +50,7 @@ class _Times(NamedTuple):
     """The amounts of deferred work after which it can be put aside, one for each layer. The last is all of it."""
 
 
-class _Lane(StageQueue[Action]):
+class _SimulatedStage(StageQueue[Action]):
     """One stage on one device, with its times."""
 
     def __init__(self, stage: int, window: float, defer: int | None, times: dict[int, _Times]) -> None:
@@ -88,14 +88,14 @@ class SimulatedStep:
         self._inputs = {at: nbytes for at, nbytes in enumerate(self._ranges.input_bytes.tolist()) if nbytes or not at}
         self._returning = [at for at, nbytes in enumerate(self._results) if nbytes or at == self._last]
         self._owners: list[list[int]] = []
-        self._lanes: dict[int, list[_Lane]] = {}
+        self._lanes: dict[int, list[_SimulatedStage]] = {}
         self._forward_mail: list[_Inbox] = []
         self._backward_mail: list[_Inbox] = []
         self._lay_out()
         self._free_s = dict.fromkeys(self._lanes, 0.0)
         self._due_s = dict.fromkeys(self._lanes, math.inf)
         """When each device next chooses an action."""
-        self._filling: dict[int, _Lane] = {}
+        self._filling: dict[int, _SimulatedStage] = {}
         """For a device that has had nothing else to do since it was free, the stage whose deferred work it does."""
         self._queue: list[tuple[float, int, int, int, int, bool]] = []
         self._traffic = Traffic(self._net)
@@ -128,7 +128,7 @@ class SimulatedStep:
             defer = stage.defer if self._ranges.trains else None
             for device, window in zip(devices, held[at], strict=True):
                 times = {size: self._times(at, device, size) for size in {self._sizes[0], self._sizes[-1]}}
-                self._lanes.setdefault(device, []).append(lane := _Lane(at, window, defer, times))
+                self._lanes.setdefault(device, []).append(lane := _SimulatedStage(at, window, defer, times))
                 lane.forwards += [Action(at, _FORWARD, each) for each in own[device]]
                 lane.backwards += [Action(at, _BACKWARD, each) for each in own[device] if self._ranges.trains]
             self._owners.append(owners)
@@ -230,7 +230,7 @@ class SimulatedStep:
         left_s = lane.times[self._sizes[action.microbatch]].pauses_s[-1] - lane.paid_s
         return self._wake(device, min(*later_s, self._free_s[device] + left_s))
 
-    def _pay(self, device: int, lane: _Lane, least_s: float) -> None:
+    def _pay(self, device: int, lane: _SimulatedStage, least_s: float) -> None:
         """Do a stage's oldest deferred work for that long, and then on to the end of a layer."""
         microbatch, start_s = lane.weights[0].microbatch, self._free_s[device]
         pauses_s = lane.times[self._sizes[microbatch]].pauses_s
@@ -246,7 +246,7 @@ class SimulatedStep:
             self.busy_s[device] += took_s
             lane.last_s = self._free_s[device], pauses_s[-1]
 
-    def _run(self, device: int, lane: _Lane, action: Action, now_s: float) -> None:
+    def _run(self, device: int, lane: _SimulatedStage, action: Action, now_s: float) -> None:
         stage, kind, microbatch = action
         size, forward, share = self._sizes[microbatch], kind is _FORWARD, self._net.cpu_share[device]
         inbox = (self._forward_mail if forward else self._backward_mail)[stage]

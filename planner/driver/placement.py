@@ -16,11 +16,11 @@ from planner.program.nested import map_tensors
 from planner.protocol.job_messages import (
     PARTS,
     ForgetWeights,
-    KeepLeftovers,
+    KeepRetained,
     LoadCachedWeights,
     MeasureNorms,
     ReadWeights,
-    ReuseLeftovers,
+    ReuseRetained,
     WeightParts,
     WriteWeights,
 )
@@ -45,9 +45,9 @@ class Placement:
     def keep_retained(self, programs: Iterable[Program]) -> None:
         """Have the workers free what the job's last session has left them, but for what these programs need there."""
         wanted = [item for program in programs for item in self._layout.wanted_by(program).items()]
-        holders = [name for name, info in self._queue.session.workers.items() if info.leftover_bytes]
+        holders = [name for name, info in self._queue.session.workers.items() if info.retained_bytes]
         keys = {name: self._shards.of(key for key, devices in wanted if name in devices) for name in holders}
-        kept = self._queue.ask_one({name: KeepLeftovers(own) for name, own in keys.items()})
+        kept = self._queue.ask_one({name: KeepRetained(own) for name, own in keys.items()})
         self._retained = {name: set(own) for name, own in kept.items()}
 
     def place(self, wanted: Mapping[str, Sequence[str]], source: Callable[[str], WeightParts]) -> None:
@@ -104,7 +104,7 @@ class Placement:
             }
             for device, entries in parcels.items()
         }
-        reused = self._queue.ask_one({device: ReuseLeftovers(offer) for device, offer in offers.items() if offer})
+        reused = self._queue.ask_one({device: ReuseRetained(offer) for device, offer in offers.items() if offer})
         return {
             device: {
                 key: {part: value for part, value in entry.items() if part not in reused.get(device, {}).get(key, ())}

@@ -105,7 +105,7 @@ class Session:
             self._connect_direct()
         except BaseException as error:
             self._faulty.add(error.device if isinstance(error, LostError) else None)
-            self.close(returns=any(info.leftover_bytes for info in self.workers.values()))
+            self.close(returns=any(info.retained_bytes for info in self.workers.values()))
             raise
 
     def reopen(self) -> None:
@@ -240,8 +240,8 @@ class Session:
             attempt.result()
         infos = [attempt.result() for attempt in attempts]
         for info in infos:  # What is left over makes way for whatever the plan puts there.
-            left_bytes = sum(each.leftover_bytes for each in infos if each.memory_pool == info.memory_pool)
-            free, room = info.free_memory_bytes + left_bytes, info.room_bytes + info.leftover_bytes
+            left_bytes = sum(each.retained_bytes for each in infos if each.memory_pool == info.memory_pool)
+            free, room = info.free_memory_bytes + left_bytes, info.room_bytes + info.retained_bytes
             self.workers[info.name] = info.model_copy(update={"free_memory_bytes": free, "room_bytes": room})
 
     def _join(self, device: DeviceSpec, credentials: Credentials, job_module: str) -> WorkerInfo:

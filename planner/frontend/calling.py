@@ -145,7 +145,7 @@ class Caller:
         if mode != "inference" or guarded.whole.updates:
             job.checkpointer.call_begins(trains=guarded.differentiable, updates=guarded.whole.updates)
         try:
-            if guarded.staying and self._fits_whole(match):
+            if guarded.resident_results and self._fits_whole(match):
                 return self._start_whole(guarded, symbols, values)
             if keep and not job.options.keep_outputs:
                 unwanted = self._without_room(guarded, symbols, values, mode)
@@ -182,5 +182,5 @@ class Caller:
 
     def _start_whole(self, guarded: GuardedGraph, symbols: dict[str, int], values: Values) -> list[Any]:
         """Run a call that fills a cache, which stays on the workers."""
-        kept = {name: guarded.like(name, symbols) for name in guarded.staying}
+        kept = {name: guarded.like(name, symbols) for name in guarded.resident_results}
         return guarded.pre_post.finish(values | self.residents.run(guarded.number, guarded.whole, values, kept))

@@ -124,7 +124,7 @@ class GuardedGraph:
         return {place: [next(names) for _ in tree.paths(each)] for place, each in changes.items or ()}
 
     @cached_property
-    def staying(self) -> frozenset[str]:
+    def resident_results(self) -> frozenset[str]:
         """The results that only go into an object such as a cache, and so need not leave the workers."""
         if self.differentiable or self.whole.updates or not self.changes:
             return frozenset()

@@ -194,7 +194,7 @@ class Planner:
         workload, trains = self._workload, need.mode != "inference"
         assert workload is not None
         # A cache that is on the workers cannot be measured with, and a part of the model does not stand for the whole.
-        whole = set(workload.guarded.keys) <= set(need.guarded.keys) and not need.guarded.staying
+        whole = set(workload.guarded.keys) <= set(need.guarded.keys) and not need.guarded.resident_results
         if measured := values is not None and whole and trains == self.for_training:
             example = map_tensors(lambda tensor: tensor.detach().clone(), values), need.symbols
             workload = CapturedWorkload(self, need.guarded, example=example)

@@ -232,7 +232,7 @@ class Saver:
                 except RemoteError as error:  # That of a call which nothing has waited for.
                     unheard = error
                     self._hand_in()
-                self._bring_home()
+                self._fetch_all()
         except WorkerError:
             if driver.failure is None:
                 raise
@@ -257,7 +257,7 @@ class Saver:
         self._weights.flush(all_of_them=False)
         self._driver.barrier()
 
-    def _bring_home(self) -> None:
+    def _fetch_all(self) -> None:
         entries = self._driver.read(list(self._weights.tensors), PARTS)
         self._driver.disconnect()
         self._release(entries)

@@ -220,7 +220,7 @@ class History(Witness):
             return "it needs the gradient of an input of its model"
         if guarded.branches.late or not updates.keys().isdisjoint(guarded.whole.prologue_weights.values()):
             return "its model branches on what it computes"
-        if guarded.staying:
+        if guarded.resident_results:
             return "it generates with a cache"
         if held := next((key for key in updates if Slot(key, "weight") in self._job.weights.copies), None):
             return f"it holds the memory of {held}"

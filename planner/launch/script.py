@@ -32,7 +32,6 @@ def run_as_main(script: str, arguments: Sequence[str], say: Callable[[str], None
 
     It remains `__main__` afterwards, for its threads and exit handlers.
     """
-    hub_kernels.prevent_swaps()
     file = Path(script).absolute()
     main = ModuleType("__main__")
     loader = SourceFileLoader("__main__", str(file))
@@ -42,7 +41,8 @@ def run_as_main(script: str, arguments: Sequence[str], say: Callable[[str], None
     if str(_PACKAGE.parent) not in sys.path:  # Under `python -m planner` in a clone, local workers need it.
         sys.path.append(str(_PACKAGE.parent))
     try:
-        exec(compile(file.read_bytes(), str(file), "exec", dont_inherit=True), vars(main))
+        with hub_kernels.prevent_swaps():
+            exec(compile(file.read_bytes(), str(file), "exec", dont_inherit=True), vars(main))
     except SystemExit as ended:
         if ended.code is None or isinstance(ended.code, int):
             return ended.code or 0

@@ -66,7 +66,7 @@ class ModelListener(Protocol):
         """An optimizer has stepped that has the parameters of no model so far."""
 
 
-class _Place(threading.local):
+class _ThreadState(threading.local):
     """Where a thread is."""
 
     in_module = False
@@ -90,7 +90,7 @@ class Watcher:
         """How many trained models the script seems to have, once the first is found."""
         self._early: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         """The modules from before the training. A frozen one that is made later may be a copy for a single step."""
-        self._process, self._place, self._stack = os.getpid(), _Place(), ExitStack()
+        self._process, self._place, self._stack = os.getpid(), _ThreadState(), ExitStack()
         self._optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
         self._modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._passed_over: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()

@@ -57,7 +57,7 @@ def keep_calling(driver: Endpoint, name: str, credentials: Credentials, serve: C
         time.sleep(_AGAIN_S)
 
 
-class _Call(NamedTuple):
+class _IncomingCall(NamedTuple):
     link: Link
     answer: Future[Any]
     """The worker's next message. Waiting for it also hears its beats."""
@@ -74,8 +74,8 @@ class Switchboard:
         except ConfigError as error:
             raise ConfigError(f'{error} It is the cluster\'s "listen", which one driver at a time can use.') from None
         self._changed = threading.Condition()
-        self._spare: dict[str, _Call] = {}
-        self._latest: dict[str, _Call] = {}
+        self._spare: dict[str, _IncomingCall] = {}
+        self._latest: dict[str, _IncomingCall] = {}
         self._listener.start(self._accept)
         exiting.register(self._listener.stop)
 
@@ -99,7 +99,7 @@ class Switchboard:
                     raise WireError(f"Another worker calls as {offer.name}. Give each its own --name.")
                 if stale := self._spare.get(offer.name):
                     stale.link.close()
-                call = _Call(link, in_thread("spare", link.receive), offer.process)
+                call = _IncomingCall(link, in_thread("spare", link.receive), offer.process)
                 self._spare[offer.name] = self._latest[offer.name] = call
                 self._changed.notify_all()
         except WireError as error:

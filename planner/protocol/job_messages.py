@@ -121,13 +121,13 @@ class UnloadStage(Message):
     program: int
 
 
-class KeepLeftovers(Message):
+class KeepRetained(Message):
     """Frees all that the job's last session has left, but for these weights. The answer names those that are there."""
 
     keys: list[str]
 
 
-class ReuseLeftovers(Message):
+class ReuseRetained(Message):
     """Takes over the parts of those that have these hashes. The answer names them, for each weight."""
 
     digests: dict[str, dict[str, str]]

@@ -84,7 +84,7 @@ class WorkerInfo(Record):
     pid: int
     wall_clock_s: float
     local: bool
-    leftover_bytes: int = 0
+    retained_bytes: int = 0
     """The bytes of the weights that the worker has kept from this job's last session."""
     after_assert: bool = False
     """This is its first job since a device-side assert ended its process."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from planner.cost.memory import resting_bytes
+from planner.cost.memory import offloaded_bytes
 from planner.spec.plan import Limit, Plan, PlannedStage
 from planner.spec.profile import Profile
 from planner.spec.units import format_bytes, format_seconds
@@ -179,10 +179,10 @@ def rivals(plan: Plan) -> list[Rival]:
 
 def rewrites(plan: Plan) -> list[str]:
     """Say what the plan chunks, splits and offloads."""
-    form, resting = plan.profile.form, resting_bytes(plan) if plan.profile.offloaded else {}
+    form, offloaded = plan.profile.form, offloaded_bytes(plan) if plan.profile.offloaded else {}
     shards = [f"{key} into {counted(len(bounds) - 1, 'shard')}" for key, bounds in form.split.items()]
-    amounts = [f"{format_bytes(nbytes)} from {name}" for name, nbytes in resting.items() if nbytes]
-    spilling = [name for name, each in plan.profile.offloaded.items() if each.activation_bytes and name in resting]
+    amounts = [f"{format_bytes(nbytes)} from {name}" for name, nbytes in offloaded.items() if nbytes]
+    spilling = [name for name, each in plan.profile.offloaded.items() if each.activation_bytes and name in offloaded]
     amounts += [f"the inputs of recomputed layers from {name}" for name in spilling]
     return [
         *["The head and its loss run in chunks."] * form.chunk_loss,

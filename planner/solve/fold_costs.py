@@ -50,8 +50,8 @@ class FoldCosts:
         self.shared_hosts = sorted({host for host in hosts if hosts.count(host) > 1})
         self.pools = list(problem.pools)
         ranges, ratio = problem.ranges, problem.profile.optimizer_state_ratio
-        resting = np.maximum.reduce([ranges.resting_bytes(each.kind) + 0 * ranges.start for each in self.machines])
-        self.least_bytes = ranges.weight_bytes + ranges.trainable_bytes * (1 + ratio) - resting
+        offloaded = np.maximum.reduce([ranges.offloaded_bytes(each.kind) + 0 * ranges.start for each in self.machines])
+        self.least_bytes = ranges.weight_bytes + ranges.trainable_bytes * (1 + ratio) - offloaded
         """For each range, what its layers take of the devices that run them, however those share them out."""
         self._loads: dict[tuple[int, bool], Load] = {}
         self._footprints: dict[tuple[str, bool], list[Footprint]] = {}

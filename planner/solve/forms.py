@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from planner.cost.devices import resolve_devices
 from planner.cost.layout import Layout, Setting
-from planner.cost.memory import layout_excess, resting_bytes
+from planner.cost.memory import layout_excess, offloaded_bytes
 from planner.solve.infeasible import NoPlan
 from planner.spec.cluster import Cluster
 from planner.spec.options import Options
@@ -28,7 +28,7 @@ _SHARE_OF_HOST = 0.25
 """The share of a host's free memory for activations. Pinned buffers are rounded up to twice their size at most."""
 
 
-class _Resting(NamedTuple):
+class _OffloadShare(NamedTuple):
     """What one device is to offload."""
 
     share: float
@@ -53,9 +53,9 @@ def best_plan(profile: Profile, cluster: Cluster, options: Options, search: Sear
     tried = [attempt(form) for form in resident]
     best = _best(tried)
     for form in () if not able else [best.profile] if best else forms:
-        tried.append(most := attempt(_offloading(form, cluster, dict.fromkeys(able, _Resting(1.0, True)))))
+        tried.append(most := attempt(_offloading(form, cluster, dict.fromkeys(able, _OffloadShare(1.0, True)))))
         if isinstance(most, Plan):
-            if not options.offload and (shares := _least_resting(most, able)):
+            if not options.offload and (shares := _least_offloading(most, able)):
                 tried[-1:] = [attempt(_offloading(form, cluster, shares, most)), most]
             break
     return _best(tried) or next(each for each in reversed(tried) if isinstance(each, NoPlan))
@@ -81,12 +81,12 @@ def _best(tried: list[Plan | NoPlan]) -> Plan | None:
 
 
 def _offloading(
-    profile: Profile, cluster: Cluster, wanted: Mapping[str, _Resting], like: Plan | None = None
+    profile: Profile, cluster: Cluster, wanted: Mapping[str, _OffloadShare], like: Plan | None = None
 ) -> Profile:
     """The profile with this offloaded. How much that is follows from a plan `like` the one to come."""
     machines, ratio = resolve_devices(profile, cluster), profile.optimizer_state_ratio
     whole = sum(layer.frozen_bytes + (layer.parameter_bytes - layer.frozen_bytes) * ratio for layer in profile.layers)
-    amounts, on_host = resting_bytes(like) if like else {}, Counter(machine.host for machine in machines.values())
+    amounts, on_host = offloaded_bytes(like) if like else {}, Counter(machine.host for machine in machines.values())
     # The search does not count the host's memory, so that must hold a call's layer inputs for each device.
     inputs_bytes = sum(layer.output_bytes_per_sample for layer in profile.layers[:-1]) * profile.batch_size
     inputs_bytes *= min(profile.calls, len(machines))
@@ -110,7 +110,7 @@ def _offloading(
     return profile.model_copy(update={"offloaded": offloaded})
 
 
-def _least_resting(plan: Plan, able: set[str]) -> dict[str, _Resting]:
+def _least_offloading(plan: Plan, able: set[str]) -> dict[str, _OffloadShare]:
     """For each device, the least with which the plan's stages fit, and one part more for calls that grow."""
     offloaded = {name: each for name, each in plan.profile.offloaded.items() if name in plan.devices}
 
@@ -127,4 +127,4 @@ def _least_resting(plan: Plan, able: set[str]) -> dict[str, _Resting]:
             trials = ((part, most.model_copy(update={"share": part / _SHARES})) for part in parts)
             least = next((part for part, trial in trials if fits(offloaded | {name: trial})), _SHARES)
             offloaded[name] = most.model_copy(update={"share": min((least + bool(least)) / _SHARES, most.share)})
-    return {name: _Resting(each.share, bool(each.activation_bytes)) for name, each in offloaded.items()}
+    return {name: _OffloadShare(each.share, bool(each.activation_bytes)) for name, each in offloaded.items()}

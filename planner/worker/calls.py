@@ -20,7 +20,7 @@ from planner.worker.store import Store
 
 
 @dataclass(eq=False)
-class _Call:
+class _RunningCall:
     program: DeviceProgram
     executions: dict[int, Execution]
     """The call's execution on each stage."""
@@ -45,8 +45,8 @@ class Calls:
     def __init__(self, context: JobContext, store: Store, meter: Meter) -> None:
         self._context, self._store, self._meter = context, store, meter
         self.scheduler = ActionScheduler(context, meter)
-        self._calls: dict[int, _Call] = {}
-        self._to_answer: list[_Call] = []
+        self._calls: dict[int, _RunningCall] = {}
+        self._to_answer: list[_RunningCall] = []
         """The calls whose results go to the driver unasked."""
 
     def begin(self, program: DeviceProgram, stages: Mapping[int, LoadedStage]) -> None:
@@ -62,7 +62,7 @@ class Calls:
         apply_settings(program.call.torch_settings)
         if program.train:
             trainable = set(program.call.trainable)
-            self._store.wake(trainable if self._store.offloader.share else ())
+            self._store.bring_back(trainable if self._store.offloader.share else ())
             for key, weight in self._store.weights.items():
                 weight.requires_grad_(key in trainable)
         if program.with_logits:
@@ -70,15 +70,15 @@ class Calls:
         uses = Counter(key for own in program.stages for key in set(stages[own.index].stage.weights.values()))
         parts = self._store, self._context, self._meter, {key for key, count in uses.items() if count > 1}
         executions = {own.index: Execution(program, own, stages[own.index], *parts) for own in program.stages}
-        self._calls[program.number] = call = _Call(program, executions)
+        self._calls[program.number] = call = _RunningCall(program, executions)
         self._to_answer += [call] * (program.reply is not None)
 
-    def _drop(self, calls: list[_Call]) -> None:
+    def _drop(self, calls: list[_RunningCall]) -> None:
         for call in calls:
             for execution in call.executions.values():
                 self.scheduler.drop(execution)
 
-    def _forget(self, calls: list[_Call]) -> None:
+    def _forget(self, calls: list[_RunningCall]) -> None:
         self._drop(calls)
         for call in calls:
             del self._calls[call.program.number]

@@ -184,7 +184,7 @@ class Connection:
             pid=os.getpid(),
             wall_clock_s=time.time(),
             local=self._settings.local,
-            leftover_bytes=self.retained.nbytes,
+            retained_bytes=self.retained.nbytes,
             after_assert=self._settings.after_assert,
         )
 

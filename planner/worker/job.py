@@ -145,12 +145,12 @@ class Job:
                 self._meter.take()
             case messages.Offload(share, trainable, anchored):
                 store.offloader.expect(share, trainable, anchored)
-                store.wake(anchored)
+                store.bring_back(anchored)
             case messages.UnloadStage(program):
                 self._stages.pop(program, None)
-            case messages.KeepLeftovers(keys):
+            case messages.KeepRetained(keys):
                 return self._context.retained.keep_only(keys)
-            case messages.ReuseLeftovers(wanted):
+            case messages.ReuseRetained(wanted):
                 store.write(found := {key: self._context.retained.take(key, own) for key, own in wanted.items()})
                 return {key: list(parts) for key, parts in found.items()}
             case messages.LoadCachedWeights(digests):
@@ -207,9 +207,9 @@ class Job:
         """Stop what still runs, and put torch's settings back."""
         self._context.device.limit.holders.remove(self._held_bytes)
         self.abort()
-        store, resting = self._store, self._store.offloader.resting_state
+        store, offloaded = self._store, self._store.offloader.offloaded_state
         store.offloader.reader.close()
-        awake = [key for key, weight in store.weights.items() if not (is_mapped(weight) or key in resting)]
+        awake = [key for key, weight in store.weights.items() if not (is_mapped(weight) or key in offloaded)]
         self._context.retained.leave(store.read(awake, ["weight", "state"]), self._context.device)
         apply_settings(self._settings)
         machine.keep_freed_memory()

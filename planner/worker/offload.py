@@ -43,7 +43,7 @@ class Offloader:
         self._anchored: set[str] = set()
         self._owed_bytes: Counter[bool] = Counter()
         """The bytes that are still to be offloaded, for the weights that train and for those that do not."""
-        self.resting_state: set[str] = set()
+        self.offloaded_state: set[str] = set()
 
     def expect(self, share: float, trainable: Collection[str], anchored: Collection[str]) -> None:
         """Offload this share of the weights that come from now on: the frozen ones, and the state of the others."""
@@ -60,10 +60,10 @@ class Offloader:
                 self._owed_bytes[trains] -= weight.nbytes
                 if not trains:
                     return self._memory.store(weight)
-                self.resting_state.add(key)
+                self.offloaded_state.add(key)
         return self.device.put(weight)
 
-    def wake(self, weight: torch.Tensor) -> torch.Tensor:
+    def bring_back(self, weight: torch.Tensor) -> torch.Tensor:
         """Bring a weight onto the device for good, if it is offloaded."""
         return weight.to(self.device.torch, copy=True) if is_mapped(weight) else weight
 
@@ -71,7 +71,7 @@ class Offloader:
         """A weight's optimizer state, for a step."""
         return {name: self.device.put(borrowed(value)) if is_mapped(value) else value for name, value in state.items()}
 
-    def rest_state(self, state: dict[str, Any], before: dict[str, Any]) -> dict[str, Any]:
+    def offload_state(self, state: dict[str, Any], before: dict[str, Any]) -> dict[str, Any]:
         """Offload a weight's optimizer state, to where it was `before` if it fits there."""
         places = {old.data_ptr(): name for name, old in before.items() if is_mapped(old)}
 
@@ -107,10 +107,10 @@ class Offloader:
             free_bytes = shutil.disk_usage(self._folder).free
         except OSError:
             return None
-        resting = MappedMemory(self._folder).store(data)
+        offloaded = MappedMemory(self._folder).store(data)
 
         def fetch() -> None:
-            read_in(alias := borrowed(resting))
+            read_in(alias := borrowed(offloaded))
             for part in alias.split(_PROBE_BYTES // 8):  # The device may have no room for all of it.
                 self.device.upload(part)
             self.device.wait()

@@ -21,7 +21,7 @@ from planner.worker.measuring.meter import Meter
 from planner.worker.reducer import Reducer
 
 
-class _Task(NamedTuple):
+class _QueuedAction(NamedTuple):
     execution: Execution
     action: Action
     values: Values
@@ -39,13 +39,13 @@ class _Task(NamedTuple):
         return self.execution.program.first + self.action.microbatch
 
 
-class _Lane(StageQueue[_Task]):
+class _Lane(StageQueue[_QueuedAction]):
     """The queue of a stage whose calls each bring their own window."""
 
     way: object = None
     """The `Execution.way` of the micro-batches that it holds. The plan has no memory for a mix."""
 
-    def allowed(self) -> list[_Task]:
+    def allowed(self) -> list[_QueuedAction]:
         if self.forwards:
             execution = self.forwards[0].execution
             mixes = self.held and self.way != execution.way
@@ -71,7 +71,9 @@ class ActionScheduler:
     def add(self, execution: Execution, action: Action, values: Values) -> None:
         """Queue a forward or a backward."""
         lane = self._lane(execution)
-        (lane.forwards if action.kind is Kind.FORWARD else lane.backwards).append(_Task(execution, action, values))
+        (lane.forwards if action.kind is Kind.FORWARD else lane.backwards).append(
+            _QueuedAction(execution, action, values)
+        )
 
     def drop(self, execution: Execution) -> None:
         """Give up the backwards of a call. Its forwards still run."""
@@ -111,7 +113,7 @@ class ActionScheduler:
         self._tick()
         lanes = self._lanes.values()
 
-        def has_input(task: _Task) -> bool:
+        def has_input(task: _QueuedAction) -> bool:
             return not (need := task.execution.awaits(task.action)) or self._peers.has(*need)
 
         if (task := next_action(lanes, has_input, fills=self._fills)) is None:
@@ -126,7 +128,7 @@ class ActionScheduler:
             lane, lambda: called_away() or next_action(lanes, has_input, fills=False) is not None
         )
 
-    def _run(self, task: _Task) -> None:
+    def _run(self, task: _QueuedAction) -> None:
         execution, action, values = task
         lane = self._lane(execution)
         with execution.placing_errors(action):
@@ -147,7 +149,7 @@ class ActionScheduler:
                 lane.held -= action.microbatch not in execution.activations
             if execution.own.defer is not None:
                 lane.defer = execution.own.defer
-                lane.weights.append(_Task(execution, action._replace(kind=Kind.WEIGHT), {}))
+                lane.weights.append(_QueuedAction(execution, action._replace(kind=Kind.WEIGHT), {}))
 
     def _add_weight_gradients(self, lane: _Lane, enough: Callable[[], bool]) -> None:
         execution, action, _ = lane.weights[0]

@@ -118,13 +118,16 @@ class LoadedStage:
 
     def _fetching(self, offloader: Offloader, weights: Values, operators: dict[str, Callable[..., Any]]) -> Any:
         """Have the operators that read an offloaded weight fetch it. Returns the context to run them in."""
-        resting, steps = {name for name, weight in weights.items() if is_mapped(weight)}, self._interpreter.functions()
-        order = dict.fromkeys(name for node, _ in steps for name in node.reads if name in resting)
+        offloaded, steps = (
+            {name for name, weight in weights.items() if is_mapped(weight)},
+            self._interpreter.functions(),
+        )
+        order = dict.fromkeys(name for node, _ in steps for name in node.reads if name in offloaded)
         fetcher = Fetcher(offloader, [weights[name] for name in order])
         for node, function in steps:
-            if not resting.isdisjoint(node.reads):
+            if not offloaded.isdisjoint(node.reads):
                 operators[node.name] = partial(fetcher.call, operators.get(node.name, function))
-        return fetcher.saving() if resting else nullcontext()
+        return fetcher.saving() if offloaded else nullcontext()
 
     def as_leaves(self, inputs: Values) -> Values:
         """Detach the inputs, and have autograd collect the gradients of those that need one."""

@@ -44,21 +44,21 @@ class Store:
             elif "weight" in entry:
                 self.weights[key] = self.offloader.place(key, entry["weight"])
             if entry.get("grad") is not None:
-                self.wake([key])
+                self.bring_back([key])
                 self.grads[key] = torch.empty_like(self.weights[key], requires_grad=False).copy_(entry["grad"])
             elif "grad" in entry:
                 self.grads.pop(key, None)
-            if "state" in entry and key in self.offloader.resting_state:
-                self.states[key] = self.offloader.rest_state(entry["state"], self.states.get(key, {}))
+            if "state" in entry and key in self.offloader.offloaded_state:
+                self.states[key] = self.offloader.offload_state(entry["state"], self.states.get(key, {}))
             elif "state" in entry:
                 # torch keeps the count of steps on the CPU, so that reading it needs no synchronisation.
                 self.states[key] = {name: v if name == "step" else self._put(v) for name, v in entry["state"].items()}
 
-    def wake(self, keys: Iterable[str]) -> None:
+    def bring_back(self, keys: Iterable[str]) -> None:
         """Keep these weights on the device from now on, if they rest."""
         for key in self.weights.keys() & set(keys):
             if is_mapped(self.weights[key]):
-                self.weights[key] = self.offloader.wake(self.weights[key])
+                self.weights[key] = self.offloader.bring_back(self.weights[key])
 
     def read(self, keys: Iterable[str], parts: Sequence[str]) -> dict[str, WeightParts]:
         """The named parts of each weight's entry."""
@@ -116,22 +116,24 @@ class Store:
         """Step the described optimizer on the committed gradients, and drop the pending ones."""
         for key, weight in self.weights.items():
             weight.grad = self.grads.get(key)
-        resting = self.offloader.resting_state & self.weights.keys()
+        offloaded = self.offloader.offloaded_state & self.weights.keys()
         turns = [list(self.weights)]
-        if resting and optimizers.is_separable(optimizers.find_class(description, may_import)):
-            turns = [[key for key in self.weights if key not in resting], *([key] for key in resting)]
+        if offloaded and optimizers.is_separable(optimizers.find_class(description, may_import)):
+            turns = [[key for key in self.weights if key not in offloaded], *([key] for key in offloaded)]
         try:
             return [change for keys in turns for change in self._step(description, keys, may_import)]
         finally:
             self.drop_pending()
 
     def _step(self, description: optimizers.Description, keys: list[str], may_import: MayImport) -> optimizers.Changes:
-        resting = self.offloader.resting_state.intersection(keys)
+        offloaded = self.offloader.offloaded_state.intersection(keys)
         states = {key: self.states[key] for key in keys if key in self.states}
-        states |= {key: self.offloader.fetch_state(states[key]) for key in resting & states.keys()}
+        states |= {key: self.offloader.fetch_state(states[key]) for key in offloaded & states.keys()}
         if any(group.get("fused") or group.get("capturable") for group in description["groups"]):
             states, description = self._put((states, description))
         changes = optimizers.step(description, {key: self.weights[key] for key in keys}, states, may_import)
         for key, state in states.items():
-            self.states[key] = self.offloader.rest_state(state, self.states.get(key, {})) if key in resting else state
+            self.states[key] = (
+                self.offloader.offload_state(state, self.states.get(key, {})) if key in offloaded else state
+            )
         return changes

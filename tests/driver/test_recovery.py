@@ -153,7 +153,7 @@ def test_after_running_out_of_memory_the_call_is_split_anew(cluster):
         planner.parallelize(model, sgd(model.parameters()), cluster(1), plan=larger_batch(plan, 8)),
         pytest.warns(PlannerWarning, match="out of memory.*micro-batch size changed from 4"),
         mock.patch("planner.capture.capture._compare", return_value=1),
-        mock.patch("planner.capture.functions.probe.Probe.keeps_rows_apart", return_value=True),
+        mock.patch("planner.capture.functions.probe.NodeTrial.keeps_rows_apart", return_value=True),
     ):
         model(**words(0, rows=8, length=400))["loss"].backward()
         assert grads(model)

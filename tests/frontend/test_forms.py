@@ -148,9 +148,9 @@ def test_resting_weights_can_be_written_to_and_thawed(cluster):
 
 def test_resting_state_survives_a_step_that_moves_a_value_to_another_name(tmp_path):
     offloader = Offloader(Device(torch.device("cpu")), tmp_path)
-    before = offloader.rest_state({"now": torch.ones(2), "last": torch.zeros(2)}, {})
+    before = offloader.offload_state({"now": torch.ones(2), "last": torch.zeros(2)}, {})
     stepped = {"now": torch.full([2], 2.0), "last": offloader.fetch_state(before)["now"]}
-    assert_same(offloader.rest_state(stepped, before), {"now": torch.full([2], 2.0), "last": torch.ones(2)})
+    assert_same(offloader.offload_state(stepped, before), {"now": torch.full([2], 2.0), "last": torch.ones(2)})
 
 
 LOSSES = {

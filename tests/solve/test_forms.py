@@ -3,7 +3,7 @@
 import pytest
 
 import planner
-from planner.cost.memory import memory_excess, resting_bytes
+from planner.cost.memory import memory_excess, offloaded_bytes
 from planner.cost.simulate import rescore
 from planner.spec.profile import Backing, GraphRewrite, MeasuredDevice
 from tests.support.plans import toy_cluster, toy_profile
@@ -54,7 +54,7 @@ def test_a_form_that_is_forbidden_is_named_as_the_remedy():
 def test_a_device_offloads_little_more_than_it_must():
     plan = planner.solve(frozen(toy_profile(), 1e9), toy_cluster("a", memory="200MB"))
     assert not memory_excess(plan)
-    assert 100 * MB < resting_bytes(plan)["a"] < 160 * MB
+    assert 100 * MB < offloaded_bytes(plan)["a"] < 160 * MB
 
 
 @pytest.mark.parametrize(("disk_bytes_per_s", "devices"), [(1e12, 1), (1e7, 2)])

@@ -34,7 +34,7 @@ class _Habits(NamedTuple):
     writes_gradients: bool
 
 
-class Probe:
+class NodeTrial:
     """One node, alone. `symbols` are those of the captured batch."""
 
     def __init__(self, trace: Trace, node: Node, differentiable: Collection[str], symbols: Mapping[str, int]) -> None:
@@ -245,7 +245,7 @@ def with_habits(trace: Trace, differentiable: Collection[str], symbols: Mapping[
     def examined(position: int, node: Node) -> Node:
         if node.function is None:
             return node
-        probe = Probe(trace, node, differentiable, symbols)
+        probe = NodeTrial(trace, node, differentiable, symbols)
         if (key := probe.key()) not in trace.verdicts:
             trace.verdicts[key] = probe.habits()
         draws, linear, writes = trace.verdicts[key]

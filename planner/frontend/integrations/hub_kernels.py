@@ -12,12 +12,17 @@ from typing import Any
 
 from torch import nn
 
+from planner import patches
 from planner.errors import CaptureError
 
+_NOT_ON_WORKERS = "No worker can import the hub's kernels."
 
-def prevent_swaps() -> None:
-    """Have `kernels` download and swap nothing in this process. It reads the variable when it is imported."""
-    os.environ.setdefault("DISABLE_KERNEL_MAPPING", "1")
+
+def prevent_swaps() -> patches.Patch:
+    """Have `kernels` download and swap nothing. It reads the variable when it is imported."""
+    name, given = "DISABLE_KERNEL_MAPPING", os.environ.copy()
+    os.environ.setdefault(name, "1")
+    return patches.register(name, lambda: name in given or os.environ.pop(name, None), "launch", _NOT_ON_WORKERS)
 
 
 def undo_swaps(model: nn.Module) -> None:

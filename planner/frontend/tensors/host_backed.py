@@ -334,7 +334,7 @@ class _Operation:
             with suppress(torch.OutOfMemoryError) if self._written is None else nullcontext():  # For a large result.
                 return self._run_on_gpu()
         try:
-            with nullcontext() if isinstance(self._func, _BUILT_IN) else _NoDraws():
+            with nullcontext() if isinstance(self._func, _BUILT_IN) else _StopAtDraw():
                 return self._run_on_host()
         except NotImplementedError:  # The CPU lacks a kernel, or the script expects the draws of the GPU's generator.
             return self._run_on_gpu()
@@ -409,7 +409,7 @@ class _Operation:
         return self._written is None and (self._name in _READ_ONLY or (custom and not schema(self._func).is_mutable))
 
 
-class _NoDraws(TorchDispatchMode):
+class _StopAtDraw(TorchDispatchMode):
     """Stops a function that is written in Python before its first random draw."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

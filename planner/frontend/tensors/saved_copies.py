@@ -22,14 +22,14 @@ def saving_on_the_host(
     if not torch.is_grad_enabled() or any(each.layout != torch.strided for each in (*originals, *own)):
         return nullcontext()
     sources = {storage_id(copies[id(each)]): each.detach() for each in originals}
-    staying = set(map(storage_id, own))
+    on_card = set(map(storage_id, own))
 
     def pack(tensor: Tensor) -> Callable[[], Tensor]:
         device, layout = tensor.device, (tensor.shape, tensor.stride(), tensor.storage_offset())
         with unhandled():
             if (source := sources.get(storage_id(tensor))) is not None and source.dtype == tensor.dtype:
                 return lambda: source.to(device).as_strided(*layout)
-            kept = tensor.detach() if storage_id(tensor) in staying else tensor.detach().cpu()
+            kept = tensor.detach() if storage_id(tensor) in on_card else tensor.detach().cpu()
         return lambda: kept.to(device)
 
     return torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack())
