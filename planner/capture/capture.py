@@ -23,7 +23,7 @@ from planner.capture.divide import (
     divide,
 )
 from planner.capture.export import export, refuse_hooks, refuse_unknown_torch
-from planner.capture.mistakes import raising_as_plain
+from planner.capture.mistakes import checking_the_batch, raising_as_plain
 from planner.capture.on_host import libraries_see_the_gpu
 from planner.capture.padding import with_zeros_for_padding, zeros_for_padding
 from planner.capture.precision import precision_of_a_capture
@@ -78,6 +78,13 @@ def _capture(call: ModuleCall, microbatch_size: int | None, skip: str | None) ->
         trace = _trace(call)
     symbols = trace.interface.bind([tensor.shape for tensor in call.tensors])
     assert symbols is not None, "a trace is valid for its own example"
+    with checking_the_batch(call, trace, symbols):
+        return _divided(call, trace, symbols, microbatch_size, skip)
+
+
+def _divided(
+    call: ModuleCall, trace: Trace, symbols: dict[str, int], microbatch_size: int | None, skip: str | None
+) -> Captured:
     if microbatch_size == WHOLE:
         return _checked(call, trace, divide(trace, (), symbols), symbols, skip)
     obstacle: tuple[SamplesDepend, int] | None = None

@@ -183,8 +183,6 @@ class ExportFailed(CaptureError):
             remedy = "If the plain model runs on this batch, move that code out of the wrapped module."
         super().__init__(f"The model cannot be captured. At {line}\n{cause}. {remedy}")
         self.branches = branches
-        self.buffers: dict[str, torch.Tensor] = {}
-        """If the plain model fails too, what it has by then written to its buffers, such as BatchNorm's statistics."""
 
 
 def _free_dims(tensor: torch.Tensor, *, fixed_images: bool) -> dict[int, Any]:

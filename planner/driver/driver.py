@@ -174,8 +174,7 @@ class Driver:
     def _spread_buffers(self, sent: Sent, microbatches: slice) -> None:
         """Give every holder of a changed buffer the value that the devices of these micro-batches have."""
         for key, index in sent.program.updates.items():
-            if set(self.layout.holders[key]) - set(current := sent.owners[index][microbatches]):
-                self.placement.spread(key, current[0])
+            self.placement.spread(key, sent.owners[index][microbatches])
 
     def _outcome(self, results: Pieces, finished: Iterable[Any]) -> Outcome:
         pending: set[str] = set()

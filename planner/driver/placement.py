@@ -153,10 +153,12 @@ class Placement:
             self._queue.change([device], WriteWeights(own, {}))
         self._queue.ask(dict.fromkeys(devices, ()))
 
-    def spread(self, key: str, device: str) -> None:
-        """Give the other holders the value that `device` has changed."""
-        if len(self._layout.holders[key]) > 1:
-            self.write(self._queue.ask_one({device: ReadWeights([key], ("weight",))})[device])
+    def spread(self, key: str, changed_on: Sequence[str]) -> None:
+        """Give the other holders the value that these devices have. Those may have saved theirs for a backward."""
+        if stale := [device for device in self._layout.holders[key] if device not in changed_on]:
+            [entries] = self._queue.ask_one({changed_on[0]: ReadWeights([key], ("weight",))}).values()
+            self._queue.change(stale, WriteWeights(entries, {}))
+            self._queue.ask(dict.fromkeys(stale, ()))
 
     def forget(self, keys: Iterable[str]) -> None:
         """Drop weights from all their holders."""

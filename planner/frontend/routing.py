@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from planner.capture.export import ExportFailed
 from planner.capture.memory import size_bytes
+from planner.capture.mistakes import take_buffers
 from planner.capture.state import Unwatched
 from planner.errors import CaptureError, ConfigError, InfeasibleError
 from planner.frontend.calling import Caller, Uncapturable
@@ -90,7 +90,12 @@ class Router(Unwatched):
 
     def _route(self, stand_in: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self._job.driver.lock:
-            return self._dispatch(stand_in, args, kwargs)
+            try:
+                return self._dispatch(stand_in, args, kwargs)
+            except Exception as error:
+                for key, value in take_buffers(error).items():
+                    self._job.model.get_buffer(key).copy_(value)
+                raise
 
     def _dispatch(self, stand_in: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module, forward, job = stand_in.module, stand_in.__wrapped__, self._job
@@ -116,8 +121,6 @@ class Router(Unwatched):
             if main := self._main_part(module):
                 return self._open(stand_in, main, error, args, kwargs)
             if not part or (self._inside and self._share(module) >= _MAIN_SHARE):
-                for key, value in error.buffers.items() if isinstance(error, ExportFailed) else ():
-                    job.model.get_buffer(key).copy_(value)
                 raise error
             self._refused.add((module, torch.is_grad_enabled()))
             job.tell(f"{self._name(module)} was called by itself, and runs on the driver, which is slow. {error}")

@@ -493,7 +493,7 @@ def _seals() -> bool:
 
 
 def _tells_borrowed_memory() -> bool:
-    (own := torch.zeros(1, device="cpu")).numpy()
+    (own := torch.zeros(1, dtype=torch.float32, device="cpu")).numpy()
     return owns_memory(own) and not owns_memory(torch.frombuffer(bytearray(1), dtype=torch.uint8))
 
 

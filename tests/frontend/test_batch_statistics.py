@@ -201,3 +201,35 @@ def test_what_replicas_would_change_is_not_offered_to_them(forward, cluster):
     model = Custom(forward, norm=nn.BatchNorm1d(3))
     model.register_buffer("calls", numbers(1))
     assert hand_plan(model, (numbers(6, 3, 4),), cluster(2), CHAIN).profile.batch_statistics == "whole"
+
+
+class Classifier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 3)).double()
+
+    def forward(self, x, labels=None):
+        return self.layers(x) if labels is None else nn.functional.cross_entropy(self.layers(x), labels)
+
+
+def test_a_bad_label_in_a_call_that_is_being_captured_leaves_the_statistics_of_plain_pytorch(cluster):
+    x, labels = torch.randn(6, 3, dtype=torch.float64), torch.arange(6) % 3
+
+    def loop(model, _):
+        for row in (0, 5):
+            with pytest.raises(IndexError):
+                model(x, labels.index_fill(0, torch.tensor(row), 7))
+        model(x, labels).backward()
+        assert model.layers[1].num_batches_tracked == 3
+
+    model = Classifier()
+    compare(model, loop, cluster(2), plan=hand_plan(model, (x, labels), cluster(2), [["w0"], ["w1"]]))
+
+
+def test_a_replica_that_ran_a_call_alone_keeps_its_saved_statistics_for_the_backward(cluster):
+    x, model = torch.randn(6, 3, dtype=torch.float64), Classifier()
+    plan = hand_plan(model, (x, torch.arange(6) % 3), cluster(2), [["w0", "w1"]])
+    compare(model, lambda model, _: [model(x + i).sin().sum().backward() for i in range(3)], cluster(2), plan=plan)
+        model, lambda model, _: [model(x + step).sin().sum().backward() for step in range(3)], cluster(2), plan=plan
+    )

@@ -372,5 +372,8 @@ def full_disk(side, during):
         "backward": lambda: loss.backward(retain_graph=True),
         "step": lambda: step(side, "first"),
     }[during]
-    with no_space() if side.pipe else contextlib.nullcontext():
-        return attempt()
+    if side.pipe:
+        # A call that uses further weights needs a snapshot, and so is refused until there is room.
+        with contextlib.suppress(*[planner.ConfigError] * (during == "call")), no_space():
+            return attempt()
+    return attempt()
