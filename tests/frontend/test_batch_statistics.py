@@ -231,5 +231,3 @@ def test_a_replica_that_ran_a_call_alone_keeps_its_saved_statistics_for_the_back
     x, model = torch.randn(6, 3, dtype=torch.float64), Classifier()
     plan = hand_plan(model, (x, torch.arange(6) % 3), cluster(2), [["w0", "w1"]])
     compare(model, lambda model, _: [model(x + i).sin().sum().backward() for i in range(3)], cluster(2), plan=plan)
-        model, lambda model, _: [model(x + step).sin().sum().backward() for step in range(3)], cluster(2), plan=plan
-    )
