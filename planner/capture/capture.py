@@ -17,6 +17,7 @@ from planner.capture.check import Checker, ComputesOtherwise, refuse_lasting_sta
 from planner.capture.cuts import Chain
 from planner.capture.divide import (
     Division,
+    RowsCounted,
     RowsMove,
     SamplesDepend,
     batch_candidates,
@@ -127,11 +128,12 @@ def _divided(
 
 def _moving_rows(trace: Trace, candidates: Iterable[tuple[str, ...]], symbols: dict[str, int]) -> str | None:
     """Words for the first operator that rules out a candidate for the batch dimension by moving rows."""
-    for batch_symbols in candidates:
+    for number, batch_symbols in enumerate(candidates):
         try:
             divide(trace, batch_symbols, symbols)
         except RowsMove as error:
-            return str(error)
+            if not (number and isinstance(error, RowsCounted)):
+                return str(error)
         except SamplesDepend:
             continue
     return None

@@ -44,6 +44,10 @@ class RowsMove(SamplesDepend):
         super().__init__(f"{place} may move data between the rows of the batch")
 
 
+class RowsCounted(RowsMove):
+    """A value depends on a row's number. Along a sequence that is a position, and no sign that rows move."""
+
+
 @dataclass(frozen=True)
 class Division:
     """A trace, divided into the driver's prologue and epilogue and the body that the stages share."""
@@ -156,9 +160,9 @@ class _Divider:
         self.early = early_values(trace, self.differentiable)
         self.dims = {name: self._batch_dim(value) for name, value in trace.values.items()}
         self.positions = Positions(trace, self.dims, symbols)
-        self.movers = (
-            {name: name for name in movers(self.positions, self.differentiable, symbols)} if self.batch else {}
-        )
+        moving, counting = movers(self.positions, self.differentiable, symbols) if self.batch else (set(), set())
+        self._only_counting = counting - moving
+        self.movers = {name: name for name in moving | counting}
         """The nodes that may move data between rows, each with the operator to name for it."""
         self.mixing = {node.name for node in trace.nodes if self._mixes(node)}
         self.merges: dict[str, Literal["sum", "mean"]] = {}
@@ -302,7 +306,7 @@ class _Divider:
             )
             if large or node.draw is not None or trace.writes.get(name, frozenset()) & buffers:
                 if cause in self.movers:
-                    raise RowsMove(trace.place(self.movers[cause]))
+                    raise (RowsCounted if cause in self._only_counting else RowsMove)(trace.place(self.movers[cause]))
                 if counted := trace.ordered(trace.ancestors([name], epilogue) & counts.keys()):
                     raise RowsMove(trace.place(counts[counted[0].name]))
                 raise SamplesDepend(f"{trace.place(cause)} combines samples, and {trace.place(name)} builds on that")
@@ -441,7 +445,8 @@ class _Divider:
             sums_statistics=self._sums_statistics(body, results),
         )
         rebuilt = frozenset(node.name for node in body if node.name in self.early)
-        doubtful = bool(epilogue.keys() & self.movers.keys()) or all(r.merge == "first" for r in results.values())
+        moves = bool(epilogue.keys() & self.movers.keys() - self._only_counting)  # A contrastive loss's labels count.
+        doubtful = moves or all(result.merge == "first" for result in results.values())
         return Division(trace, program, body, rebuilt, self.differentiable, loss, doubtful)
 
 

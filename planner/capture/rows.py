@@ -35,11 +35,13 @@ _COUNTING = ("arange", "linspace", "logspace")
 _BY_SIZES = ("sym_size", "sym_numel", "zeros_like", "ones_like", "empty_like", "full_like", "rand_like", "randn_like")
 _OVER_ALL_ROWS = ("unique", "bincount")
 
+Movers = tuple[set[str], set[str]]
 
-def movers(positions: Positions, differentiable: Collection[str], symbols: Mapping[str, int]) -> set[str]:
-    """The nodes that are not known to keep rows apart."""
+
+def movers(positions: Positions, differentiable: Collection[str], symbols: Mapping[str, int]) -> Movers:
+    """The nodes that are not known to keep rows apart, and those that make a value of the rows' numbers."""
     rules = _Rules(positions, differentiable, symbols)
-    return {node.name for node in positions.trace.nodes if rules.moves(node)} | rules.counting_rows()
+    return {node.name for node in positions.trace.nodes if rules.moves(node)}, rules.counting_rows()
 
 
 def _name(argument: Any) -> str | None:

@@ -39,11 +39,13 @@ JOBS = {
     "detr": Job("detr.py"),
     "graph-nodes": Job("graph.py nodes", ("model",), "model.train()", told=WHOLE_GRAPH, captures=2),
     "graph-batches": Job("graph.py graphs", ("model",), "model.train()", told=WHOLE_GRAPH, captures=2),
-    "accelerate-before-prepare": Job("accelerated.py", ("model",), "model, optimizer, ", captures=2),
-    "accelerate-after-prepare": Job("accelerated.py", ("model",), "model.train()", captures=2),
+    # The first call sets `config.problem_type`, which costs a capture.
+    "accelerate-before-prepare": Job("accelerated.py", ("model",), "model, optimizer, ", captures=3),
+    "accelerate-after-prepare": Job("accelerated.py", ("model",), "model.train()", captures=3),
     "lightning": Job("lit.py", ("model",), "trainer.fit", captures=2),
     "diffusers": Job("diffusion.py", ("unet",), "unet.train()"),
-    "llava": Job("llava.py", told=("`masked_scatter`.*whole",)),
+    # The first call installs hooks, which costs a capture.
+    "llava": Job("llava.py", told=("`masked_scatter`.*whole",), captures=2),
 }
 LINES_ON_A_CARD = (
     "sft",
