@@ -162,19 +162,18 @@ class Driver:
             if program.updates and not (error.out_of_memory or error.broken):
                 [stage] = self.queue.ask_one({str(error.device): messages.RestoreBuffers(sent.number, None)}).values()
                 self.queue.ask_one(dict.fromkeys(self.plan.devices, messages.RestoreBuffers(sent.number, stage)))
-                # The replicas that wait for one which raises may have stopped earlier.
-                failed = (at for each in sent.owners for at, name in enumerate(each) if name == error.device)
-                at = next(failed) if shares.summing else 0
-                self._spread_buffers(sent, slice(at, at + 1))
+                # The failed replica's first micro-batch has passed the earlier stages, and its last no later one.
+                own = [at for at, name in enumerate(sent.owners[stage]) if name == error.device] or [0]
+                self._spread_buffers(sent, [[each[own[-(at > stage)]]] for at, each in enumerate(sent.owners)])
             raise
-        self._spread_buffers(sent, slice(None if shares.summing else 1))
+        self._spread_buffers(sent, [each if shares.summing else each[:1] for each in sent.owners])
         made = gather_results(run, [answer[-1] for answer in answers.values()])
         return _joined(self._outcome(made, [answer[0] for answer in answers.values() if both]), shares)
 
-    def _spread_buffers(self, sent: Sent, microbatches: slice) -> None:
-        """Give every holder of a changed buffer the value that the devices of these micro-batches have."""
+    def _spread_buffers(self, sent: Sent, current: Sequence[Sequence[str]]) -> None:
+        """Give every holder of a changed buffer the value that the `current` devices of its stage have."""
         for key, index in sent.program.updates.items():
-            self.placement.spread(key, sent.owners[index][microbatches])
+            self.placement.spread(key, current[index])
 
     def _outcome(self, results: Pieces, finished: Iterable[Any]) -> Outcome:
         pending: set[str] = set()

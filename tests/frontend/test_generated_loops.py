@@ -102,3 +102,9 @@ def test_a_small_difference_is_found(kind, pick):
     with pytest.raises(Failure, match=kind) as caught:
         twins.act([("edit", "scale", "weight", "b.weight")])
     assert caught.value.silent
+
+
+@pytest.mark.parametrize("layout", ["1x2", "2x2,1", "1,2x2"])
+def test_a_bad_label_on_one_replica_leaves_the_buffers_of_plain_pytorch(layout, cluster, tmp_path):
+    start = [("start", 0, "adamw", "all", "sgd"), ("parallelize", layout, "gpipe", "first", None)]
+    replay(state.Arena(cluster(), tmp_path), [[*start, ("train", "inside", 6)], [("bad_label", 4)], [("bad_label", 6)]])
