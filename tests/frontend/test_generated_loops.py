@@ -108,3 +108,11 @@ def test_a_small_difference_is_found(kind, pick):
 def test_a_bad_label_on_one_replica_leaves_the_buffers_of_plain_pytorch(layout, cluster, tmp_path):
     start = [("start", 0, "adamw", "all", "sgd"), ("parallelize", layout, "gpipe", "first", None)]
     replay(state.Arena(cluster(), tmp_path), [[*start, ("train", "inside", 6)], [("bad_label", 4)], [("bad_label", 6)]])
+
+
+@pytest.mark.parametrize("step_on", [None, "driver"])
+def test_a_write_through_a_view_that_compiled_code_has_made_counts(step_on, cluster, tmp_path):
+    start = [("start", 93, "adagrad", "split", "trusting"), ("parallelize", "v", "gpipe", "first", step_on)]
+    write = [("take", "variable", "weight", "all")], [("use_reference", "write", 0)], [("use_reference", "let_go", 0)]
+    actions = [start, [("load", "state_dict")], [("backward", "first", 0.25)], *write, [("train", "inside", 6)], *write]
+    replay(state.Arena(cluster(), tmp_path), actions)

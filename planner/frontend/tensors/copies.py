@@ -55,6 +55,8 @@ class _Copy:
     """The checksum of what the workers have, or None if this value has yet to be sent."""
     shared: bool = False
     """The script may have written to it, which through `.data` or NumPy leaves no other trace."""
+    idle: bool = False
+    """Whether only a graph held it when the copies were last settled."""
     cached: bool = False
     """Whether the copy is kept though nothing holds it, since the next step on the driver will need it."""
     addressed: bool = False
@@ -109,7 +111,7 @@ class Copies:
         if (copy := self._copies.get(slot)) is None:
             copy = self._add(slot, _Copy(current.data, checksum(on_host(current))))
             copy.borrowed = bool(borrowed({slot: current}))
-        copy.shared, copy.addressed = True, copy.addressed or addressed
+        copy.shared, copy.idle, copy.addressed = True, False, copy.addressed or addressed
         return copy.value.data
 
     def note_handle(self, slot: Slot, handle: torch.Tensor) -> None:
@@ -165,7 +167,7 @@ class Copies:
     def settle(self) -> None:
         """Send what was written, and drop the copies that nothing needs."""
         for copy in self._copies.values():
-            copy.lent = [reference for reference in copy.lent if reference() is not None]
+            copy.lent, copy.idle = [reference for reference in copy.lent if reference() is not None], False
         if sum(copy.value.nbytes for copy in self._copies.values() if copy.lent) >= _NOTABLE_BYTES:
             for slot, copy in self._copies.items():
                 while copy.lent:
@@ -191,8 +193,8 @@ class Copies:
                 )
         shared = []
         for slot in certain | (self._copies.keys() & perhaps):
-            _invalidate_graphs(self._copies[slot])
-            shared.append(slot) if self._copies[slot].shared else self.pop(slot)
+            _invalidate_graphs(copy := self._copies[slot])
+            shared.append(slot) if copy.shared and not copy.idle else self.pop(slot)
         try:
             yield
         except BaseException:
@@ -231,10 +233,16 @@ class Copies:
         return [slot for slot in slots if slot not in holding and not self._copies[slot].is_pinned]
 
     def _forget(self, slots: Iterable[Slot]) -> None:
+        """Drop copies that are not held. While a handle has one's memory, compiled code can view that unseen."""
         for slot in slots:
             copy = self._copies[slot]
-            copy.shared = False
-            if not (copy.cached or any(map(in_graph, copy.backed()))):
+            if any(map(in_graph, handles := copy.backed())):
+                copy.idle = True
+            elif copy.cached:
+                copy.shared = False
+                for handle in handles:
+                    self._weights.empty(handle, slot.key)
+            else:
                 self.pop(slot)
 
 
