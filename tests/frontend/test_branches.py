@@ -140,7 +140,9 @@ def test_a_miss_repeats_the_same_dropout(cluster):
     assert captures(Custom(forward, dropout=nn.Dropout(0.5)), loop, cluster)[0] == 3  # Both ways, and one to plan with.
 
 
-def test_a_distribution_checks_its_arguments_as_in_plain_pytorch(cluster):
+def test_a_distribution_checks_its_arguments_as_in_plain_pytorch(cluster, monkeypatch):
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)  # Any `torch.compile` turns it off.
+
     def loop(model, optimizer):
         for seed, scale in enumerate([1.0, -1.0, 2.0]):
             try:

@@ -69,11 +69,6 @@ class _Copy:
     """Another thread may have begun an operator on a tensor with this memory just before that became a handle."""
     lent: list[weakref.ref[torch.Tensor]] = field(default_factory=list)
 
-    @property
-    def is_pinned(self) -> bool:
-        """Whether its memory must stay true though no other tensor has it."""
-        return self.borrowed or time.monotonic() < self.kept_until_s
-
     def backed(self) -> list[torch.Tensor]:
         """The entries of `handles` that still are handles, and still have this memory."""
         with unhandled():
@@ -211,8 +206,8 @@ class Copies:
             if copy.checksum != now:
                 copy.value.copy_(value)
                 copy.checksum = now
-        nbytes = sum(self._copies[slot].value.nbytes for slot in slots)
-        if nbytes >= _NOTABLE_BYTES and not self._told:
+        slots = [] if self._told else self._held().intersection(slots)  # One that is only pinned soon goes.
+        if (nbytes := sum(self._copies[slot].value.nbytes for slot in slots)) >= _NOTABLE_BYTES:
             self._told = True
             self._weights.tell(
                 f"The script holds the memory of {min(slots)}: through a view or an array, or a `state_dict()`, a "
@@ -225,12 +220,17 @@ class Copies:
         self._added_bytes += copy.value.nbytes
         return copy
 
-    def _unheld(self, slots: Iterable[Slot]) -> list[Slot]:
-        """The slots whose memory the script cannot reach."""
+    def _held(self) -> set[Slot]:
+        """The slots whose memory the script can reach."""
         shared = {slot: copy for slot, copy in self._copies.items() if copy.shared}
         handles = {id(each): each for copy in shared.values() for each in copy.backed()}
-        holding = held({slot: copy.value for slot, copy in shared.items()}, handles.values())
-        return [slot for slot in slots if slot not in holding and not self._copies[slot].is_pinned]
+        arrays = {slot for slot, copy in self._copies.items() if copy.borrowed}
+        return arrays.union(held({slot: copy.value for slot, copy in shared.items()}, handles.values()))
+
+    def _unheld(self, slots: Iterable[Slot]) -> list[Slot]:
+        """The slots whose memory neither the script nor an operator on another thread can reach."""
+        holding, now_s = self._held(), time.monotonic()
+        return [slot for slot in slots if slot not in holding and now_s >= self._copies[slot].kept_until_s]
 
     def _forget(self, slots: Iterable[Slot]) -> None:
         """Drop copies that are not held. While a handle has one's memory, compiled code can view that unseen."""
