@@ -11,6 +11,7 @@ from planner.driver.checkpointer import Checkpointer
 from planner.driver.interface import JobDriver
 from planner.errors import warn
 from planner.frontend.graph_cache import GraphCache
+from planner.frontend.last_resort import LastResort
 from planner.frontend.tensors.future import Tape
 from planner.frontend.tensors.weights import Weights
 from planner.profiling.timing import Progress
@@ -48,6 +49,7 @@ class JobState:
         self.graphs = GraphCache(driver.retire, self.tell)
         self._told: set[str] = set()
         self.checkpointer = Checkpointer(driver)
+        self.last_resort = LastResort(self)
 
     def tell(self, message: str) -> None:
         """Warn the user, once for each message."""

@@ -192,6 +192,28 @@ class Weights:
                             show(tensor, shown_device(self._placeholders[key]))
                             fill(make_handle(tensor, Target(self, Slot(key, "weight"))), before[key])
 
+    @contextmanager
+    def lent(self, keys: Collection[str]) -> Iterator[None]:
+        """A context in which these handles are ordinary tensors on the memory of their copies, for any code to use.
+
+        What it writes to them reaches the workers, and so do the gradients of the graphs that it leaves.
+        """
+        self._collect_driver_grads(keys)
+        values = self.copies.fetch([Slot(key, "weight") for key in keys])
+        try:
+            for slot, value in values.items():
+                make_ordinary(self.tensors[slot.key], self.copies.share(slot, value), self._classes[slot.key])
+            yield
+        finally:
+            with uninterrupted():
+                for key in keys:
+                    if not isinstance(tensor := self.tensors[key], Handle):
+                        if not on_host(tensor).is_set_to(on_host(values[slot := Slot(key, "weight")])):
+                            self.copies.replace(slot, tensor)
+                        if (grad := self._make_handle(key)) is not None:
+                            with unhandled():
+                                _GRAD.__set__(tensor, grad)
+
     def bring_to_driver(self, keys: Iterable[str]) -> None:
         """Make these parameters ordinary tensors, with their gradients, until the next `flush`."""
         keys = [key for key in keys if key not in self.on_driver]
