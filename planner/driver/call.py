@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
@@ -101,6 +101,8 @@ class Call:
         """The plan that it was fitted to."""
         self.sent: Sent | None = None
         self.backward_sent = False
+        self.left: Callable[[], object] = lambda: None
+        """Gives its `LeftOutputs` while the script could read them. Until then the call does not expire."""
 
     @property
     def done(self) -> bool:

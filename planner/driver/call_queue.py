@@ -229,7 +229,7 @@ class CallQueue:
             for index, call in enumerate(self._open):
                 both = call.state is CallState.BACKWARD
                 if call.sent is None and (both or (call.runs_ahead and not call.done)):
-                    self._follow_plan(call)
+                    self.follow_plan(call)
                     program = driver.programs[call.settings.program]
                     joins = any(each.sent and each.entry.mode != "inference" for each in self._open[:index])
                     call.sent = driver.dispatcher.forwards(
@@ -267,7 +267,7 @@ class CallQueue:
             self._epoch = None  # The gradients may have been summed, and must not be summed twice.
             raise
 
-    def _follow_plan(self, call: Call) -> None:
+    def follow_plan(self, call: Call) -> None:
         """Have a call that was fitted to other stages, as before a recovery, take as little memory as it can."""
         old, new = call.plan, self._runner.plan
         assert old is not None and new is not None
@@ -294,7 +294,7 @@ class CallQueue:
         journal, updates = self._runner.journal, call.settings.program in self._runner.updating
 
         def run(driver: Driver) -> Outcome:
-            self._follow_plan(call)
+            self.follow_plan(call)
             entry = replace(call.entry, calls=1, **changes)
             if entry.mode == "inference" and not updates:  # It leaves no trace.
                 return driver.apply(entry)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -59,6 +60,8 @@ class Dispatcher:
         self._shards = Shards(plan.profile.form)
         self._schedules: dict[tuple[int, Mode, bool, int], Schedule] = {}
         self._recomputation: dict[bool, dict[str, int]] = {}
+        self.kept: weakref.WeakValueDictionary[int, set[str]] = weakref.WeakValueDictionary()
+        """By a call's number, the results that this plan has room to keep, while the script could read them."""
 
     def follow(self, plan: Plan) -> None:
         """Run later calls as another plan with the same stages does."""
@@ -139,9 +142,8 @@ class Dispatcher:
                     each.microbatches and wanted & {*program.stages[each.index].results} for each in own
                 ):
                     reply, sent.replies[device] = self._queue.session.expect(device)
-                self._queue.add(
-                    device, DeviceProgram(sent.number, call, train, own, {**resident}, joins, first, reply, with_logits)
-                )
+                how = joins, first, reply, with_logits, tuple(self.kept.get(call.number, ()))
+                self._queue.add(device, DeviceProgram(sent.number, call, train, own, {**resident}, *how))
             self._add(sent, {Kind.FORWARD: run.feeds} | ({Kind.BACKWARD: run.gradients} if both else {}))
         return sent
 

@@ -11,6 +11,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,6 +23,7 @@ from planner.driver.checkpoint import Checkpoint
 from planner.driver.driver import Driver
 from planner.driver.interrupts import uninterrupted
 from planner.driver.job_lock import JobLock
+from planner.driver.left_outputs import LeftOutputs
 from planner.driver.reconnecting import WAIT_S, Source
 from planner.driver.recorder import Reports
 from planner.driver.recovery import RecoveringDriver
@@ -104,15 +106,36 @@ class JobDriver(RecoveringDriver):
             self.calls.being_read = None
         return call.error or call.results.pop(name)
 
-    def repeat(self, call: Call, names: Sequence[str]) -> dict[str, Any] | None:
-        """Run a call's forwards again, for results that it left on the workers. None, if the model has changed."""
-        self.calls.wait(call)
-        if call.error:
-            raise call.error
-        if call.versions != self.versions or not call.repeatable:
-            return None
-        self.calls.submit(again := call.again({}, names))
-        return again.results
+    def leave(self, call: Call, names: Collection[str], *, has_room: bool) -> LeftOutputs:
+        """Before a call is submitted, name the results that it does not bring back. If the plan `has_room`, they stay
+        on the workers until the next call."""
+        left = LeftOutputs(call, names, self.journal.mark)
+        if has_room and self._driver:
+            self._driver.dispatcher.kept[call.settings.number] = left.names
+        return left
+
+    def read_kept(self, left: LeftOutputs) -> dict[str, Any] | None:
+        """The results that a call has left, if the workers still have them."""
+        self.calls.wait(left.call)
+        if left.call.error:
+            raise left.call.error
+        return self.ask(left.read) if self.journal.close.alive and self.failure is None else None
+
+    def repeat(self, left: LeftOutputs) -> dict[str, Any] | None:
+        """Run a call's forwards again, for the results that it has left. If the model has changed since, that takes a
+        replay of the journal. None, if that no longer leads through the call."""
+        again = left.call.again({}, sorted(left.names))
+
+        def run(driver: Driver) -> None:
+            self.calls.follow_plan(again)
+            again.deliver(driver.apply(replace(again.entry, calls=1)).results)
+
+        if again.repeatable and left.call.versions == self.versions:
+            self.calls.submit(again)
+        elif again.repeatable and self.journal.close.alive and self.failure is None:
+            self.calls.catch_up()
+            self.visit(left.mark, run)
+        return again.results if again.arrived else None
 
     def backward(self, call: Call, gradients: Gradients, *, wait: bool) -> Gradients:
         """Give a call the gradients of its results, and get those of its inputs. The weights' count from `commit` on.
@@ -225,7 +248,7 @@ class JobDriver(RecoveringDriver):
         """Note a write to parameters, or only to buffers. Earlier calls can then not run again."""
         self.versions = self.versions[0] + parameters, self.versions[1] + 1
         for call in list(self._submitted) if parameters else ():
-            if call.state in (CallState.HELD, CallState.CLOSED):
+            if call.state in (CallState.HELD, CallState.CLOSED) and call.left() is None:
                 call.expire()
                 self._submitted.remove(call)
 

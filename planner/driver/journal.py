@@ -111,7 +111,7 @@ class Journal:
         """The time spent on snapshots and their copies. The log costs the same however often they are taken."""
         self._began_s = self._snapshot_at_s = time.monotonic()
         self._next_cost_s = 0.0
-        self._written_bytes = self._log_bytes = self._changes = 0
+        self._written_bytes = self._log_bytes = self._changes = self._logged = 0
         self._distrusted, self._excused_s = False, 0.0
         self._lent: Path | None = None
         self._files = ExitStack()
@@ -186,6 +186,7 @@ class Journal:
     def confirm(self) -> None:
         """Count the entry that was written last."""
         self._changes += 1
+        self._logged += self._log_bytes != self._written_bytes or self._unconfirmed is not None
         self._log_bytes = self._written_bytes
         if self._unconfirmed is not None:
             self._overflow.append(self._unconfirmed)
@@ -198,6 +199,11 @@ class Journal:
     def excuse(self, seconds: float) -> None:
         """Leave time that was spent on a fault out of the cost of the snapshot that it interrupted."""
         self._excused_s += seconds
+
+    @property
+    def mark(self) -> tuple[float, int]:
+        """The present state, as the time of the snapshot and the number of entries since."""
+        return self._snapshot_at_s, self._logged
 
     def entries(self) -> Iterator[JournalEntry]:
         """Read the confirmed entries since the snapshot."""
@@ -233,7 +239,7 @@ class Journal:
             self._dropped, self._changes = True, 1
 
     def _forget_log(self) -> None:
-        self._written_bytes = self._log_bytes = self._changes = self._held_bytes = 0
+        self._written_bytes = self._log_bytes = self._changes = self._logged = self._held_bytes = 0
         self._held, self._overflow, self._unconfirmed = [], [], None
         self._distrusted = self._dropped = False
 

@@ -108,6 +108,8 @@ class Reconnecting:
         self._held = ExitStack()
         """Keeps the local workers running until the next session has them, and has stopped those that it leaves out."""
         self._publisher: Publisher | None = None
+        self._visits: dict[int, Callable[[Driver], None]] = {}
+        """What a replay does on its way, before the entries with these numbers."""
 
     @contextmanager
     def expecting(self, devices: Collection[str] | None = None) -> Iterator[None]:
@@ -208,6 +210,17 @@ class Reconnecting:
         if not possible:
             raise self._give_up(error, f"{reason}, and {self.journal.why_incomplete}")
         self.disconnect(returns=True)
+
+    def visit(self, mark: tuple[float, int], action: Callable[[Driver], None]) -> None:
+        """Do something with the workers as they were at a `Journal.mark`, if the journal still leads through that."""
+        journal = self.journal
+        if journal.replays and journal.mark[0] == mark[0] and journal.mark[1] > mark[1]:
+            self._visits = {mark[1]: action}
+            try:
+                self.disconnect(returns=True)
+                self._do(lambda _: None)
+            finally:
+                self._visits = {}
 
     def _tell_news(self) -> None:
         news, self._news = self._news, None
@@ -327,7 +340,9 @@ class Reconnecting:
                 self._load(driver, number, source, programs[number], {})
             unplaced = self.keys - driver.placement.held
             driver.placement.place(dict.fromkeys(unplaced, plan.devices[:1]), snapshot.entry)
-            for entry in self.journal.entries():
+            for number, entry in enumerate(self.journal.entries()):
+                if number in self._visits:
+                    self._visits[number](driver)
                 driver.apply(entry)
         self._queue = queue
         self._held.close()

@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from planner.cost.layout import Layout, Setting
-from planner.cost.memory import layout_excess, least_recomputation, recomputation, thrifty
+from planner.cost.memory import excess as over_memory
+from planner.cost.memory import layout_excess, layout_memory, least_recomputation, recomputation, thrifty
 from planner.cost.scaling import for_inference, rescaled, with_gradients
 from planner.driver.entries import Recomputation
 from planner.errors import CaptureError, InfeasibleError
@@ -35,6 +36,8 @@ class Fit(NamedTuple):
     """A measure of its size."""
     calls: int = 1
     """There is memory for it to overlap as it would in a step of so many like it."""
+    keeps: bool = False
+    """Whether there is also memory for the results that it does not bring back, until the next call."""
 
 
 class Need(NamedTuple):
@@ -157,15 +160,29 @@ def _fit(need: Need, plan: Plan, accumulating: bool, floor: Stages | None) -> Fi
                 note = f"A call outgrows the planned memory, so it runs more slowly, with {' and '.join(changes)}."
                 own = _recomputation(plan, given, layout) if trains else None
                 same = same and not changes and layout.stages == plan.stages
-                return Fit(
-                    parts, runs, own, layout.stages, note if changes else None, same, computed_bytes(profile), calls
-                )
+                told, keeps = note if changes else None, _has_room_to_keep(need, plan, given, layout)
+                return Fit(parts, runs, own, layout.stages, told, same, computed_bytes(profile), calls, keeps)
     device, (needed, offered) = max(excess.items(), key=lambda item: item[1][0] - item[1][1])
     consent = " Its BatchNorm sees the whole batch at once; a `microbatch_size` below the batch size would need less."
     raise InfeasibleError(
         f"This call would need {format_bytes(needed)} on {device}, which offers {format_bytes(offered)}."
         + consent * (guarded.whole.batch_statistics and len(parts) == 1)
     )
+
+
+def _has_room_to_keep(need: Need, plan: Plan, setting: Setting, layout: Layout) -> bool:
+    """Whether the call computes its unwanted results in any case, and all their rows fit beside its peak."""
+    guarded, names = need.guarded, need.left_out(plan.profile)
+    if not names or names & guarded.on_demand(plan.profile):
+        return False
+    if any(guarded.whole.results[name].merge != "concat" for name in names):
+        return False
+    memory, layers = layout_memory(setting, layout), guarded.layers(plan.profile).program.stages
+    for stage in layout.stages:
+        own = names.intersection(name for layer in layers[slice(*stage.layers)] for name in layer.results)
+        for device in stage.devices:
+            memory[device] += sum(guarded.trace.values[name].nbytes(need.symbols) for name in own)
+    return not over_memory(setting.machines, memory)
 
 
 def _recomputation(plan: Plan, setting: Setting, layout: Layout) -> Recomputation | None:

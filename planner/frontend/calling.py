@@ -162,7 +162,7 @@ class Caller:
     ) -> frozenset[str]:
         """The logits, if the plan needs none and has no room for them. Most loops never read them."""
         planner, whole = self._planner, Need(guarded, symbols, mode, frozenset())
-        if guarded.changes or planner.holds(whole):
+        if guarded.changes or guarded.is_read_late or planner.holds(whole):
             return frozenset()
         planner.make_room(least := whole._replace(unwanted=None), values)
         assert self._job.driver.plan is not None

@@ -86,6 +86,8 @@ class GuardedGraph:
         """The call that was captured, for profiling and for proofs."""
         self.is_read = False
         """Whether the loop has read an output that was left on the workers, and so probably will again."""
+        self.is_read_late = False
+        """Whether that took a replay, since the weights had changed."""
         self._layers: tuple[Profile, Layers] | None = None
         self._formed = GraphRewrite(), self.chain
 

@@ -11,6 +11,7 @@ import torch
 from planner.capture.source import current_place
 from planner.driver.call import Call, Gradients, call_settings
 from planner.driver.interrupts import uninterrupted
+from planner.driver.left_outputs import LeftOutputs
 from planner.errors import ConfigError, InfeasibleError
 from planner.frontend.budget import Need
 from planner.frontend.call_node import CallNode
@@ -73,12 +74,16 @@ class ModelCall(CallNode):
     def forward(self) -> dict[str, Any]:
         job, call, guarded, device = self._job, self.call, self._guarded, self.call.pre_post.device
         early = call.overlaps and call.mode == "loss" and guarded.are_small(call.settings.wanted, self._symbols)
+        if self._unwanted:
+            job.weights.flush()
+            has_room = self._way.keeps and not job.driver.replanner.neighbours()
+            left = job.driver.leave(call, self._unwanted, has_room=has_room)
         with nullcontext() if call.overlaps else job.weights.changing(weights=guarded.whole.updates):
             job.driver.submit(call, wait=not early)
         results, job.tape.isolated = {}, True
         for name in guarded.whole.results:
             if name in self._unwanted:
-                future = Future(job.tape, partial(self._fetch, name))
+                future = Future(job.tape, partial(self._fetch, left, name))
             elif early:
                 future = Future(job.tape, partial(self._result, name), lambda: call.done)
             else:
@@ -91,32 +96,38 @@ class ModelCall(CallNode):
         value = self.driver.result(self.call, name, isolated=self._job.tape.isolated)
         return value if isinstance(value, Exception) else value.to(self._guarded.trace.values[name].dtype).contiguous()
 
-    def _fetch(self, name: str) -> torch.Tensor:
-        return self._fetch_all(name).pop(name).contiguous()
-
-    def _fetch_all(self, name: str) -> dict[str, Any]:
-        """The unwanted results. For the first that is read, the forwards run again, with the same random draws."""
+    def _fetch(self, left: LeftOutputs, name: str) -> torch.Tensor:
+        """An unwanted result. The first that is read brings them all."""
         if self._fetched is None:
-            job, guarded, plan = self._job, self._guarded, self.driver.plan
-            label, guarded.is_read = guarded.output_names[guarded.whole.outputs.index(name)], True
-            job.weights.flush()
-            if plan and guarded.on_demand(plan.profile):
-                try:
-                    self._planner.make_room(
-                        Need(guarded, self._symbols, "inference", frozenset(), max(self._way.parts))
-                    )
-                except InfeasibleError as error:
-                    error.args = (f"The loop reads `{label}`, which the plan was made without. {error}",)
-                    also(error, "OutOfMemoryError")
-                    raise
-            job.graphs.numbered(guarded.number)
-            if (fetched := self.driver.repeat(self.call, sorted(self._unwanted))) is None:
-                raise ConfigError(
-                    f"The output `{label}` is large, so its call left it on the workers, and the model has changed "
-                    "since. Read it before `optimizer.step()`, or pass `keep_outputs=True` to `parallelize`."
-                )
-            self._fetched = fetched
-        return self._fetched
+            self._guarded.is_read = True
+            self._job.weights.flush()
+            kept, like = self.driver.read_kept(left) or {}, self._guarded.like
+            whole = kept and all(value.shape == like(each, self._symbols).shape for each, value in kept.items())
+            self._fetched = kept if whole else self._compute_again(left, name)
+        return self._fetched.pop(name).contiguous()
+
+    def _compute_again(self, left: LeftOutputs, name: str) -> dict[str, Any]:
+        """Run the forwards again, with the same random draws and weights."""
+        guarded, plan, late = self._guarded, self.driver.plan, self.call.versions != self.driver.versions
+        label, fits = guarded.output_names[guarded.whole.outputs.index(name)], True
+        guarded.is_read_late |= late
+        if plan and guarded.on_demand(plan.profile):
+            need = Need(guarded, self._symbols, "inference", frozenset(), max(self._way.parts))
+            try:  # A new plan begins with a snapshot, which ends the way back to the call.
+                if not late:
+                    self._planner.make_room(need)
+                fits = self._planner.holds(need)
+            except InfeasibleError as error:
+                error.args = (f"The loop reads `{label}`, which the plan was made without. {error}",)
+                also(error, "OutOfMemoryError")
+                raise
+        self._job.graphs.numbered(guarded.number)
+        if not fits or (fetched := self.driver.repeat(left)) is None:
+            raise ConfigError(
+                f"The output `{label}` is large, so its call left it on the workers. They no longer have it, nor the "
+                "weights that made it. Read it before `optimizer.step()`, or pass `keep_outputs=True` to `parallelize`."
+            )
+        return fetched
 
     def backward(self, gradients: Gradients) -> Gradients:
         job, call, guarded = self._job, self.call, self._guarded
@@ -125,8 +136,7 @@ class ModelCall(CallNode):
             job.graphs.numbered(guarded.number)
             if self._refits:
                 call.refit(*self._planner.refit(guarded, self._symbols, call.batch.values, self._way))
-            for name in self._unwanted.intersection(gradients):  # Its pieces tell how to split its gradient.
-                self._fetch_all(name)
+            guarded.is_read |= not self._unwanted.isdisjoint(gradients)
         gradients = {name: ordinary(gradient) for name, gradient in gradients.items()}
         return self.driver.backward(call, gradients, wait=not self._may_return_early())
 

@@ -176,6 +176,8 @@ class CallSettings(Message):
     """The call has run before, so buffers stay as they are."""
     buffers: dict[str, torch.Tensor]
     """For a repeat, the values that some buffers had the first time."""
+    number: int = -1
+    """Tells a call that leaves outputs on the workers from all others, however often it runs."""
 
 
 class Neighbour(Message):
@@ -232,6 +234,8 @@ class DeviceProgram(Message):
     """The number under which the results go to the driver, unasked, as soon as they are there."""
     with_logits: bool = False
     """Whether the call needs results that only its stages' `with_logits` give."""
+    kept: tuple[str, ...] = ()
+    """The results that stay on the device until the next call, in case the loop reads them."""
 
 
 class Act(Message):
@@ -246,6 +250,12 @@ class TakeResults(Message):
     """Asks for the results of a call's forwards."""
 
     call: int
+
+
+class ReadKept(Message):
+    """Asks for each micro-batch's `kept` results, if the latest call has this number in its settings."""
+
+    number: int
 
 
 class FinishBackward(Message):

@@ -59,6 +59,7 @@ class Calls:
         if program.train and not program.joins:
             self.scheduler.clear()
             self._store.drop_pending()
+        self._store.kept = {program.call.number: {}} if program.kept else {}
         apply_settings(program.call.torch_settings)
         if program.train:
             trainable = set(program.call.trainable)

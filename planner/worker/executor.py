@@ -107,6 +107,8 @@ class Execution:
         self.forwards_left -= 1
         self._send(Kind.FORWARD, microbatch, {name: outputs[name] for name in self._stage.sends})
         self._store.resident |= {program.resident[n]: outputs[n] for n in self._stage.results if n in program.resident}
+        if (kept := self._store.kept.get(program.call.number)) is not None:
+            kept.setdefault(microbatch, {}).update({n: outputs[n] for n in self._stage.results if n in program.kept})
         if results := {name: outputs[name] for name in self._stage.results if name in program.call.wanted}:
             self.results[microbatch] = self._device.download(results)
         if self.keeps:

@@ -62,7 +62,7 @@ class Job:
 
     def _held_bytes(self) -> int:
         store = self._store
-        held = in_memory([store.weights, store.grads, store.states, store.resident], self._context.device)
+        held = in_memory([store.weights, store.grads, store.states, store.resident, store.kept], self._context.device)
         return sum(storages(held).values()) + self._context.retained.nbytes
 
     @cached_property
@@ -114,6 +114,8 @@ class Job:
                 self._calls.begin(command, self._stages[command.call.program])
             case messages.TakeResults(call):
                 return self._calls.take_results(call)
+            case messages.ReadKept(number):
+                return store.kept.get(number, {})
             case messages.FinishBackward():
                 return self._calls.finish_backward(command)
             case messages.RestoreBuffers(call, after):

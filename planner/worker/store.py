@@ -33,6 +33,8 @@ class Store:
         self.states: dict[str, dict[str, Any]] = {}
         self.resident: dict[int, torch.Tensor] = {}
         """What calls have left here for later ones."""
+        self.kept: dict[int, dict[int, dict[str, torch.Tensor]]] = {}
+        """Under the latest call's number, the results of each micro-batch that the loop may yet read."""
 
     def write(self, entries: Mapping[str, WeightParts]) -> None:
         """Set the parts that each entry gives. A gradient of None is removed."""

@@ -1,5 +1,6 @@
 """Outputs that are not on the driver yet: large ones, which stay on the workers until they are read, and losses."""
 
+import contextlib
 import copy
 from unittest import mock
 
@@ -13,7 +14,8 @@ from planner.driver.interface import JobDriver
 from planner.frontend.tensors.future import remote_future
 from tests.support import tiny
 from tests.support.device import DEVICE
-from tests.support.parity import assert_same, sgd
+from tests.support.parity import assert_same, hand_plan, sgd
+from tests.support.workers import revive
 
 pytestmark = pytest.mark.usefixtures("workers")
 
@@ -62,23 +64,55 @@ def test_an_output_is_fetched_when_it_is_read_and_kept_from_then_on(use, same):
     assert lazy == [False, False, True, False]
 
 
+def assert_loss_is_of_logits(output, seed):
+    logits, labels = output["logits"][:, :-1].flatten(0, 1), long(seed)["labels"][:, 1:].flatten()
+    assert_same(torch.nn.functional.cross_entropy(logits, labels), output["loss"])
+
+
 @pytest.mark.parametrize("keep", [False, True])
-def test_it_has_the_dropout_of_its_call_and_cannot_be_had_after_the_step(keep, cluster, chain_plan):
+def test_it_has_the_dropout_of_its_call_and_is_refused_only_without_any_way_back(keep, cluster, chain_plan):
     model = tiny.language(dropout=0.5)
     optimizer = sgd(model.parameters())
-    with planner.parallelize(model, optimizer, cluster(), plan=chain_plan, keep_outputs=keep):
-        early, late = model(**long(0)), model(**long(1))
-        with mock.patch.object(JobDriver, "repeat", side_effect=AssertionError):
+    with planner.parallelize(model, optimizer, cluster(), plan=chain_plan, keep_outputs=keep, recover=False):
+        early, lost, late = (model(**long(seed)) for seed in range(3))
+        with mock.patch.object(JobDriver, "read_kept", side_effect=AssertionError):
             assert late["logits"].float().detach().cpu().shape == (4, 4000, tiny.VOCAB)
-        logits, labels = early["logits"][:, :-1].flatten(0, 1), long(0)["labels"][:, 1:].flatten()
-        assert_same(torch.nn.functional.cross_entropy(logits, labels), early["loss"])
+        assert_loss_is_of_logits(early, 0)
         late["loss"].backward()
         optimizer.step()
         if keep:
-            assert late["logits"].isfinite().all()
+            assert_loss_is_of_logits(lost, 1)
         else:
             with pytest.raises(planner.ConfigError, match=r"`logits`.*before `optimizer.step\(\)`.*keep_outputs=True"):
-                late["logits"].sum()
+                lost["logits"].sum()
+
+
+@pytest.mark.parametrize("way", ["kept", "on replicas", "after another call", "without room", "after a fault"])
+def test_an_output_is_read_after_the_step(way, same, cluster, chain_plan, workers):
+    def loop(model, optimizer):
+        for seed in range(2):
+            optimizer.zero_grad()
+            output = model(**long(seed))
+            output["loss"].backward()
+            if way == "after another call":
+                model(**long(5))["loss"].backward()
+            optimizer.step()
+        if way == "after a fault" and remote_future(output["logits"]):
+            workers[2].kill()
+            revive(workers)
+        logits = output["logits"].detach().clone()
+        (later := model(**long(2)))["loss"].backward()
+        optimizer.step()
+        return logits, later["logits"].detach().clone()
+
+    plan, room = chain_plan, contextlib.nullcontext()
+    if way == "on replicas":
+        plan = hand_plan(tiny.language(), tiny.words(0), cluster(), [["w0"], ["w1", "w2"]], microbatch_size=1)
+    if way == "without room":
+        room = mock.patch("planner.frontend.budget.over_memory", return_value={"w2": (2, 1)})
+    with room, mock.patch.object(JobDriver, "visit", autospec=True, side_effect=JobDriver.visit) as replays:
+        same(loop, tolerance=1e-7, plan=plan)
+    assert replays.call_count == (way not in ("kept", "on replicas"))
 
 
 def assigned(tensor):
