@@ -58,6 +58,7 @@ class Caller:
         job, grad = self._job, torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(grad), job.driver.witness.own_reads():
             drop_repeated_hooks(job.model)
+            job.weights.take_from_driver()  # One of them may have been resized.
             batches, guesses, random = BatchMover(job.model), BranchGuesses(), torch.get_rng_state()
 
             def describe() -> ModuleCall:

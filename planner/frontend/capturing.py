@@ -93,6 +93,7 @@ class Capturer:
         guesses = replace(call.guesses, weights_at_hand=True)
         derived = partial(latest_value, job.tape)
         call = replace(call, tensors=list(map(with_values, call.tensors)), guesses=guesses, derived_value=derived)
+        self._saver.release_replaced([slot.get() for slot, use in call.kept if use == "buffer"])
         self.busy = True
         try:
             with job.display.phase("Capturing the model"), job.weights.as_ordinary(job.model):
@@ -135,7 +136,7 @@ class Capturer:
         """
         planned, first, parts = self._planned, self._job.driver.plan is None, [guarded]
         trains = self._planner.trains if first else self._planner.for_training
-        if not first:
+        if not (first := first or self._planner.outdated):
             begins_training = trains and guarded.differentiable and not self._saw_training
             if planned is None or (self._covers(planned, guarded) and not begins_training):
                 return None

@@ -19,6 +19,7 @@ from planner.frontend.guarded_graph import GuardedGraph
 from planner.frontend.integrations.accumulation import loop_of_trainer
 from planner.frontend.job import JobState
 from planner.frontend.optimizers.adoption import planned_for
+from planner.frontend.saving import parameter_layout
 from planner.frontend.solving import measure_target, target_of
 from planner.program.batch import Values
 from planner.program.nested import map_tensors
@@ -86,6 +87,13 @@ class Planner:
         self._fits: dict[Any, Fit | InfeasibleError] = {}
         self._refusals: dict[Any, InfeasibleError] = {}
         self._fits_plan: Plan | None = None
+        self._layout: object = None
+        """The parameters that the workload has."""
+
+    @property
+    def outdated(self) -> bool:
+        """Whether parameters were added, removed or resized since the plan was made."""
+        return self._layout is not None and self._layout != parameter_layout(self.job.model)
 
     @property
     def for_training(self) -> bool:
@@ -107,6 +115,7 @@ class Planner:
             guess_if_shared = guess is not None and self._has_optimizer()
             self._driver.start(FirstCall(self.job.options.plan or workload, guess, guess_if_shared))
             self._may_train &= not guess or self.for_training
+            self._layout = parameter_layout(self.job.model)
         if self._workload is None or (guarded.differentiable and not self._workload.guarded.differentiable):
             self._workload = workload
 
@@ -114,8 +123,18 @@ class Planner:
         """Exchange the plan for one that is made for this capture, and for training if it `trains`."""
         same = self._workload and self._workload.guarded is guarded
         workload = CapturedWorkload(self, guarded, trains, self._workload.example if self._workload and same else None)
-        self._replanner.on(NewWorkload(workload))
-        self._workload = workload
+        if outdated := self.outdated:
+            self._outgrown, self._largest_bytes, self._replanner.largest_call = [], 0.0, None
+        if not (outdated and self._given_plan_holds(guarded)):
+            self._replanner.on(NewWorkload(workload))
+            self._replanner.given = None if outdated else self._replanner.given
+        self._workload, self._layout = workload, parameter_layout(self.job.model)
+
+    def _given_plan_holds(self, guarded: GuardedGraph) -> bool:
+        """Whether the user has given a plan, and a changed model still fits into that."""
+        if self._replanner.given is None or self._replanner.given.profile.form.split:
+            return False
+        return self.holds(Need(guarded, guarded.captured.symbols, self._replanner.given.profile.mode, None))
 
     def notice_training(self, guarded: GuardedGraph) -> None:
         """Exchange a plan for inference for one for training, if this call looks like that and one fits."""
@@ -129,6 +148,8 @@ class Planner:
         """Measure and solve again, at the user's wish."""
         if self._workload is None:
             raise ConfigError("There is no plan to change yet. Call the model first.")
+        if self.outdated:
+            raise ConfigError("The model's parameters have changed since its last call. Call the model first.")
         merged = Options.of(**self._driver.options.model_dump() | options)
         self._replanner.on(UserRequest(self._workload, cluster, merged))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ from planner.program import optimizers
 from planner.program.files import to_json
 from planner.program.integrations import bitsandbytes
 from planner.program.nested import outline
-from planner.program.torch_internals import inside, own_tensors, unsaved_buffers
+from planner.program.torch_internals import inside, own_tensors, unhandled, unsaved_buffers
 from planner.protocol.errors import RemoteError
 from planner.protocol.job_messages import PARTS, WeightParts
 
@@ -49,6 +50,12 @@ def names_in_state_dict(model: nn.Module) -> dict[str, tuple[str, ...]]:
         for name, tensor in (bitsandbytes.state_tensors(parameter) | inside(parameter)).items():
             every.setdefault(id(tensor), []).extend([f"{key}.{name}"] * (name != bitsandbytes.PACKED_IN_SETTINGS))
     return {key: tuple(every.get(id(tensor), ())) for key, tensor in weights_of(model).items()}
+
+
+def parameter_layout(model: nn.Module) -> dict[str, object]:
+    """The names, shapes and dtypes of the parameters. A plan is made for one layout."""
+    with unhandled():
+        return {key: None if nn.parameter.is_lazy(p) else (p.shape, p.dtype) for key, p in model.named_parameters()}
 
 
 def _quantization_settings(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -92,14 +99,25 @@ class Saver:
     def __init__(self, job: JobState, adopted: Adopted) -> None:
         self._job, self._adopted = job, adopted
         self._model, self._weights, self._driver = job.model, job.weights, job.driver
-        job.checkpointer.state = self
+        self._layout = parameter_layout(job.model)
+        job.checkpointer.state, job.weights.release_all = self, self.release_all
 
     def _keys(self) -> dict[int, str]:
         return {id(tensor): key for key, tensor in (weights_of(self._model) | wrappers(self._model)).items()}
 
     def flush(self) -> None:
         """Send the workers what was changed on the driver."""
+        self._follow_layout()
         self._weights.flush()
+
+    def _follow_layout(self) -> None:
+        """Bring everything back once parameters were added, removed or resized, since another plan will place them."""
+        if (layout := parameter_layout(self._model)) != self._layout:
+            self._layout = layout
+            self.release_all()
+            for parameter in self._model.parameters():
+                if parameter.grad is not None and parameter.grad.shape != parameter.shape:
+                    parameter.grad = None  # No backward could add to it.
 
     def write_snapshot(self, folder: Path, facts: dict[str, Any]) -> None:
         """Write the state, and only name the frozen weights."""
@@ -157,6 +175,7 @@ class Saver:
                 f"{checkpoint.folder / MODEL_FILE} to `safetensors.torch.load_file`, and that to "
                 "`model.load_state_dict` with `strict=False`."
             )
+        self._follow_layout()
         tensors = weights_to_load(self._model, checkpoint.shapes)
         checkpoint.refuse_other_model({key: list(tensor.shape) for key, tensor in tensors.items()})
         self._weights.flush()
@@ -193,10 +212,12 @@ class Saver:
                 vars(optimizer).update(checkpoint.facts.get("attributes", {}))  # An emitted folder's one optimizer's.
         self._adopted.missed_checkpoint = bool(unclaimed)
 
-    def release_replaced(self) -> None:
-        """Bring back to the driver what the model no longer has under that name."""
-        tensors = weights_of(self._model)
-        self._withdraw([key for key, tensor in self._weights.tensors.items() if tensors.get(key) is not tensor])
+    def release_replaced(self, also: Collection[object] = ()) -> None:
+        """Bring back to the driver what the model no longer has under that name, and `also` these tensors."""
+        self._follow_layout()
+        tensors, named = weights_of(self._model), set(map(id, also))
+        held = self._weights.tensors.items()
+        self._withdraw([key for key, tensor in held if tensors.get(key) is not tensor or id(tensor) in named])
 
     def release_all(self) -> None:
         """Bring all training state back to the driver. The next call of the model sends it again."""
@@ -205,7 +226,7 @@ class Saver:
 
     def _withdraw(self, keys: list[str]) -> None:
         if keys:
-            self._weights.flush()
+            self._weights.flush(all_of_them=False)
             entries = self._driver.read(keys, PARTS)
             with uninterrupted():
                 self._driver.forget(keys)

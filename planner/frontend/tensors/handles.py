@@ -145,6 +145,9 @@ def _data(handle: torch.Tensor, target: Target) -> torch.Tensor:
 def _set_data(handle: torch.Tensor, target: Target, value: torch.Tensor) -> None:
     if target.detached:
         make_ordinary(handle, _viewable(value))
+    elif target.slot.part == "weight" and (value.shape, value.dtype) != (handle.shape, handle.dtype):
+        target.owner.release_all()
+        handle.data = value
     else:
         target.owner.rebind(target.slot, value, same_tensor=True)
 

@@ -53,6 +53,9 @@ class Weights:
     For a step on the driver, parameters are ordinary tensors again, and they stay so until the workers need them.
     """
 
+    release_all: Callable[[], None]
+    """Makes all ordinary again, with their optimizer state. The workers cannot follow a change of shape or dtype."""
+
     def __init__(self, driver: JobDriver, tell: Callable[[str], None], changed: Callable[[bool], None]) -> None:
         """`changed` is called after a write, with whether it was to a parameter."""
         self._driver, self.tell, self._changed = driver, tell, changed
@@ -238,6 +241,9 @@ class Weights:
         """Make handles again of the parameters that are on the driver. The next `flush` sends their values."""
         if not self.on_driver:
             return
+        pairs = ((self.tensors[key], self._placeholders[key]) for key in self.on_driver)
+        if any((now.shape, now.dtype) != (before.shape, before.dtype) for now, before in pairs):
+            return self.release_all()
         for key in self.on_driver:
             self._refuse_conversion(key, self.tensors[key])
             if has_gradient_hooks(self.tensors[key]):

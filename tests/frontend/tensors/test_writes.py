@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import planner
-from planner import CaptureError, ConfigError
+from planner import CaptureError
 from tests.support import tiny
 from tests.support.parity import assert_same, compare, hand_plan, sgd
 from tests.support.tiny import CHAIN, Custom, numbers, train, words
@@ -185,8 +185,8 @@ def test_what_cannot_be_kept_true_is_refused_by_name(step_on, cluster, chain_pla
     optimizer, (first, second, _) = sgd(model.parameters()), model.blocks
     with planner.parallelize(model, optimizer, cluster(), plan=chain_plan, step_on=step_on):
         train(model, optimizer)
-        with pytest.raises(ConfigError, match=r"blocks.0.bias .* `.data`"):
-            first.bias.data = first.bias.data.float()
+        first.bias.data = first.bias.data.float()
+        with pytest.raises(RuntimeError, match="same dtype"):  # As in plain PyTorch.
             train(model, optimizer)
         first.bias.data = first.bias.data.double()
         backward(model)
