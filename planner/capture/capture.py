@@ -11,8 +11,9 @@ from math import prod
 
 import torch
 
+from planner.capture import tree
 from planner.capture.branches import trace_branches
-from planner.capture.call import ModuleCall, untouched
+from planner.capture.call import ModuleCall, untouched, weights_of
 from planner.capture.check import Checker, ComputesOtherwise, refuse_lasting_state
 from planner.capture.cuts import Chain
 from planner.capture.divide import (
@@ -20,9 +21,11 @@ from planner.capture.divide import (
     RowsCounted,
     RowsMove,
     SamplesDepend,
+    WeightsDepend,
     batch_candidates,
     divide,
 )
+from planner.capture.effects import WritesState, kept_buffer
 from planner.capture.export import export, refuse_hooks, refuse_unknown_torch
 from planner.capture.mistakes import checking_the_batch, raising_as_plain
 from planner.capture.on_host import libraries_see_the_gpu
@@ -99,6 +102,8 @@ def _divided(
         except RowsMove:
             break
         except SamplesDepend as error:
+            if dim == 0 and isinstance(error, WeightsDepend) and (microbatch_size or 0) < symbols[batch_symbols[0]]:
+                _leave_to_the_driver(call, trace, error)
             obstacle = obstacle or ((error, symbols[batch_symbols[0]]) if dim == 0 else None)
         if obstacle and (microbatch_size or 0) >= obstacle[1]:
             break
@@ -124,6 +129,14 @@ def _divided(
         "batch runs whole, so the stages cannot overlap."
     )
     return replace(whole, notes=(*whole.notes, note))
+
+
+def _leave_to_the_driver(call: ModuleCall, trace: Trace, error: WeightsDepend) -> None:
+    """Raise `WritesState` if the driver could keep the buffers that need the whole batch."""
+    weights = weights_of(call.model)
+    found = [kept_buffer(call.model, weights[key], trace.outside) for key in error.written]
+    if call.derived_value and found and all(found):
+        raise WritesState(f"The batch cannot be cut into micro-batches: {error}.", list(filter(None, found)))
 
 
 def _moving_rows(trace: Trace, candidates: Iterable[tuple[str, ...]], symbols: dict[str, int]) -> str | None:
@@ -154,6 +167,7 @@ def _without_collections() -> Iterator[None]:
 def _trace(call: ModuleCall) -> Trace:
     trace = trace_branches(call, symbolic_len=False)
     leading = [(trace.values[name].shape or (1,))[0] for name in trace.interface.inputs]
+    del leading[len(leading) - len(tree.paths((call.shape.items or ())[-1][1])) :]  # What is kept is no batch.
     if any(not isinstance(size, str) and size != 1 for size in leading):
         with contextlib.suppress(CaptureError):
             return trace_branches(call, symbolic_len=True)

@@ -17,9 +17,10 @@ from planner.capture.branches import steered
 from planner.capture.call import ModuleCall, untouched, weights_of
 from planner.capture.cuts import Chain
 from planner.capture.divide import SamplesDepend, lowest_precision
-from planner.capture.effects import STATE_REMEDY, Effects, KeptSlot, WritesState, texts_in
+from planner.capture.effects import STATE_REMEDY, Effects, KeptSlot, WritesState, kept_buffer, texts_in
 from planner.capture.memory import size_bytes
 from planner.capture.on_host import libraries_see_the_gpu, stands_for_a_gpu
+from planner.capture.reentrant import RUNS_TWICE, recomputed
 from planner.capture.slots import ABSENT, StateSlot
 from planner.capture.state import StateSnapshot
 from planner.capture.trace import Trace
@@ -73,7 +74,7 @@ def refuse_lasting_state(call: ModuleCall, trace: Trace, run: Callable[[], objec
         raise WritesState(
             f"The model's forward changes `{changed}` at every call{where}, but its Python code runs only when it "
             f"is captured. {STATE_REMEDY}",
-            _to_keep(call, watch, again, written),
+            _to_keep(call, trace, watch, again, written),
         )
     if _python_random_state() != before:
         raise CaptureError(
@@ -83,20 +84,27 @@ def refuse_lasting_state(call: ModuleCall, trace: Trace, run: Callable[[], objec
 
 
 def _to_keep(
-    call: ModuleCall, watch: StateSnapshot, slots: Sequence[StateSlot], old: dict[StateSlot, Any]
+    call: ModuleCall, trace: Trace, watch: StateSnapshot, slots: Sequence[StateSlot], old: dict[StateSlot, Any]
 ) -> list[KeptSlot]:
     """How to keep the slots that can be kept. `old` has what the second run found in those that it wrote."""
     members = {id(table) for module in call.model.modules() for table in own_tensors(module)}
     grown = {
         id(s.holder) for s in old if isinstance(s.holder, deque) or (isinstance(s.holder, list) and old[s] is ABSENT)
     }
+    labels = {slot.label for slot, _ in call.kept if slot.module is None}
     found: dict[StateSlot, KeptSlot] = {}
     for slot in slots:
         if id(slot.holder) in grown:
             if (parent := watch.slot_of(slot.holder)) is not None:
                 found[parent] = KeptSlot(parent, "append")
-        elif id(slot.holder) not in members and _is_renewed(old.get(slot, slot.get()), slot.get()):
+        elif not _is_renewed(old.get(slot, slot.get()), slot.get()):
+            continue
+        elif slot.label in labels and (parent := watch.slot_of(slot.holder)) is not None:
+            found[parent] = KeptSlot(parent, "read")  # The loop makes a new container for each call.
+        elif id(slot.holder) not in members:
             found.setdefault(slot, KeptSlot(slot, "write" if slot.module else "read"))
+        elif torch.is_tensor(slot.get()) and (kept := kept_buffer(call.model, slot.get(), trace.outside)):
+            found[slot] = kept
     return list(found.values())
 
 
@@ -230,7 +238,11 @@ class Checker:
         """What two calls of the model give. Frozen Python state shows only in the second."""
 
         def backward(outputs: Sequence[Any]) -> dict[str, torch.Tensor | None]:
-            return probe_gradients(outputs, self.weights | self._inputs, condense=self._condenses)
+            watch = self.call.watch() if self.trace.recomputes else None
+            gradients = probe_gradients(outputs, leaves, condense=self._condenses)
+            if watch and (changed := watch.change()):
+                raise CaptureError(f"The model changes `{changed}` {RUNS_TWICE}")
+            return gradients
 
         def again() -> None:  # A Function's backward is Python too, and may count or collect.
             with_backward = any(node.function for node in self.trace.nodes)
@@ -242,7 +254,9 @@ class Checker:
             second = self._observe(partial(self._eager, state), backward if with_backward else None)
             seen.update({f"second {name}": value for name, value in second.items() if not name.startswith("gradient")})
 
-        with untouched(self.call) as state, self._arithmetic.run():
+        leaves = self.weights | self._inputs
+        recomputing = recomputed(leaves.values()) if self.trace.recomputes else contextlib.nullcontext()
+        with untouched(self.call) as state, self._arithmetic.run(), recomputing:
             with self.call.reads.noting_functions():
                 seen = self._observe(partial(self._eager, state), backward)
             refuse_lasting_state(self.call, self.trace, again)

@@ -15,10 +15,12 @@ from torch import fx
 from torch.export.graph_signature import InputKind
 
 from planner.capture.call import ModuleCall, unlisted_tensors
+from planner.capture.floats import with_true_floats
 from planner.capture.functions.fold import FunctionMark, fold
 from planner.capture.functions.intercept import ENTER, LEAVE
 from planner.capture.layouts import memory_order, with_layout
 from planner.capture.observer import Exported
+from planner.capture.reentrant import RUNS_TWICE
 from planner.capture.source import line_of
 from planner.capture.trace import DATA_DEPENDENT, STATISTICS, Trace, Value
 from planner.errors import CaptureError, ConfigError
@@ -107,6 +109,12 @@ class _Converter:
         program = self.exported.program
         returned = self._inline(program.graph_module, self._placeholders(), {})
         outputs = [item["ref"] if any(references(item)) else self._add_size(item) for item in returned]
+        floats: frozenset[str] = frozenset()
+        if count := len(self.exported.floats):
+            outputs, tensors = outputs[:-count], dict(zip(self.exported.floats, outputs[-count:], strict=True))
+            self.nodes, floats = with_true_floats(self.nodes, tensors, self.values)
+        if self.exported.draws_anew and any(node.draw is not None for node in self.nodes):
+            raise CaptureError(f"With `preserve_rng_state=False`, the model may draw other numbers {RUNS_TWICE}")
         for name in self._folded.keys() & {*outputs, *(name for node in self.nodes for name in node.reads)}:
             raise self.exported.functions[self._folded[name]].refusal(
                 "leaves a tensor for later code other than by returning it. Return it from `forward`."
@@ -131,6 +139,8 @@ class _Converter:
             self.call.autocast,
             (*self.exported.outside.values(), *{call.cls for call in self.exported.functions if call.named}),
             self.call.device,
+            floats=floats,
+            recomputes=self.exported.recomputes,
         )
         if self.call.derived_value:
             self._refuse_lost_numbers(trace)

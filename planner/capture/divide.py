@@ -9,6 +9,7 @@ from typing import Literal
 import torch
 
 from planner.capture import tree
+from planner.capture.effects import DRIVER_BUFFER_BYTES
 from planner.capture.losses import additive_losses, loss_in, reduction_of
 from planner.capture.positions import BatchDim, Positions
 from planner.capture.rows import movers
@@ -20,8 +21,6 @@ from planner.program.model import Guard, Program, Result
 from planner.program.operators import base_name, is_pointwise, named_arguments, takes_batch_statistics
 from planner.program.sizes import Expression, evaluate, symbols_in
 
-_DRIVER_BUFFER_BYTES = 4 * 2**20
-"""Larger buffers are weights in all but name: neither the driver nor a second stage should need a copy."""
 _TAIL_WEIGHT_BYTES = 2**12
 _ALONG_A_DIM = frozenset(
     {"softmax", "_softmax", "log_softmax", "_log_softmax", "cumsum", "cumprod", "logcumsumexp", "cummax", "cummin"}
@@ -35,6 +34,13 @@ _IRREGULAR: Literal["irregular"] = "irregular"
 
 class SamplesDepend(CaptureError):
     """The model cannot be run on parts of this batch."""
+
+
+class WeightsDepend(SamplesDepend):
+    """Weights, or random draws, meet a value of the whole batch."""
+
+    written: tuple[str, ...] = ()
+    """The buffers that such values are written to."""
 
 
 class RowsMove(SamplesDepend):
@@ -66,6 +72,16 @@ class Division:
     """Exact, but perhaps along the wrong dimension: the driver has to move rows, or no result depends on the split."""
 
 
+def _idle_inputs(trace: Trace) -> set[str]:
+    """The inputs of which nothing is used, not even a size, as with the features that a hook last stored."""
+    read = {*trace.outputs, *(name for node in trace.nodes for name in node.reads)}
+    sizes = [*trace.sizes.values(), *(guard.condition for guard in trace.interface.guards)]
+    sizes += [size for name in read for size in trace.values[name].shape or ()]
+    used = set().union(*map(symbols_in, sizes))
+    shapes = zip(trace.interface.inputs, trace.interface.shapes, strict=True)
+    return {name for name, shape in shapes if name not in read and used.isdisjoint(shape)}
+
+
 def batch_candidates(trace: Trace, symbols: dict[str, int]) -> Iterator[tuple[int, tuple[str, ...]]]:
     """The dimensions, each with its symbols, that may be the batch's: likeliest first, and time-major ones last.
 
@@ -73,7 +89,8 @@ def batch_candidates(trace: Trace, symbols: dict[str, int]) -> Iterator[tuple[in
     batch size. Labels that are only ever flattened keep a symbol of their own, and are taken along by their size.
     """
     interface = trace.interface
-    shapes = [trace.values[name].shape or () for name in interface.inputs]
+    idle = _idle_inputs(trace)
+    shapes = [() if name in idle else trace.values[name].shape or () for name in interface.inputs]
     seen = set()
     for dim in (0, 1):
         leading = [shape[dim] for shape in shapes if len(shape) > dim and isinstance(shape[dim], str)]
@@ -89,7 +106,7 @@ def batch_candidates(trace: Trace, symbols: dict[str, int]) -> Iterator[tuple[in
                 members = tuple(
                     own
                     for owns, shape in zip(interface.shapes, shapes, strict=True)
-                    for own, merged in zip(owns, shape, strict=True)
+                    for own, merged in zip(owns, shape, strict=False)
                     if isinstance(merged, str) and merged in group
                 )
                 if members not in seen:
@@ -119,7 +136,7 @@ def early_values(trace: Trace, differentiable: frozenset[str]) -> set[str]:
     small = {
         name
         for name in trace.weights.keys() - trace.parameters
-        if trace.values[name].nbytes({}) <= _DRIVER_BUFFER_BYTES and not trace.writers(name)
+        if trace.values[name].nbytes({}) <= DRIVER_BUFFER_BYTES and not trace.writers(name)
     }
     sources = {*trace.interface.inputs, *trace.constants, *trace.sizes, *small} - differentiable
     spoilt: frozenset[int] = frozenset()
@@ -198,6 +215,8 @@ class _Divider:
         own, read = self.dims[node.name], [self.dims[name] for name in node.reads]
         if node.name in self.movers or own == _IRREGULAR or _IRREGULAR in read:
             return True
+        if node.name in self.early and node.name in self.trace.floats:  # The driver has the batch's sizes, and no wait.
+            return bool(self.batch)
         if node.draw is not None and base_name(node).startswith(("randperm", "randint")):
             named = named_arguments(node)  # Numbers up to the batch size are drawn to pick other samples.
             bounds = references([named.get("n"), named.get("high")])
@@ -309,7 +328,9 @@ class _Divider:
                     raise (RowsCounted if cause in self._only_counting else RowsMove)(trace.place(self.movers[cause]))
                 if counted := trace.ordered(trace.ancestors([name], epilogue) & counts.keys()):
                     raise RowsMove(trace.place(counts[counted[0].name]))
-                raise SamplesDepend(f"{trace.place(cause)} combines samples, and {trace.place(name)} builds on that")
+                error = WeightsDepend(f"{trace.place(cause)} combines samples, and {trace.place(name)} builds on that")
+                error.written = tuple(key for own, key in trace.weights.items() if epilogue.keys() & trace.writers(own))
+                raise error
 
     def _refuse_local(self, results: dict[str, Result], writers: list[str], counts: dict[str, str]) -> None:
         """Raise if a value that holds only within a micro-batch would leave it: a position, or one of the `counts`

@@ -24,9 +24,11 @@ from planner.capture.losses import loss_in
 from planner.capture.slots import ABSENT, StateSlot
 from planner.capture.source import current_line
 from planner.errors import CaptureError
-from planner.program.torch_internals import storage_id
+from planner.program.torch_internals import own_tensors, storage_id
 
 STATE_REMEDY = "Compute it in the training loop and pass it to the model as a tensor, or return it as an output."
+DRIVER_BUFFER_BYTES = 4 * 2**20
+"""Larger buffers are weights in all but name: neither the driver nor a second stage should need a copy."""
 _NUMBERS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
 
 
@@ -106,8 +108,30 @@ class KeptSlot(NamedTuple):
     """A slot that the forward writes at every call."""
 
     slot: StateSlot
-    use: Literal["write", "read", "append"]
-    """With `read` its old value is an input too. With `append` it holds a list that the forward only adds to."""
+    use: Literal["write", "read", "append", "buffer"]
+    """With `read` its old value is an input too. With `append` it holds a list that the forward only adds to. A
+    `buffer` stays on the driver, which alone sees the whole batch: it is an input, and its new value an output."""
+
+
+class _InPlace(StateSlot):
+    """A buffer's slot, whose tensor gets the values that are put there."""
+
+    def put(self, value: Any) -> None:
+        with torch.no_grad():
+            self.get().copy_(value)
+
+
+def kept_buffer(model: nn.Module, buffer: torch.Tensor, outside: Sequence[Any]) -> KeptSlot | None:
+    """How the driver keeps a buffer. It can if that is small, and the forward finds it in one place alone."""
+    slots = [
+        StateSlot(own_tensors(module)[1], name, f"{path or type(model).__name__}.{name}")
+        for path, module in model.named_modules()
+        for name, each in own_tensors(module)[1].items()
+        if each is not None and each.layout == torch.strided and storage_id(each) == storage_id(buffer)
+    ]
+    elsewhere = any(torch.is_tensor(each) and storage_id(each) == storage_id(buffer) for each in outside)
+    plain = len(slots) == 1 and isinstance(slots[0].holder, dict) and not (elsewhere or buffer.requires_grad)
+    return KeptSlot(slots[0], "buffer") if plain and buffer.nbytes <= DRIVER_BUFFER_BYTES else None
 
 
 class WritesState(CaptureError):
@@ -168,10 +192,14 @@ def lent(kept: Sequence[KeptSlot], values: Sequence[Any]) -> Iterator[dict[Effec
     """Put `values` in the kept slots for a while. Yields a dict, which then gets what the block left there."""
     slots = [slot for slot, _ in kept]
     before = [slot.get() for slot in slots]
-    given = [
+    given: list[Any] = [
         _AppendOnly(slot.label) if value is _AppendOnly else value.value if type(value) is tree.Numbers else value
         for slot, value in zip(slots, values, strict=True)
     ]
+    copied = {
+        slot for (slot, use), value in zip(kept, given, strict=True) if use == "buffer" and torch.is_tensor(value)
+    }
+    given = [value.clone() if slot in copied else value for slot, value in zip(slots, given, strict=True)]
     changes: dict[EffectTarget, Any] = {}
     for slot, value in zip(slots, given, strict=True):
         slot.put(value)
@@ -183,6 +211,8 @@ def lent(kept: Sequence[KeptSlot], values: Sequence[Any]) -> Iterator[dict[Effec
                 changes[EffectTarget("append", 0, slot)] = value.added
             if slot.get() is not value:
                 changes[EffectTarget("state", 0, slot)] = slot.get()
+            elif slot in copied:
+                changes[EffectTarget("state", 0, _InPlace(slot.holder, slot.key, slot.label))] = value
             slot.put(old)
 
 

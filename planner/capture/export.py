@@ -14,11 +14,13 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import CheckpointFunction
 
 from planner import patches
-from planner.capture import tree
+from planner.capture import reentrant, tree
 from planner.capture.call import ModuleCall, unlisted_tensors
 from planner.capture.derived import copied_to_buffers, derived_weights
+from planner.capture.floats import FloatArguments, counts_as_floats
 from planner.capture.functions.intercept import CallByName, Interceptor
 from planner.capture.functions.outputs import SignatureInference
 from planner.capture.integers import conversions, symbolic_numbers
@@ -52,6 +54,7 @@ def _length(plain: Callable[[Any], int], value: Any) -> Any:
 def _stand_ins(*, symbolic_len: bool) -> Iterator[contextlib.AbstractContextManager[Any]]:
     """The patches that replace, while the forward is traced, what export would get wrong or stop at."""
     yield lines_on_nodes()
+    yield counts_as_floats()
     yield torch_internals.unbatched_vmap()
     yield torch_internals.intercepted_scripts(run_script)
     reason = "Export cannot run a module's conversion, even one that changes nothing."
@@ -83,17 +86,27 @@ class _TensorsOnly(nn.Module):
             exported.branches.clear()
             exported.functions.clear()
             functions = Interceptor(exported.functions, by_name, SignatureInference(tensors, call.tensors))
+
+            def apply(cls: Any, args: tuple[Any, ...], plain: Callable[[], Any]) -> Any:
+                if cls is not CheckpointFunction:
+                    return functions(cls, args, plain)
+                exported.recomputes = True
+                exported.draws_anew |= not args[1]
+                return reentrant.inline(call.model, args[0], *args[2:])
+
             with (
                 self.inner.attached(),
-                torch_internals.intercepted_functions(functions),
+                torch_internals.intercepted_functions(apply),
                 Observer(answers, exported, functions, tensors) as observer,
+                FloatArguments(functions) as floats,
                 SparseOperators(),
                 patches.together(_stand_ins(symbolic_len=symbolic_len)),
                 copied_to_buffers(derived, self.inner.stand_in),
             ):
                 leaves, exported.output_shape = tree.flatten(call.run(tensors, state), numbers=True)
             _refuse_custom_backward(leaves)
-            return (*leaves, *observer.tested)
+            exported.floats = list(floats.tensors)
+            return (*leaves, *observer.tested, *floats.tensors.values())
 
         self.run = run
 
@@ -113,11 +126,6 @@ def _refuse_custom_backward(outputs: Sequence[Any]) -> None:
         function = torch_internals.custom_function(node)
         if function is None or function.__name__.startswith("GeneratedBackwardFor"):  # A custom operator's.
             continue
-        if function.__name__ == "CheckpointFunction":
-            raise CaptureError(
-                "The model uses reentrant activation checkpointing, which cannot be captured. Turn it off: the plan "
-                "recomputes activations by itself where memory needs that."
-            )
         code = inspect.unwrap(function.backward).__code__
         raise CaptureError(
             f"The custom backward of {function.__qualname__} ({code.co_filename}:{code.co_firstlineno}) cannot run on "
@@ -170,11 +178,7 @@ class ExportFailed(CaptureError):
     def __init__(self, error: Exception, branches: list[tuple[bool, str]]) -> None:
         line = user_line(traceback.extract_tb(error.__traceback__))
         reason = (str(error).strip().splitlines() or [""])[0][:300]
-        if any("num_batches_tracked" in (frame.line or "") for frame in traceback.extract_tb(error.__traceback__)):
-            cause = "A BatchNorm has `momentum=None`, so its factor depends on a count that is only known on a worker"
-            remedy = "Give it a momentum. Call `swa_utils.update_bn`, which sets None, on a `copy.deepcopy` of the "
-            remedy += "model, or after the pipeline is closed."
-        elif "DataDependent" in type(error).__name__ or "numpy" in reason:
+        if "DataDependent" in type(error).__name__ or "numpy" in reason:
             cause = "Python code reads a tensor's value, which is only known on a worker"
             remedy = "Keep it a tensor (`torch.where` can choose between two), or pass it as a plain argument. "
             remedy += "Tensors selected by a mask must all use one mask variable."

@@ -48,6 +48,12 @@ class Exported:
     """The forward has called `torch.div` on sizes, which makes a tensor of them."""
     keeps_sizes: bool = True
     """Such a call gives a size instead."""
+    floats: list[float] = field(default_factory=list)
+    """The placeholders of `FloatArguments`. Their tensors are the program's very last outputs."""
+    recomputes: bool = False
+    """The forward has used reentrant checkpointing."""
+    draws_anew: bool = False
+    """It has asked that not to restore the random state."""
 
 
 class TangledImage(BaseException):

@@ -172,7 +172,7 @@ class StateSnapshot:
         self._stand_ins: dict[int, tuple[torch.Tensor, Any]] = {}
         self._places: list[_Place] = []
         self._found_in: dict[int, tuple[_Place, Any]] = {}
-        """For each list and deque, the place and the key under which it was found."""
+        """For each list, deque and dict, the place and the key under which it was found."""
         self._tensors: list[tuple[str, torch.Tensor, int, torch.Tensor | None]] = []
         self._arrays: list[tuple[str, np.ndarray, bytes | int]] = []
         self._trainable = [(name, p, p.requires_grad) for name, p in model.named_parameters()]
@@ -220,7 +220,7 @@ class StateSnapshot:
     def _follow(self, place: _Place, key: Any, depth: int) -> None:
         if not isinstance(value := place.saved[key], _SIMPLE) and key not in place.ignored:
             self._waiting.append((f"{place.label}.{key}".strip("."), value, depth))
-            if isinstance(value, (list, deque)):
+            if isinstance(value, (list, deque)) or type(value) is dict:
                 self._found_in.setdefault(id(value), (place, key))
 
     def _visit_script(self, label: str, module: torch.jit.ScriptModule) -> None:
@@ -353,7 +353,7 @@ class StateSnapshot:
         return self._stand_ins[id(value)][1] if id(value) in self._stand_ins else self._seen.get(id(value))
 
     def slot_of(self, sequence: Any) -> StateSlot | None:
-        """The slot in which a list or a deque was found."""
+        """The slot in which a list, a deque or a dict was found."""
         found = self._found_in.get(id(sequence))
         return found and found[0].slot(found[1])
 

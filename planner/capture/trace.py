@@ -97,6 +97,10 @@ class Trace:
     verdicts: dict[str, Any] = field(default_factory=dict)
     """What trials of single nodes have shown. Equal nodes are tried once."""
     branches: Branches = field(default_factory=Branches)
+    floats: frozenset[str] = frozenset()
+    """The nodes that read a tensor for an operator which takes only a plain float."""
+    recomputes: bool = False
+    """Whether the model's own backward would run some of its Python again, under reentrant checkpointing."""
 
     @cached_property
     def by_name(self) -> dict[str, Node]:

@@ -69,6 +69,14 @@ class NoRandomness(TorchDispatchMode):
             return drawn.copy_(args[0])
         if name.startswith("randint"):
             return drawn.fill_(args[names.index("high")] - 1)
+        if func in (
+            torch.ops.aten.uniform_.default,
+            torch.ops.aten.normal_.default,
+        ):  # Their arguments may be computed.
+            given = {argument.name: argument.default_value for argument in schema(func).arguments}
+            given |= dict(zip(names, args, strict=False)) | kwargs
+            start, end = given[names[1]], given[names[2]]
+            return drawn.fill_(start + 0.75 * (end - start if name == "uniform" else end))
         return drawn.fill_(1 if name == "bernoulli" else 0.75 if drawn.is_floating_point() else 0)
 
 
@@ -100,7 +108,7 @@ def probe_gradients(
 
     def take(name: str, gradient: torch.Tensor | None) -> torch.Tensor | None:
         if gradient is not None:
-            sums[name] = condensed(gradient)
+            sums[name] = condensed(gradient) + sums.get(name, 0)
         return None if gradient is None or gradient.is_sparse else gradient.new_zeros(()).expand(gradient.shape)
 
     hooks = [leaf.register_hook(partial(take, name)) for name, leaf in leaves.items() if condense]

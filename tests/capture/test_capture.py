@@ -212,7 +212,14 @@ def seeding(m, x):
 OUTSIDE = nn.Linear(4, 4).double()
 STRUCTURAL = {
     "a tensor hook": (hooked, r"register_hook.*test_capture.py:\d+"),
-    "reentrant checkpointing": (lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=True), "Turn it off"),
+    "a buffer that reentrant checkpointing changes twice": (
+        lambda m, x: checkpoint(lambda h: m.b(h) + m.average.add_(1), m.a(x), use_reentrant=True),
+        "`average` under reentrant checkpointing",
+    ),
+    "reentrant checkpointing with new draws": (
+        lambda m, x: checkpoint(F.dropout, m.a(x), use_reentrant=True, preserve_rng_state=False),
+        "preserve_rng_state=False",
+    ),
     "a counter": (counting, r"`Custom.calls`.*test_capture.py:\d+: m.calls.*training loop"),
     "a global counter": (counting_globally, "`CALLS`"),
     "a stored activation": (stashing, "`Custom.penalty`"),
@@ -230,6 +237,10 @@ STRUCTURAL = {
     "a file": (lambda m, x: m.chain(x) + torch.ops.aten.from_file("data", size=4), "from_file"),
 }
 NUMERICAL = {
+    "Python state that reentrant checkpointing changes twice": (
+        lambda m, x: checkpoint(counting, m, m.a(x), use_reentrant=True),
+        "`Custom.calls` under reentrant checkpointing",
+    ),
     "the size of the batch as a value": (lambda m, x: m.chain(x) + x.shape[0], "rest of the batch"),
     "another path under export": (
         lambda m, x: m.chain(x) * (1 + torch.compiler.is_exporting()),

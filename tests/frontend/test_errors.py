@@ -113,8 +113,6 @@ def test_a_batch_that_cannot_be_traced_leaves_the_statistics_that_plain_pytorch_
         assert model[1].num_batches_tracked == 4
 
     compare(model, loop, cluster(2), plan=hand_plan(model, (x,), cluster(2), [["w0"], ["w1"]], microbatch_size=4))
-    with pytest.raises(planner.CaptureError, match="update_bn"), planner.parallelize(model, cluster=cluster(2)):
-        torch.optim.swa_utils.update_bn([x], model)
 
 
 def test_the_errors_of_a_worker_and_of_a_lack_of_memory_have_torchs_classes(cluster, chain_plan):

@@ -52,6 +52,13 @@ def test_batch_norm_and_a_router_loss_in_one_loop(cluster, tmp_path, layout):
     replay(state.Arena(cluster(), tmp_path), [begin, calls, [("toggle_batch_norm",), *calls]])
 
 
+def test_what_needs_no_graph_break_in_one_loop(cluster, tmp_path):
+    begin = [("start", 0, "adamw", "all", "sgd"), ("parallelize", "split and chunked", "1f1b", "first", None)]
+    hooks = [("backward_with_hook", name, 5) for name in OPERATIONS["backward_with_hook"].choices[0]]
+    others = [("read_after_step", True), ("sum_into_buffer", 6), ("distil_feature", 5), ("resize_and_back", 4)]
+    replay(state.Arena(cluster(), tmp_path), [begin, *([each, ("step", "all")] for each in (*hooks, *others))])
+
+
 @pytest.mark.parametrize("use", ["train", "evaluate"])
 def test_a_batch_outgrows_the_plan_within_a_step(cluster, tmp_path, use):
     begin = [

@@ -75,7 +75,7 @@ class Net(nn.Module):
         self.register_buffer("calls", torch.zeros(1))
         self.register_buffer("mean", torch.zeros(1))
         self.register_buffer("variance", torch.ones(1))
-        self.counts = self.balances = self.logs = False
+        self.counts = self.balances = self.logs = self.reports = False
         self.size, self.log = 0.0, {"total": 0.0, "sizes": []}
         self.normalises = normalises
         """Whether it has a BatchNorm. All of a row is one channel, so that a single row has statistics too."""
@@ -99,7 +99,7 @@ class Net(nn.Module):
             self.size = result.abs().mean().item()
             self.log["total"] += self.size
             self.log["sizes"].append(self.size)
-        return result
+        return {"loss": result, "wide": hidden.repeat(1, 2**15)} if self.reports else result
 
 
 class Arena:
