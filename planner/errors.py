@@ -42,7 +42,7 @@ class PlannerWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Warn at the user's own line, however deep in this package or in torch the cause lies."""
-    frame, level = inspect.currentframe(), 1
-    while frame and frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("planner", "torch"):
+    frame, level, machinery = inspect.currentframe(), 1, ("planner", "torch", "contextlib")
+    while frame and frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in machinery:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, PlannerWarning, stacklevel=level)

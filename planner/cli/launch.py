@@ -123,7 +123,7 @@ def _train(
         say("Nothing was parallelized." + f" {watcher.why_no_model()}" * (status == 0))
     elif watcher.missing and status == 0:
         say(watcher.why_no_model())
-    stepped = {model.label: each for model, each in job.launched.items() if each.steps}
+    stepped = {model.label: each for model, each in job.launched.items() if each.is_timed}
     for number, (label, each) in enumerate(stepped.items() if record else ()):
         assert record is not None
         folder = record / label if number else record

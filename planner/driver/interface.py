@@ -68,7 +68,7 @@ class JobDriver(RecoveringDriver):
         self._latest: Call | None = None
         """The last call, until the loop does anything to the job but that call's backward."""
         self._retired: set[int] = set()
-        self._trains = self._refused = False
+        self._trains = self._refused = self._called_here = False
         self._files: MappedMemory | None = None
         """Holds what is read, if the whole model might not fit in this machine's memory."""
 
@@ -159,6 +159,11 @@ class JobDriver(RecoveringDriver):
         """Add the gradients of a call's latest backward to those of these weights."""
         self.calls.commit(call, keys)
 
+    def release_call(self) -> None:
+        """Have the backward of the call whose activations the workers hold run it again, as after another call."""
+        self.calls.drain()
+        self.calls.release()
+
     def barrier(self) -> None:
         """Wait until every call and edit has reached the workers, and every backward shows in the gradients."""
         self.calls.drain()
@@ -215,6 +220,12 @@ class JobDriver(RecoveringDriver):
         self.values_changed()
         return outcome
 
+    def note_call_on_the_driver(self) -> None:
+        """Note a training call that no worker has a part in. Its step counts all the same."""
+        self._called_here = True
+        if self.plan is None:
+            self.journal.note_unlogged_change()
+
     def expect_optimizer(self) -> None:
         """Have a step last until an optimizer's `end_step`. Until then, each call is timed as a step."""
         self.recorder.has_optimizer = True
@@ -223,6 +234,9 @@ class JobDriver(RecoveringDriver):
         """Count an optimizer's step: one on the workers, with their `reports`, or else one on the driver."""
         if reports or self.recorder.calls:
             self.recorder.end_step(reports or self.ask(Driver.report))
+        elif self._called_here:
+            self.recorder.end_step(lambda: None)
+        self._called_here = False
 
     def timeline(self) -> Timeline:
         """What each device did in the last step."""
@@ -410,6 +424,8 @@ class JobDriver(RecoveringDriver):
 
     def snapshot_due(self, *, urgent_only: bool = False) -> bool:
         """Whether it is time for a snapshot, given how long the slowest link would take for one."""
+        if self.plan is None:
+            return self.journal.due(math.inf if urgent_only else 0)
         profile = self._running()[0].profile
         rates = [rate for link in profile.links if link.target is None and (rate := link.bandwidth_bytes_per_s)]
         if self.calls.accumulating:  # A snapshot would make the calls wait.

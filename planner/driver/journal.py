@@ -192,6 +192,10 @@ class Journal:
             self._overflow.append(self._unconfirmed)
             self._held_bytes, self._unconfirmed = self._held_bytes + len(self._unconfirmed), None
 
+    def note_unlogged_change(self) -> None:
+        """Count a change that only the driver has, so that a snapshot falls due."""
+        self._changes += 1
+
     def distrust(self) -> None:
         """Make a snapshot due at once, since the workers did something that no replay would."""
         self._distrusted = True

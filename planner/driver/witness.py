@@ -37,6 +37,9 @@ class Witness:
         """Give the outputs of a captured call."""
         return run(match)
 
+    def give_up(self, reason: str, *, now: bool = False) -> None:
+        """Hear that the script does what no record could answer in the workers' place."""
+
     def reads(self, keys: Collection[str], parts: Sequence[str]) -> None:
         """Hear that parts of weights are about to be fetched."""
 

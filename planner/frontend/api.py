@@ -23,6 +23,7 @@ from planner.frontend.meta import hollow
 from planner.frontend.moves import BatchMover, off_the_gpu
 from planner.frontend.optimizers.adoption import find_optimizers, planned_for
 from planner.frontend.solving import check_switches, default_cluster, measure_target, target_of
+from planner.frontend.tensors.hooks import muted
 from planner.frontend.tensors.weights import refuse_foreign_tensors
 from planner.profiling.profiler import ProfileTarget, measure_cluster
 from planner.profiling.timing import Progress
@@ -91,7 +92,7 @@ def profile(
     check_switches(compile=compile)
     machines = default_cluster() if cluster is None else Cluster.load(cluster)
     stepping = _planned_for(optimizer)
-    with start_early(machines):
+    with start_early(machines), muted(model.parameters()):
         guarded, read = capture_example(
             model, args, kwargs, trains=optimizer is not None, microbatch_size=microbatch_size
         )
@@ -113,5 +114,6 @@ def target_to_estimate(
     model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None, optimizer: torch.optim.Optimizer | None
 ) -> ProfileTarget:
     """A capture for which nothing is run."""
-    guarded, read = capture_example(model, args, kwargs, trains=optimizer is not None, skip=NOTHING_RUNS)
+    with muted(model.parameters()):
+        guarded, read = capture_example(model, args, kwargs, trains=optimizer is not None, skip=NOTHING_RUNS)
     return target_of(model, _planned_for(optimizer), guarded, read)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,10 +11,14 @@ import torch
 from planner.driver.call import Call, Gradients
 from planner.driver.interface import JobDriver
 from planner.errors import CaptureError
+from planner.program.torch_internals import version
 
 
 class CallNode:
     """Turns autograd's forward, backward and accumulation into the driver's `submit`, `backward` and `commit`."""
+
+    origin: tuple[Callable[..., Any], str]
+    """The forward that was called, and the script's line."""
 
     def __init__(self, driver: JobDriver, call: Call) -> None:
         self.driver, self.call = driver, call
@@ -20,6 +26,30 @@ class CallNode:
         """The results that are the node's outputs."""
         values = call.batch.values
         self.leaves = [name for name in call.entry.feeds if torch.is_tensor(v := values[name]) and v.requires_grad]
+        self._versions = [version(values[name]) for name in self.leaves]
+        self.detour: Callable[[CallNode, Gradients], Gradients] | None = None
+        """What the running pass has it do in the place of `backward` and `commit`."""
+        self.chosen: Collection[str] | None = None
+        """The weights to which that pass is limited."""
+
+    @contextmanager
+    def diverted(
+        self, detour: Callable[[CallNode, Gradients], Gradients] | None, chosen: Collection[str] | None
+    ) -> Iterator[None]:
+        """A context in which the node has this `detour` and these `chosen` weights."""
+        before, self.detour, self.chosen = (self.detour, self.chosen), detour, chosen
+        try:
+            yield
+        finally:
+            self.detour, self.chosen = before
+
+    def trainable(self) -> list[str]:
+        """The call's weights that get a gradient."""
+        return [key for key in self.call.settings.trainable if self.chosen is None or key in self.chosen]
+
+    def inputs_changed(self) -> bool:
+        """Whether the script has written to an input that needs a gradient, since the call."""
+        return self._versions != [version(self.call.batch.values[name]) for name in self.leaves]
 
     def outputs(self) -> list[Any]:
         """Make the call, and return the program's outputs, whose backward leads here."""
@@ -46,7 +76,7 @@ class CallNode:
 
     def commit(self) -> None:
         """Add the gradients of the last backward to those that the script sees."""
-        self.driver.commit(self.call, self.call.settings.trainable)
+        self.driver.commit(self.call, self.trainable())
 
 
 class _Function(torch.autograd.Function):
@@ -62,12 +92,13 @@ class _Function(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: torch.Tensor | None) -> tuple[Any, ...]:
-        if torch.is_grad_enabled():
-            raise CaptureError(
-                "`create_graph=True` asks for a second derivative through the workers, which they cannot give. "
-                "Call `pipe.close()` first."
-            )
         node = ctx.node
+        gradients = {name: g for name, g in zip(node.names, incoming, strict=True) if g is not None}
+        if torch.is_grad_enabled() and not node.detour:
+            raise CaptureError(
+                "The workers give no second derivative, and the pipeline is closed. Call the model again."
+            )
         with node.driver.lock:
-            found = node.backward({name: g for name, g in zip(node.names, incoming, strict=True) if g is not None})
-        return None, ctx.zero if ctx.needs_input_grad[1] else None, *map(found.get, node.leaves)
+            found = node.detour(node, gradients) if node.detour else node.backward(gradients)
+        commits = ctx.needs_input_grad[1] and not node.detour
+        return None, ctx.zero if commits else None, *map(found.get, node.leaves)

@@ -10,8 +10,10 @@ from torch import nn
 from planner.driver.checkpointer import Checkpointer
 from planner.driver.interface import JobDriver
 from planner.errors import warn
+from planner.frontend.backward import Backwards
 from planner.frontend.graph_cache import GraphCache
 from planner.frontend.last_resort import LastResort
+from planner.frontend.refusals import short_refusals
 from planner.frontend.tensors.future import Tape
 from planner.frontend.tensors.weights import Weights
 from planner.profiling.timing import Progress
@@ -50,6 +52,8 @@ class JobState:
         self._told: set[str] = set()
         self.checkpointer = Checkpointer(driver)
         self.last_resort = LastResort(self)
+        self.backwards = Backwards(self)
+        self.weights.patches.enter_context(short_refusals())
 
     def tell(self, message: str) -> None:
         """Warn the user, once for each message."""

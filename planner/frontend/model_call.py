@@ -47,7 +47,7 @@ class ModelCall(CallNode):
         settings = call_settings(guarded.number, guarded.whole, guarded.trainable, unwanted)
         self._way = way = planner.fit(Need(guarded, symbols, mode, unwanted), values)
         overlaps = job.options.overlap and guarded.may_overlap and way.mode != "inference"
-        self._refits = mode == "inference"
+        self._refits, place = mode == "inference", current_place()
         call = Call(
             guarded.pre_post,
             Batch(guarded.whole, values, symbols, way.parts),
@@ -59,9 +59,10 @@ class ModelCall(CallNode):
             scale_matters=guarded.scale_matters,
             splits_freely=guarded.splits_freely,
             buffers=self._buffers_for_a_repeat() if guarded.differentiable else None,
-            label=f"Call {number} of the model, at {current_place()}," if overlaps else "",
+            label=f"Call {number} of the model, at {place}," if overlaps else "",
         )
         super().__init__(job.driver, call)
+        self.origin = guarded.call.forward, place
 
     def _buffers_for_a_repeat(self) -> dict[str, torch.Tensor] | None:
         """The buffers that the call will change and that its outputs depend on, unless they are too large to keep."""
@@ -140,21 +141,21 @@ class ModelCall(CallNode):
         gradients = {name: ordinary(gradient) for name, gradient in gradients.items()}
         return self.driver.backward(call, gradients, wait=not self._may_return_early())
 
-    def _trainable(self) -> list[str]:
+    def trainable(self) -> list[str]:
         """The call's weights that get a gradient. Some may have been frozen since."""
         tensors = self._job.weights.tensors
         with unhandled():
-            return [key for key in self._guarded.trainable if key in tensors and tensors[key].requires_grad]
+            return [key for key in super().trainable() if key in tensors and tensors[key].requires_grad]
 
     def _may_return_early(self) -> bool:
         # A gradient whose memory the loop holds is filled at once. If that wait raised, the backward would count.
         keys, copies = self._guarded.trainable, self._job.weights.copies
         if not self.call.overlaps or (copies and any(Slot(key, "grad") in copies for key in keys)):
             return False
-        return len(self._trainable()) == len(keys)
+        return len(self.trainable()) == len(keys)
 
     def commit(self) -> None:
         self._planner.trains, starts = True, isinstance(self.call.uncommitted, dict)
-        keys = self._guarded.trainable if starts else self._trainable()
+        keys = self._guarded.trainable if starts else self.trainable()
         with nullcontext() if starts else uninterrupted(), self._job.weights.changing(grads=keys):
             self.driver.commit(self.call, keys)

@@ -28,6 +28,7 @@ from planner.frontend.tensors.host_backed import (
     assign,
     leave_gpu,
     on_host,
+    on_shown_gradients,
     real_device,
     show,
     shown_device,
@@ -36,8 +37,10 @@ from planner.frontend.tensors.resident import is_resident
 from planner.program.integrations.bitsandbytes import awaits_quantization, state_tensors
 from planner.program.torch_internals import (
     MODULE_CONVERSION,
+    MutedHook,
     convert_module,
     free_cublas_workspaces,
+    gradient_hooks,
     in_graph,
     inside,
     leaves,
@@ -87,6 +90,15 @@ def vacate_gpus(model: nn.Module, optimizers: Iterable[torch.optim.Optimizer] = 
     own = {id(t): t for t in tensors if t.is_cuda and not (shown_device(t) or isinstance(t, Valueless))}
     held = aliased(own)
     moved = [tensor for number, tensor in own.items() if number not in held and leave_gpu(tensor, shared=True)]
+    for tensor in moved:
+        hooks = gradient_hooks(tensor)[0]
+        hooks.update(
+            {
+                number: on_shown_gradients(hook, tensor.device)
+                for number, hook in hooks.items()
+                if not isinstance(hook, MutedHook)
+            }
+        )
     free_cublas_workspaces()  # transformers loads into one large segment, which a workspace inside it would pin.
     torch.cuda.empty_cache()
     return moved
@@ -155,6 +167,9 @@ class Conversion(Unwatched):
 
     def __call__(self, convert: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kwargs: Any) -> nn.Module:
         weights = _unwrapped_weights(self._model) or list(wrappers(self._model).values())
+        kinds = {tensor.dtype for tensor in weights}
+        if self._release is not None and any(convert(torch.empty(0, dtype=kind)).dtype != kind for kind in kinds):
+            self._release()
         here = {tensor.device for tensor in weights}
         there = {convert(torch.empty(0, device=device)).device for device in here}
         if there != here:

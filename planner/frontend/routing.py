@@ -100,8 +100,10 @@ class Router(Unwatched):
     def _dispatch(self, stand_in: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module, forward, job = stand_in.module, stand_in.__wrapped__, self._job
         part = module is not job.model
-        if self._caller.capturer.busy:
+        if self._caller.capturer.busy or job.last_resort.busy:
             return forward(*args, **kwargs)
+        if cause := job.last_resort.cause_for(module, forward):
+            return job.last_resort.run(module, forward, args, kwargs, cause)
         if module in self._opened:
             with self._here(sends_parts=True):
                 return forward(*args, **kwargs)

@@ -32,10 +32,16 @@ class Launched:
     """The model's steps or, if it is frozen, its calls."""
     guard: ForwardWrapper | None = None
 
+    @property
+    def is_timed(self) -> bool:
+        """Whether a step has run on the workers."""
+        return bool(self.steps and job_of(self.pipe).driver.timed_plan)
+
     def count_step(self) -> None:
         """Note that a step has ended."""
         self.steps += 1
-        if self.recent.maxlen and self.steps > 1:  # The first also captures, profiles and solves.
+        # The first step also captures, profiles and solves.
+        if self.recent.maxlen and self.steps > 1 and self.is_timed:
             self.recent.append(self.pipe.timeline())
 
     def close(self) -> None:

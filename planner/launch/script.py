@@ -8,13 +8,13 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import ModuleType, TracebackType
+from types import ModuleType
 
 import numpy as np
 import torch
 
-from planner.errors import PlannerError
 from planner.frontend.integrations import hub_kernels
+from planner.frontend.refusals import shorten, without
 
 _PACKAGE = Path(__file__).parents[1]
 _INTERRUPTED = 130
@@ -49,21 +49,8 @@ def run_as_main(script: str, arguments: Sequence[str], say: Callable[[str], None
         say(str(ended.code))
         return 1
     except BaseException as error:
-        # One of planner's own errors says all in its message, and needs only the script's lines.
-        hidden = [_PACKAGE] if isinstance(error, PlannerError) else [_PACKAGE / "launch", _PACKAGE / "patches.py"]
-        error.with_traceback(_without(hidden, error.__traceback__))
+        shorten(error).with_traceback(without([_PACKAGE / "launch", _PACKAGE / "patches.py"], error.__traceback__))
         sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
         sys.excepthook(type(error), error, error.__traceback__)
         return _INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
     return 0
-
-
-def _without(hidden: Sequence[Path], traceback: TracebackType | None) -> TracebackType | None:
-    entries = []
-    while traceback is not None:
-        entries.append(traceback)
-        traceback = traceback.tb_next
-    for entry in reversed(entries):
-        if not any(map(Path(entry.tb_frame.f_code.co_filename).is_relative_to, hidden)):
-            traceback = TracebackType(traceback, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
-    return traceback

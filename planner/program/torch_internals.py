@@ -16,7 +16,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -193,9 +193,97 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
+class MutedHook:
+    """Holds the place of a gradient hook that is not to run."""
+
+    def __call__(self, _: Tensor) -> None:
+        pass
+
+
+def gradient_hooks(tensor: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The live tables of the hooks that run before and after a tensor's gradient is accumulated, if it has any."""
+    with unhandled():
+        return tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}
+
+
 def has_gradient_hooks(tensor: Tensor) -> bool:
     """Whether a hook runs before or after the tensor's gradient is accumulated."""
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+    return any(not isinstance(hook, MutedHook) for table in gradient_hooks(tensor) for hook in table.values())
+
+
+class BackwardPass(NamedTuple):
+    """What `backward` or `autograd.grad` asks of the engine. Roots and inputs are tensors or `GradientEdge`s."""
+
+    roots: tuple[Any, ...]
+    gradients: tuple[Any, ...]
+    retain_graph: bool
+    create_graph: bool
+    inputs: tuple[Any, ...]
+    allow_unused: bool
+    accumulates: bool
+
+
+def around_backward_passes(handler: Callable[[Any, BackwardPass], Any], reason: str) -> patches.Patch:
+    """Have each pass of autograd's engine be `handler(run, asked)`, where `run(asked)` is the plain one."""
+
+    def engine(plain: Any, *args: Any, accumulate_grad: bool, **unused: bool) -> Any:
+        def run(asked: BackwardPass) -> Any:
+            return plain(*asked[:5], allow_unreachable=asked.allow_unused, accumulate_grad=asked.accumulates)
+
+        fields: list[Any] = [*args, *unused.values(), accumulate_grad]
+        return handler(run, BackwardPass(*fields))
+
+    return patches.wrap(torch.autograd, "_engine_run_backward", engine, "pipeline", reason)
+
+
+def vector_jacobian_products(roots: list[Tensor], gradients: list[Tensor], inputs: list[Tensor]) -> tuple[Any, ...]:
+    """`autograd.grad`, past `around_backward_passes`. It keeps the graph, and makes one if gradients are on."""
+    if not (roots and inputs):
+        return (None,) * len(inputs)
+    run, graph = torch.autograd.graph._engine_run_backward, torch.is_grad_enabled()
+    return run(tuple(roots), tuple(gradients), True, graph, tuple(inputs), True, accumulate_grad=False)
+
+
+def is_batched(tensor: Any) -> bool:
+    """Whether a gradient stands for several, as under `is_grads_batched` or `vmap`."""
+    functorch = torch._C._functorch
+    return torch.is_tensor(tensor) and (functorch.is_legacy_batchedtensor(tensor) or functorch.is_batchedtensor(tensor))
+
+
+def in_transform() -> bool:
+    """Whether a transform of `torch.func` has called the code that asks."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def in_forward_mode() -> bool:
+    """Whether a level of forward-mode differentiation is open."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def outside_transforms() -> AbstractContextManager[Any]:
+    """A context in which operators give ordinary tensors, though a transform of `torch.func` is under way."""
+    return importlib.import_module("torch._functorch.pyfunctorch").temporarily_clear_interpreter_stack()
+
+
+def before_transforms(prepare: Callable[[Any], Any], reason: str) -> AbstractContextManager[Any]:
+    """A context in which the transforms of `torch.func` wrap `prepare(tensor)` in the place of an argument."""
+
+    def wrapping(plain: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        return plain(prepare(tensor), *args, **kwargs)
+
+    return patches.together(
+        patches.wrap(importlib.import_module(f"torch._functorch.{module}"), name, wrapping, "pipeline", reason)
+        for module, name in (("eager_transforms", "_wrap_for_grad"), ("vmap", "_add_batch_dim"))
+    )
+
+
+def around_functional_calls(handler: Callable[[Any, nn.Module, Any], Any], reason: str) -> patches.Patch:
+    """Have `functional_call(module, tensors, ...)` be `handler(run, module, tensors)`, with a plain `run`."""
+
+    def call(plain: Any, module: nn.Module, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        return handler(lambda given: plain(module, given, *args, **kwargs), module, tensors)
+
+    return patches.wrap(nn.utils.stateless, "_functional_call", call, "pipeline", reason)
 
 
 def own_tensors(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -580,6 +668,12 @@ NEEDED: dict[str, Callable[[], object]] = {
     "torch._C._current_graph_task_id": lambda: not in_backward(),
     "Tensor._version": lambda: version(torch.zeros(1).add_(1)) > version(torch.zeros(1)),
     "Tensor._backward_hooks or Tensor._post_accumulate_grad_hooks": _sees_gradient_hooks,
+    "torch.autograd._engine_run_backward": lambda: vars(torch.autograd)["_engine_run_backward"],
+    "torch._C._functorch.is_legacy_batchedtensor": lambda: not is_batched(torch.zeros(1)),
+    "torch._C._are_functorch_transforms_active": lambda: torch._C._are_functorch_transforms_active,
+    "torch.autograd.forward_ad._current_level": lambda: in_forward_mode() in (False, True),
+    "torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack": outside_transforms,
+    "torch.nn.utils.stateless._functional_call": lambda: nn.utils.stateless._functional_call,
     **_each(_holds_hook, "Module", *MODULE_HOOKS),
     **_each(lambda name: name in vars(nn.Module()), "Module", *MODULE_MEMBERS),
     f"Module.{MODULE_CONVERSION}": _converts_in_one_place,

@@ -19,10 +19,10 @@ def on_the_driver(cause: object, name: str, took_s: float, fetched_bytes: int, s
     return f"{name} runs in the script's own process, which is exact. {cost}. The cause: {cause}"
 
 
-def no_room(cause: object, name: str, weights_bytes: int, gradients_bytes: int, free_bytes: int) -> str:
+def no_room(cause: object, name: str, weights_bytes: int, gradients_bytes: int, free_bytes: int, where: str) -> str:
     """The refusal of a call that only the driver could run."""
     gradients = f" and {format_bytes(gradients_bytes)} for gradients" * bool(gradients_bytes)
     return (
         f"{cause} {name} could run in the script's own process, but that takes {format_bytes(weights_bytes)} for "
-        f"weights{gradients}, and this machine has {format_bytes(free_bytes)} free."
-    )
+        f"weights{gradients}, and {where} has {format_bytes(free_bytes)} free."
+    ).lstrip()

@@ -35,14 +35,7 @@ def stale_backward(model, optimizer):
 
 def test_what_cannot_be_served_raises_and_training_goes_on(running):
     model, optimizer, _ = running
-    weight = model.blocks[0].weight
     for misuse, error, remedy in [
-        (lambda: model.to(torch.float32), ConfigError, "before its first call"),
-        (lambda: weight.register_hook(print), CaptureError, "after `backward"),
-        (lambda: torch.autograd.grad(model(**words(0))["loss"], weight), CaptureError, "read `parameter.grad`"),
-        (lambda: model(**words(0))["loss"].backward(inputs=[weight]), CaptureError, "without `inputs`"),
-        (lambda: model(**words(0))["loss"].backward(inputs=model.parameters()), CaptureError, "without `inputs`"),
-        (lambda: model(**words(0))["loss"].backward(create_graph=True), CaptureError, "second derivative"),
         (lambda: stale_backward(model, optimizer), CaptureError, "weights changed"),
         (lambda: planner.parallelize(model), ConfigError, "already runs"),
     ]:

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import planner
-from planner import CaptureError, ConfigError
+from planner import CaptureError
 from tests.support.parity import assert_same, sgd
 from tests.support.tiny import Custom, captures, numbers
 
@@ -208,15 +208,14 @@ def test_a_weight_that_a_hook_derives_is_that_of_the_latest_call(wrap, cluster, 
             seen.append(model.b.weight.detach().clone() if seed else None)
             if seed == 2 and prune.is_pruned(model):
                 prune.l1_unstructured(model.b, "weight", 0.4)
-        return seen, model.state_dict()
+        model(numbers(6, 4)).sum().backward()
+        unread = model.b.weight
+        optimizer.step()
+        model(numbers(6, 4))
+        return seen, unread.detach(), model.state_dict()
 
     model, optimizer = build()
     with planner.parallelize(model, optimizer, cluster(2, kind="test"), stages=2, microbatch_size=2):
         assert_same(loop(model, optimizer), loop(*build()))
-        model(numbers(6, 4))
-        unread = model.b.weight
-        model(numbers(6, 4))
-        with pytest.raises(ConfigError, match="earlier call"):
-            unread.sum()
     assert model.b.weight.isfinite().all()
     assert not [str(each.message) for each in recwarn if each.category is planner.PlannerWarning]

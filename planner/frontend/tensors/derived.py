@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from planner.capture.derived import DerivedWeight
-from planner.errors import ConfigError
-from planner.frontend.tensors.future import Future, FutureTensor, Tape
+from planner.frontend.tensors.future import Future, FutureTensor, Tape, remote_future
 from planner.frontend.tensors.host_backed import on_host, real_device, show
 
-_LATEST_CALL = "_planner_latest_call"
+BEFORE_CHANGE = "_planner_before_change"
+"""The attribute of a buffer with what to call before the workers next change it."""
 
 
 class _ThroughHook(torch.autograd.Function):
@@ -29,23 +32,40 @@ class _ThroughHook(torch.autograd.Function):
         return None, None, None
 
 
+class _Latest(Future):
+    """The value of the latest call, which the workers are about to overwrite in the next."""
+
+    renew: Callable[[], None]
+    """Has the module let go of it."""
+
+
+def _renew(tape: Tape, weight: DerivedWeight, requires_grad: bool, tensor: Callable[[], Tensor | None]) -> None:
+    if vars(weight.module).get(weight.name) is tensor() and remote_future(tensor()):
+        vars(weight.module)[weight.name] = latest_value(tape, weight, requires_grad)
+
+
+def _keep(reference: Callable[[], _Latest | None]) -> None:
+    """Fetch a value if the script holds it, which shows once the module no longer does."""
+    if future := reference():
+        future.renew()
+    del future
+    if future := reference():
+        future.get()
+
+
 def latest_value(tape: Tape, weight: DerivedWeight, requires_grad: bool) -> Tensor:
     """What the attribute holds after a call: that call's value, even once an optimizer has stepped."""
-    call = vars(weight.buffer)[_LATEST_CALL] = object()
     computed: list[Tensor] = []
 
     def fetch() -> Tensor:
-        if vars(weight.buffer).get(_LATEST_CALL) is not call:
-            raise ConfigError(
-                f"This `{weight.name}` is what a hook computed in an earlier call of the model, and the workers keep "
-                "only the latest. To keep it, take a `.clone()` before the next call."
-            )
         if requires_grad:
             with torch.enable_grad():
                 computed.append(weight.compute().cpu())
         return on_host(weight.buffer.clone()).contiguous()
 
     like = torch.empty(weight.buffer.shape, dtype=weight.buffer.dtype, device="meta")
-    tensor = FutureTensor.of(like, Future(tape, fetch), real_device(weight.buffer))
+    tensor = FutureTensor.of(like, future := _Latest(tape, fetch), real_device(weight.buffer))
     tensor = _ThroughHook.apply(torch.empty(0, requires_grad=requires_grad), [tensor], computed)
+    future.renew = functools.partial(_renew, tape, weight, requires_grad, weakref.ref(tensor))
+    vars(weight.buffer)[BEFORE_CHANGE] = functools.partial(_keep, weakref.ref(future))
     return show(tensor, weight.device if weight.device.type == "cuda" else None)

@@ -7,9 +7,9 @@ fetched value, under its job's lock, and what that changes is written back. Clip
 from __future__ import annotations
 
 import copy
-import inspect
+import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -32,7 +32,17 @@ from planner.frontend.tensors.host_backed import (
     shown_device,
 )
 from planner.program.nested import map_tensors
-from planner.program.torch_internals import intercept_sealed, leaves, seal, storage_id, unhandled, unscale_gradients
+from planner.program.torch_internals import (
+    before_transforms,
+    in_transform,
+    intercept_sealed,
+    leaves,
+    outside_transforms,
+    seal,
+    storage_id,
+    unhandled,
+    unscale_gradients,
+)
 from planner.protocol.job_messages import GRADIENT_EDITS
 
 if TYPE_CHECKING:
@@ -165,7 +175,8 @@ class _Fetch(torch.autograd.Function):
         with locked(ctx.handle):
             target = target_of(ctx.handle)
             is_parameter = target and not target.detached and ctx.handle.requires_grad
-            if target and is_parameter and Slot(target.slot.key, "grad") in target.owner.copies:
+            adds = target and is_parameter and not (target.owner.is_choosing or torch.is_grad_enabled())
+            if target and adds and Slot(target.slot.key, "grad") in target.owner.copies:
                 ctx.handle.grad.add_(gradient)  # The script may be looking at that memory.
                 return None, None
         return gradient.to(real_device(ctx.handle)), None
@@ -227,9 +238,12 @@ class Handle(Valueless):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if needs_no_values(func):
             return ask_about(func, args, kwargs)
-        _refuse_unservable(func, name)
-        if name == "backward":  # On CUDA it runs on another thread, which may need the lock.
-            args, kwargs = map_tensors(lambda tensor: tensor.clone() if target_of(tensor) else tensor, (args, kwargs))
+        if name in RESHAPING:
+            raise ConfigError(f"`{name}` cannot be applied to a tensor that is on a worker. Call `pipe.close()` first.")
+        if name == "backward" or func is torch.autograd.grad:
+            return _differentiate(func, args, kwargs)
+        if in_transform():
+            args, kwargs = map_tensors(for_transforms, (args, kwargs))
             return func(*args, **kwargs)
         with locked((args, kwargs)):
             return _serve(func, name, args, kwargs)
@@ -237,6 +251,10 @@ class Handle(Valueless):
 
 def _serve(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     first = target_of(args[0]) if args else None
+    if first and name in ("register_hook", "register_post_accumulate_grad_hook"):
+        first.owner.hooked.add(first.slot.key)
+        with unhandled():
+            return func(*args, **kwargs)
     if first and name == "detach":
         if first.slot.part == "grad" or first.detached:  # `nn.Parameter` insists that the class is kept.
             return first.owner.alias(first._replace(detached=True))
@@ -275,12 +293,10 @@ class SubclassHandle(ParameterHandle):
 
 
 @patches.Shared
-def guard_handles() -> Iterator[patches.Patch]:
+def guard_handles() -> Iterator[AbstractContextManager[Any]]:
     """The patches that handles need where torch does not ask their class."""
     yield intercept_sealed(_readable, _viewable, _before_assignment)
-    if torch.__version__ < "2.11":
-        reason = "torch shows no subclass that it is among the `inputs`, and a handle would get no gradient."
-        yield patches.wrap(torch.autograd, "backward", _checked_backward, "pipeline", reason)
+    yield before_transforms(for_transforms, "`torch.func` would wrap a placeholder.")
 
 
 def _viewable(tensor: Any) -> torch.Tensor:
@@ -302,27 +318,36 @@ def _before_assignment(target: torch.Tensor, source: torch.Tensor) -> None:
         show(target, device)
 
 
-def _checked_backward(plain: Any, *args: Any, **kwargs: Any) -> None:
-    inputs = kwargs.get("inputs", args[5] if len(args) > 5 else None)
-    if isinstance(inputs, Iterable) and not torch.is_tensor(inputs):
-        args, kwargs = args[:5], kwargs | {"inputs": (inputs := tuple(inputs))}
-    if any(map(target_of, leaves(inputs))):
-        _refuse_unservable(torch.autograd.backward, "backward")
-    plain(*args, **kwargs)
+def for_transforms(tensor: Any) -> Any:
+    """A tensor with real memory on the device that this one reports, since `torch.func` hides a tensor's class."""
+    if not isinstance(tensor, Valueless) and not (torch.is_tensor(tensor) and shown_device(tensor)):
+        return tensor
+    with outside_transforms():
+        tensor = tensor.view_as(tensor) if isinstance(tensor, Valueless) else tensor
+        device = shown_device(tensor)
+        with unhandled():
+            return torch.Tensor.to(tensor, device) if device else tensor
 
 
-def _refuse_unservable(func: Any, name: str) -> None:
-    if func is torch.autograd.grad or inspect.unwrap(func) is inspect.unwrap(torch.autograd.backward):
-        raise CaptureError(
-            "Gradients for chosen parameters cannot be computed on the workers. Call `loss.backward()` without "
-            "`inputs`, and read `parameter.grad`."
-        )
-    if name in ("register_hook", "register_post_accumulate_grad_hook"):
-        raise CaptureError(
-            "A gradient hook cannot run on a worker. Change `parameter.grad` after `backward()` instead."
-        )
-    if name in RESHAPING:
-        raise ConfigError(f"`{name}` cannot be applied to a tensor that is on a worker. Call `pipe.close()` first.")
+def _differentiate(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call `backward` or `grad`, without the lock: on CUDA they run on another thread, which may need it."""
+
+    def edge(tensor: Any) -> Any:
+        with unhandled():
+            return torch.autograd.graph.get_gradient_edge(tensor) if target_of(tensor) else tensor
+
+    def values(given: Any) -> Any:
+        return map_tensors(lambda tensor: tensor.clone() if target_of(tensor) else tensor, given)
+
+    if func is not torch.autograd.grad:
+        inputs = kwargs.get("inputs")
+        edges = {"inputs": tuple(map(edge, inputs))} if isinstance(inputs, tuple) else {"inputs": inputs}
+        return func(*values(args), **values({k: v for k, v in kwargs.items() if k != "inputs"}), **edges)
+    found = func(values(args[0]), tuple(map(edge, args[1])), **values(kwargs) | {"materialize_grads": False})
+    if not kwargs.get("materialize_grads"):
+        return found
+    zeros = functools.partial(torch.zeros_like, requires_grad=kwargs["create_graph"])
+    return tuple(zeros(tensor) if each is None else each for tensor, each in zip(args[1], found, strict=True))
 
 
 def _number(value: Any) -> Any:

@@ -202,7 +202,7 @@ class HostBacked(Tensor):
         if func in _BACKWARDS:
             return _backward(func, args, kwargs, backed)
         if name == "register_hook":
-            args = (args[0], functools.partial(_call_hook, args[1], args[0].device))
+            args = (args[0], on_shown_gradients(args[1], args[0].device))
         if name in ("to", "cpu", "cuda", "type", "type_as"):
             return _converted(func, args, kwargs)
         return _Operation(func, args, kwargs, tensors, backed).run()
@@ -293,7 +293,14 @@ def _set_grad(tensor: Tensor, grad: Tensor | None) -> None:
         tensor.grad = grad
 
 
+def on_shown_gradients(hook: Callable[[Tensor], Tensor | None], device: torch.device) -> Callable[..., Any]:
+    """A gradient hook for a host-backed tensor. It is given a gradient that reports the GPU."""
+    return functools.partial(_call_hook, hook, device)
+
+
 def _call_hook(hook: Callable[[Tensor], Tensor | None], device: torch.device, grad: Tensor) -> Tensor | None:
+    if grad.is_cuda:  # It reports the GPU already, or its parameter has gone there since.
+        return hook(grad)
     changed = hook(show(grad.detach(), device))
     return None if changed is None else on_host(changed).cpu()
 

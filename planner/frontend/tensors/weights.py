@@ -18,6 +18,7 @@ from planner.driver.interrupts import uninterrupted
 from planner.errors import CaptureError, ConfigError
 from planner.frontend.tensors.aliases import aliased, overlaps
 from planner.frontend.tensors.copies import Copies, Slot
+from planner.frontend.tensors.derived import BEFORE_CHANGE
 from planner.frontend.tensors.handles import (
     Handle,
     Target,
@@ -28,6 +29,7 @@ from planner.frontend.tensors.handles import (
     sealed_placeholder,
     target_of,
 )
+from planner.frontend.tensors.hooks import muted
 from planner.frontend.tensors.host_backed import (
     beside,
     leave_gpu,
@@ -37,7 +39,7 @@ from planner.frontend.tensors.host_backed import (
     show,
     shown_device,
 )
-from planner.program.torch_internals import has_gradient_hooks, in_backward, in_graph, unhandled
+from planner.program.torch_internals import gradient_hooks, in_backward, in_graph, unhandled
 from planner.protocol.job_messages import GRADIENT_EDITS, WeightParts
 
 _DATA: Any = torch.Tensor.data
@@ -65,6 +67,14 @@ class Weights:
         self.tensors: dict[str, torch.Tensor] = {}
         self.on_driver: set[str] = set()
         """The parameters that are ordinary tensors for now."""
+        self.lent_keys: set[str] = set()
+        """The weights that are ordinary tensors for one forward."""
+        self.buffer_writes = 0
+        """How often such a forward has changed a buffer."""
+        self.hooked: set[str] = set()
+        """The handles that may have gradient hooks."""
+        self.is_choosing = False
+        """Whether a backward pass is running whose `inputs` have parameters."""
         self._keys: dict[int, str] = {}
         self._classes: dict[str, type[torch.Tensor]] = {}
         self._placeholders: dict[str, torch.Tensor] = {}
@@ -72,6 +82,8 @@ class Weights:
         self._aliases = defaultdict(weakref.WeakValueDictionary)
         self._held_grads: weakref.WeakValueDictionary[str, torch.Tensor] = weakref.WeakValueDictionary()
         """The ordinary tensors that were gradients, or were made so. They stay that while the script holds them."""
+        self._graph_grads: dict[str, torch.Tensor] = {}
+        """Those of them that have a graph, from `create_graph=True`. They stay until they are replaced."""
         self._unchanged: dict[str, torch.Tensor] = {}
         """Small buffers and frozen weights, whose values are known here until they next change."""
         self._norms: dict[float, dict[str, float]] = {}
@@ -122,6 +134,7 @@ class Weights:
         tensor, slot = self.tensors[key], Slot(key, "weight")
         if tensor.requires_grad and in_graph(tensor):
             self._watch_accumulation(key)
+        self.hooked.update([key] * any(gradient_hooks(tensor)))
         make_handle(tensor, Target(self, slot))
         with unhandled():
             grad = _GRAD.__get__(tensor)
@@ -154,6 +167,7 @@ class Weights:
             self._detach_aliases(Slot(key, "grad"), grad)
             grad = grad if held is None or grad.is_sparse else held
         self._held_grads.pop(key, None)
+        self._graph_grads.pop(key, None)
         if grad is not None and shown_device(grad) and not shown_device(weight):  # The script has assigned `.data`.
             grad = beside(weight, grad)
         make_ordinary(self.tensors[key], weight, self._classes[key])
@@ -173,13 +187,14 @@ class Weights:
             self._make_ordinary(key, *values)
         del self.tensors[key], self._keys[id(tensor)], self._classes[key], self._placeholders[key]
         self.on_driver.discard(key)
+        self.hooked.discard(key)
         self.with_grad.discard(key)
         self._unchanged.pop(key, None)
 
     @contextmanager
     def as_ordinary(self, model: nn.Module) -> Iterator[None]:
         """Give a capture an ordinary model. Another thread that looks into the model meanwhile waits for the lock."""
-        with self.lock, _keeping_threads_out(model, self.lock):
+        with self.lock, _keeping_threads_out(model, self.lock), muted(model.parameters()):
             self.flush()
             fetched = self.read([Slot(key, "weight") for key in self.tensors])
             with unhandled():
@@ -197,25 +212,47 @@ class Weights:
 
     @contextmanager
     def lent(self, keys: Collection[str]) -> Iterator[None]:
-        """A context in which these handles are ordinary tensors on the memory of their copies, for any code to use.
+        """A context in which these handles are ordinary tensors on the memory of their copies, for a forward here.
 
         What it writes to them reaches the workers, and so do the gradients of the graphs that it leaves.
         """
-        self._collect_driver_grads(keys)
+        grads = {key: self.grad_of(key) for key in keys}
         values = self.copies.fetch([Slot(key, "weight") for key in keys])
+        self.lent_keys.update(keys)
         try:
             for slot, value in values.items():
-                make_ordinary(self.tensors[slot.key], self.copies.share(slot, value), self._classes[slot.key])
+                make_ordinary(tensor := self.tensors[slot.key], self.copies.share(slot, value), self._classes[slot.key])
+                with unhandled():
+                    _GRAD.__set__(tensor, grads[slot.key])
             yield
         finally:
-            with uninterrupted():
-                for key in keys:
-                    if not isinstance(tensor := self.tensors[key], Handle):
-                        if not on_host(tensor).is_set_to(on_host(values[slot := Slot(key, "weight")])):
-                            self.copies.replace(slot, tensor)
-                        if (grad := self._make_handle(key)) is not None:
-                            with unhandled():
-                                _GRAD.__set__(tensor, grad)
+            self._take_back(values, grads)
+
+    def _take_back(self, values: Mapping[Slot, torch.Tensor], grads: Mapping[str, torch.Tensor | None]) -> None:
+        assigned: list[tuple[Slot, torch.Tensor | None]] = []
+        with uninterrupted():
+            self.lent_keys.difference_update(grads)
+            for slot, value in values.items():
+                if not isinstance(tensor := self.tensors[slot.key], Handle):
+                    with unhandled():
+                        if (grad := _GRAD.__get__(tensor)) is not grads[slot.key]:
+                            assigned.append((Slot(slot.key, "grad"), grad))
+                        _GRAD.__set__(tensor, None)
+                    if not on_host(tensor).is_set_to(on_host(value)):
+                        assigned.append((slot, tensor.detach()))
+                        fill(tensor, value)
+                    self._make_handle(slot.key)
+        for slot, given in assigned:
+            self.rebind(slot, given, same_tensor=slot.part == "weight")
+        changed, self._changed = self._changed, self._count_buffer_write
+        try:  # As on the workers, the model's own updates of its buffers do not spoil the backward of an earlier call.
+            self.copies.write_back(slot for slot in values if not isinstance(self.tensors[slot.key], nn.Parameter))
+        finally:
+            self._changed = changed
+
+    def _count_buffer_write(self, _: bool) -> None:
+        self.buffer_writes += 1
+        self._driver.release_call()
 
     def bring_to_driver(self, keys: Iterable[str]) -> None:
         """Make these parameters ordinary tensors, with their gradients, until the next `flush`."""
@@ -246,11 +283,6 @@ class Weights:
             return self.release_all()
         for key in self.on_driver:
             self._refuse_conversion(key, self.tensors[key])
-            if has_gradient_hooks(self.tensors[key]):
-                raise CaptureError(
-                    f"Parameter {key} has a gradient hook, which cannot run on a worker. Remove it, and change "
-                    "`parameter.grad` after `backward()` instead."
-                )
         with uninterrupted():
             while self.on_driver:
                 tensor = self.tensors[key := self.on_driver.pop()]
@@ -270,6 +302,8 @@ class Weights:
         self.flush()
         self._norms.clear()
         for key in weights:
+            if key in self.tensors and (keep := vars(self.tensors[key]).pop(BEFORE_CHANGE, None)):
+                keep()
             self._forget_value(key)
         slots = (Slot(key, part) for part, keys in (("weight", weights), ("grad", grads)) for key in keys)
         with self.copies.changing(slots, perhaps=(Slot(key, "grad") for key in weights)):
@@ -277,7 +311,7 @@ class Weights:
 
     def _collect_driver_grads(self, keys: Iterable[str]) -> None:
         """Add in the gradients of what was computed on the driver, which autograd has left on the handles."""
-        keys = list(keys)
+        keys = [key for key in keys if key not in self.lent_keys] if self.lent_keys else list(keys)
         for key in keys if self._held_grads else ():
             held, slot = self._held_grads.get(key), Slot(key, "grad")
             if held is not None and not held.is_set_to(self.copies.fetch([slot])[slot]):  # Its `.data` was assigned.
@@ -286,15 +320,22 @@ class Weights:
         with unhandled():
             found = {key: grad for key in keys if (grad := _GRAD.__get__(self.tensors[key])) is not None}
         for key, grad in found.items():
-            if key not in self.on_driver:
+            if key not in self.on_driver and grad.requires_grad:
+                with torch.enable_grad(), unhandled():
+                    _GRAD.__set__(self.tensors[key], None)
+                    earlier = self.take_grads([key]).get(key)
+                    total = grad if earlier is None else earlier + grad
+                self._replace_grad(key, show(total, shown_device(self._placeholders[key])))
+            elif key not in self.on_driver:
                 slot, total = Slot(key, "grad"), beside(self._placeholders[key], grad.to_dense())
                 total = total + self.copies.fetch([slot])[slot] if key in self.with_grad else total
                 if not grad.is_sparse:  # So the sum is dense in PyTorch too.
                     self._sparse.pop(key, None)
-                with uninterrupted(), unhandled():
+                with uninterrupted():
                     self.copies.update(slot, total)
                     self.with_grad.add(key)
-                    _GRAD.__set__(self.tensors[key], None)
+                    with unhandled():
+                        _GRAD.__set__(self.tensors[key], None)
 
     def read(self, slots: Collection[Slot]) -> dict[Slot, torch.Tensor]:
         """The workers' values, whatever the copies hold."""
@@ -374,6 +415,7 @@ class Weights:
         with unhandled():
             _GRAD.__set__(self.tensors[key], None)
         self._held_grads.pop(key, None)
+        self._graph_grads.pop(key, None)
         was_sparse = self._sparse.pop(key, None) is not None
         if value is None:
             self.densified.discard(key)
@@ -381,6 +423,7 @@ class Weights:
             self.densified.add(key)
         if value is not None:
             self._held_grads[key] = value = value.to_dense()
+            self._graph_grads.update({key: value} if value.requires_grad else {})
             self.copies.replace(Slot(key, "grad"), value)
             self.with_grad.add(key)
         elif key in self.with_grad:
@@ -431,6 +474,51 @@ class Weights:
             if (target := target_of(alias)) and not target.detached:
                 return alias
         return self._held_grads.get(key)
+
+    def take_grads(self, keys: Collection[str]) -> dict[str, torch.Tensor]:
+        """Leave these parameters without gradients, and give those that they had as ordinary tensors."""
+        with self.lock:
+            taken = {key: grad for key in keys if (grad := self.tensors[key].grad) is not None}
+            remote = [Slot(key, "grad") for key in taken if key not in self.on_driver]
+            for slot, value in self.copies.fetch(remote).items():
+                self._detach_aliases(slot, value)
+            for key in taken:
+                self.tensors[key].grad = None
+            return taken
+
+    def give_grads(self, grads: Mapping[str, torch.Tensor]) -> None:
+        """Undo `take_grads`."""
+        for key, grad in grads.items():
+            self.tensors[key].grad = grad
+
+    def add_grads(self, grads: Mapping[str, torch.Tensor]) -> None:
+        """Accumulate gradients that were computed here, as autograd would."""
+        with self.lock:
+            for key, grad in grads.items():
+                with unhandled():
+                    earlier, grad = _GRAD.__get__(tensor := self.tensors[key]), grad.to(tensor.device)
+                    if earlier is None or torch.is_grad_enabled():
+                        _GRAD.__set__(tensor, grad.clone() if earlier is None else earlier + grad)
+                    else:
+                        earlier.add_(grad)
+            self._collect_driver_grads(grads)
+
+    @contextmanager
+    def choosing(self) -> Iterator[None]:
+        """Surround a backward pass whose `inputs` have parameters. Only autograd may then add to a gradient."""
+        before, self.is_choosing = self.is_choosing, True
+        try:
+            yield
+        finally:
+            self.is_choosing = before
+
+    def forget_removed_hooks(self) -> None:
+        """Bring `hooked` up to date."""
+        self.hooked = {key for key in self.hooked if any(gradient_hooks(self.tensors[key]))}
+
+    def is_referenced(self, slot: Slot) -> bool:
+        """Whether the script may have a value under another name."""
+        return slot in self.copies or bool(self._aliases.get(slot))
 
     def edit_grad(self, edit: str, arguments: tuple[Any, ...], key: str) -> None:
         """Apply an in-place method to a gradient, wherever its true value is."""

@@ -11,7 +11,17 @@ import hypothesis
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
-from tests.support.loops import accumulating, edits, operations, routes, skipping, stored_numbers, unbroken, whole_batch  # noqa: F401  They fill the registry.
+from tests.support.loops import (  # noqa: F401  They fill the registry.
+    accumulating,
+    derivatives,
+    edits,
+    operations,
+    routes,
+    skipping,
+    stored_numbers,
+    unbroken,
+    whole_batch,
+)
 from tests.support.loops.registry import OPERATIONS, SKIPPED
 from tests.support.loops.state import Side, agree
 
