@@ -196,7 +196,7 @@ def untouched(call: ModuleCall) -> Iterator[StateSnapshot]:
     buffers = [(buffer, buffer.detach().clone()) for buffer in changing]
     gpus = {tensor.device for tensor in weights_of(model).values() if tensor.is_cuda}
     try:
-        with torch.random.fork_rng(devices=gpus):
+        with torch.random.fork_rng(devices=gpus), watch.sealed():
             yield watch
     finally:
         watch.restore()

@@ -25,6 +25,7 @@ from planner.capture.functions.intercept import CallByName, Interceptor
 from planner.capture.functions.outputs import SignatureInference
 from planner.capture.integers import conversions, symbolic_numbers
 from planner.capture.observer import Exported, Observer, TangledImage, image_dims, refuse_seeding
+from planner.capture.plain_answers import plain_answers
 from planner.capture.quantized import QuantizedParts
 from planner.capture.scripts import run_script
 from planner.capture.source import lines_on_nodes, user_line
@@ -55,6 +56,7 @@ def _stand_ins(*, symbolic_len: bool) -> Iterator[contextlib.AbstractContextMana
     """The patches that replace, while the forward is traced, what export would get wrong or stop at."""
     yield lines_on_nodes()
     yield counts_as_floats()
+    yield plain_answers()
     yield torch_internals.unbatched_vmap()
     yield torch_internals.intercepted_scripts(run_script)
     reason = "Export cannot run a module's conversion, even one that changes nothing."

@@ -15,8 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from planner.capture import tree
 from planner.capture.functions.intercept import FunctionCall, Interceptor
-from planner.capture.source import current_line, user_line
-from planner.capture.state import LIBRARIES
+from planner.capture.source import LIBRARIES, current_line, user_line
 from planner.errors import CaptureError
 from planner.program import torch_internals
 

@@ -16,7 +16,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from planner import patches
-from planner.capture.state import LIBRARIES
+from planner.capture.source import LIBRARIES
 from planner.program.nested import map_tensors
 from planner.program.torch_internals import custom_functions_cast_on_the_cpu, fakes_report, is_fake, leaves, untraced
 

@@ -15,7 +15,7 @@ from planner.program.sizes import Expression, evaluate
 
 BatchDim = int | Literal["irregular"] | None
 
-_VIEWS = frozenset(
+VIEWS = frozenset(
     {"view", "reshape", "unsqueeze", "squeeze", "flatten", "unflatten", "expand", "expand_as", "view_as", "reshape_as"}
     | {"broadcast_to", "alias", "contiguous", "clone", "detach", "to"}
 )
@@ -104,7 +104,7 @@ class Positions:
 
     def _follow_selection(self, node: Node) -> None:
         name, value = node.name, self.trace.values[node.name]
-        if base_name(node) in _VIEWS and self.is_constant(name):
+        if base_name(node) in VIEWS and self.is_constant(name):
             source = node.reads[0]
             if value.dtype == self.trace.values[source].dtype:
                 self._masks[name] = self.mask(source)
@@ -143,7 +143,7 @@ class Positions:
             self._coordinates[name] = source
         elif source in self.own_rows and not self.is_mask(name):
             whole_slice = op == "slice" and self.shape(name) == self.shape(source)
-            if op in _VIEWS or whole_slice or node.op == "aten.repeat_interleave.self_int":
+            if op in VIEWS or whole_slice or node.op == "aten.repeat_interleave.self_int":
                 self.own_rows[name] = self.own_rows[source]
         elif source in self._coordinates:
             self._follow_coordinates(node, self._coordinates[source])
@@ -154,7 +154,7 @@ class Positions:
         if op == "unbind" or (op == "slice" and self.shape(node.name) == self.shape(node.reads[0])):
             self._coordinates[node.name] = mask
             return
-        column = node.args[-1] if op in ("select", "getitem") else 0 if op in _VIEWS and len(shape) == 1 else None
+        column = node.args[-1] if op in ("select", "getitem") else 0 if op in VIEWS and len(shape) == 1 else None
         if isinstance(column, int) and shape and column % len(shape) == self.dims[mask]:
             self.own_rows[node.name] = shape[column]
 
@@ -167,12 +167,13 @@ class Positions:
             self._given.add(name)
         elif any(need in self.chosen or base_name(self.trace.by_name.get(need, node)) == "topk" for need in needs):
             self.chosen.add(name)
-            if self._sorts_rows(node):
+            if self.sorts_rows(node):
                 self.local[name] = name
-            if self._sorts_rows(node) or any(need in self.routed for need in needs):
+            if self.sorts_rows(node) or any(need in self.routed for need in needs):
                 self.routed.add(name)
 
-    def _sorts_rows(self, node: Node) -> bool:
+    def sorts_rows(self, node: Node) -> bool:
+        """Whether a node sorts along the batch dimension."""
         if base_name(node) not in ("sort", "argsort") or self.dims[node.reads[0]] is None:
             return False
         return named_arguments(node).get("dim", -1) % len(self.shape(node.reads[0])) == self.dims[node.reads[0]]

@@ -5,13 +5,14 @@ from __future__ import annotations
 import enum
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from types import CodeType, FrameType
 from typing import Any
 
 from torch import nn
 
 from planner import patches
+from planner.capture.outside import watching_calls, watching_doors
 from planner.capture.slots import StateSlot
 from planner.capture.source import current_line
 
@@ -33,6 +34,8 @@ class Reads:
         """The user's line for each name that was assigned to on a module."""
         self.functions: dict[CodeType, dict[str, Any]] = {}
         """The functions that have run, each with its globals."""
+        self.variables: set[str | None] = set()
+        """The environment variables that the forward has read. None stands for all."""
 
     def begin_run(self) -> None:
         """Note that the forward starts anew."""
@@ -83,23 +86,13 @@ class Reads:
                 patches.replace(cls, "__getattribute__", f, "thread", reason) for cls, f in readers.items()
             ),
             patches.wrap(nn.Module, "__setattr__", assign, "thread", reason),
+            watching_doors(self.variables),
         ):
             yield
 
-    @contextmanager
-    def noting_functions(self) -> Iterator[None]:
-        """Note the Python functions that this thread runs in the block."""
-
-        def note(frame: FrameType, *_: object) -> None:
-            if frame.f_code.co_name != "<module>":
-                self.functions[frame.f_code] = frame.f_globals
-
-        tracer = sys.gettrace()
-        sys.settrace(note)
-        try:
-            yield
-        finally:
-            sys.settrace(tracer)
+    def noting_functions(self) -> AbstractContextManager[None]:
+        """Note the Python functions that this thread runs in the block, and refuse calls that no capture can follow."""
+        return watching_calls(self.functions)
 
 
 def _is_bookkeeping(frame: FrameType) -> bool:

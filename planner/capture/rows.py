@@ -12,6 +12,7 @@ from typing import Any
 from planner.capture.functions.made_up import is_packed
 from planner.capture.functions.probe import NodeTrial
 from planner.capture.positions import Positions
+from planner.capture.routers import Routers
 from planner.program.graph import Node, references
 from planner.program.operators import base_name, is_pointwise, named_arguments
 
@@ -41,7 +42,9 @@ Movers = tuple[set[str], set[str]]
 def movers(positions: Positions, differentiable: Collection[str], symbols: Mapping[str, int]) -> Movers:
     """The nodes that are not known to keep rows apart, and those that make a value of the rows' numbers."""
     rules = _Rules(positions, differentiable, symbols)
-    return {node.name for node in positions.trace.nodes if rules.moves(node)}, rules.counting_rows()
+    routers = Routers(positions)
+    positions.local |= routers.sorted
+    return {node.name for node in positions.trace.nodes if rules.moves(node)} | routers.movers, rules.counting_rows()
 
 
 def _name(argument: Any) -> str | None:
@@ -106,7 +109,8 @@ class _Rules:
         return found
 
     def _shown_apart(self, node: Node) -> bool:
-        """The rule for a Function, or a library's operator that reads no positions: a trial has to show it."""
+        """The rule for a Function, or a library's operator that reads no positions: a trial has to show it, and so
+        does a trace of its inside."""
         trace, dims = self.positions.trace, [self.dims[name] for name in node.reads]
         if "irregular" in dims:
             return False

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import builtins
 import dis
 import enum
 import functools
+import gc
 import logging
 import operator
 import os
 import sys
-import sysconfig
 import types
+import weakref
 import zlib
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -23,22 +25,27 @@ import numpy as np
 import torch
 from torch import nn
 
+from planner.capture import opaque
+from planner.capture.outside import refuse_outside
 from planner.capture.quantized import unwatched_tensors
 from planner.capture.reads import Reads
 from planner.capture.slots import ABSENT, StateSlot
+from planner.capture.source import LIBRARIES
+from planner.capture.torch_globals import TorchGlobals
+from planner.errors import CaptureError
 from planner.program import torch_internals
 from planner.program.compare import condensed
 
 _SIMPLE = (bool, int, float, str, bytes, type(None), enum.Enum, torch.dtype, torch.device)
 _PLAIN_DATA = (list, dict, deque, set, tuple, torch.Tensor, np.ndarray)
-LIBRARIES = (*map(sysconfig.get_path, ("purelib", "stdlib")), str(Path(torch.__file__).parents[1]), "<frozen")
+_VIEWS = (weakref.ref, types.MappingProxyType, *(type(view({})) for view in (dict.keys, dict.values, dict.items)))
 _NOT_THE_USERS = (*LIBRARIES, f"{Path(__file__).parents[1]}{os.sep}")
 _WHOLE_DEPTH = 4
 """The depth to which all attributes are followed. Below it, only the attributes that the code mentions are followed."""
 _MAX_COPIED_ELEMENTS = 2**24
 """A larger tensor or array is compared by a checksum."""
 _MACHINERY = frozenset({"torch", "planner", "numpy", "sympy", *sys.stdlib_module_names})
-"""The packages whose globals are no part of a model's state."""
+"""The packages whose globals are not followed, apart from those that the model's code names."""
 _INTERNAL = frozenset(vars(nn.Module())) - {"training"}
 
 
@@ -70,6 +77,13 @@ def _names(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
     return used.union(*(own for own, _ in inner)), named.union(*(own for _, own in inner))
 
 
+@functools.lru_cache(maxsize=1024)
+def _imports(code: types.CodeType) -> frozenset[str]:
+    """The Python modules that a function imports as it runs."""
+    names = {step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"}
+    return frozenset(names | {name.partition(".")[0] for name in names})
+
+
 def _package(owner: Any) -> str:
     return str(owner.__name__ if isinstance(owner, types.ModuleType) else owner.__module__).partition(".")[0]
 
@@ -79,6 +93,10 @@ def _is_users(owner: Any) -> bool:
     module = owner if isinstance(owner, types.ModuleType) else sys.modules.get(owner.__module__)
     file = vars(module).get("__file__") if module else None
     return not file.startswith(LIBRARIES) if file else module is None or module.__name__ == "__main__"
+
+
+def _table(holder: Any) -> Mapping[str, Any]:
+    return vars(holder) if isinstance(holder, type) else holder
 
 
 def _slot_names(cls: type) -> list[str]:
@@ -175,16 +193,30 @@ class StateSnapshot:
         """For each list, deque and dict, the place and the key under which it was found."""
         self._tensors: list[tuple[str, torch.Tensor, int, torch.Tensor | None]] = []
         self._arrays: list[tuple[str, np.ndarray, bytes | int]] = []
+        self._readings: list[tuple[str, Callable[[], Any], Any]] = []
+        self._caches: list[tuple[str, Any, dict[Any, Any]]] = []
+        self._opaque: list[tuple[_Place, Any]] = []
+        self._unstoppable: list[str] = []
+        """The iterators and random generators that are in no slot, such as a function's defaults."""
+        self._globals = TorchGlobals(_MACHINERY)
         self._trainable = [(name, p, p.requires_grad) for name, p in model.named_parameters()]
-        self._seen = {id(item): item for item in (*model.parameters(), *model.buffers(), *unwatched_tensors(model))}
+        own = (*model.parameters(), *model.buffers(), *unwatched_tensors(model))
+        self._seen: dict[int, Any] = {id(item): item for item in own}
         self._mentioned = {"forward", "__call__", "backward", "vjp", "setup_context"}
         self._namespaces: list[tuple[str, Any, set[str], int]] = []
         self._waiting = deque([(type(model).__name__, model, 0), *((label, each, 0) for label, each in others.items())])
         self._walk()
         self._add_libraries(reads.functions)
         self._walk()
+        variables = {name for name in reads.variables if name}
         if not self._mentioned.isdisjoint(("environ", "getenv")):
-            self._places.append(_Place("os.environ", os.environ, [*filter(str.isupper, self._mentioned)]))
+            variables.update(filter(str.isupper, self._mentioned))
+        if None in reads.variables:
+            self._readings.append(("os.environ", lambda: [*os.environ.items()], [*os.environ.items()]))
+        self._places += [_Place("os.environ", os.environ, variables)] if variables else []
+        self._sizes = [len(_table(holder)) for _, holder, _, _ in self._namespaces]
+        if only_read:
+            self._globals.note_modules(model)
         self._dicts = [place for place in self._places if place.is_whole_dict]
         self._others = [place for place in self._places if not place.is_whole_dict]
         self._held = _flat([place.saved for place in self._dicts])
@@ -194,7 +226,7 @@ class StateSnapshot:
             while self._waiting:
                 self._visit(*self._waiting.popleft())
             for label, holder, taken, depth in self._namespaces:
-                if names := (self._mentioned & (vars(holder) if isinstance(holder, type) else holder).keys()) - taken:
+                if names := (self._mentioned & _table(holder).keys()) - taken:
                     taken |= names
                     self._add(_Place(label, holder, names), depth)
             if not self._waiting:
@@ -203,7 +235,13 @@ class StateSnapshot:
     def _add_libraries(self, functions: Mapping[types.CodeType, dict[str, Any]]) -> None:
         used: dict[int, tuple[dict[str, Any], set[str]]] = {}
         for code, table in functions.items():
-            if str(table.get("__name__")).partition(".")[0] not in _MACHINERY:
+            module = str(table.get("__name__"))
+            library = module.partition(".")[0] not in _MACHINERY
+            if self._reads and (library or module.startswith("torch.nn.")):
+                self._globals.note(table, *_names(code))
+            if library:
+                if not code.co_filename.startswith(_NOT_THE_USERS):
+                    self._visit_code(code, table)
                 own, named = _names(code)
                 used.setdefault(id(table), (table, set()))[1].update(own)
                 self._mentioned |= named
@@ -219,6 +257,9 @@ class StateSnapshot:
 
     def _follow(self, place: _Place, key: Any, depth: int) -> None:
         if not isinstance(value := place.saved[key], _SIMPLE) and key not in place.ignored:
+            if opaque.is_opaque(value) and opaque.reader_of(value) is None:
+                self._opaque += [(place, key)] if depth <= _WHOLE_DEPTH and not isinstance(place.holder, set) else []
+                return
             self._waiting.append((f"{place.label}.{key}".strip("."), value, depth))
             if isinstance(value, (list, deque)) or type(value) is dict:
                 self._found_in.setdefault(id(value), (place, key))
@@ -249,23 +290,48 @@ class StateSnapshot:
         self._waiting.append(("", vars(function).get("__wrapped__"), 0))
         code = function.__code__
         if not code.co_filename.startswith(_NOT_THE_USERS):
-            used, named = _names(code)
-            self._mentioned |= named
-            self._add(_Place("", function.__globals__, used), 0)
+            self._visit_code(code, function.__globals__)
             self._namespaces.append((function.__name__, vars(function), set(), 0))
             self._waiting.append((function.__name__, (function.__defaults__, function.__kwdefaults__), 0))
             for place in map(_Place, code.co_freevars, function.__closure__ or ()):
                 self._add(place, 0)
+
+    def _visit_code(self, code: types.CodeType, table: dict[str, Any]) -> None:
+        """Follow what the user's code reads of its globals, and of the Python modules that it names."""
+        if id(code) in self._seen:
+            return
+        self._seen[id(code)], (used, named) = code, _names(code)
+        self._mentioned |= named
+        self._add(_Place("", table, used), 0)
+        imported = {name: sys.modules[name] for name in _imports(code) & sys.modules.keys()}
+        self._waiting += [(name, module, 0) for name, module in imported.items()]
+        scope = {name: table[name] for name in used & table.keys()} | imported | {"__builtins__": builtins}
+        for module in self._globals.modules(scope, scope.keys(), named):
+            data = [name for name in named & vars(module).keys() if _is_a_setting(module, name)]
+            if data:
+                self._add(_Place(module.__name__, vars(module), data), 0)
+            if self._reads:
+                self._globals.note_all(module, named)
+
+    def _visit_cache(self, label: str, function: Any, depth: int) -> None:
+        self._caches.append((label, function, results := opaque.cached_results(function)))
+        self._waiting += [(f"{label}()", each, depth) for each in results.values() if depth <= _WHOLE_DEPTH]
+        self._waiting.append((label, function.__wrapped__, depth))
 
     def _visit_tensor(self, label: str, tensor: torch.Tensor) -> None:
         if not tensor.is_inference():
             self._tensors.append((label, tensor, torch_internals.version(tensor), _fingerprint(tensor, copy=True)))
 
     def _visit(self, label: str, value: Any, depth: int) -> None:
-        if isinstance(value, (*_SIMPLE, logging.Logger, Unwatched)) or id(value) in self._seen:
+        if isinstance(value, (*_SIMPLE, logging.Logger, Unwatched, opaque.Tripwire)) or id(value) in self._seen:
             return
         self._seen[id(value)] = value
-        if isinstance(value, torch.Tensor):
+        if type(value) is opaque.CACHED:
+            self._visit_cache(label, value, depth)
+        elif type(value) in _VIEWS:
+            inner = [value()] if callable(value) else gc.get_referents(value)
+            self._waiting += [(label, each, depth + 1) for each in inner]
+        elif isinstance(value, torch.Tensor):
             self._visit_tensor(label, value)
         elif isinstance(value, np.ndarray):
             mapped = isinstance(value, np.memmap) and value.mode == "r"
@@ -297,6 +363,11 @@ class StateSnapshot:
             self._waiting.append((label, type(value), 0))
 
     def _visit_object(self, label: str, value: Any, depth: int) -> None:
+        if read := opaque.reader_of(value):
+            self._readings.append((label, read, read()))
+            self._waiting.append((label, self._readings[-1][2], depth))
+        elif depth <= 2 and opaque.is_opaque(value) and (opaque.draws(value) or isinstance(value, Iterator)):
+            self._unstoppable.append(label)
         if names := _slot_names(type(value)):
             self._add(_Place(label, value, names), depth + 1)
         if isinstance(attributes := getattr(value, "__dict__", None), dict):
@@ -317,7 +388,50 @@ class StateSnapshot:
             for name, parameter, trainable in self._trainable:
                 if parameter.requires_grad != trainable:
                     return f"{name}.requires_grad"
-        return self.changed_memory()
+        return self._new_name() or self._cleared_cache() or self._globals.change() or self.changed_memory()
+
+    def _new_name(self) -> str | None:
+        """A name that the code mentions, and that a class, a Python module or a distant object has gained."""
+        for (label, holder, taken, _), size in zip(self._namespaces, self._sizes, strict=True):
+            if len(table := _table(holder)) != size and (names := (table.keys() & self._mentioned) - taken):
+                return f"{label}.{min(names)}"
+        return None
+
+    def _cleared_cache(self) -> str | None:
+        for label, function, results in self._caches:
+            now = opaque.cached_results(function) if results else {}
+            if not all(key in now and _same(result, now[key]) for key, result in results.items()):
+                return f"{label}()"
+        return None
+
+    @contextmanager
+    def sealed(self) -> Iterator[None]:
+        """A context in which a use of an opaque object raises, as does a stand-in that is left in an `lru_cache`.
+
+        It is to end in `restore`.
+        """
+        for label in self._unstoppable:
+            refuse_outside(label, f"the forward of {type(self._model).__name__}")
+        uses: list[tuple[str, str]] = []
+        for place, key in self._opaque:
+            # The standard library's own Python calls built-in functions, which are watched.
+            slot, value = place.slot(key), place.saved[key]
+            inner = isinstance(key, str) and key and key not in self._mentioned
+            if not (inner and _package(type(value)) in sys.stdlib_module_names) or opaque.draws(value):
+                slot.put(opaque.Tripwire(slot.label, value, uses))
+        try:
+            yield
+        finally:
+            spoilt = [(label, each) for label, each, known in self._caches if _holds_stand_ins(each, known)]
+            for _, function in spoilt:
+                function.cache_clear()
+        for use in uses:  # The forward has caught the error.
+            refuse_outside(*use)
+        for label, _ in spoilt:
+            raise CaptureError(
+                f"The model's forward keeps a tensor in the cache of `{label}`, which a capture would compute again at "
+                "each call. Keep it in a buffer, or call the model once before `parallelize`."
+            )
 
     def changed_memory(self) -> str | None:
         """The name of a tensor or an array that has been changed in place."""
@@ -327,6 +441,9 @@ class StateSnapshot:
             if not whole and torch_internals.version(tensor) != version:
                 return label
             if now is not None and before is not None and not _equal(now, before):
+                return label
+        for label, read, state in self._readings:
+            if not _same(read(), state):
                 return label
         return next((label for label, array, data in self._arrays if _array_fingerprint(array) != data), None)
 
@@ -367,6 +484,18 @@ class StateSnapshot:
         for _, array, data in self._arrays:
             if isinstance(data, bytes) and not array.dtype.hasobject and array.tobytes() != data:
                 array[...] = np.frombuffer(data, array.dtype).reshape(array.shape)
+
+
+def _is_a_setting(module: types.ModuleType, name: str) -> bool:
+    """Whether a global of torch, NumPy or the standard library is data that a script may have put there."""
+    value = vars(module)[name]
+    data = isinstance(value, (*_SIMPLE, *_PLAIN_DATA, types.SimpleNamespace)) or _is_users(type(value))
+    return data and not name.startswith("_") and (module is not sys or name not in ("modules", "path", "stdout"))
+
+
+def _holds_stand_ins(function: Any, known: Collection[Any]) -> bool:
+    new = [result for key, result in opaque.cached_results(function).items() if key not in known]
+    return any(map(torch_internals.is_fake, torch_internals.leaves(new)))
 
 
 def _fingerprint(tensor: torch.Tensor, *, copy: bool = False) -> torch.Tensor | None:

@@ -31,6 +31,8 @@ OWN_CLASS = "planner_own_class"
 ALL_TRUE = "_is_all_true"
 """The function with which distributions test their arguments."""
 MODULE_CONVERSION, MODULE_REPLICATION = "_apply", "_replicate_for_data_parallel"
+OPERATORS_MODULE = "torch._ops"
+"""The Python module through which each operator is called."""
 _SEALED = "_planner_sealed"
 
 
@@ -347,6 +349,11 @@ def has_global_backward_hooks() -> bool:
     return bool(nn.modules.module._global_backward_hooks or nn.modules.module._global_backward_pre_hooks)
 
 
+def global_forward_hooks() -> list[Any]:
+    """The hooks that run before or after the forward of every module."""
+    return [*nn.modules.module._global_forward_pre_hooks.values(), *nn.modules.module._global_forward_hooks.values()]
+
+
 def derived_attributes(module: nn.Module) -> dict[str, Any]:
     """The attributes that torch's weight norm, spectral norm and pruning compute before each use, with their hooks."""
     hooks = module._forward_pre_hooks.values()
@@ -450,6 +457,12 @@ def unsolved_guards() -> AbstractContextManager[Any]:
     return patches.wrap(trace, "produce_guards_and_solve_constraints", freeze, "thread", "Solving guards may fail.")
 
 
+def export_denied(reason: str) -> AbstractContextManager[Any]:
+    """A context in which `torch.compiler.is_compiling` and `is_exporting` are false, however they were looked up."""
+    flags = ("_is_compiling_flag", "_is_exporting_flag")
+    return patches.together(patches.replace(torch.compiler, flag, False, "thread", reason) for flag in flags)
+
+
 def unbatched_vmap() -> AbstractContextManager[Any]:
     """A context in which export records `vmap` as the ordinary operators that it comes to."""
     apis, utils = map(importlib.import_module, ("torch._functorch.apis", "torch._export.utils"))
@@ -544,6 +557,12 @@ def custom_operator_module(name: str) -> str | None:
         return None
     definition = torch._library.custom_ops.OPDEFS.get(name)
     return definition._init_fn.__module__ if definition else None
+
+
+def call_kernel(operator: Any, device: torch.device, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call an operator's own kernel for a device, so that a mode hears of the operators inside it."""
+    key = getattr(torch._C.DispatchKey, device.type.upper())
+    return operator.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
 
 
 def free_pinned_memory() -> None:
@@ -684,7 +703,10 @@ NEEDED: dict[str, Callable[[], object]] = {
         "torch.nn.modules.module",
         "_global_backward_hooks",
         "_global_backward_pre_hooks",
+        "_global_forward_hooks",
+        "_global_forward_pre_hooks",
     ),
+    **_each(lambda name: hasattr(torch.compiler, name), "torch.compiler", "_is_compiling_flag", "_is_exporting_flag"),
     "Optimizer._optimizer_step_pre_hooks or _optimizer_step_post_hooks": lambda: step_hooks(_bare_optimizer()),
     "the _forward_cls of an autograd.Function's node": _sees_custom_functions,
     "torch.autograd.function._SingleLevelFunction": _intercepts_functions,
@@ -700,6 +722,9 @@ NEEDED: dict[str, Callable[[], object]] = {
     "torch.amp.autocast_mode._cast": _casts_inputs,
     "SymNode._expr": _knows_sizes,
     "torch._ops.OpOverload": lambda: is_operator(torch.ops.aten.neg.default),
+    "OpOverload.redispatch": lambda: call_kernel(
+        torch.ops.aten.neg.default, torch.device("cpu"), [torch.ones(1, device="cpu")], {}
+    ),
     "OpOverload._schema": lambda: schema(torch.ops.aten.neg.default).arguments,
     "torch._C._dispatch_has_kernel": lambda: has_kernel(torch.ops.aten.neg.default),
     "torch._library.custom_ops.OPDEFS": lambda: custom_operator_module("aten::neg") is None,

@@ -15,10 +15,11 @@ from planner import CaptureError
 from planner.capture import tree
 from planner.capture.call import call_of, weights_of
 from planner.capture.capture import capture
-from planner.capture.state import LIBRARIES
+from planner.capture.source import LIBRARIES
 from planner.program import compare
 from planner.program.batch import PrePostGraph, run_in_process
 from planner.program.compare import probe_gradients
+from planner.program.torch_internals import is_fake
 from tests.support import tiny, zoo
 from tests.support.parity import assert_same
 from tests.support.tiny import Custom, numbers
@@ -243,7 +244,7 @@ NUMERICAL = {
     ),
     "the size of the batch as a value": (lambda m, x: m.chain(x) + x.shape[0], "rest of the batch"),
     "another path under export": (
-        lambda m, x: m.chain(x) * (1 + torch.compiler.is_exporting()),
+        lambda m, x: m.chain(x) * (1 + is_fake(x)),
         "does not compute what",
     ),
     "a test of the batch size": (
@@ -381,7 +382,7 @@ def test_half_precision_hides_no_small_difference(autocast):
         lambda m, x: m.chain(m.norm(m.chain(x)).mul_(3)).square().mean()
     ).chain.division.program.interface.batch_symbols
     with pytest.raises(CaptureError, match="does not compute what"):
-        half(lambda m, x: m.chain(x) * (1 + 0.01 * torch.compiler.is_exporting()))
+        half(lambda m, x: m.chain(x) * (1 + 0.01 * is_fake(x)))
     with pytest.raises(CaptureError, match="rest of the batch"):
         half(lambda m, x: m.chain(x) + 0.002 * x.shape[0])
 

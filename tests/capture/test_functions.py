@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 
 from planner import CaptureError, ConfigError
 from planner.capture.call import call_of
@@ -140,6 +141,34 @@ capped.register_autograd(lambda ctx, gradient: gradient)
 def test_an_operator_that_mixes_rows_only_when_they_are_large_runs_whole():
     found = captured(between(capped), X)
     assert not found.chain.division.program.interface.batch_symbols and "`capped`" in found.notes[0]
+
+
+@torch.library.custom_op("planner_tests::guarded", mutates_args=())
+def guarded(x: torch.Tensor, way: str) -> torch.Tensor:
+    """All ways but the first mix rows, and only for numbers that no trial has."""
+    if way == "by row":
+        return F.softmax(x / (x.abs().amax(-1, keepdim=True) / 1e9).clamp(min=1), -1) @ torch.eye(4, dtype=x.dtype)
+    if way == "by a branch":
+        return x - x.mean(0) if x[0, 0] > 1e9 else x.clone()
+    if way == "in NumPy":
+        return x / max(1, x.detach().numpy().max() / 1e9)
+    return x / (x.abs().max() / 1e9).clamp(min=1)
+
+
+guarded.register_fake(lambda x, way: torch.empty_like(x))
+guarded.register_autograd(lambda ctx, gradient: (gradient, None))
+
+
+@pytest.mark.parametrize("way", ["by row", "by a branch", "in NumPy", "by a maximum"])
+def test_rows_are_split_only_if_the_inside_of_an_operator_keeps_them_apart(way):
+    found = captured(between(guarded, way), X)
+    assert bool(found.chain.division.program.interface.batch_symbols) == (way == "by row")
+
+
+def test_a_weights_gradient_must_be_a_sum_over_the_rows(kind):
+    apply = apply_of("Damped", kind)
+    found = captured(Custom(lambda m, x: m.c(apply(m.a(x), m.b.bias))), X)
+    assert not found.chain.division.program.interface.batch_symbols and "Damped`" in found.notes[0]
 
 
 def test_python_state_is_watched_and_must_be_the_workers_too(kind, monkeypatch):

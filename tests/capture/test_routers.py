@@ -129,3 +129,30 @@ def test_counts_that_route_and_also_enter_the_loss_run_whole():
         return hidden.square().mean() + 1e-4 * (counts * probabilities.mean(0)).sum()
 
     assert_exact(Custom(forward), splits=False)
+
+
+def by_inverse(order):
+    inverse = torch.empty_like(order)
+    inverse[order] = torch.arange(order.shape[0])
+    return inverse
+
+
+WAYS_BACK = {
+    "argsort": lambda rows, order: rows[order.argsort()].view(-1, 2, 4).sum(1),
+    "inverse": lambda rows, order: rows[by_inverse(order)].view(-1, 2, 4).sum(1),
+    "index_copy": lambda rows, order: torch.empty_like(rows).index_copy_(0, order, rows).view(-1, 2, 4).sum(1),
+    "index_add": lambda rows, order: rows.new_zeros(rows.shape[0] // 2, 4).index_add(0, order // 2, rows),
+    "not at all": lambda rows, order: rows.view(-1, 2, 4).sum(1),
+    "not, twice over": lambda rows, order: rows[order].view(-1, 2, 4).sum(1),
+}
+
+
+@pytest.mark.parametrize("way", WAYS_BACK)
+def test_sorted_tokens_must_be_put_back_even_if_the_rows_compared_would_not_show_it(way):
+    def forward(m, x, mask):
+        hidden = m.a(x).flatten(0, 1)
+        experts, order = m.b(hidden).topk(2).indices.flatten().sort()
+        rows = m.c(hidden[order // 2]) * m.b.weight[experts]
+        return m.c(hidden + 1e-9 * WAYS_BACK[way](rows, order)).square().mean()
+
+    assert_exact(Custom(forward), splits=not way.startswith("not"))

@@ -112,7 +112,7 @@ WHOLE = {
         (FIRST,),
         (LATER,),
     ),
-    "routing by an input": ("index", routed, (torch.arange(18).view(6, 3),), (torch.arange(18).flip(0).view(6, 3),)),
+    "routing by an input": ("argsort", routed, (torch.arange(18).view(6, 3),), (torch.arange(18).flip(0).view(6, 3),)),
     "frequencies": (
         "embedding",
         lambda m, h, p: h + F.embedding(p % 4, m.b.weight, scale_grad_by_freq=True)[:, None],

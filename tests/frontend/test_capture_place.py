@@ -6,9 +6,10 @@ from torch import nn
 from torch.nn import functional as F
 
 import planner
-from planner.capture.state import LIBRARIES
+from planner.capture.source import LIBRARIES
 from planner.frontend import capture_place
 from planner.frontend.tensors.host_backed import real_device
+from planner.program.torch_internals import is_fake
 from tests.frontend.test_one_gpu import bytes_through_the_driver
 from tests.support.device import DEVICE, needs_a_card
 from tests.support.parity import assert_same, compare, hand_plan, sgd
@@ -100,7 +101,7 @@ def test_code_that_insists_on_a_gpu_is_captured_there(room, cluster, monkeypatch
     monkeypatch.setattr(capture_place, "has_room", lambda *_: bool(room))
     assert compare(Custom(forward), loop, cluster(), stages=2)[1] == []
     with pytest.raises(planner.CaptureError, match="does not compute what"):
-        compare(Custom(lambda m, x: forward(m, x) * (1 + torch.compiler.is_exporting())), loop, cluster(), stages=2)
+        compare(Custom(lambda m, x: forward(m, x) * (1 + is_fake(x))), loop, cluster(), stages=2)
 
 
 def test_moving_a_model_leaves_what_was_taken_from_it_behind(cluster):

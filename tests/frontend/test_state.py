@@ -161,10 +161,10 @@ def branching(model, x):
     [
         (trimming, "adds to `Custom.history`"),
         (wording, "`Custom.text`"),
-        (lambda m, x: (setattr(m, "calls", time.time()), m.chain(x))[1], "calls.* is not the same"),
+        (lambda m, x: (setattr(m, "calls", time.time()), m.chain(x))[1], "uses `time`"),
         (branching, "`Custom.calls`"),
         (lambda m, x: (queue.SimpleQueue().put(m.a(x).sum().item()), m.chain(x))[1], "cannot follow"),
-        (lambda m, x: (print(m.a(x).sum().item(), file=sys.stderr), m.chain(x))[1], "prints it"),
+        (lambda m, x: (print(m.a(x).sum().item(), file=sys.stderr), m.chain(x))[1], "uses `print`"),
     ],
 )
 def test_state_that_cannot_be_kept_true_is_refused(forward, message, cluster):

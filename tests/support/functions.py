@@ -5,6 +5,8 @@ import random
 import torch
 from torch.autograd import Function
 
+from planner.program.torch_internals import is_fake
+
 SLOPE = 2.0
 SEEN = []
 
@@ -73,6 +75,19 @@ class Quantized(Function):
         return (x / step).round() * step
 
     backward = staticmethod(lambda ctx, gradient: gradient)
+
+
+class Damped(Function):
+    """The gradient of its weight depends on the largest of all inputs, but only for huge ones."""
+
+    @staticmethod
+    def forward(ctx, x, bias):
+        ctx.save_for_backward(x)
+        return x + bias
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, gradient.sum(0) / (ctx.saved_tensors[0].max() / 1e9).clamp(min=1)
 
 
 class Doubled(Function):
@@ -146,11 +161,11 @@ class Positive(Function):
 
 
 def by_name(cls):
-    """A subclass that asks for a tensor's value."""
+    """A subclass that takes only real tensors."""
     name = f"Named{cls.__name__}"
 
     def forward(*args):
-        bool(next(filter(torch.is_tensor, args)).sum() > 0)
+        assert not is_fake(next(filter(torch.is_tensor, args)))
         return cls.forward(*args)
 
     forward.__wrapped__ = cls.forward
@@ -159,5 +174,17 @@ def by_name(cls):
     )
 
 
-for _cls in (Reversed, Product, Clamped, ClippedByNorm, Averaged, Quantized, Doubled, Dropped, Sloped, Tracking):
+for _cls in (
+    Reversed,
+    Product,
+    Clamped,
+    ClippedByNorm,
+    Averaged,
+    Quantized,
+    Damped,
+    Doubled,
+    Dropped,
+    Sloped,
+    Tracking,
+):
     by_name(_cls)

@@ -12,11 +12,13 @@ from torch import Tensor
 
 from planner.capture.functions.fold import UNDECLARED_WRITE
 from planner.capture.functions.made_up import made_up
+from planner.capture.functions.mixing import RowMarks
 from planner.capture.trace import DATA_DEPENDENT, Trace
 from planner.errors import CaptureError
 from planner.program.compare import NoRandomness, first_difference
-from planner.program.graph import Graph, Named, Node, renamed
+from planner.program.graph import Graph, Named, Node, Traced, renamed
 from planner.program.interpret import Interpreter, autocast
+from planner.program.known_libraries import runs_unknown_code
 from planner.program.sizes import evaluate
 from planner.program.tagged import torch_value
 from planner.program.widening import Arithmetic, unrounded
@@ -95,12 +97,14 @@ class NodeTrial:
         cuda = [torch.cuda.get_rng_state(self._device)] if self._device.type == "cuda" else []
         return torch.cat([torch.get_rng_state(), *cuda]).tolist()
 
-    def _run(self, inputs: Values, seeds: Sequence[Tensor], *, random: bool = False) -> Values:
+    def _run(
+        self, inputs: Values, seeds: Sequence[Tensor], *, random: bool = False, marks: RowMarks | None = None
+    ) -> Values:
         """The outputs and the gradients. The random state is left as it was."""
         leaves = {name: inputs[name].detach().requires_grad_() for name in self._trains}
         gpus = [self._device] if self._device.type == "cuda" else []
-        draws = contextlib.nullcontext() if random else NoRandomness()
-        with torch.random.fork_rng(devices=gpus), self._arithmetic.run(), draws:
+        draws = contextlib.nullcontext() if random or marks else NoRandomness()
+        with torch.random.fork_rng(devices=gpus), marks.following() if marks else self._arithmetic.run(), draws:
             states = [self._random_state()] if random else []
             with autocast(self._device, self._trace.autocast):
                 result = self._interpreter.run(inputs | leaves)[self._node.name]
@@ -230,7 +234,26 @@ class NodeTrial:
             among = {n: part(x, along[n]) for n, x in self._run(inputs | loud, loud_seeds).items() if n in along}
             if not (self._same(expected, alone) and self._exactly(expected, among)):
                 return False
-        return self._same({name: whole[name] for name in totals}, totals)
+        adds_up = self._same({name: whole[name] for name in totals}, totals)
+        return adds_up and self._is_apart_inside(inputs, seeds, dims, along)
+
+    def _is_apart_inside(
+        self, inputs: Values, seeds: Sequence[Tensor], dims: Mapping[str, int], along: Mapping[str, int]
+    ) -> bool:
+        """Whether the operators inside the node keep the two parts apart. A known library's kernels need not show."""
+        function, marks = self._node.function, RowMarks()
+        if not (runs_unknown_code(self._node) or (function and isinstance(function.body, Traced))):
+            return True
+
+        def first(tensor: Tensor, dim: int) -> tuple[Tensor, int, int]:
+            return tensor, dim, tensor.shape[dim] // sum(_PARTS) * _PARTS[0]
+
+        for name, dim in dims.items():
+            marks.mark(*first(inputs[name], dim))
+        for index, seed in enumerate(seeds):
+            marks.mark(*first(seed, along[f"output {index}"]))
+        found = self._run(inputs, seeds, marks=marks)
+        return marks.followed and all(marks.is_apart(*first(found[n], along[n])) for n in found.keys() & along.keys())
 
 
 def _is_telling(found: Values) -> bool:

@@ -1,0 +1,218 @@
+"""Finds the calls by which a forward reaches beyond Python's objects: to a file, the clock or compiled code.
+
+They would happen only in the capture. So each call of a built-in function is refused, unless it is known to depend on
+its arguments alone.
+"""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import gc
+import io
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from types import CodeType, FrameType
+from typing import Any, NoReturn
+
+from planner import patches
+from planner.capture.source import LIBRARIES
+from planner.errors import CaptureError
+from planner.program.known_libraries import is_known_library
+from planner.program.torch_internals import OPERATORS_MODULE
+
+_PURE = frozenset(
+    {"builtins", "math", "cmath", "operator", "itertools", "functools", "collections", "heapq", "bisect", "struct"}
+    | {"re", "sre", "string", "codecs", "unicodedata", "json", "ast", "opcode", "typing", "types", "abc", "weakref"}
+    | {"decimal", "statistics", "datetime", "hashlib", "blake2", "zlib", "binascii", "array", "pickle", "stat", "gc"}
+    | {"sys", "thread", "contextvars", "warnings", "torch", "numpy", "scipy", "optree", "pydantic_core"}
+)
+"""The compiled modules whose functions read and change only what they are given, or what a snapshot follows."""
+_EXCEPTIONS = frozenset(
+    {"builtins.print", "builtins.input", "builtins.breakpoint", "torch.from_file", "torch.cuda_memoryStats"}
+    | {
+        "datetime.now",
+        "datetime.utcnow",
+        "datetime.today",
+        "numpy.fromfile",
+        "numpy.tofile",
+        "numpy.load_from_filelike",
+    }
+    | {"posix.fspath", "posix.getpid", "posix.path_normpath", "posix.cpu_count"}
+)
+"""The functions that are unlike the rest of their module."""
+_HOUSEKEEPING = frozenset(
+    {"torch", "planner", "sympy", "triton", "importlib", "importlib_metadata", "pkgutil", "platform", "sysconfig"}
+    | {"warnings", "py_warnings", "logging", "inspect", "linecache", "traceback", "psutil"}
+)
+"""The packages that use files and the clock for their own ends, which no value of a forward depends on."""
+_TORCHS_FILES = ("torch.serialization", "torch.hub")
+_FUNCTIONS = "torch.autograd.function"
+"""The caller of custom Functions, whose kernels a worker calls too."""
+_RUN_THE_MODEL = ("planner.capture.call", "planner.capture.check")
+_PASSING_ON = frozenset({"numpy", *sys.stdlib_module_names})
+
+
+def refuse_outside(what: str, line: str) -> NoReturn:
+    """Raise for a use of something that no capture can follow."""
+    raise CaptureError(
+        f"The code at {line} uses `{what}`, which reaches beyond Python's objects, and would do so only when the model "
+        "is captured. Do that in the training loop, and pass the result to the model or keep it in an attribute."
+    )
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _package(module: str) -> str:
+    return module.partition(".")[0].lstrip("_")
+
+
+def _keeps_house(module: str) -> bool:
+    return _package(module) in _HOUSEKEEPING and module not in _TORCHS_FILES
+
+
+def _frames_of_the_forward(innermost: FrameType) -> list[FrameType]:
+    """The frames up to that which runs the model, if any does."""
+    frames: list[FrameType] = []
+    for frame, _ in traceback.walk_stack(innermost):
+        if _module(frame) in _RUN_THE_MODEL:
+            return frames
+        frames.append(frame)
+    return []
+
+
+def model_frame(innermost: FrameType) -> FrameType | None:
+    """The frame of the model's own code for which a call is made. None if it is housekeeping, such as an import,
+    or part of a custom operator, which does run at each call."""
+    frames = [] if _keeps_house(_module(innermost)) else _frames_of_the_forward(innermost)
+    for frame in frames:
+        if _keeps_house(module := _module(frame)):
+            return None
+        if module.partition(".")[0] not in _PASSING_ON and module not in _TORCHS_FILES:
+            outer = set(map(_module, frames))
+            return None if OPERATORS_MODULE in outer or any("importlib" in _package(each) for each in outer) else frame
+    return None
+
+
+def _line(frame: FrameType) -> str:
+    [summary] = traceback.extract_stack(frame, 1)
+    return f"{summary.filename}:{summary.lineno}: {summary.line}"
+
+
+@functools.lru_cache(maxsize=4096)
+def _defining_module(cls: type, name: str) -> str:
+    """The module of the compiled class from which a class has a method."""
+    own = (base for base in cls.__mro__ if hasattr(vars(base).get(name), "__objclass__"))
+    owner = next(own, next((base for base in cls.__mro__ if name in vars(base)), cls))
+    return "builtins" if owner in (io.StringIO, io.BytesIO) or name == "__new__" else owner.__module__
+
+
+def compiled_package(function: Any) -> str:
+    """The package, without a leading underscore, that defines a built-in function or method."""
+    if isinstance(module := function.__module__, str):
+        return _package(module)
+    cls = function.__self__ if isinstance(function.__self__, type) else type(function.__self__)
+    known = hasattr(cls, function.__name__) and (cls is not function.__self__ or not hasattr(type, function.__name__))
+    return _package(_defining_module(cls, function.__name__)) if known else "builtins"
+
+
+def is_pure(function: Any) -> bool:
+    """Whether a built-in function depends on its arguments alone, and changes nothing else."""
+    package = compiled_package(function)
+    return (package in _PURE) != (f"{package}.{function.__name__.lstrip('_')}" in _EXCEPTIONS)
+
+
+def is_extension(function: Any) -> bool:
+    """Whether a built-in function is another package's than Python's own, torch or NumPy."""
+    package = compiled_package(function)
+    return package not in _PURE and sys.stdlib_module_names.isdisjoint((package, f"_{package}"))
+
+
+@contextmanager
+def profiled(hook: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
+    """A context in which `hook` hears of this thread's calls. No collection runs other code's finalizers meanwhile."""
+    before: Any = sys.getprofile()
+    collects = gc.isenabled()
+    gc.disable()
+    sys.setprofile(hook)
+    try:
+        yield
+    finally:
+        sys.setprofile(before if callable(before) else None)
+        if hasattr(before, "enable"):  # It is cProfile's.
+            before.enable()
+        if collects:
+            gc.enable()
+
+
+@contextmanager
+def watching_calls(functions: dict[CodeType, dict[str, Any]]) -> Iterator[None]:
+    """Refuse what the block does beyond Python's objects. `functions` gets those that run, each with its globals."""
+    trusted: set[CodeType] = set()
+    found: list[tuple[str, str]] = []
+
+    def hear(frame: FrameType, event: str, function: Any) -> None:
+        if event == "call":
+            if (code := frame.f_code) not in trusted and code.co_name != "<module>":
+                functions[code] = frame.f_globals
+                if _keeps_house(_module(frame)):
+                    trusted.add(code)
+        elif event == "c_call" and frame.f_code not in trusted:
+            reaches_out = _module(frame) in _TORCHS_FILES or not is_pure(function)
+            if reaches_out and (own := model_frame(frame)) and not _is_excused(function, own):
+                found.append((function.__qualname__, _line(own)))
+                refuse_outside(*found[0])
+
+    with profiled(hear):
+        yield
+    for each in found:  # The forward has caught the error.
+        refuse_outside(*each)
+
+
+def _is_excused(function: Any, frame: FrameType) -> bool:
+    """Whether a call is of a kernel, or draws from the `random` module, which has a check of its own."""
+    if not is_extension(function):
+        return compiled_package(function) == "random"
+    return is_known_library(_module(frame)) or any(_module(f) == _FUNCTIONS for f in _frames_of_the_forward(frame))
+
+
+def watching_doors(variables: set[str | None]) -> AbstractContextManager[Any]:
+    """A context that stops the commonest side effects before they happen, at no cost to an export.
+
+    `variables` gets the names that the model reads of the environment, and None if it reads all. A library may log.
+    """
+
+    def caller() -> FrameType | None:
+        frame: Any = sys._getframe(3)
+        while _package(_module(frame)) == "logging" or _module(frame) == patches.__name__:
+            frame = frame.f_back
+        return model_frame(frame)
+
+    def door(plain: Any, *args: Any, **kwargs: Any) -> Any:
+        if frame := caller():
+            refuse_outside(plain.__name__, _line(frame))
+        return plain(*args, **kwargs)
+
+    def log(plain: Any, logger: logging.Logger, level: int) -> bool:
+        emits = logger.getEffectiveLevel() <= level and not logger.disabled  # An export switches all logging off.
+        if emits and (frame := caller()) and not frame.f_code.co_filename.startswith(LIBRARIES):
+            refuse_outside("logging", _line(frame))
+        return plain(logger, level)
+
+    def look_up(plain: Any, environment: Any, *key: str) -> Any:
+        if environment is os.environ and caller():
+            variables.add(key[0] if key else None)
+        return plain(environment, *key)
+
+    reason = "What a forward does beyond Python's objects would happen only in its capture."
+    doors = [(builtins, "print"), (builtins, "open"), (io, "open"), (os, "system"), (os, "putenv")]
+    wrapped: list[tuple[Any, str, Callable[..., Any]]]
+    wrapped = [*((owner, name, door) for owner, name in doors), (logging.Logger, "isEnabledFor", log)]
+    wrapped += [(type(os.environ), name, look_up) for name in ("__getitem__", "__iter__")]
+    return patches.together(patches.wrap(*each, "thread", reason) for each in wrapped)

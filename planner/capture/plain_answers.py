@@ -1,0 +1,46 @@
+"""Tells code that asks whether it is being exported or compiled what it would hear in a plain run."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import sys
+import traceback
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from planner import patches
+from planner.program import torch_internals
+from planner.program.known_libraries import is_known_library
+
+_PASSES_THE_QUESTION_ON = re.compile(r"is_\w*(compiling|exporting|tracing)")
+
+
+def _library_asks() -> bool:
+    """Whether the answer is for a known library's own use."""
+    for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe(1)), 1, None):
+        module = str(frame.f_globals.get("__name__"))
+        if not is_known_library(module):
+            return False
+        if module != patches.__name__ and not _PASSES_THE_QUESTION_ON.search(frame.f_code.co_name):
+            return True
+    return False
+
+
+def plain_answers() -> AbstractContextManager[Any]:
+    """A context within an export in which only known libraries hear of it."""
+
+    def flag(_plain: Any) -> bool:
+        return _library_asks()
+
+    def is_fake(plain: Any, tensor: Any) -> bool:
+        return plain(tensor) and _library_asks()
+
+    reason = "What a forward does for an exporter's sake is not what it does in training."
+    made = [torch_internals.export_denied(reason)]
+    made += [patches.wrap(torch.compiler, name, flag, "thread", reason) for name in ("is_compiling", "is_exporting")]
+    if hasattr(checks := sys.modules.get("transformers.utils.import_utils"), "is_fake_tensor"):
+        made.append(patches.wrap(checks, "is_fake_tensor", is_fake, "thread", reason))
+    return patches.together(made)
