@@ -167,9 +167,6 @@ class Conversion(Unwatched):
 
     def __call__(self, convert: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kwargs: Any) -> nn.Module:
         weights = _unwrapped_weights(self._model) or list(wrappers(self._model).values())
-        kinds = {tensor.dtype for tensor in weights}
-        if self._release is not None and any(convert(torch.empty(0, dtype=kind)).dtype != kind for kind in kinds):
-            self._release()
         here = {tensor.device for tensor in weights}
         there = {convert(torch.empty(0, device=device)).device for device in here}
         if there != here:

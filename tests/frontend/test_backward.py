@@ -1,6 +1,7 @@
 """Hooks on parameters, gradients for chosen parameters, and second derivatives."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch.nn import functional as F
 
 import planner
 from planner import CaptureError
-from planner.frontend import replay
+from planner.frontend import backward, replay
 from tests.support.device import DEVICE
 from tests.support.parity import assert_same, compare, grads, hand_plan, sgd
 from tests.support.tiny import CHAIN, Custom, language, numbers, train, words
@@ -147,7 +148,9 @@ def test_a_gradient_penalty_beside_calls_that_change_buffers(cluster):
     model = Custom(critic, norm=nn.BatchNorm1d(4))
     nn.utils.parametrizations.spectral_norm(model.b)
     plan = hand_plan(model, (numbers(6, 4),), cluster(), CHAIN, microbatch_size=6)
-    _, notes = compare(model, loop, cluster(), plan=plan)
+    with mock.patch.object(backward, "Replay", wraps=replay.Replay) as replays:
+        _, notes = compare(model, loop, cluster(), plan=plan)
+    assert replays.call_count == 1  # The later calls from that line run here at once.
     assert len([note for note in notes if "own process" in note]) == 1
 
 

@@ -51,9 +51,9 @@ def test_the_model_is_converted_between_steps(same):
     def loop(model, optimizer):
         losses = train(model, optimizer, [0])
         model.float()
-        losses += train(model, other := sgd(model.parameters()), [1])
+        losses += train(model, sgd(model.parameters()), [1])
+        model.blocks.double()
         model.to(torch.float64)
-        del other
         return losses + train(model, optimizer, [2])
 
     same(loop, tolerance=1e-5)
