@@ -34,7 +34,7 @@ from planner.driver.witness import Witness
 from planner.errors import CaptureError, PlannerError, WorkerError, warn
 from planner.program.mapped import MappedMemory
 from planner.program.nested import map_tensors
-from planner.program.optimizers import Changes
+from planner.program.optimizers import Changes, find_class, is_separable
 from planner.protocol.job_messages import PARTS, ForgetWeights, StepOptimizer, WeightParts, WriteWeights
 from planner.protocol.link_messages import WorkerInfo
 from planner.protocol.machine import free_memory_bytes
@@ -145,8 +145,8 @@ class JobDriver(RecoveringDriver):
         self.refuse_after_late_error()
         if call.versions[0] != self.versions[0]:
             raise CaptureError(
-                "The weights changed between this call of the model and its backward. Call `backward()` before "
-                "`optimizer.step()`, and before writing to a parameter or closing the pipeline."
+                "The call's weights changed before its backward, which needs their old values. Call `backward()` "
+                "before `optimizer.step()`, and before writing to a parameter or closing the pipeline."
             )
         if call.error:
             raise call.error
@@ -217,7 +217,9 @@ class JobDriver(RecoveringDriver):
         self.calls.drain()
         self.refuse_after_late_error()
         outcome = self.witness.step(step, lambda: self.log_and_run(step))
-        self.values_changed()
+        keys = {key for group in step.optimizer["groups"] for key in group["params"]}
+        self.calls.release()
+        self.values_changed(keys=keys & self.calls.with_grad if is_separable(find_class(step.optimizer)) else keys)
         return outcome
 
     def note_call_on_the_driver(self) -> None:
@@ -258,11 +260,13 @@ class JobDriver(RecoveringDriver):
         self.calls.drain()
         return self._driver and (self._driver, self._driver.oddities)
 
-    def values_changed(self, parameters: bool = True) -> None:
-        """Note a write to parameters, or only to buffers. Earlier calls can then not run again."""
-        self.versions = self.versions[0] + parameters, self.versions[1] + 1
-        for call in list(self._submitted) if parameters else ():
-            if call.state in (CallState.HELD, CallState.CLOSED) and call.left() is None:
+    def values_changed(self, parameters: bool = True, keys: Collection[str] | None = None) -> None:
+        """Note a write to parameters, or only to buffers. Earlier calls that may read those `keys` cannot run again."""
+        before, self.versions = self.versions, (self.versions[0] + parameters, self.versions[1] + 1)
+        for call in list(self._submitted):
+            if keys is not None and call.versions == before and call.pre_post.program.weights.isdisjoint(keys):
+                call.versions = self.versions
+            elif parameters and call.state in (CallState.HELD, CallState.CLOSED) and call.left() is None:
                 call.expire()
                 self._submitted.remove(call)
 

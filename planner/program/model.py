@@ -166,6 +166,11 @@ class Program(Document):
         return Program(**fields | {"stages": tuple(stage.with_logits or stage for stage in self.stages)})
 
     @cached_property
+    def weights(self) -> frozenset[str]:
+        """The parameters and buffers that it reads."""
+        return frozenset(self.prologue_weights.values()).union(*(stage.weights.values() for stage in self.stages))
+
+    @cached_property
     def random(self) -> bool:
         return any(node.draw is not None for stage in self.stages for node in stage.graph.nodes)
 

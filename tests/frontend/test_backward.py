@@ -12,7 +12,7 @@ import planner
 from planner import CaptureError
 from planner.frontend import backward, replay
 from tests.support.device import DEVICE
-from tests.support.parity import assert_same, compare, grads, hand_plan, sgd
+from tests.support.parity import adamw, assert_same, compare, grads, hand_plan, sgd
 from tests.support.tiny import CHAIN, Custom, language, numbers, train, words
 
 
@@ -186,3 +186,24 @@ def test_a_vectorized_jacobian(cluster):
 
     model = Custom(Custom.chain)
     compare(model, loop, cluster(), plan=hand_plan(model, (numbers(4, 4),), cluster(), CHAIN))
+
+
+def either(model, x, *, last):
+    return model.c(x) if last else model.b(model.a(x).tanh())
+
+
+@pytest.mark.parametrize("step_on", [None, "driver"])
+def test_a_step_on_other_weights_between_a_call_and_its_backward(cluster, step_on):
+    def loop(model, optimizer):
+        other = adamw(model.c.parameters())
+        for seed in range(3):
+            model.zero_grad()
+            waiting = model(numbers(4, 4, seed=seed), last=False).square().mean()
+            model(numbers(4, 4), last=True).square().mean().backward()
+            other.step()
+            with torch.no_grad():
+                model.c.bias.mul_(0.5)
+            waiting.backward()
+            optimizer.step()
+
+    compare(Custom(either), loop, cluster(2, kind="test"), stages=2, microbatch_size=2, step_on=step_on)

@@ -173,7 +173,7 @@ class Stepper:
         self._job.driver.barrier()
         weights.bring_to_driver(wanted)
         if keys:
-            self._job.driver.values_changed()
+            self._job.driver.values_changed(keys=keys)
         if (dense := weights.densified.intersection(keys)) and not _is_torchs(optimizer):
             raise ConfigError(
                 f"The gradient of {min(dense)} is sparse, but the loop has written to it, which made it dense. "

@@ -58,8 +58,10 @@ class Weights:
     release_all: Callable[[], None]
     """Makes all ordinary again, with their optimizer state. The workers cannot follow a change of shape or dtype."""
 
-    def __init__(self, driver: JobDriver, tell: Callable[[str], None], changed: Callable[[bool], None]) -> None:
-        """`changed` is called after a write, with whether it was to a parameter."""
+    def __init__(
+        self, driver: JobDriver, tell: Callable[[str], None], changed: Callable[[bool, list[str]], None]
+    ) -> None:
+        """`changed` is called after a write, with whether it was to a parameter, and with its key."""
         self._driver, self.tell, self._changed = driver, tell, changed
         self.copies, self.patches = Copies(self), patches.together([guard_handles()])
         """The holds on patches, which last until this is closed or dropped."""
@@ -250,7 +252,7 @@ class Weights:
         finally:
             self._changed = changed
 
-    def _count_buffer_write(self, _: bool) -> None:
+    def _count_buffer_write(self, *_: object) -> None:
         self.buffer_writes += 1
         self._driver.release_call()
 
@@ -376,7 +378,7 @@ class Weights:
             entries[key][part] = on_host(value)
             if part == "weight":
                 self._forget_value(key)
-                self._changed(isinstance(self.tensors[key], nn.Parameter))
+                self._changed(isinstance(self.tensors[key], nn.Parameter), [key])
             elif self._sparse.pop(key, None) is not None:
                 self.densified.add(key)
         self._driver.write(entries)
