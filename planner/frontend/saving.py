@@ -32,6 +32,8 @@ from planner.program.torch_internals import inside, own_tensors, unhandled, unsa
 from planner.protocol.errors import RemoteError
 from planner.protocol.job_messages import PARTS, WeightParts
 
+_DATA: Any = torch.Tensor.data
+
 
 def all_names(model: nn.Module, *, persistent_only: bool) -> dict[int, list[str]]:
     """For the id of each parameter and buffer, every name that it has in the model."""
@@ -56,6 +58,20 @@ def parameter_layout(model: nn.Module) -> dict[str, object]:
     """The names, shapes and dtypes of the parameters. A plan is made for one layout."""
     with unhandled():
         return {key: None if nn.parameter.is_lazy(p) else (p.shape, p.dtype) for key, p in model.named_parameters()}
+
+
+def _forget_old_shape(parameter: nn.Parameter) -> None:
+    """Drop a gradient that no backward could add to, and the accumulator that an earlier capture may keep alive.
+
+    torch makes a new accumulator when `.data` changes its dtype, but not when it changes its shape.
+    """
+    if parameter.grad is not None and parameter.grad.shape != parameter.shape:
+        parameter.grad = None
+    if parameter.is_floating_point():
+        with unhandled():
+            data = _DATA.__get__(parameter)
+            _DATA.__set__(parameter, data.new_empty(0, dtype=torch.complex64))
+            _DATA.__set__(parameter, data)
 
 
 def _quantization_settings(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -113,11 +129,11 @@ class Saver:
     def _follow_layout(self) -> None:
         """Bring everything back once parameters were added, removed or resized, since another plan will place them."""
         if (layout := parameter_layout(self._model)) != self._layout:
-            self._layout = layout
+            before, self._layout = self._layout, layout
             self.release_all()
-            for parameter in self._model.parameters():
-                if parameter.grad is not None and parameter.grad.shape != parameter.shape:
-                    parameter.grad = None  # No backward could add to it.
+            for key, parameter in self._model.named_parameters():
+                if layout[key] and layout[key] != before.get(key) and not inside(parameter):
+                    _forget_old_shape(parameter)
 
     def write_snapshot(self, folder: Path, facts: dict[str, Any]) -> None:
         """Write the state, and only name the frozen weights."""
