@@ -19,7 +19,7 @@ from planner.capture.cuts import Chain
 from planner.capture.divide import SamplesDepend, lowest_precision
 from planner.capture.effects import STATE_REMEDY, Effects, KeptSlot, WritesState, kept_buffer, texts_in
 from planner.capture.memory import size_bytes
-from planner.capture.on_host import libraries_see_the_gpu, stands_for_a_gpu
+from planner.capture.on_host import libraries_see_the_gpu, refuse_unknown_kernel, stands_for_a_gpu
 from planner.capture.reentrant import RUNS_TWICE, recomputed
 from planner.capture.slots import ABSENT, StateSlot
 from planner.capture.state import StateSnapshot
@@ -230,8 +230,10 @@ class Checker:
                     return self._plain()
             except CaptureError:
                 raise
-            except Exception:  # A library has its own kernel for a GPU.
-                pass
+            except Exception as error:  # A library has its own kernel for a GPU.
+                seen = self._plain()
+                refuse_unknown_kernel(error)
+                return seen
         return self._plain()
 
     def _plain(self) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from planner import patches
 from planner.capture.source import LIBRARIES
+from planner.program.known_libraries import is_known_library
 from planner.program.nested import map_tensors
 from planner.program.torch_internals import custom_functions_cast_on_the_cpu, fakes_report, is_fake, leaves, untraced
 
@@ -32,6 +33,7 @@ _HALF = (torch.float16, torch.bfloat16)
 _MACHINERY = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
 _SEES_THE_HOST: ContextVar[tuple[str, ...] | None] = ContextVar("sees_the_host", default=None)
 """While the host stands for a GPU, the folders of the code that is told the truth."""
+_BELOW_A_LIBRARY = ("torch", "planner", "triton", *sys.stdlib_module_names)
 _BEFORE = "_planner_cuda_before"
 
 
@@ -91,6 +93,23 @@ def _told_the_truth(folders: tuple[str, ...] | None) -> Iterator[None]:
 def libraries_see_the_gpu() -> AbstractContextManager[None]:
     """A context in which installed libraries, like the user's own code, are told that their tensors are on the GPU."""
     return _told_the_truth(_MACHINERY)
+
+
+class NeedsTheGpu(Exception):
+    """Only the GPU itself can show what a library computes there."""
+
+
+def refuse_unknown_kernel(error: Exception) -> None:
+    """Raise if a library's way for a GPU has failed on the host, unless its portable code is known to stand for it."""
+    library = None  # The first that the innermost module has called, and which has chosen the kernel.
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        module = str(frame.f_globals.get("__name__"))
+        if module == torch.nn.Module.__module__:
+            library = None
+        elif frame.f_code.co_filename.startswith(LIBRARIES) and module.partition(".")[0] not in _BELOW_A_LIBRARY:
+            library = library or module
+    if not (library and is_known_library(library)):
+        raise NeedsTheGpu(f"The model's code for a GPU cannot run on the host: {error}")
 
 
 class _GpuAsHost(TorchFunctionMode):

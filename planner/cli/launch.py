@@ -138,24 +138,36 @@ def _verify(script: str, arguments: list[str], steps: int, names: list[str], opt
     from planner.launch.recording import FACTS
     from planner.launch.verdict import compare_runs
 
+    def traced(folder: Path, given: dict[str, Any] | None, *, widened: bool = False) -> bool:
+        say(f"The {folder.name} run, up to step {steps}...")
+        folder.mkdir()
+        run = {"script": script, "arguments": arguments, "steps": steps, "names": names, "options": given}
+        command = json.dumps(run | {"folder": str(folder), "widened": widened, "path": list(map(str, sys.path))})
+        environment = {"PYTHONHASHSEED": "0", **os.environ}
+        status = subprocess.run([sys.executable, "-c", _BOOTSTRAP, command], stdout=2, env=environment).returncode
+        return not status and (folder / FACTS).exists()
+
     with tempfile.TemporaryDirectory(prefix="planner-verify-") as scratch:
-        folders = Path(scratch, "plain"), Path(scratch, "pipelined")
-        for folder, given in zip(folders, (None, options), strict=True):
-            say(f"The {folder.name} run, up to step {steps}...")
-            folder.mkdir()
-            run = {"script": script, "arguments": arguments, "steps": steps, "names": names, "options": given}
-            command = json.dumps(run | {"folder": str(folder), "path": list(map(str, sys.path))})
-            environment = {"PYTHONHASHSEED": "0", **os.environ}
-            status = subprocess.run([sys.executable, "-c", _BOOTSTRAP, command], stdout=2, env=environment).returncode
-            if status or not (folder / FACTS).exists():
+        plain, pipelined, wide = (Path(scratch, name) for name in ("plain", "pipelined", "float32"))
+        for folder, given in ((plain, None), (pipelined, options)):
+            if not traced(folder, given):
                 raise ConfigError(f"The {folder.name} run did not reach step {steps}. Mend the cause shown above.")
-        verdict = compare_runs(*folders)
+        verdict = compare_runs(plain, pipelined)
+        if verdict.may_be_rounding and traced(wide, None, widened=True):
+            verdict = compare_runs(plain, pipelined, wide)
     typer.echo(verdict.text)
     return 0 if verdict.same else 1
 
 
 def trace_run(
-    script: str, arguments: list[str], steps: int, names: list[str], options: dict[str, Any] | None, folder: str
+    script: str,
+    arguments: list[str],
+    steps: int,
+    names: list[str],
+    options: dict[str, Any] | None,
+    folder: str,
+    *,
+    widened: bool,
 ) -> NoReturn:
     """Be one run of `--verify`: pipelined with these options of `parallelize`, or plain without any."""
     from planner.launch.job import LaunchedJob
@@ -163,7 +175,7 @@ def trace_run(
 
     warnings.showwarning = _show_warning
     job = None if options is None else LaunchedJob(options, say)
-    StepRecording(Path(folder), steps, names, job, say, _stop).run(script, arguments)
+    StepRecording(Path(folder), steps, names, job, say, _stop, widened=widened).run(script, arguments)
 
 
 def _stop(status: int) -> NoReturn:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from planner.capture.call import ModuleCall, weights_of
 from planner.capture.capture import Captured, capture
 from planner.capture.memory import size_bytes
+from planner.capture.on_host import NeedsTheGpu
 from planner.capture.quantized import wrappers
 from planner.errors import CaptureError, PlannerError
 from planner.frontend.moves import move_wrappers
@@ -75,6 +76,8 @@ def _may_need_a_gpu(error: BaseException, *, fits: bool) -> bool:
 
     A model that does not fit there needs a sign of that. An index out of range would break CUDA's context.
     """
+    if isinstance(error, NeedsTheGpu):
+        return True
     while error.__cause__ is not None:
         error = error.__cause__
     named = isinstance(error, AssertionError) or _OF_A_DEVICE.search(str(error))

@@ -24,7 +24,7 @@ from planner.capture.trace import DATA_DEPENDENT
 from planner.driver.command_queue import CommandQueue
 from planner.errors import WorkerError
 from planner.profiling.layers import Layers
-from planner.profiling.proof import Prover, is_foreign
+from planner.profiling.proof import Prover, has_unknown_code, is_foreign
 from planner.program.batch import PrePostGraph, Values
 from planner.program.model import Program
 from planner.program.sizes import symbols_in
@@ -220,7 +220,7 @@ class GuardedGraph:
         for stage in plan.stages:
             for name in stage.devices:
                 info = queue.session.workers[name]
-                if not is_foreign(info, device):
+                if not (is_foreign(info, device) or has_unknown_code(self.trace.nodes)):
                     continue
                 layers = self.layers(plan.profile)
                 faults = prover.faults(

@@ -8,16 +8,18 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from planner.program.compare import pattern, tolerance_of
+from planner.program.compare import least_tolerance_of, pattern, tolerance_of
 from planner.program.settings import current_settings
 
 TOLERANCES = {
     "float32": tolerance_of(torch.float32),
     "TF32": tolerance_of(torch.float16),
-    "float16": tolerance_of(torch.float16),
-    "bfloat16": tolerance_of(torch.bfloat16),
+    "float16": least_tolerance_of(torch.float16),
+    "bfloat16": least_tolerance_of(torch.bfloat16),
 }
 """The tolerance of each arithmetic, by name. Libraries compute some parts in float32 even in a float64 model."""
+HALF = ("float16", "bfloat16")
+"""Those in which a tensor may differ further, if a run in float32 shows that it is rounded so much."""
 _CUDNN = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d, nn.RNNBase)
 
 

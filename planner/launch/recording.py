@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
@@ -27,6 +28,7 @@ from planner.launch.shield import Shield
 from planner.launch.watcher import FoundModel, Watcher
 from planner.program.files import save_tensors
 from planner.program.tagged import torch_name
+from planner.program.widening import Float32Arithmetic
 from planner.spec.files import write_text
 
 FACTS = "facts.json"
@@ -54,8 +56,14 @@ class StepRecording:
         job: LaunchedJob | None,
         say: Callable[[str], None],
         stop: Callable[[int], NoReturn],
+        *,
+        widened: bool = False,
     ) -> None:
-        """Without a `job` the run is plain. `stop` takes an exit status, and lets no more of the script run."""
+        """Without a `job` the run is plain. `stop` takes an exit status, and lets no more of the script run.
+
+        If `widened`, the models' calls and all backwards compute in float32 what they have in half precision.
+        """
+        self._rounding: AbstractContextManager[Any] = Float32Arithmetic() if widened else nullcontext()
         self._folder, self._wanted, self._job, self._say, self._stop = folder, steps, job, say, stop
         self._watcher = Watcher(self, names, say)
         self._models: list[FoundModel] = []
@@ -76,7 +84,8 @@ class StepRecording:
         def checked_backward(backward: Callable[..., None], *args: Any, **kwargs: Any) -> None:
             if not self._watcher.optimizers():
                 self._fail("The script has no torch.optim optimizer at its first backward, so no step can be counted.")
-            backward(*args, **kwargs)
+            with self._rounding:
+                backward(*args, **kwargs)
 
         with (
             Shield(self._folder / "files").protecting(),
@@ -160,7 +169,8 @@ class StepRecording:
             if not tensor.requires_grad:
                 self._keep(f"input {number} {which}", tensor)
         before = _generators()
-        result = run()
+        with self._rounding:
+            result = run()
         if self._job is None and not all(map(torch.equal, before, _generators())):
             raise ConfigError(
                 f"{type(model.module).__name__} draws random numbers in a way that --verify cannot take out. It knows "

@@ -11,17 +11,26 @@ from planner.driver.command_queue import CommandQueue
 from planner.driver.remedies import with_remedy
 from planner.profiling.layers import Layers
 from planner.program.batch import Batch, Values
-from planner.program.compare import first_difference
+from planner.program.compare import first_difference, least_tolerance_of
+from planner.program.graph import Node
+from planner.program.known_libraries import runs_unknown_code
 from planner.protocol.errors import LACKS_MEMORY
 from planner.protocol.job_messages import ProveLayer, TrialLayer
 from planner.protocol.libraries import uses_unlike_version
 from planner.protocol.link_messages import WorkerInfo
 from planner.worker.measuring import trial
 
+_CPU = torch.device("cpu")
+
 
 def is_foreign(info: WorkerInfo, device: torch.device) -> bool:
     """Whether a worker has another torch, version of a library or type of device than the script's model."""
     return info.torch_version != torch.__version__ or info.device_type != device.type or uses_unlike_version(info)
+
+
+def has_unknown_code(nodes: Iterable[Node]) -> bool:
+    """Whether any worker must prove these nodes: it imports code for them, and has its own copy of what that reads."""
+    return any(map(runs_unknown_code, nodes))
 
 
 class Prover:
@@ -44,7 +53,9 @@ class Prover:
         """The layers that `worker` gets wrong or cannot run, each with the reason."""
         info, interface = self._queue.session.workers[worker], layers.program.interface
         if not is_foreign(info, device):
-            return {}
+            indices = [index for index in indices if has_unknown_code(layers.program.stages[index].graph.nodes)]
+            if not indices:
+                return {}
         # One row proves less than two, and is for a device that has no room for those.
         sizes = [rows for rows in (2, 1) if rows <= interface.rows(symbols) and interface.admits(symbols, rows)]
         batches = [
@@ -69,12 +80,24 @@ class Prover:
     def verdict(self, worker: str, request: TrialLayer, device: torch.device, precision: torch.dtype) -> str | None:
         """Why a worker cannot be trusted with a layer, or None."""
         theirs = self._queue.ask_one({worker: ProveLayer(request)})[worker]
-        if isinstance(theirs, str):
+        foreign = is_foreign(self._queue.session.workers[worker], device)
+        if isinstance(theirs, str) and foreign:
             return with_remedy(theirs, self._queue.session.cluster, worker)
-        ours = trial.sketch(request, torch.device("cpu"))
-        if isinstance(ours, str) and device.type != "cpu":  # Its operators may run only where the script has it.
-            ours = trial.sketch(request, device)
+        # Unknown code may have another kernel on the script's device, and any operator may run only there.
+        for place in dict.fromkeys([device, _CPU] if has_unknown_code(request.stage.graph.nodes) else [_CPU, device]):
+            if not isinstance(ours := trial.sketch(request, place), str):
+                break
+        if isinstance(theirs, str):  # If it fails alike here, the made-up inputs are at fault.
+            return None if theirs == ours != LACKS_MEMORY else with_remedy(theirs, self._queue.session.cluster, worker)
         if isinstance(ours, str):
             return f"the driver cannot run it for comparison ({ours})"
-        difference = first_difference(ours, theirs, precision)
+        difference = _difference(ours, theirs, precision, lambda: trial.sketch(request, place, widened=True))
         return difference and f"it computes otherwise than the driver: {difference}"
+
+
+def _difference(ours: Values, theirs: Values, precision: torch.dtype, widen: Callable[[], Values | str]) -> str | None:
+    """How two sketches differ by more than their layer rounds. A run in float32 shows how much that is."""
+    tolerance = least_tolerance_of(precision)
+    if (difference := first_difference(ours, theirs, tolerance)) is None or precision == torch.float32:
+        return difference
+    return difference if isinstance(widened := widen(), str) else first_difference(ours, theirs, tolerance, widened)

@@ -16,6 +16,9 @@ PERIOD = 65521
 _PIECE_ELEMENTS = 2**17
 _TOLERANCES = {torch.float64: 1e-7, torch.float32: 2e-3, torch.float16: 5e-2}
 _COARSEST_TOLERANCE = 0.15
+_LEAST_TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 2e-2}
+ROUNDING_FACTOR = 4
+"""Two runs in half precision may be so many times further apart than one of them is from a run in float32."""
 _PRODUCTS = frozenset({"mm", "addmm", "addmm_", "bmm", "baddbmm", "convolution", "convolution_backward"})
 _MOST_WIDENED_BYTES = 2**27
 _NOISE_FLOOR = 1e-2
@@ -157,10 +160,28 @@ def tolerance_of(precision: torch.dtype) -> float:
     return _TOLERANCES.get(precision, _COARSEST_TOLERANCE)
 
 
+def least_tolerance_of(precision: torch.dtype) -> float:
+    """The tolerance of a dtype that needs no evidence. More takes a run which shows that it rounds so much."""
+    return _LEAST_TOLERANCES.get(precision, tolerance_of(precision))
+
+
+def _rounding(wanted: torch.Tensor, unrounded: Any) -> float:
+    """The norm by which a value is from the same one in a run in float32, if that has it."""
+    if not torch.is_tensor(unrounded) or unrounded.shape != wanted.shape:
+        return 0.0
+    return _norm(map(torch.sub, _pieces(unrounded), _pieces(wanted)))
+
+
 def first_difference(
-    expected: Mapping[str, Any], actual: Mapping[str, Any], allowed: torch.dtype | float
+    expected: Mapping[str, Any],
+    actual: Mapping[str, Any],
+    allowed: torch.dtype | float,
+    widened: Mapping[str, Any] | None = None,
 ) -> str | None:
-    """Words for the first value that differs by more than a tolerance, or than rounding in a dtype explains."""
+    """Words for the first value that differs by more than a tolerance, or than rounding in a dtype explains.
+
+    `widened` is what `expected` is in float32. A value may differ further if that shows it to be rounded so much.
+    """
     tolerance = tolerance_of(allowed) if isinstance(allowed, torch.dtype) else allowed
     gradients = {
         name: _norm(_pieces(value))
@@ -184,6 +205,7 @@ def first_difference(
             return f"{name} is finite in other places"
         else:
             scale = max(gradients[name], floor) if name in gradients else _norm(_pieces(wanted))
-            if (error := _norm(map(torch.sub, _pieces(got), _pieces(wanted)))) > tolerance * scale:
+            rounding = min(ROUNDING_FACTOR * _rounding(wanted, (widened or {}).get(name)), _COARSEST_TOLERANCE * scale)
+            if (error := _norm(map(torch.sub, _pieces(got), _pieces(wanted)))) > max(tolerance * scale, rounding):
                 return f"{name} differs by {error / max(scale, error):.2%}"
     return None

@@ -57,7 +57,8 @@ def _places(cls: type) -> dict[str, tuple[Mapping[str, Any], str]]:
     """The globals and attributes that the class's methods name, and the functions that they call: those of its package,
     and the user's own.
 
-    A library's private global that no function assigns to is left out: it may tell what the machine has.
+    A library's private global that no function assigns to is left out unless it is a number: it may tell what the
+    machine has. A worker's proof covers that, and its tensors.
     """
     places: dict[str, tuple[Mapping[str, Any], str]] = {}
     assigned: dict[str, set[str]] = {}
@@ -76,7 +77,8 @@ def _places(cls: type) -> dict[str, tuple[Mapping[str, Any], str]]:
             if (_package(value) == _package(function) or _is_users(value)) and hasattr(value, "__dict__"):
                 named |= {f"{module}.{name}.{key}": (vars(value), key) for key in attributes & vars(value).keys()}
             for label, (holder, key) in named.items():
-                if not key.startswith("_") or key in assigned[module] or isinstance(value, type) or _is_users(function):
+                setting = not key.startswith("_") or key in assigned[module] or type(holder[key]) in (int, float)
+                if setting or isinstance(value, type) or _is_users(function):
                     places[label] = holder, key
                 called = getattr(holder[key], "__func__", None) if type(holder[key]) is staticmethod else holder[key]
                 if isinstance(called, types.FunctionType) and called not in functions:

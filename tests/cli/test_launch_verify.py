@@ -120,6 +120,31 @@ def test_the_tolerance_is_that_of_the_arithmetic_that_ran(verify):
     assert "rounding in bfloat16" in verify(f"with torch.autocast('cpu'): {train}").out
 
 
+def test_in_bf16_a_fault_of_some_percent_shows_and_much_rounding_is_measured(verify):
+    train, commit = "train(lambda x, _: model(x).float().square().mean(), optimizer)", CommitGradients.__init__
+
+    def eager(self, scale, keys):
+        commit(self, scale * (1.05 if sys._getframe(1).f_globals is vars(call_queue) else 1), keys)
+
+    with mock.patch.object(CommitGradients, "__init__", eager):
+        ran = verify(f"with torch.autocast('cpu'): {train}")
+    assert ran.status == 1 and "differ in step 1: gradient of" in ran.out and "The float32 run" in ran.err
+
+
+def test_a_tensor_may_differ_as_far_as_a_run_in_float32_shows_it_to_round(tmp_path):
+    def write(run, gradient):
+        (folder := tmp_path / run).mkdir(exist_ok=True)
+        facts = {"arithmetic": ["bfloat16"], "steps": [""], "trained": ["Net"], "frozen": [], "chosen": []}
+        (folder / FACTS).write_text(json.dumps(facts | {"devices": ["w0"]}))
+        for step, values in enumerate([{"weight w": 1.0}, {"weight w": 0.9, "gradient of w": gradient}]):
+            save_file({name: torch.full((4,), value) for name, value in values.items()}, step_file(folder, step))
+        return folder
+
+    runs = write("plain", 1.0), write("pipelined", 1.05)
+    assert compare_runs(*runs).may_be_rounding and not compare_runs(*runs).same
+    assert [compare_runs(*runs, write("wide", gradient)).same for gradient in (1.005, 1.02)] == [False, True]
+
+
 def test_a_running_mean_may_follow_a_bias_that_adam_moves_by_rounding_and_no_further(tmp_path):
     def verdict(shift):
         for run, sign in (("plain", 0.0), ("pipelined", 1.0)):

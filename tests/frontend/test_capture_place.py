@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import planner
+from planner.capture.call import call_of
 from planner.capture.source import LIBRARIES
 from planner.frontend import capture_place
 from planner.frontend.tensors.host_backed import real_device
@@ -42,12 +43,23 @@ def test_a_forward_may_name_the_gpu_ask_for_it_and_read_tensors_that_are_there(c
 
 
 def test_a_library_computes_what_it_does_on_the_gpu(cluster):
-    library = {"__name__": "library"}
+    library = {"__name__": "transformers.library"}
     code = "def scaled(x): return x * 2 if x.is_cuda else x\n"
     code += "def fused(x): return x * (x.data_ptr() > 0) if x.is_cuda else x"
     exec(compile(code, f"{LIBRARIES[0]}/library.py", "exec"), library)
     for function in (library["scaled"], library["fused"]):
         compare(Custom(lambda m, x: m.c(m.step(m.b(m.a(x)))), step=function), loop, cluster(), stages=2)
+
+
+def test_an_unknown_librarys_kernel_is_not_taken_to_equal_its_portable_code(cluster):
+    library = {"__name__": "library"}
+    code = "def fused(x): return x * 2 * (x.data_ptr() > 0) if x.is_cuda else x"
+    exec(compile(code, f"{LIBRARIES[0]}/library.py", "exec"), library)
+    model, x = Custom(lambda m, x: m.c(m.step(m.b(m.a(x)))), step=library["fused"]), numbers(4, 4)
+    with pytest.raises(planner.CaptureError, match="data_ptr"):
+        capture_place.capture_off_the_gpu(
+            call_of(model, model.forward, (x.cpu(),), {}), microbatch_size=None, skip=None
+        )
 
 
 def test_the_dtypes_under_autocast_are_those_of_the_gpu(cluster):

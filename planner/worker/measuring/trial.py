@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,7 @@ from planner.program.nested import map_tensors
 from planner.program.operators import MayImport, anything, named_arguments, with_argument
 from planner.program.settings import current_settings, without_tf32
 from planner.program.weight_gradients import WeightGradients
+from planner.program.widening import Float32Arithmetic
 from planner.protocol.errors import LACKS_MEMORY
 from planner.protocol.job_messages import TrialLayer
 from planner.worker.devices import Device
@@ -96,17 +98,21 @@ def idle_layer() -> TrialLayer:
     return TrialLayer(stage, Graph(), {}, {"x": (torch.float32, [1])}, [], True, None, current_settings())
 
 
-def sketch(layer: TrialLayer, device: torch.device, may_import: MayImport = anything) -> Values | str:
+def sketch(
+    layer: TrialLayer, device: torch.device, may_import: MayImport = anything, *, widened: bool = False
+) -> Values | str:
     """A spread of each output and gradient, without randomness and at full precision; or why the layer fails.
 
     The layer runs in both ways that it may train: with autograd alone, and with its weight gradients deferred.
+    `widened`, which is for the driver, computes in float32 what the layer has in half precision.
     """
     forked = torch.random.fork_rng(devices=[device] if device.type == "cuda" else [])
     try:
         with without_tf32(default_dtype=layer.settings["default_dtype"]), forked, NoRandomness():
             trial = Trial(_without_inner_dropout(layer), device, may_import)
-            plain = _sketch_run(trial, None)
-            deferred = _sketch_run(trial, WeightGradients(trial.loaded.separable, defers=True))
+            with Float32Arithmetic() if widened else nullcontext():
+                plain = _sketch_run(trial, None)
+                deferred = _sketch_run(trial, WeightGradients(trial.loaded.separable, defers=True))
     except Exception as error:
         return LACKS_MEMORY if Device.is_out_of_memory(error) else in_words(error)
     return plain | {f"{name}, with weight gradients deferred,": value for name, value in deferred.items()}
