@@ -20,11 +20,18 @@ from planner.protocol.errors import RemoteError
 from planner.protocol.job_messages import WeightParts
 
 Position = tuple[int, int | None]
+Place = tuple[dict[str, Any], str]
+"""A table of buffers, and a name in it."""
 
 _SUPERSEDED = object()
 """The folder is this job's, but a `load` has taken the job elsewhere, from where it may reach the same position."""
 _BUFFER_BYTES = 2**20
 """Up to so much of the buffers that a step's calls change is fetched before it, so that the step can be left out."""
+
+
+def _put(values: Collection[tuple[dict[str, Any], str, Any]]) -> None:
+    for table, name, value in values:
+        table[name] = value
 
 
 class State(Protocol):
@@ -55,8 +62,10 @@ class Checkpointer:
         self._kept_steps = 0
         self._buffers_changed_at: object = None
         """The position at the last call that changed buffers."""
-        self._earlier_buffers: dict[str, WeightParts] = {}
-        """What those were before the first such call."""
+        self._earlier_buffers: dict[str, WeightParts] | None = None
+        """What those were before the first such call, if that is known."""
+        self._earlier_here: list[tuple[dict[str, Any], str, Any]] = []
+        """The same for the buffers on the driver: each one's table, name and value."""
         self._steps_by_hand = 0
         """Up to the last training call, the steps that the loop took without an optimizer."""
         self._random_after_step: dict[str, Any] | None = None
@@ -120,8 +129,8 @@ class Checkpointer:
         self._kept = None if self._kept is None else _SUPERSEDED
         self.note_saved(checkpoint.folder)
 
-    def call_begins(self, *, trains: bool, updates: Collection[str]) -> None:
-        """Do what is due before a call that `trains`, or that `updates` these buffers."""
+    def call_begins(self, *, trains: bool, updates: Collection[str], here: Collection[Place] = ()) -> None:
+        """Do what is due before a call that `trains`, or that `updates` these buffers, and those `here`."""
         if trains:
             self._begin()
         if not self.within_step:
@@ -139,29 +148,37 @@ class Checkpointer:
                 self._snapshot_at = None  # The next snapshot is the next attempt.
                 self._complain(error)
         if trains:
-            self._keep_buffers(updates)
-            self.note_training(updates=bool(updates))
+            self._keep_buffers(updates, here)
+            self.note_training(updates=bool(updates or here), kept=True)
 
-    def _keep_buffers(self, keys: Collection[str]) -> None:
+    def _keep_buffers(self, keys: Collection[str], here: Collection[Place]) -> None:
         if self._resumable:
-            self._earlier_buffers = {}
-        elif not self._earlier_buffers:
+            self._earlier_buffers, self._earlier_here = {} if self._folder else None, []
+        if (earlier := self._earlier_buffers) is None:
             return
-        if self._folder and (new := [key for key in keys if key not in self._earlier_buffers]):
-            small = self._driver.nbytes([*self._earlier_buffers, *new]) <= _BUFFER_BYTES
-            self._earlier_buffers = self._earlier_buffers | self._driver.read(new, ["weight"]) if small else {}
+        for table, name in here:
+            if table.get(name) is not None and not any(t is table and n == name for t, n, _ in self._earlier_here):
+                self._earlier_here.append((table, name, table[name].clone()))
+        if new := [key for key in keys if key not in earlier]:
+            small = self._driver.nbytes([*earlier, *new]) <= _BUFFER_BYTES
+            self._earlier_buffers = earlier | self._driver.read(new, ["weight"]) if small else None
 
     def _complain(self, error: ConfigError) -> None:
         if not self._failing:
             self._failing = True
             warn(f"Step {self.steps} is not saved. Training goes on, and saving is tried again. {error}")
 
-    def note_training(self, *, updates: bool | None = None) -> None:
-        """Note a training call. By default it `updates` buffers if any capture does."""
+    def note_training(self, *, updates: bool | None = None, kept: bool = False) -> None:
+        """Note a training call. By default it `updates` buffers if any capture does.
+
+        Unless their old values were `kept`, the step cannot be left out of a checkpoint.
+        """
         self._begin()
         self._steps_by_hand += self._stepped_by_hand
         self._trained_at = self._position
         if self._driver.updates_buffers if updates is None else updates:
+            if not kept and (updates or self._resumable):
+                self._earlier_buffers = None
             self._buffers_changed_at = self._position
 
     def _begin(self) -> None:
@@ -206,14 +223,17 @@ class Checkpointer:
     def _snapshot_without_this_step(self) -> None:
         """Take one with the buffers as they were before the step's calls. Its log then brings them up to date."""
         driver, changed_at = self._driver, self._buffers_changed_at
-        earlier = {key: entry for key, entry in self._earlier_buffers.items() if key in driver.keys}
+        earlier = {key: entry for key, entry in (self._earlier_buffers or {}).items() if key in driver.keys}
+        here = [(table, name, table[name]) for table, name, _ in self._earlier_here]
         with uninterrupted(), driver.witness.own_reads():
             now = driver.read(list(earlier), ["weight"])
             driver.write(earlier)
             self._buffers_changed_at = None
             try:
+                _put(self._earlier_here)
                 self.snapshot()
             finally:
+                _put(here)
                 self._buffers_changed_at = changed_at
                 driver.write(now)
 
@@ -250,7 +270,7 @@ class Checkpointer:
             return folder.path
         if self._resumable:
             self.snapshot(at_first_call=at_first_call)
-        elif self._earlier_buffers:
+        elif self._earlier_buffers is not None:
             self._snapshot_without_this_step()
         else:
             warn(f"Step {self.steps} is not saved, since the next, unfinished one has changed buffers.")

@@ -144,7 +144,8 @@ class Caller:
         planner.call_begins(trains=mode != "inference")
         self._count += 1
         if mode != "inference" or guarded.whole.updates:
-            job.checkpointer.call_begins(trains=guarded.differentiable, updates=guarded.whole.updates)
+            here = [(slot.holder, slot.key) for slot, use in guarded.call.kept if use == "buffer"]
+            job.checkpointer.call_begins(trains=guarded.differentiable, updates=guarded.whole.updates, here=here)
         try:
             if guarded.resident_results and self._fits_whole(match):
                 return self._start_whole(guarded, symbols, values)

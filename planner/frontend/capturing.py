@@ -66,7 +66,7 @@ class Capturer:
                 overwritten = error.numbers
                 continue
             except CaptureError as error:
-                written = written or (error if isinstance(error, WritesState) else None)
+                written = written or (error.with_traceback(None) if isinstance(error, WritesState) else None)
                 if self._learn(call, error.found if isinstance(error, WritesState) else ()):
                     continue
                 self.kept = known

@@ -76,6 +76,20 @@ def test_reentrant_checkpointing_gives_its_own_gradients(name, whole):
     assert len(whole(Custom(CHECKPOINTS[name]), train)) == 1
 
 
+@pytest.mark.parametrize("use_reentrant", [True, False])
+def test_checkpointed_noise_under_autocast(use_reentrant, cluster):
+    def forward(m, x):
+        return m.c(checkpoint(lambda h: m.b(h) + noise(h, 1, 1), m.a(x), use_reentrant=use_reentrant))
+
+    def loop(model, _):
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            loss = model(numbers(6, 5, 4).float()).float().square().mean()
+        loss.backward()
+
+    plan = hand_plan(Custom(Custom.chain).float(), (numbers(6, 5, 4).float(),), cluster(2), [["w0"], ["w1"]])
+    assert compare(Custom(forward).float(), loop, cluster(2), plan=plan, tolerance=0.02)[1] == []
+
+
 def noise(hidden, low, high):
     bound = 2 / torch.sqrt(torch.tensor(hidden.size(0) * hidden.size(1)))
     return torch.zeros_like(hidden).uniform_(low * bound, high * bound)
@@ -145,6 +159,20 @@ def test_a_buffer_gets_a_sum_over_the_whole_batch(forward, whole):
         return seen
 
     assert len(whole(Custom(forward, total=nn.Buffer(torch.zeros(4))), loop)) == 2
+
+
+@pytest.mark.parametrize("forward", [counting, assigning])
+def test_a_checkpoint_has_no_sums_of_an_unfinished_step(forward, cluster, tmp_path):
+    model, other = (Custom(forward, total=nn.Buffer(torch.zeros(4))) for _ in range(2))
+    plan = hand_plan(Custom(Custom.chain), (numbers(6, 5, 4),), cluster(2), [["w0"], ["w1"]])
+    with planner.parallelize(model, optimizer := sgd(model.parameters()), cluster(2), plan=plan, checkpoint=tmp_path):
+        train(model, optimizer)
+        total = model.total.clone()
+        for seed in range(2):
+            model(numbers(6, 5, 4, seed=seed)).sum().backward()
+    with planner.parallelize(other, sgd(other.parameters()), cluster(2)) as pipe:
+        assert pipe.load(tmp_path) == {"step": len(SHAPES)}
+    assert other.total.equal(total) and not model.total.equal(total)
 
 
 def test_a_buffer_that_the_workers_had_comes_back_for_its_sum(whole):

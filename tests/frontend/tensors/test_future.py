@@ -12,6 +12,7 @@ from torch.utils.dlpack import to_dlpack
 import planner
 from planner.driver.interface import JobDriver
 from planner.frontend.tensors.future import remote_future
+from planner.spec.profile import GraphRewrite
 from tests.support import tiny
 from tests.support.device import DEVICE
 from tests.support.parity import assert_same, hand_plan, sgd
@@ -87,7 +88,9 @@ def test_it_has_the_dropout_of_its_call_and_is_refused_only_without_any_way_back
                 lost["logits"].sum()
 
 
-@pytest.mark.parametrize("way", ["kept", "on replicas", "after another call", "without room", "after a fault"])
+@pytest.mark.parametrize(
+    "way", ["kept", "on replicas", "after another call", "without room", "never made", "after a fault"]
+)
 def test_an_output_is_read_after_the_step(way, same, cluster, chain_plan, workers):
     def loop(model, optimizer):
         for seed in range(2):
@@ -108,6 +111,10 @@ def test_an_output_is_read_after_the_step(way, same, cluster, chain_plan, worker
     plan, room = chain_plan, contextlib.nullcontext()
     if way == "on replicas":
         plan = hand_plan(tiny.language(), tiny.words(0), cluster(), [["w0"], ["w1", "w2"]], microbatch_size=1)
+    if way == "never made":
+        plan = hand_plan(
+            tiny.language(), tiny.words(0), cluster(), [["w0"], ["w1"]], form=GraphRewrite(chunk_loss=True)
+        )
     if way == "without room":
         room = mock.patch("planner.frontend.budget.over_memory", return_value={"w2": (2, 1)})
     with room, mock.patch.object(JobDriver, "visit", autospec=True, side_effect=JobDriver.visit) as replays:
