@@ -50,6 +50,8 @@ class Driver:
         self.residents = Residents(self)
         self.oddities = 0
         """Counts what could make a step raise that went well the last time: writes, and sparse gradients."""
+        self.sparse_keys = frozenset[str]()
+        """The weights whose gradient from their latest backward was sparse."""
         self._held: tuple[RowShares, Sent] | None = None
 
     def load(
@@ -179,7 +181,8 @@ class Driver:
         pending: set[str] = set()
         input_gradients: dict[str, list[tuple[int, torch.Tensor]]] = {}
         for keys, gradients, sparse in finished:
-            self.oddities += sparse
+            self.oddities += bool(sparse)
+            self.sparse_keys = self.sparse_keys.difference(keys).union(sparse)
             pending.update(self.layout.shards.wholes(keys))
             for microbatch, values in gradients.items():
                 for name, gradient in values.items():

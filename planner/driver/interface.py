@@ -279,6 +279,11 @@ class JobDriver(RecoveringDriver):
         return self.calls.with_grad
 
     @property
+    def sparse_keys(self) -> frozenset[str]:
+        """The weights whose gradient from their latest backward was sparse."""
+        return self._driver.sparse_keys if self._driver else frozenset()
+
+    @property
     def has_gradients(self) -> bool:
         """Whether the workers hold gradients beside those of the open calls."""
         return bool(self.calls.with_grad)

@@ -108,13 +108,14 @@ class Capturer:
         new = [key for key in guarded.keys if key not in job.weights.tensors]
         subject = self._to_plan_for(guarded)
         self._plan(subject, guarded, part=part)
-        if new or job.driver.last_snapshot is None:
-            job.checkpointer.snapshot()  # Workers are filled from a snapshot, so there is one from the start.
-        with uninterrupted():
-            job.driver.load(guarded.number, guarded, {key: tensors[key].nbytes for key in new})
-            job.weights.adopt({key: tensors[key] for key in new})
-            guard_wrappers(job.model)
-            job.graphs.add(guarded)
+        with job.weights.to_ourselves(job.model):  # What another thread wrote after the snapshot would be lost.
+            if new or job.driver.last_snapshot is None:
+                job.checkpointer.snapshot()  # Workers are filled from a snapshot, so there is one from the start.
+            with uninterrupted():
+                job.driver.load(guarded.number, guarded, {key: tensors[key].nbytes for key in new})
+                job.weights.adopt({key: tensors[key] for key in new})
+                guard_wrappers(job.model)
+                job.graphs.add(guarded)
         job.display.show(job.driver.plan)
         values = guarded.pre_post.start(call.tensors, guarded.captured.symbols, job.weights.buffer)
         assert values is not None, "a capture holds for its own call"

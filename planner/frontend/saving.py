@@ -243,7 +243,7 @@ class Saver:
     def _withdraw(self, keys: list[str]) -> None:
         if keys:
             self._weights.flush(all_of_them=False)
-            entries = self._driver.read(keys, PARTS)
+            entries = self._driver.read(keys, (*PARTS, "sparse_indices"))
             with uninterrupted():
                 self._driver.forget(keys)
                 self._release(entries)
@@ -295,6 +295,6 @@ class Saver:
         self._driver.barrier()
 
     def _fetch_all(self) -> None:
-        entries = self._driver.read(list(self._weights.tensors), PARTS)
+        entries = self._driver.read(list(self._weights.tensors), (*PARTS, "sparse_indices"))
         self._driver.disconnect()
         self._release(entries)

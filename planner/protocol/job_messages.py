@@ -18,7 +18,7 @@ from planner.spec.compression import Compression
 WeightParts = dict[str, Any]
 """Any of a weight's parts: `weight`, `grad` (a tensor or None) and `state` (the optimizer's dict for it).
 
-A gradient travels dense. The `sparse_indices` of one that is sparse can be read too. With a `start`, a `weight` that
+A gradient travels dense. The `sparse_indices` of one that is sparse go beside it. With a `start`, a `weight` that
 is written is only the rows from there on."""
 
 PARTS = ("weight", "grad", "state")
@@ -261,7 +261,7 @@ class ReadKept(Message):
 class FinishBackward(Message):
     """Waits for all backwards, and sums their gradients among the holders.
 
-    The answer names the weights that have a pending gradient, gives those of the feeds, and says if one is sparse.
+    The answer names the weights that have a pending gradient, gives those of the feeds, and names the sparse ones.
     """
 
     number: int

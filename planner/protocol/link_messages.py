@@ -12,7 +12,7 @@ from typing_extensions import dataclass_transform
 
 from planner.spec.files import Record
 
-PROTOCOL_VERSION = 7
+PROTOCOL_VERSION = 8
 JOB_MODULE = "planner.worker.job"
 
 Endpoint = tuple[str, int]

@@ -130,7 +130,7 @@ class Calls:
         self._run_until(call.forwards_done)
         return self._wait_for([execution.results for execution in call.executions.values()])
 
-    def finish_backward(self, command: FinishBackward) -> tuple[list[str], dict[int, Values], bool]:
+    def finish_backward(self, command: FinishBackward) -> tuple[list[str], dict[int, Values], list[str]]:
         """Run all backwards, and give the answer to the command."""
         weights, scheduler = self._store.weights, self.scheduler
         scheduler.sum_with(Reducer(command, weights, scheduler.owes, self._context) if command.buckets else None)
@@ -140,7 +140,7 @@ class Calls:
         gradients = self._wait_for([each.input_gradients for call in calls for each in call.executions.values()])
         self._forget(calls[:-1])
         pending = {key: weight.grad for key, weight in weights.items() if weight.grad is not None}
-        return list(pending), gradients, any(gradient.is_sparse for gradient in pending.values())
+        return list(pending), gradients, [key for key, gradient in pending.items() if gradient.is_sparse]
 
     def restore_buffers(self, number: int, after: int | None) -> int:
         """Take back what a call that raised did to the buffers of the stages after one, by default the one that raised

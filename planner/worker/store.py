@@ -45,7 +45,12 @@ class Store:
                 self.weights[key].detach().copy_(entry["weight"])
             elif "weight" in entry:
                 self.weights[key] = self.offloader.place(key, entry["weight"])
-            if entry.get("grad") is not None:
+            if entry.get("grad") is not None and (indices := entry.get("sparse_indices")) is not None:
+                values = self._put(entry["grad"][tuple(indices)])
+                self.grads[key] = torch.sparse_coo_tensor(
+                    self._put(indices), values, entry["grad"].shape, check_invariants=True
+                )
+            elif entry.get("grad") is not None:
                 self.bring_back([key])
                 self.grads[key] = torch.empty_like(self.weights[key], requires_grad=False).copy_(entry["grad"])
             elif "grad" in entry:

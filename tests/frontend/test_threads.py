@@ -16,6 +16,7 @@ import torch
 import planner
 from planner.capture import export
 from planner.driver.job_lock import JobLock
+from planner.frontend.tensors.threads import operators_under_way, still_at
 from tests.support import optimizers, tiny
 from tests.support.parity import assert_same, sgd
 from tests.support.tiny import train, words
@@ -102,6 +103,58 @@ def test_a_thread_that_comes_in_the_middle_of_a_trace_waits(cluster, chain_plan,
         model(**words(0))
         read, copied, loss = (each.result(60) for each in running)
     assert_same((read, copied.state_dict(), loss), (weight, plain.state_dict(), plain(**words(1))["loss"].item()))
+
+
+@pytest.mark.parametrize("later", [False, True])
+def test_a_thread_that_holds_a_parameter_waits_for_a_capture(later, same, monkeypatch):
+    check, tracing = export._refuse_custom_backward, threading.Event()
+
+    def linger(outputs):
+        if not tracing.is_set():
+            tracing.set()
+            time.sleep(0.3)
+        check(outputs)
+
+    def edit(weight):
+        weight.data.mul_(0.5)
+        return None if weight.grad is None else weight.grad.clone()
+
+    def loop(model, optimizer, pool=None):
+        weight = model.blocks[1].weight
+        train(model, optimizer, [0] * later)
+        tracing.clear()
+        running = pool and pool.submit(lambda: tracing.wait(60) and edit(weight))
+        with torch.no_grad():
+            before = model(**words(1))["loss"].item()
+        return before, running.result(60) if running else edit(weight), train(model, optimizer, [2])
+
+    monkeypatch.setattr(export, "_refuse_custom_backward", linger)
+    with ThreadPoolExecutor(1) as pool:
+        same(lambda *pair: loop(*pair, pool), plain_loop=loop)
+
+
+def test_an_operator_is_under_way_until_its_thread_has_left_that_instruction():
+    begun, gate, done = threading.Event(), threading.Lock(), threading.Event()
+
+    def compute(operator=gate.acquire):
+        begun.set()
+        operator()
+        done.wait(60)
+
+    def mine(positions):
+        return {position for position in positions if position.thread == thread.ident}
+
+    with gate:
+        (thread := threading.Thread(target=compute)).start()
+        assert begun.wait(60)
+        time.sleep(0.05)
+        positions = mine(operators_under_way())
+        assert len(positions) == 1 and still_at(positions) == positions
+    deadline = time.monotonic() + 60
+    while (still_at(positions) or mine(operators_under_way())) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert not still_at(positions) and not mine(operators_under_way())
+    done.set()
 
 
 def test_a_call_waits_for_another_threads_step_on_the_driver(same):

@@ -8,9 +8,6 @@ the workers use the value, and filled again after they have changed it.
 from __future__ import annotations
 
 import contextlib
-import sys
-import threading
-import time
 import weakref
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -23,6 +20,7 @@ from planner.driver.interrupts import uninterrupted
 from planner.errors import CaptureError, PlannerError
 from planner.frontend.tensors.aliases import borrowed, held, overlaps
 from planner.frontend.tensors.host_backed import on_host, own_class
+from planner.frontend.tensors.threads import Position, operators_under_way, still_at
 from planner.program.files import checksum
 from planner.program.torch_internals import in_graph, storage_id, unhandled
 from planner.spec.units import format_bytes
@@ -33,8 +31,6 @@ if TYPE_CHECKING:
 _IDLE_BYTES = 64 * 2**20
 """How much may gather in copies that the script no longer holds."""
 _NOTABLE_BYTES = 2**20
-_LONGEST_OPERATOR_S = 5.0
-_WAITING_MODULES = ("threading", "selectors", "queue", "concurrent", "multiprocessing", "grpc", "planner")
 
 
 class Slot(NamedTuple):
@@ -65,8 +61,8 @@ class _Copy:
     """Whether its memory is an array's, which counts as held for good."""
     handles: dict[int, torch.Tensor] = field(default_factory=dict)
     """The handles that were given this memory in place of a placeholder, by their ids."""
-    kept_until_s: float = 0
-    """Another thread may have begun an operator on a tensor with this memory just before that became a handle."""
+    readers: set[Position] = field(default_factory=set)
+    """The threads that may have been in an operator on a tensor with this memory when that became a handle."""
     lent: list[weakref.ref[torch.Tensor]] = field(default_factory=list)
 
     def backed(self) -> list[torch.Tensor]:
@@ -112,8 +108,7 @@ class Copies:
     def note_handle(self, slot: Slot, handle: torch.Tensor) -> None:
         """Note that a handle has the memory of a slot's copy. It gets its placeholder back when the copy goes."""
         self._copies[slot].handles[id(handle)] = handle
-        if _other_threads_compute():
-            self._copies[slot].kept_until_s = time.monotonic() + _LONGEST_OPERATOR_S
+        self._copies[slot].readers |= operators_under_way()
 
     def lend(self, slot: Slot) -> torch.Tensor:
         """Share the whole value. If the script goes on holding much that was lent, that becomes handles."""
@@ -229,8 +224,11 @@ class Copies:
 
     def _unheld(self, slots: Iterable[Slot]) -> list[Slot]:
         """The slots whose memory neither the script nor an operator on another thread can reach."""
-        holding, now_s = self._held(), time.monotonic()
-        return [slot for slot in slots if slot not in holding and now_s >= self._copies[slot].kept_until_s]
+        readers = still_at(set().union(*(copy.readers for copy in self._copies.values())))
+        for copy in self._copies.values():
+            copy.readers &= readers
+        holding = self._held()  # Only now, since an operator that has just ended may have made a view.
+        return [slot for slot in slots if slot not in holding and not self._copies[slot].readers]
 
     def _forget(self, slots: Iterable[Slot]) -> None:
         """Drop copies that are not held. While a handle has one's memory, compiled code can view that unseen."""
@@ -244,12 +242,6 @@ class Copies:
                     self._weights.empty(handle, slot.key)
             else:
                 self.pop(slot)
-
-
-def _other_threads_compute() -> bool:
-    """Whether another thread is in code that may be running an operator."""
-    frames = (frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident())
-    return any(frame.f_globals.get("__name__", "").partition(".")[0] not in _WAITING_MODULES for frame in frames)
 
 
 def _invalidate_graphs(copy: _Copy) -> None:

@@ -31,6 +31,7 @@ from planner.frontend.tensors.host_backed import (
     show,
     shown_device,
 )
+from planner.frontend.tensors.threads import plain_class
 from planner.program.nested import map_tensors
 from planner.program.torch_internals import (
     before_transforms,
@@ -73,6 +74,10 @@ class Target(NamedTuple):
         """The value, for reading."""
         return self.owner.fetch([self.slot])[self.slot]
 
+    def sparse(self) -> torch.Tensor | None:
+        """A sparse gradient as such a tensor, for reading and writing. None for any other value."""
+        return self.owner.sparse_grad(self.slot.key) if self.slot.part == "grad" else None
+
     def share(self, *, addressed: bool = False) -> torch.Tensor:
         """Memory that stays true to the value, for reading and writing."""
         return self.owner.copies.share(self.slot, self.fetch(), addressed=addressed)
@@ -102,7 +107,7 @@ def make_handle(tensor: torch.Tensor, target: Target) -> torch.Tensor:
     """Change a tensor's class in place, so that optimizers and all else that holds it keep holding it."""
     vars(tensor)[TARGET] = target
     if isinstance(tensor, nn.Parameter):
-        tensor.__class__ = ParameterHandle if own_class(tensor) is nn.Parameter else SubclassHandle
+        tensor.__class__ = ParameterHandle if plain_class(tensor) is nn.Parameter else SubclassHandle
     else:
         tensor.__class__ = Handle
     return tensor
@@ -162,6 +167,19 @@ def _set_data(handle: torch.Tensor, target: Target, value: torch.Tensor) -> None
         target.owner.rebind(target.slot, value, same_tensor=True)
 
 
+def _layout(handle: torch.Tensor) -> torch.layout:
+    if (target := target_of(handle)) is None or target.slot.part != "grad":
+        return torch.strided
+    with target.owner.lock:
+        sparse = target.sparse()
+    if sparse is None and target.slot.key in target.owner.densified:
+        raise ConfigError(
+            f"The sparse gradient of {target.slot.key} has become dense in a snapshot, as the job moved or recovered. "
+            "Call `zero_grad()`, as it is, right after each step."
+        )
+    return torch.strided if sparse is None else sparse.layout
+
+
 class _Fetch(torch.autograd.Function):
     """A gradient through a fetched parameter collects on the driver, and its owner sends it on."""
 
@@ -208,6 +226,8 @@ class Handle(Valueless):
     """A buffer, a gradient, or another name for a value on the workers."""
 
     data = _attribute("data", _data, _set_data)
+    layout: Any = property(_layout)
+    is_sparse: Any = property(lambda handle: _layout(handle) == torch.sparse_coo)
 
     def true_memory(self) -> torch.Tensor:
         with locked(self):
@@ -224,7 +244,7 @@ class Handle(Valueless):
         with locked(self):
             if (target := target_of(self)) is None:
                 return self
-            value = target.fetch().clone()
+            value = (target.fetch() if (sparse := target.sparse()) is None else sparse).clone()
             cls: Any = target.owner.class_of(target.slot.key)
         device, value = shown_device(value), on_host(value)
         if isinstance(self, nn.Parameter):
@@ -266,6 +286,11 @@ def _serve(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         return memory[:] if name == "untyped_storage" else memory  # Only a slice counts as a user of the storage.
     if (served := _on_workers(name, args, kwargs)) is not NotImplemented:
         return served
+    sparse = {id(each): target.sparse() for each in leaves((args, kwargs)) if (target := target_of(each))}
+    if sparse := {number: tensor for number, tensor in sparse.items() if tensor is not None}:
+        given, options = map_tensors(lambda tensor: sparse.get(id(tensor), tensor), (args, kwargs))
+        result = func(*given, **options)
+        return args[0] if first and name.endswith("_") and result is given[0] else result
     return _on_fetched_values(func, name, args, kwargs)
 
 

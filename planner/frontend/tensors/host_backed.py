@@ -38,6 +38,8 @@ from planner.program.torch_internals import (
 
 SHOWN, _HOLD = "_planner_device", "_planner_hold"
 """The attributes with the GPU that a tensor in the host's memory reports, and with its hold on the patches for that."""
+MUST_WAIT = "_planner_must_wait"
+"""On the class of a tensor that is being captured, a function that tells whether this thread has to wait."""
 
 ABOUT_THE_TENSOR = frozenset(
     {"size", "dim", "ndimension", "numel", "nelement", "element_size", "is_floating_point", "is_complex", "is_signed"}
@@ -186,6 +188,8 @@ class HostBacked(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name, accessor = kwargs or {}, getattr(func, "__name__", ""), accessor_of(func)
+        if hasattr(cls, MUST_WAIT) and getattr(cls, MUST_WAIT)():
+            return cls.own_class.__torch_function__(func, types, args, kwargs)
         if name == "__set__" and accessor == "data":
             return assign(*args)
         if accessor in ("grad", "_grad"):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -34,12 +33,13 @@ from planner.frontend.tensors.host_backed import (
     beside,
     leave_gpu,
     on_host,
-    own_class,
     real_device,
     show,
     shown_device,
 )
-from planner.program.torch_internals import gradient_hooks, in_backward, in_graph, unhandled
+from planner.frontend.tensors.sparse_gradients import SparseGradients, as_sparse
+from planner.frontend.tensors.threads import Turns, operators_under_way, plain_class
+from planner.program.torch_internals import become, gradient_hooks, in_graph, unhandled
 from planner.protocol.job_messages import GRADIENT_EDITS, WeightParts
 
 _DATA: Any = torch.Tensor.data
@@ -89,10 +89,13 @@ class Weights:
         self._unchanged: dict[str, torch.Tensor] = {}
         """Small buffers and frozen weights, whose values are known here until they next change."""
         self._norms: dict[float, dict[str, float]] = {}
-        self._sparse: dict[str, torch.Tensor | None] = {}
-        """The indices of each gradient that was sparse when it was last fetched."""
-        self.densified: set[str] = set()
-        """The parameters whose gradient was sparse, and is dense on the workers since the script wrote to it."""
+        self._sparse = SparseGradients()
+
+    @property
+    def densified(self) -> set[str]:
+        """The fetched gradients that are sparse in PyTorch, and that have come out of a snapshot as dense ones."""
+        dense = {key for key, indices in self._sparse.indices.items() if indices is None}
+        return (dense & self._driver.sparse_keys) - self._sparse.made_dense if dense else dense
 
     @property
     def with_grad(self) -> set[str]:
@@ -114,15 +117,19 @@ class Weights:
 
     def adopt(self, tensors: Mapping[str, torch.Tensor]) -> None:
         """Make handles of tensors whose values and gradients the workers have been given."""
-        for key in aliased(tensors).union(key for key, tensor in tensors.items() if in_graph(tensor)):
+        in_use = tensors if operators_under_way() else (key for key, tensor in tensors.items() if in_graph(tensor))
+        for key in aliased(tensors).union(in_use):
             self.copies.share(Slot(key, "weight"), tensors[key])
         for key, tensor in tensors.items():
             if tensor.grad is not None:
                 self.with_grad.add(key)
-                self.densified.update([key] * tensor.grad.is_sparse)
-                self._held_grads[key] = grad = tensor.grad.to_dense()
-                self.copies.share(Slot(key, "grad"), grad)
-            self.tensors[key], self._keys[id(tensor)], self._classes[key] = tensor, key, own_class(tensor)
+                self._sparse.keep(key, tensor.grad)
+                if tensor.grad.is_sparse:  # The workers were given a dense one.
+                    self.copies.update(Slot(key, "grad"), tensor.grad.to_dense())
+                else:
+                    self._held_grads[key] = tensor.grad
+                    self.copies.share(Slot(key, "grad"), tensor.grad)
+            self.tensors[key], self._keys[id(tensor)], self._classes[key] = tensor, key, plain_class(tensor)
             self._placeholders[key] = sealed_placeholder(tensor)
             if not tensor.requires_grad and tensor.nbytes < SMALL_WEIGHT_BYTES:
                 self._unchanged[key] = on_host(tensor).to("cpu", copy=True)
@@ -186,7 +193,8 @@ class Weights:
                     value = memory if torch.equal(memory, value) else memory.copy_(value)
             values.append(value)
         if key not in self.on_driver:
-            self._make_ordinary(key, *values)
+            self._make_ordinary(key, values[0], as_sparse(values[1], entry.get("sparse_indices")))
+        self._sparse.forget([key])
         del self.tensors[key], self._keys[id(tensor)], self._classes[key], self._placeholders[key]
         self.on_driver.discard(key)
         self.hooked.discard(key)
@@ -194,16 +202,23 @@ class Weights:
         self._unchanged.pop(key, None)
 
     @contextmanager
+    def to_ourselves(self, model: nn.Module) -> Iterator[Turns]:
+        """A context in which another thread waits for the lock if it looks into the model, or uses a weight of it."""
+        ordinary = [each for each in (*model.parameters(), *model.buffers()) if not isinstance(each, Handle)]
+        with self.lock, (turns := Turns(self.lock)).taken(model, ordinary):
+            yield turns
+
+    @contextmanager
     def as_ordinary(self, model: nn.Module) -> Iterator[None]:
-        """Give a capture an ordinary model. Another thread that looks into the model meanwhile waits for the lock."""
-        with self.lock, _keeping_threads_out(model, self.lock), muted(model.parameters()):
+        """Give a capture an ordinary model, for which other threads wait."""
+        with self.to_ourselves(model) as turns, muted(model.parameters()):
             self.flush()
             fetched = self.read([Slot(key, "weight") for key in self.tensors])
             with unhandled():
                 before = {key: _DATA.__get__(tensor) for key, tensor in self.tensors.items()}
             try:
                 for key, tensor in self.tensors.items():
-                    make_ordinary(tensor, fetched.pop(Slot(key, "weight")), self._classes[key])
+                    make_ordinary(tensor, fetched.pop(Slot(key, "weight")), turns.waiting_class(self._classes[key]))
                 yield
             finally:
                 with uninterrupted():
@@ -262,7 +277,6 @@ class Weights:
         self._collect_driver_grads(keys)
         grads = [key for key in keys if key in self.with_grad]
         values = self.copies.fetch([*(Slot(key, "weight") for key in keys), *(Slot(key, "grad") for key in grads)])
-        self.copies.write_back(Slot(key, "grad") for key in grads if self._sparse.get(key) is not None)
         with uninterrupted():
             for key in keys:
                 weight, grad = self.copies.share(Slot(key, "weight"), values[Slot(key, "weight")]), None
@@ -271,8 +285,7 @@ class Weights:
                     if slot not in self.copies and grad.stride() != weight.stride():  # Fused kernels walk memory.
                         grad = torch.empty_like(weight).copy_(grad)
                     grad = self.copies.share(slot, grad)
-                    if (indices := self._sparse.get(key)) is not None:
-                        grad = torch.sparse_coo_tensor(indices, grad[tuple(indices)], grad.shape, check_invariants=True)
+                    grad = grad if (sparse := self._as_sparse(key, grad)) is None else sparse
                 self._make_ordinary(key, weight, grad)
                 self.on_driver.add(key)
 
@@ -308,6 +321,7 @@ class Weights:
                 keep()
             self._forget_value(key)
         slots = (Slot(key, part) for part, keys in (("weight", weights), ("grad", grads)) for key in keys)
+        self._sparse.forget([*weights, *grads])
         with self.copies.changing(slots, perhaps=(Slot(key, "grad") for key in weights)):
             yield
 
@@ -319,6 +333,8 @@ class Weights:
             if held is not None and not held.is_set_to(self.copies.fetch([slot])[slot]):  # Its `.data` was assigned.
                 self._refuse_conversion(key, held)
                 self.copies.replace(slot, held)
+        for key, grad in self._sparse.written(keys).items():
+            self.copies.update(Slot(key, "grad"), grad.to_dense())
         with unhandled():
             found = {key: grad for key in keys if (grad := _GRAD.__get__(self.tensors[key])) is not None}
         for key, grad in found.items():
@@ -331,8 +347,9 @@ class Weights:
             elif key not in self.on_driver:
                 slot, total = Slot(key, "grad"), beside(self._placeholders[key], grad.to_dense())
                 total = total + self.copies.fetch([slot])[slot] if key in self.with_grad else total
-                if not grad.is_sparse:  # So the sum is dense in PyTorch too.
-                    self._sparse.pop(key, None)
+                earlier = self._as_sparse(key, self.copies.fetch([slot])[slot]) if key in self.with_grad else None
+                stays_sparse = grad.is_sparse and (earlier is not None or key not in self.with_grad)
+                self._sparse.keep(key, (grad if earlier is None else earlier + grad) if stays_sparse else total)
                 with uninterrupted():
                     self.copies.update(slot, total)
                     self.with_grad.add(key)
@@ -344,7 +361,7 @@ class Weights:
         wanted = [key for key, part in slots if part == "weight" and key not in self._unchanged]
         weights = self._driver.read(wanted, ["weight"])
         grads = self._driver.read([key for key, part in slots if part == "grad"], ["grad", "sparse_indices"])
-        self._sparse |= {key: entry["sparse_indices"] for key, entry in grads.items()}
+        self._sparse.indices |= {key: entry["sparse_indices"] for key, entry in grads.items()}
         values = {}
         with torch.inference_mode(False):
             for key, part in slots:
@@ -379,8 +396,8 @@ class Weights:
             if part == "weight":
                 self._forget_value(key)
                 self._changed(isinstance(self.tensors[key], nn.Parameter), [key])
-            elif self._sparse.pop(key, None) is not None:
-                self.densified.add(key)
+            elif (indices := self._sparse.indices.get(key)) is not None:
+                entries[key]["sparse_indices"] = indices.cpu()
         self._driver.write(entries)
 
     def fetch(self, slots: Collection[Slot]) -> dict[Slot, torch.Tensor]:
@@ -402,12 +419,16 @@ class Weights:
             return
         if value is not None:
             self._refuse_conversion(slot.key, value)
-        value = target.share() if target else value
+        if target and (value := target.sparse()) is None:
+            value = target.share()
         if value is not None and shown_device(self._placeholders[slot.key]):
             leave_gpu(value)
         if self._aliases.get(slot):
-            self._detach_aliases(slot, self.fetch([slot])[slot], only_detached=same_tensor)
-        if slot.part == "grad" and not same_tensor:
+            sparse = self.sparse_grad(slot.key) if slot.part == "grad" else None
+            self._detach_aliases(
+                slot, self.fetch([slot])[slot] if sparse is None else sparse, only_detached=same_tensor
+            )
+        if slot.part == "grad" and (not same_tensor or (value is not None and value.is_sparse)):
             self._replace_grad(slot.key, value)
         else:
             assert value is not None
@@ -418,13 +439,17 @@ class Weights:
             _GRAD.__set__(self.tensors[key], None)
         self._held_grads.pop(key, None)
         self._graph_grads.pop(key, None)
-        was_sparse = self._sparse.pop(key, None) is not None
         if value is None:
-            self.densified.discard(key)
-        elif was_sparse or value.is_sparse:
-            self.densified.add(key)
-        if value is not None:
-            self._held_grads[key] = value = value.to_dense()
+            self._sparse.forget([key])
+            self._sparse.made_dense.discard(key)
+        else:
+            self._sparse.keep(key, value)
+        if value is not None and value.is_sparse:
+            self.copies.pop(Slot(key, "grad"))
+            self.copies.update(Slot(key, "grad"), value.to_dense())
+            self.with_grad.add(key)
+        elif value is not None:
+            self._held_grads[key] = value
             self._graph_grads.update({key: value} if value.requires_grad else {})
             self.copies.replace(Slot(key, "grad"), value)
             self.with_grad.add(key)
@@ -447,7 +472,7 @@ class Weights:
         for number, alias in list(aliases.items()):
             target = target_of(alias)
             if target and (target.detached or not only_detached):
-                make_ordinary(alias, value.to_dense())
+                become(alias, value.detach()) if value.is_sparse else make_ordinary(alias, value)
                 del aliases[number]
 
     def make_alias(self, tensor: torch.Tensor, slot: Slot, *, detached: bool = True) -> torch.Tensor:
@@ -470,6 +495,17 @@ class Weights:
         held = self._grad_tensor(key)
         return self.alias(Target(self, Slot(key, "grad"))) if held is None else held
 
+    def sparse_grad(self, key: str) -> torch.Tensor | None:
+        """A gradient as a sparse tensor for reading and writing, if it is one."""
+        if key not in self._driver.sparse_keys and self._sparse.indices.get(key) is None:
+            return None
+        return self._as_sparse(key, self.fetch([slot := Slot(key, "grad")])[slot])
+
+    def _as_sparse(self, key: str, dense: torch.Tensor) -> torch.Tensor | None:
+        if self._sparse.tensor(key) is None and (indices := self._sparse.indices.get(key)) is not None:
+            self._sparse.keep(key, as_sparse(dense, indices))
+        return self._sparse.tensor(key)
+
     def _grad_tensor(self, key: str) -> torch.Tensor | None:
         """The tensor or the handle that is this gradient itself, if the script holds one."""
         for alias in aliases.values() if (aliases := self._aliases.get(Slot(key, "grad"))) else ():
@@ -483,7 +519,7 @@ class Weights:
             taken = {key: grad for key in keys if (grad := self.tensors[key].grad) is not None}
             remote = [Slot(key, "grad") for key in taken if key not in self.on_driver]
             for slot, value in self.copies.fetch(remote).items():
-                self._detach_aliases(slot, value)
+                self._detach_aliases(slot, value if (sparse := self._as_sparse(slot.key, value)) is None else sparse)
             for key in taken:
                 self.tensors[key].grad = None
             return taken
@@ -526,9 +562,12 @@ class Weights:
         """Apply an in-place method to a gradient, wherever its true value is."""
         self._collect_driver_grads([key])
         self._norms.clear()
-        if (slot := Slot(key, "grad")) in self.copies:
+        if (slot := Slot(key, "grad")) in self.copies and (sparse := self.sparse_grad(key)) is not None:
+            GRADIENT_EDITS[edit](sparse, *arguments)
+        elif slot in self.copies:
             self.copies.update(slot, GRADIENT_EDITS[edit](self.copies.fetch([slot])[slot], *arguments))
         else:
+            self._sparse.forget([key])
             self._driver.edit(edit, arguments, key)
 
     def grad_norm(self, key: str, order: float) -> float:
@@ -541,26 +580,6 @@ class Weights:
                 order, [key for key in self.with_grad - self.on_driver if Slot(key, "grad") not in self.copies]
             )
         return self._norms[order][key]
-
-
-def _keeping_threads_out(model: nn.Module, lock: AbstractContextManager[None]) -> AbstractContextManager[Any]:
-    """A context in which other threads take the lock to look into a model. Those that the block starts do not."""
-    own, modules = {threading.current_thread()}, set(map(id, model.modules()))
-
-    def start(plain: Any, thread: threading.Thread) -> None:
-        if threading.current_thread() in own:
-            own.add(thread)
-        plain(thread)
-
-    def look_up(module: nn.Module, name: str) -> Any:
-        if id(module) in modules and threading.current_thread() not in own and not in_backward():
-            with lock:
-                return object.__getattribute__(module, name)
-        return object.__getattribute__(module, name)
-
-    reason = "A capture puts stand-ins in the place of the weights, and its tracer has its own `__getattr__`."
-    starting = patches.wrap(threading.Thread, "start", start, "pipeline", reason)
-    return patches.together([starting, patches.replace(nn.Module, "__getattribute__", look_up, "pipeline", reason)])
 
 
 def refuse_foreign_tensors(tensors: dict[str, torch.Tensor], owner: Weights | None) -> None:

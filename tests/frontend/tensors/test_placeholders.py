@@ -10,13 +10,13 @@ import torch
 from torch import nn
 
 import planner
-from planner import CaptureError, ConfigError
+from planner import CaptureError
 from planner.driver.placement import Placement
 from tests.support import optimizers, tiny
 from tests.support.device import DEVICE, ON_A_CARD
 from tests.support.loops.routes import ROUTES
 from tests.support.parity import adamw, assert_same, compare, hand_plan, sgd
-from tests.support.tiny import CHAIN, Custom, numbers, train
+from tests.support.tiny import CHAIN, Custom, train
 
 pytestmark = [pytest.mark.usefixtures("workers"), pytest.mark.filterwarnings("ignore:To copy construct")]
 
@@ -116,28 +116,42 @@ def test_a_held_state_is_not_fetched_and_outlives_its_optimizer(cluster, chain_p
         assert_same(run(model), run(tiny.language()))
 
 
-def test_an_unknown_optimizer_gets_a_sparse_gradient_or_an_error(cluster):
+@pytest.mark.skipif(ON_A_CARD, reason="An emulated card has no sparse tensors")
+@pytest.mark.parametrize("by", ["hand", "an unknown optimizer", "SparseAdam"])
+def test_a_sparse_gradient_is_sparse_however_it_is_read_and_written(by, cluster):
     class Lazy(optimizers.Plain):
         @torch.no_grad()
         def step(self):
-            for p in (p for p in optimizers.parameters_of(self) if p.grad is not None):
-                p.add_(p.grad, alpha=-0.1 if p.grad.is_sparse else -0.2)
+            by_hand(optimizers.parameters_of(self))
 
-    def loop(model, optimizer, write=lambda grad: grad.mul_(0.5)):
-        for _ in range(2):
-            optimizer.zero_grad()
+    def by_hand(parameters):
+        for p in parameters:
+            p.data.add_(p.grad, alpha=-0.1 if p.grad.is_sparse else -0.2)
+
+    edits = (
+        lambda p: p.grad.mul_(0.5),
+        lambda p: p.grad._values().mul_(3),
+        lambda p: p.grad.copy_(p.grad * 2),
+        lambda p: setattr(p, "grad", p.grad.coalesce()) or p.grad._values().clamp_(-0.001, 0.001),
+        lambda p: torch.embedding(p, ids[:2] + 1, sparse=True).square().sum().backward(),
+        lambda p: p.grad.zero_(),
+    )
+
+    def loop(model, optimizer):
+        seen, table = [], model.table.weight
+        for edit in edits:
+            earlier = table.grad
+            model.zero_grad()
             model(ids).backward()
-            write(model.table.weight.grad)
-            optimizer.step()
+            edit(table)
+            model(ids[:3]).backward()
+            seen += [table.grad.coalesce().indices(), table.grad.to_dense(), model.a.weight.grad.is_sparse]
+            seen += [] if earlier is None else [earlier.is_sparse]
+            by_hand(model.parameters()) if by == "hand" else optimizer.step()
+        return seen
 
-    if ON_A_CARD:
-        pytest.skip("An emulated card has no sparse tensors")
     model = Custom(lambda m, ids: m.chain(m.table(ids)).square().mean(), table=nn.Embedding(5, 4, sparse=True))
     ids = torch.tensor([0, 2, 2, 4], device=DEVICE)
-    plan = hand_plan(model, (ids,), cluster(), CHAIN)
-    compare(model, loop, cluster(), optimizer=Lazy, plan=plan)
-    with (
-        planner.parallelize(model, optimizer := Lazy(model.parameters()), cluster(), plan=plan, step_on="driver"),
-        pytest.raises(ConfigError, match=r"table\.weight is sparse"),
-    ):
-        loop(model, optimizer, lambda grad: grad.copy_(grad * numbers(1)))
+    make = (lambda p: torch.optim.SparseAdam([*p][-1:], lr=0.1)) if by == "SparseAdam" else Lazy
+    compare(model, loop, cluster(), optimizer=make, plan=hand_plan(model, (ids,), cluster(), CHAIN))
+    assert model.table.weight.grad.is_sparse

@@ -1,0 +1,139 @@
+"""Keeps the script's other threads from seeing a tensor change under them."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import sys
+import threading
+import traceback
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from planner import patches
+from planner.capture.on_host import accessor_of
+from planner.frontend.tensors.host_backed import MUST_WAIT, own_class, show, shown_device
+from planner.program.torch_internals import in_backward, unhandled
+
+_NO_TENSORS = frozenset({"planner", "grpc", *sys.stdlib_module_names})
+"""The packages that apply no operator to a parameter, or only under its lock."""
+_WAITS = frozenset({"sleep", "wait", "acquire", "select", "poll", "recv", "accept", "readline", "input"})
+_HANDLE_OTHERS = ("has_no_values", "own_class", "__tensor_flatten__")
+"""The attributes of the classes of tensors that serve a function first, and call it again."""
+
+
+class Position(NamedTuple):
+    """The instruction at which a thread was. An operator that it had begun has ended once it is elsewhere."""
+
+    thread: int
+    code: CodeType
+    instruction: int
+
+
+@functools.lru_cache(maxsize=256)
+def _may_run_an_operator(code: CodeType, line: int) -> bool:
+    """False for a line that only calls a function which waits."""
+    spans = [range(start, stop) for start, stop, own in code.co_lines() if own == line]
+    steps = [step for step in dis.get_instructions(code) if any(step.offset in span for span in spans)]
+    calls = sum(step.opname.startswith("CALL") for step in steps)
+    return calls != 1 or _WAITS.isdisjoint(step.argval for step in steps if step.opcode in dis.hasname)
+
+
+def _may_compute(frame: FrameType) -> bool:
+    if str(frame.f_globals.get("__name__")).partition(".")[0] not in _NO_TENSORS:
+        return _may_run_an_operator(frame.f_code, frame.f_lineno)
+    if frame.f_code.co_name != "run":
+        return False
+    task = getattr(frame.f_locals.get("self"), "__dict__", {})  # A thread or a pool may be given an operator to run.
+    function = task.get("_target", task.get("fn"))
+    return torch.is_tensor(getattr(function, "__self__", None)) or getattr(function, "__module__", None) == "torch"
+
+
+def operators_under_way() -> set[Position]:
+    """Where other threads are that may be in the middle of an operator."""
+    frames = ((thread, frame) for thread, frame in sys._current_frames().items() if thread != threading.get_ident())
+    return {Position(thread, frame.f_code, frame.f_lasti) for thread, frame in frames if _may_compute(frame)}
+
+
+def still_at(positions: set[Position]) -> set[Position]:
+    """The positions that their threads have not left."""
+    tops = sys._current_frames() if positions else {}
+    tops.pop(threading.get_ident(), None)
+    stacks = ((thread, frame) for thread, top in tops.items() for frame, _ in traceback.walk_stack(top))
+    return positions & {Position(thread, frame.f_code, frame.f_lasti) for thread, frame in stacks}
+
+
+class Turns:
+    """Has other threads than this one, and than those that it starts, take a lock to look into a model."""
+
+    def __init__(self, lock: AbstractContextManager[None]) -> None:
+        self._lock, self._own, self._over = lock, {threading.current_thread()}, False
+        self._classes: dict[type, Any] = {cls: self._subclass(cls) for cls in (torch.Tensor, nn.Parameter)}
+
+    def _must_wait(self) -> bool:
+        return not self._over and threading.current_thread() not in self._own and not in_backward()
+
+    def waiting_class(self, cls: type[torch.Tensor]) -> type[torch.Tensor]:
+        """A class for a tensor at whose every function they wait. A library's class, of frozen weights, stays."""
+        return self._classes.get(cls, cls)
+
+    @contextmanager
+    def taken(self, model: nn.Module, tensors: Collection[torch.Tensor]) -> Iterator[None]:
+        """A context, under the lock, in which they wait at the model's modules and at these ordinary tensors."""
+        modules = set(map(id, model.modules()))
+
+        def start(plain: Any, thread: threading.Thread) -> None:
+            if threading.current_thread() in self._own:
+                self._own.add(thread)
+            plain(thread)
+
+        def look_up(module: nn.Module, name: str) -> Any:
+            if id(module) in modules and self._must_wait():
+                with self._lock:
+                    return object.__getattribute__(module, name)
+            return object.__getattribute__(module, name)
+
+        reason = "A capture puts stand-ins in the place of the weights, and its tracer has its own `__getattr__`."
+        with (
+            patches.wrap(threading.Thread, "start", start, "pipeline", reason),
+            patches.replace(nn.Module, "__getattribute__", look_up, "pipeline", reason),
+        ):
+            try:
+                for tensor in tensors:
+                    _recast(tensor, self.waiting_class(own_class(tensor)))
+                yield
+            finally:
+                self._over = True
+                for tensor in tensors:
+                    _recast(tensor, plain_class(tensor))
+
+    def _subclass(self, cls: type) -> type:
+        def __torch_function__(_: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if self._must_wait():
+                with self._lock:  # By then it may be a handle, which has properties of its own.
+                    if accessor := accessor_of(func):
+                        return (getattr if func.__name__ == "__get__" else setattr)(args[0], accessor, *args[1:])
+                    return func(*args, **kwargs or {})
+            if any(hasattr(each, name) for each in types for name in _HANDLE_OTHERS):
+                return NotImplemented
+            with unhandled():
+                return func(*args, **kwargs or {})
+
+        members = {"__torch_function__": classmethod(__torch_function__), "__module__": cls.__module__}
+        return type(cls.__name__, (cls,), members | {MUST_WAIT: staticmethod(self._must_wait)})
+
+
+def plain_class(tensor: torch.Tensor) -> Any:
+    """The class that a tensor has by itself, also while other threads wait at it."""
+    return cls.__base__ if hasattr(cls := own_class(tensor), MUST_WAIT) else cls
+
+
+def _recast(tensor: torch.Tensor, cls: type[torch.Tensor]) -> None:
+    if cls is not own_class(tensor):
+        device, tensor.__class__ = shown_device(tensor), cls
+        show(tensor, device)
