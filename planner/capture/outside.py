@@ -212,7 +212,7 @@ def watching_doors(variables: set[str | None]) -> AbstractContextManager[Any]:
 
     reason = "What a forward does beyond Python's objects would happen only in its capture."
     doors = [(builtins, "print"), (builtins, "open"), (io, "open"), (os, "system"), (os, "putenv")]
-    wrapped: list[tuple[Any, str, Callable[..., Any]]]
-    wrapped = [*((owner, name, door) for owner, name in doors), (logging.Logger, "isEnabledFor", log)]
+    wrapped: list[tuple[Any, str, Any]] = [(owner, name, door) for owner, name in doors]
+    wrapped += [(logging.Logger, "isEnabledFor", log)]
     wrapped += [(type(os.environ), name, look_up) for name in ("__getitem__", "__iter__")]
     return patches.together(patches.wrap(*each, "thread", reason) for each in wrapped)

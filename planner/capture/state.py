@@ -38,7 +38,11 @@ from planner.program.compare import condensed
 
 _SIMPLE = (bool, int, float, str, bytes, type(None), enum.Enum, torch.dtype, torch.device)
 _PLAIN_DATA = (list, dict, deque, set, tuple, torch.Tensor, np.ndarray)
-_VIEWS = (weakref.ref, types.MappingProxyType, *(type(view({})) for view in (dict.keys, dict.values, dict.items)))
+_VIEWS: tuple[type, ...] = (
+    weakref.ref,
+    types.MappingProxyType,
+    *(type(view({})) for view in (dict.keys, dict.values, dict.items)),
+)
 _NOT_THE_USERS = (*LIBRARIES, f"{Path(__file__).parents[1]}{os.sep}")
 _WHOLE_DEPTH = 4
 """The depth to which all attributes are followed. Below it, only the attributes that the code mentions are followed."""

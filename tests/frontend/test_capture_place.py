@@ -56,7 +56,7 @@ def test_an_unknown_librarys_kernel_is_not_taken_to_equal_its_portable_code(clus
     code = "def fused(x): return x * 2 * (x.data_ptr() > 0) if x.is_cuda else x"
     exec(compile(code, f"{LIBRARIES[0]}/library.py", "exec"), library)
     model, x = Custom(lambda m, x: m.c(m.step(m.b(m.a(x)))), step=library["fused"]), numbers(4, 4)
-    with pytest.raises(planner.CaptureError, match="data_ptr"):
+    with pytest.raises(planner.CaptureError, match="data pointer"):
         capture_place.capture_off_the_gpu(
             call_of(model, model.forward, (x.cpu(),), {}), microbatch_size=None, skip=None
         )

@@ -42,7 +42,7 @@ class SparseGradients:
 
     def written(self, keys: Iterable[str]) -> dict[str, Tensor]:
         """The sparse tensors that the script has changed since this was last asked."""
-        found = {}
+        found: dict[str, Tensor] = {}
         for key in self._tensors.keys() & keys if self._tensors else ():
             tensor, before = self._tensors[key]
             now = tensor.detach().coalesce()
