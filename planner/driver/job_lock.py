@@ -7,6 +7,8 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
@@ -55,6 +57,16 @@ class JobLock(_RLock):
         That is for code around which no `with` can be put, such as an optimizer's step between its two hooks.
         """
         self._reserved = None if frame is None else (threading.get_ident(), frame)
+
+    @contextmanager
+    def reserved(self, frame: FrameType) -> Iterator[None]:
+        """A context that keeps other threads out, and lets autograd's own in. It is entered with the lock held."""
+        before = self._reserved
+        self.reserve(frame)
+        try:
+            yield
+        finally:
+            self._reserved = before
 
     def _is_reserved_by_another(self) -> bool:
         """A backward passes: on CUDA, that of a step's closure runs on a thread of autograd's own."""

@@ -6,6 +6,7 @@ knows nothing of their hooks, and cannot give their gradients to `autograd.grad`
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack
@@ -55,11 +56,16 @@ class Backwards:
         inputs = [weights.key_of(_leaf(each)) for each in asked.inputs]
         chosen = set(filter(None, inputs)) if asked.inputs else None
         nodes, anchors, reached = self._walk(asked.roots)
-        hooked = self._hooked(reached if chosen is None else reached & chosen)
-        if not (hooked or chosen or (nodes and (asked.create_graph or batched or self._replays))):
+        if not (nodes or reached or chosen):
             return run(asked)
         sums: Gradients = {}
         with ExitStack() as stack:
+            with weights.lock:
+                hooked = self._hooked(reached if chosen is None else reached & chosen)
+                if hooked or chosen:  # Another thread must neither see nor add to the gradients meanwhile.
+                    stack.enter_context(self._job.driver.lock.reserved(sys._getframe()))
+            if not (hooked or chosen or (nodes and (asked.create_graph or batched or self._replays))):
+                return run(asked)
             for node in nodes:
                 stack.enter_context(node.diverted(self._detour(asked, sums, here=batched), chosen))
             if chosen:
@@ -101,14 +107,11 @@ class Backwards:
     def _hooked(self, keys: Collection[str]) -> list[str]:
         """Those of these parameters that have hooks, from the last to the first, as autograd mostly reaches them."""
         weights = self._weights
-        with weights.lock:
-            candidates = (weights.hooked | weights.on_driver).intersection(keys) - weights.lent_keys
-            weights.forget_removed_hooks()
-            return [
-                key
-                for key in reversed(weights.tensors)
-                if key in candidates and has_gradient_hooks(weights.tensors[key])
-            ]
+        weights.forget_removed_hooks()
+        candidates = (weights.hooked | weights.on_driver).intersection(keys) - weights.lent_keys
+        return [
+            key for key, each in reversed(weights.tensors.items()) if key in candidates and has_gradient_hooks(each)
+        ]
 
     def _detour(
         self, asked: BackwardPass, sums: Gradients, *, here: bool

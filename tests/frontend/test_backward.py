@@ -1,6 +1,7 @@
 """Hooks on parameters, gradients for chosen parameters, and second derivatives."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -58,6 +59,16 @@ def test_a_hook_that_does_not_read_its_gradient_fetches_none(cluster, chain_plan
         assert len(norms) == 14 and not read
 
 
+def test_two_threads_take_turns_with_the_hooks(same):
+    def loop(model, optimizer):
+        train(model, optimizer, [0])
+        model.blocks[0].bias.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(torch.Tensor.backward, [loss_of(model, seed) for seed in range(6)], timeout=60))
+
+    same(loop)
+
+
 def test_an_optimizer_steps_in_the_backward(same):
     def loop(model, _):
         optimizers = {p: torch.optim.Adam([p], lr=0.01) for p in model.parameters()}
@@ -83,7 +94,7 @@ def test_a_hook_that_raises_leaves_the_earlier_gradient(same):
         before = weight.grad.clone()
         with weight.register_hook(lambda gradient: gradient[0]), pytest.raises(RuntimeError, match="has changed"):
             loss_of(model, 1).backward()
-        assert_same(weight.grad, before)
+        assert_same(weight.grad.clone(), before)
         return train(model, optimizer)
 
     same(loop)
@@ -148,9 +159,10 @@ def test_a_gradient_penalty_beside_calls_that_change_buffers(cluster):
     model = Custom(critic, norm=nn.BatchNorm1d(4))
     nn.utils.parametrizations.spectral_norm(model.b)
     plan = hand_plan(model, (numbers(6, 4),), cluster(), CHAIN, microbatch_size=6)
-    with mock.patch.object(backward, "Replay", wraps=replay.Replay) as replays:
+    replays = []
+    with mock.patch.object(backward, "Replay", lambda *args: replays.append(1) or replay.Replay(*args)):
         _, notes = compare(model, loop, cluster(), plan=plan)
-    assert replays.call_count == 1  # The later calls from that line run here at once.
+    assert len(replays) == 1  # The later calls from that line run here at once.
     assert len([note for note in notes if "own process" in note]) == 1
 
 

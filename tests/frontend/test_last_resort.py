@@ -8,6 +8,7 @@ from torch.func import functional_call, grad, jacrev, vmap
 import planner
 from planner import CaptureError
 from planner.frontend import last_resort
+from tests.support.device import EMULATED
 from tests.support.parity import adamw, assert_same_training, compare, hand_plan, sgd
 from tests.support.tiny import CHAIN, Custom, language, numbers, train, words
 
@@ -25,8 +26,9 @@ def test_functional_calls_and_transforms(cluster):
             seen.append(vmap(grad(loss), (None, 0))({name: p.detach() for name, p in own.items()}, x))
             seen.append(jacrev(model)(x[0]).detach())
             seen.append(grad(lambda row: (row @ model.b.weight).sin().sum())(x[0]).detach())
-            with forward_ad.dual_level():
-                seen.append(forward_ad.unpack_dual(model(forward_ad.make_dual(x, x.cos()))).tangent.detach())
+            if not EMULATED:  # Those cards cannot multiply by the zero tensors that it makes.
+                with forward_ad.dual_level():
+                    seen.append(forward_ad.unpack_dual(model(forward_ad.make_dual(x, x.cos()))).tangent.detach())
             inner = grad(loss)(own, x)  # As in MAML.
             loss({name: p - 0.1 * inner[name] for name, p in own.items() if name != "a.bias"}, x + 1).backward()
             optimizer.step()

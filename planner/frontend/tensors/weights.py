@@ -239,6 +239,8 @@ class Weights:
         try:
             for slot, value in values.items():
                 make_ordinary(tensor := self.tensors[slot.key], self.copies.share(slot, value), self._classes[slot.key])
+                if (grad := grads[slot.key]) is not None and real_device(grad) != real_device(tensor):
+                    grads[slot.key] = beside(tensor, grad.clone())  # The script has assigned memory on the other side.
                 with unhandled():
                     _GRAD.__set__(tensor, grads[slot.key])
             yield
