@@ -26,6 +26,7 @@ from planner.driver.dispatch import gather_results
 from planner.driver.driver import Driver, Outcome
 from planner.driver.entries import Recomputation, RunBackward, RunCall, RunCalls
 from planner.driver.interrupts import uninterrupted
+from planner.driver.piece_queue import PieceQueue
 from planner.driver.recovery import RecoveringDriver
 from planner.errors import CaptureError, WorkerError
 from planner.protocol.errors import RemoteError
@@ -40,8 +41,9 @@ _BACKLOG = 3
 class CallQueue:
     """The calls of which the workers have something: the open ones, oldest first, or the one that is held."""
 
-    def __init__(self, runner: RecoveringDriver) -> None:
-        self._runner = runner
+    def __init__(self, runner: RecoveringDriver, pieces: PieceQueue) -> None:
+        """The `pieces` are settled with the calls. Only one of the two has anything open at a time."""
+        self._runner, self._pieces = runner, pieces
         self.with_grad: set[str] = set()
         """The weights that have a committed gradient."""
         self.wrong_guesses: set[int] = set()
@@ -63,10 +65,17 @@ class CallQueue:
         """Whether a `backward()` has yet to show in the gradients."""
         return any(call.state is CallState.BACKWARD for call in self._open)
 
+    @property
+    def has_open(self) -> bool:
+        """Whether any call is open."""
+        return bool(self._open)
+
     # One call
 
     def submit(self, call: Call) -> None:
         """Start a call that overlaps, or run one that does not."""
+        self._pieces.settle()
+        self._pieces.expire(call.pre_post.program.updates)
         call.plan = call.plan or self._runner.plan
         if call.mode == "loss" and not call.settings.repeat:
             scale = self._loss_scale if call.scale_matters else 1
@@ -92,6 +101,7 @@ class CallQueue:
 
     def backward(self, call: Call, gradients: Gradients, *, wait: bool, buffers_changed: bool) -> Gradients:
         """Prepare the commit of a call's backward, and return the gradients of its inputs."""
+        self._pieces.settle()
         if wait or any(call.pre_post.program.results[name].merge == "concat" for name in gradients):
             self.wait(call)
         held = call.state is CallState.HELD and call.can_resume(gradients)
@@ -158,6 +168,7 @@ class CallQueue:
 
     def settle(self) -> None:
         """Wait for every backward that was started, and commit the gradients."""
+        self._pieces.settle()
         if self.accumulating:
             self._guarded(self._finish)
 

@@ -80,16 +80,20 @@ class Dispatcher:
         return run.recompute is None or run.recompute.defers
 
     def _recomputed(self, run: RunCall, device: str, index: int) -> int:
-        plan, given = self._plan, run.recompute
-        place = place_of(plan.stages[index], device)
+        given, place = run.recompute, place_of(self._plan.stages[index], device)
         if given and place in given.layers:
             return given.layers[place]
-        if not (given or plan.stages[index].recompute):
+        return self.recomputed(device, index, thriftily=given is not None)
+
+    def recomputed(self, device: str, index: int, *, thriftily: bool) -> int:
+        """How a stage recomputes on a device: as the plan says, or as it needs least memory."""
+        plan = self._plan
+        if not (thriftily or plan.stages[index].recompute):
             return 0
-        if (foreign := given is not None) not in self._recomputation:
-            layout = thrifty(Layout.of(plan)) if foreign else Layout.of(plan)
-            self._recomputation[foreign] = recomputation(Setting(plan.profile, plan.cluster, plan.devices), layout)
-        return self._recomputation[foreign][place]
+        if thriftily not in self._recomputation:
+            layout = thrifty(Layout.of(plan)) if thriftily else Layout.of(plan)
+            self._recomputation[thriftily] = recomputation(Setting(plan.profile, plan.cluster, plan.devices), layout)
+        return self._recomputation[thriftily][place_of(plan.stages[index], device)]
 
     def owners(self, run: RunCall, turn: int = 0) -> Owners:
         """The devices of a call that follows so many others in its step. Calls go to replicas in turn."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,7 +11,8 @@ from typing_extensions import assert_never
 
 from planner.driver.command_queue import CommandQueue
 from planner.driver.dispatch import Dispatcher, Sent, gather_results
-from planner.driver.entries import JournalEntry, Pieces, RunBackward, RunCall, RunCalls
+from planner.driver.entries import JournalEntry, Pieces, RunBackward, RunCall, RunCalls, RunPieces
+from planner.driver.piece_dispatch import PieceDispatcher, ValueKey
 from planner.driver.placement import Placement
 from planner.driver.recorder import Reports
 from planner.driver.residents import Residents
@@ -43,11 +44,12 @@ def _joined(outcome: Outcome, shares: RowShares) -> Outcome:
 class Driver:
     """Turns journal entries, which hold under any plan, into commands for the devices of one."""
 
-    def __init__(self, queue: CommandQueue, plan: Plan) -> None:
+    def __init__(self, queue: CommandQueue, plan: Plan, wanted: Container[ValueKey] = ()) -> None:
+        """`wanted` are the values of pieces that the script could use."""
         self.queue, self.plan, self.layout = queue, plan, WeightLayout(plan)
         self.placement, self.dispatcher = Placement(queue, self.layout), Dispatcher(queue, plan)
         self.programs: dict[int, Program] = {}
-        self.residents = Residents(self)
+        self.residents, self.pieces = Residents(self), PieceDispatcher(self, wanted)
         self.oddities = 0
         """Counts what could make a step raise that went well the last time: writes, and sparse gradients."""
         self.sparse_keys = frozenset[str]()
@@ -108,6 +110,8 @@ class Driver:
                 return _joined(self.finish_backward([shares.run]), shares)
             case RunCalls(calls):
                 self._run_together(calls)
+            case RunPieces(steps):
+                self.pieces.replay(steps)
             case messages.CommitGradients() | messages.EditGradients():
                 self.queue.change(self.plan.devices, replace(entry, keys=self.layout.shards.of(entry.keys)))
             case messages.WriteWeights(entries):

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
+
+import torch
 
 from planner.protocol.job_messages import (
     CallSettings,
@@ -58,6 +61,66 @@ class RunBackward(Message):
     gradients: Pieces
 
 
+class Made(Message):
+    """Stands for a tensor that an earlier step of a call in pieces has left on the workers."""
+
+    step: int
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+ACTIVATIONS = ""
+"""The name of what a piece's forward holds for its backward."""
+
+
+class PieceForward(Message):
+    """Runs the forwards of a piece. An input of a step is a `Made`, a tensor, or a list of each micro-batch's part."""
+
+    number: int
+    inputs: dict[str, Any]
+    call: CallSettings
+    parts: list[int]
+    """The rows of each micro-batch."""
+    keeps: bool
+    """Whether the workers hold its activations."""
+    thrifty: bool
+    """Whether all its layers recompute, whatever the plan says."""
+
+
+class PieceBackward(Message):
+    """Runs the backwards of a piece, from the gradients of its results to those of the feeds that `call` wants."""
+
+    number: int
+    inputs: dict[str, Any]
+    call: CallSettings
+    forward: int
+
+
+class PieceOperator(Message):
+    """Applies a pointwise operator between two pieces. Its result has the operator's name."""
+
+    number: int
+    inputs: dict[str, Any]
+    op: str
+    kwargs: dict[str, Any]
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+PieceStep = PieceForward | PieceBackward | PieceOperator
+
+
+class RunPieces(Message):
+    """Runs steps that need nothing from outside, and commits their gradients."""
+
+    steps: list[PieceStep]
+
+
 JournalEntry = (
-    RunCall | RunBackward | RunCalls | CommitGradients | EditGradients | WriteWeights | ForgetWeights | StepOptimizer
+    RunCall | RunBackward | RunCalls | RunPieces | CommitGradients | EditGradients | WriteWeights | ForgetWeights | StepOptimizer
 )

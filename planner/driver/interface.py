@@ -24,6 +24,7 @@ from planner.driver.driver import Driver
 from planner.driver.interrupts import uninterrupted
 from planner.driver.job_lock import JobLock
 from planner.driver.left_outputs import LeftOutputs
+from planner.driver.piece_queue import PieceQueue
 from planner.driver.reconnecting import WAIT_S, Source
 from planner.driver.recorder import Reports
 from planner.driver.recovery import RecoveringDriver
@@ -60,7 +61,8 @@ class JobDriver(RecoveringDriver):
         self, cluster: Cluster, options: Options, *, recover: bool, timeout_s: float, wait_s: float = WAIT_S
     ) -> None:
         super().__init__(cluster, options, recover=recover, timeout_s=timeout_s, wait_s=wait_s)
-        self.lock, self.calls, self.witness = JobLock(), CallQueue(self), Witness()
+        self.pieces = PieceQueue(self)
+        self.lock, self.calls, self.witness = JobLock(), CallQueue(self, self.pieces), Witness()
         self.versions = 0, 0
         """The number of writes to parameters, and to parameters or buffers. Those of the model itself do not count."""
         self.updating, self._edits = set(), deque()
@@ -68,7 +70,8 @@ class JobDriver(RecoveringDriver):
         self._latest: Call | None = None
         """The last call, until the loop does anything to the job but that call's backward."""
         self._retired: set[int] = set()
-        self._trains = self._refused = self._called_here = False
+        self._weights_of: dict[int, tuple[Collection[str], Collection[str]]] = {}
+        self._trains = self._refused = False
         self._files: MappedMemory | None = None
         """Holds what is read, if the whole model might not fit in this machine's memory."""
 
@@ -192,6 +195,23 @@ class JobDriver(RecoveringDriver):
         self.calls.abandon(failure := super()._give_up(fault, reason))
         return failure
 
+    # Calls in pieces
+
+    def pieces_begin(self) -> None:
+        """Note a call whose steps go to `pieces`."""
+        self._latest = None
+        self.recorder.call_begins(as_planned=False)
+
+    def pieces_end(self, *, trains: bool) -> None:
+        """Wait for the forwards of such a call, so that it raises its own errors."""
+        self._trains |= trains
+        self.pieces.wait()
+        self._end_call()
+
+    def weights_of(self, number: int) -> tuple[Collection[str], Collection[str]]:
+        """The weights that a program only reads, and those that it changes."""
+        return self._weights_of[number]
+
     # Tensors that stay on the workers
 
     def run_resident(self, run: Run) -> dict[str, Any]:
@@ -216,6 +236,7 @@ class JobDriver(RecoveringDriver):
         """Step an optimizer. Returns the workers' reports, and what the step wrote to the optimizer's settings."""
         self.calls.drain()
         self.refuse_after_late_error()
+        self.pieces.expire({key for group in step.optimizer["groups"] for key in group["params"]})
         outcome = self.witness.step(step, lambda: self.log_and_run(step))
         keys = {key for group in step.optimizer["groups"] for key in group["params"]}
         self.calls.release()
@@ -297,6 +318,7 @@ class JobDriver(RecoveringDriver):
         """Set parts of weights, in messages of bounded size."""
         if any("weight" in entry for entry in entries.values()):
             self.calls.drain(guessing=True)
+            self.pieces.expire({key for key, entry in entries.items() if "weight" in entry})
         elif entries:
             self.calls.settle()
         self._latest = None if entries else self._latest
@@ -323,6 +345,7 @@ class JobDriver(RecoveringDriver):
     def forget(self, keys: list[str]) -> None:
         """Have the workers drop these weights."""
         self.calls.drain()
+        self.pieces.expire(set(keys))
         self.log_and_run(ForgetWeights(keys))
 
     def ask(self, question: Callable[[Driver], T]) -> T:
@@ -398,7 +421,10 @@ class JobDriver(RecoveringDriver):
         self.setup_s += _THERE_AND_BACK * (time.monotonic() - began_s)
         self._sources[number] = source
         assert self._driver is not None
-        if updates := self._driver.programs[number].updates:
+        updates = (program := self._driver.programs[number]).updates
+        read = self._driver.layout.shards.wholes(key for stage in program.stages for key in stage.weights.values())
+        self._weights_of[number] = {*read} - updates.keys(), {*updates}
+        if updates:
             self.updating.add(number)
             self.journal.sources.changing.update(updates)
         self.keys.update(sizes)
@@ -413,12 +439,15 @@ class JobDriver(RecoveringDriver):
     def snapshot(self, write: Callable[[Path], None]) -> None:
         """Have `write` put weights and optimizer state in the journal."""
         self.barrier()
+        self.pieces.expire((), self._retired)
+        self.pieces.fetch_stale()
         self.calls.release()  # A snapshot has no pending gradients, so a call that waits must run again.
         with self.recorder.waiting(), uninterrupted():
             self.journal.take_snapshot(write)
         while self._retired and self._driver:
             number = self._retired.pop()
             self._sources.pop(number, None)
+            self._weights_of.pop(number, None)
             self._driver.unload(number)
 
     @property

@@ -16,11 +16,13 @@ from pathlib import Path
 from typing import IO
 
 import psutil
+import torch
 
 from planner.driver.checkpoint import Checkpoint, copy_checkpoint, make_whole
-from planner.driver.entries import JournalEntry, RunBackward, RunCall, RunCalls
+from planner.driver.entries import JournalEntry, RunBackward, RunCall, RunCalls, RunPieces
 from planner.driver.sources import Sources
 from planner.errors import ConfigError, warn
+from planner.program.torch_internals import leaves
 from planner.protocol import exiting, wire
 from planner.protocol.machine import free_memory_bytes
 from planner.spec.folders import cache_folder
@@ -82,6 +84,8 @@ def _clear_orphans(root: Path, host: str) -> None:
 def _gradient_bytes(entry: JournalEntry) -> int:
     if isinstance(entry, RunCalls):
         return sum(map(_gradient_bytes, entry.calls))
+    if isinstance(entry, RunPieces):  # Its inputs are activations, and as large as gradients.
+        return sum(leaf.nbytes for step in entry.steps for leaf in leaves(step.inputs) if torch.is_tensor(leaf))
     gradients = entry.gradients.values() if isinstance(entry, (RunCall, RunBackward)) else ()
     return sum(piece.nbytes for pieces in gradients for piece in pieces if piece is not None)
 

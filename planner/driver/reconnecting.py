@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 import torch
 
@@ -94,6 +94,8 @@ class Reconnecting:
         self.replanner = Replanner(cast("JobDriver", self))
         self.keys: set[str] = set()
         """The weights that the workers hold."""
+        self.wanted_values: dict[tuple[int, str], Any] = {}
+        """The values of pieces that the script could use, and that a replay therefore leaves on the workers."""
         self.failure: WorkerError | None = None
         self.setup_s = _LEAST_SETUP_S
         """About how long a move to another plan takes, by how long the programs took to load."""
@@ -330,7 +332,7 @@ class Reconnecting:
     def restore(self, queue: CommandQueue, plan: Plan) -> None:
         """Go on under a plan on new workers, which are first brought to the state of the old ones."""
         queue.session.keep_only(plan.devices)
-        first, self._driver = self._driver is None, (driver := Driver(queue, plan))
+        first, self._driver = self._driver is None, (driver := Driver(queue, plan, self.wanted_values))
         if not first:
             snapshot = self.journal.snapshot
             assert snapshot is not None

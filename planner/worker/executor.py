@@ -44,6 +44,7 @@ class Execution:
         """`shared` are the keys of the weights that another stage of this worker has too."""
         self.program, self.own, self._loaded, self._context, self._meter = program, own, loaded, context, meter
         self._stage, self._store, call = loaded.stage, store, program.call
+        self.keys = loaded.stage.weights.values()
         weights = {name: store.weights[key] for name, key in loaded.stage.weights.items()}
         self._weights = loaded.with_buffers_copied(weights) if call.repeat else weights
         for name, key in loaded.stage.weights.items():
@@ -92,27 +93,32 @@ class Execution:
 
     def forward(self, microbatch: int, feeds: Values) -> None:
         """Run a micro-batch's forward, and pass its outputs on."""
-        program, own = self.program, self.own
+        program = self.program
         here = {name: self._store.resident[v.number] for name, v in feeds.items() if isinstance(v, OnDevice)}
         sent = {name: value for name, value in feeds.items() if name not in here}
-        inputs = here | self._device.upload(sent | self._receive(Kind.FORWARD, microbatch))
-        with self._meter.timing("forward", own.index, program.first + microbatch):
-            weights = self._weights | {name: value.clone() for name, value in self._before.items() if microbatch}
-            try:
-                outputs, activation = self._run(inputs, weights, Draws(program.call.seed, microbatch))
-            except Exception:  # The buffers are left as far as this forward got, not as an earlier one left them.
-                for name in self._before:
-                    self._weights[name].copy_(weights[name])
-                raise
-        self.forwards_left -= 1
+        received = self._receive(Kind.FORWARD, microbatch)
+        outputs = self.compute_forward(microbatch, here | self._device.upload(sent | received))
         self._send(Kind.FORWARD, microbatch, {name: outputs[name] for name in self._stage.sends})
         self._store.resident |= {program.resident[n]: outputs[n] for n in self._stage.results if n in program.resident}
         if (kept := self._store.kept.get(program.call.number)) is not None:
             kept.setdefault(microbatch, {}).update({n: outputs[n] for n in self._stage.results if n in program.kept})
         if results := {name: outputs[name] for name in self._stage.results if name in program.call.wanted}:
             self.results[microbatch] = self._device.download(results)
+
+    def compute_forward(self, microbatch: int, inputs: Values) -> Values:
+        """Run a micro-batch's forward on inputs that are on the device, and give its outputs."""
+        with self._meter.timing("forward", self.own.index, self.program.first + microbatch):
+            weights = self._weights | {name: value.clone() for name, value in self._before.items() if microbatch}
+            try:
+                outputs, activation = self._run(inputs, weights, Draws(self.program.call.seed, microbatch))
+            except Exception:  # The buffers are left as far as this forward got, not as an earlier one left them.
+                for name in self._before:
+                    self._weights[name].copy_(weights[name])
+                raise
+        self.forwards_left -= 1
         if self.keeps:
             self.activations[microbatch] = activation
+        return outputs
 
     def _run(self, inputs: Values, weights: Values, draws: Draws) -> tuple[Values, Activation | LayerActivations]:
         own, loaded = self.own, self._loaded
@@ -135,6 +141,15 @@ class Execution:
     def backward(self, microbatch: int, seeds: Values, *, summed_meanwhile: bool) -> None:
         """Run a micro-batch's backward, and pass the gradients of its inputs on."""
         given = self._device.upload([*self._receive(Kind.BACKWARD, microbatch).items(), *seeds.items()])
+        gradients = self.compute_backward(microbatch, given, summed_meanwhile=summed_meanwhile)
+        self._send(Kind.BACKWARD, microbatch, {n: g for n, g in gradients.items() if n in self._stage.receives})
+        if of_feeds := {name: gradient for name, gradient in gradients.items() if name in self._stage.feeds}:
+            self.input_gradients[microbatch] = self._device.download(of_feeds)
+
+    def compute_backward(
+        self, microbatch: int, given: list[tuple[str, torch.Tensor]], *, summed_meanwhile: bool
+    ) -> dict[str, torch.Tensor]:
+        """Run a micro-batch's backward from gradients that are on the device, and give those of its inputs."""
         # A wait for other replicas lets the worker's other jobs compute only if it is on this thread.
         here = torch.autograd.set_multithreading_enabled(False) if self.own.replicas else nullcontext()
         with here, self._meter.timing("backward", self.own.index, self.program.first + microbatch):
@@ -142,14 +157,10 @@ class Execution:
             if isinstance(activation, LayerActivations):
                 self._going_back = activation
                 try:
-                    gradients = activation.backward(given, summed_meanwhile=summed_meanwhile)
+                    return activation.backward(given, summed_meanwhile=summed_meanwhile)
                 finally:
                     self._going_back = None
-            else:
-                gradients = self._loaded.backward(activation, given, summed_meanwhile=summed_meanwhile)
-        self._send(Kind.BACKWARD, microbatch, {n: g for n, g in gradients.items() if n in self._stage.receives})
-        if of_feeds := {name: gradient for name, gradient in gradients.items() if name in self._stage.feeds}:
-            self.input_gradients[microbatch] = self._device.download(of_feeds)
+            return self._loaded.backward(activation, given, summed_meanwhile=summed_meanwhile)
 
     def _receive(self, kind: Kind, microbatch: int) -> Values:
         sender, tag = self._neighbour(kind, microbatch, sending=False)

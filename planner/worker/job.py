@@ -14,7 +14,7 @@ from planner.program.nested import outline
 from planner.program.optimizers import Changes
 from planner.program.settings import apply_settings, current_settings
 from planner.protocol import job_messages as messages
-from planner.protocol import machine
+from planner.protocol import machine, piece_messages
 from planner.protocol.errors import UnfinishedStep
 from planner.protocol.link_messages import CutTag, Message
 from planner.spec.folders import cache_folder
@@ -27,6 +27,7 @@ from planner.worker.measuring.layer_timer import LayerTimer
 from planner.worker.measuring.meter import Meter
 from planner.worker.measuring.proving import ROOM_TO_SPARE, in_memory, sketch_beside
 from planner.worker.offload import Offloader
+from planner.worker.pieces import PieceTasks
 from planner.worker.stage import LoadedStage
 from planner.worker.store import Store
 from planner.worker.weight_cache import WeightCache
@@ -62,7 +63,7 @@ class Job:
 
     def _held_bytes(self) -> int:
         store = self._store
-        held = in_memory([store.weights, store.grads, store.states, store.resident, store.kept], self._context.device)
+        held = in_memory([store.weights, store.grads, store.states, store.resident, store.kept, store.between_pieces], self._context.device)
         return sum(storages(held).values()) + self._context.retained.nbytes
 
     @cached_property
@@ -77,19 +78,24 @@ class Job:
     def _calls(self) -> Calls:
         return Calls(self._context, self._store, self._meter)
 
+    @cached_property
+    def _pieces(self) -> PieceTasks:
+        return PieceTasks(self._context, self._store, self._meter, self._stages)
+
     @property
     def busy(self) -> bool:
         """Whether there is work for `advance`."""
-        return bool(self._stages) and self._calls.busy
+        return bool(self._stages) and (self._calls.busy or self._pieces.busy)
 
     def advance(self, called_away: Callable[[], bool]) -> None:
         """Do a little of the work that is queued. A wait ends when the worker is `called_away`."""
-        self._calls.advance(called_away)
+        (self._pieces if self._pieces.busy else self._calls).advance(called_away)
 
     def abort(self) -> None:
         """Forget the work that is queued."""
         if self._stages:
             self._calls.abort()
+            self._pieces.abort()
 
     def handle(self, request: messages.CommandList) -> list[Any]:
         """Carry out the commands that have not run before, and return their results."""
@@ -105,6 +111,8 @@ class Job:
 
     def _carry_out(self, command: Message) -> Any:
         store, device, may_import = self._store, self._context.device, self._context.may_import
+        if self._stages and not isinstance(command, (piece_messages.PieceWork, messages.EditGradients)):
+            self._pieces.catch_up()
         if self._stages and not isinstance(command, _BESIDE_QUEUED_WORK):
             self._calls.catch_up()
         match command:
@@ -120,6 +128,13 @@ class Job:
                 return self._calls.finish_backward(command)
             case messages.RestoreBuffers(call, after):
                 return self._calls.restore_buffers(call, after)
+            case piece_messages.PieceWork():
+                if command.fresh:
+                    self._calls.end()
+                    store.drop_pending()
+                self._pieces.add(command)
+            case piece_messages.ReadValues(numbers):
+                return self._pieces.read(numbers)
             case messages.OnDevice(number):
                 return store.resident[number]
             case messages.SelectOnDevice(number, source, dim, index):

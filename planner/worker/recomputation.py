@@ -81,6 +81,8 @@ def forward_by_layer(
     crossing = {name: inputs[name] for name in loaded.stage.receives}
     for index, layer in enumerate(loaded.layers):
         stage, recomputes = layer.stage, index < recomputed
+        if not (stage.graph.nodes or stage.results):  # It is the layer of another piece.
+            continue
         outputs, activation = layer.forward(
             crossing | {name: inputs[name] for name in stage.feeds},
             {name: weights[name] for name in stage.weights},

@@ -33,6 +33,8 @@ class Store:
         self.states: dict[str, dict[str, Any]] = {}
         self.resident: dict[int, torch.Tensor] = {}
         """What calls have left here for later ones."""
+        self.between_pieces: dict[int, Any] = {}
+        """The values of calls in pieces."""
         self.kept: dict[int, dict[int, dict[str, torch.Tensor]]] = {}
         """Under the latest call's number, the results of each micro-batch that the loop may yet read."""
 
