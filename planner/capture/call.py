@@ -92,6 +92,8 @@ class ModuleCall:
     derived_value: Callable[[DerivedWeight, bool], torch.Tensor] | None = None
     """Makes what a derived weight's attribute holds after a call. Without it, the capture is for a program that runs
     without the model's Python objects, and its outputs have none of the state that the forward writes once."""
+    traced: Any = None
+    """The `Trace` of a like module's call, which then only has to be checked."""
 
     @property
     def device(self) -> torch.device:

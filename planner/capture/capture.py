@@ -79,7 +79,7 @@ def _capture(call: ModuleCall, microbatch_size: int | None, skip: str | None) ->
     refuse_unknown_torch()
     refuse_hooks(call.model)
     with raising_as_plain(call), untouched(call), _without_collections():
-        trace = _trace(call)
+        trace = call.traced or _trace(call)
     symbols = trace.interface.bind([tensor.shape for tensor in call.tensors])
     assert symbols is not None, "a trace is valid for its own example"
     with checking_the_batch(call, trace, symbols):

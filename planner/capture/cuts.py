@@ -56,6 +56,11 @@ class Chain:
         self._slots = self._best_cuts(symbols)
         self.cuts = self._cheap(symbols)
 
+    @property
+    def anchors(self) -> list[str]:
+        """Each use of a parameter, in order."""
+        return list(self._slots)
+
     def _finished_at(self, name: str) -> int:
         writes = [self._last_write.get(storage, 0) for storage in self.trace.values[name].storages]
         return max([self._made.get(name, max(len(self.nodes) - 1, 0)), *writes])

@@ -122,5 +122,13 @@ class RunPieces(Message):
 
 
 JournalEntry = (
-    RunCall | RunBackward | RunCalls | RunPieces | CommitGradients | EditGradients | WriteWeights | ForgetWeights | StepOptimizer
+    RunCall
+    | RunBackward
+    | RunCalls
+    | RunPieces
+    | CommitGradients
+    | EditGradients
+    | WriteWeights
+    | ForgetWeights
+    | StepOptimizer
 )

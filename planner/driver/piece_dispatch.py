@@ -202,7 +202,9 @@ class PieceDispatcher:
         activations: list[int] = []
         for index, devices in owners.items():
             stage, passes = program.stages[index], defaultdict(list)
-            fed = {n: self._parts(step.inputs[n], program.split_dims.get(n), rows, devices, scratch) for n in stage.feeds}
+            fed = {
+                n: self._parts(step.inputs[n], program.split_dims.get(n), rows, devices, scratch) for n in stage.feeds
+            }
             for name in stage.receives:
                 fed[name] = [OnDevice(self._on(device, made[name][at], at)) for at, device in enumerate(devices)]
             new = {name: [self._new(device) for device in devices] for name in stage.graph.outputs}
@@ -253,7 +255,9 @@ class PieceDispatcher:
             new = {name: [self._new(device) for device in devices] for name in names}
             for at, device in enumerate(devices):
                 inputs, outputs = [(n, each[at]) for n, each in given], {n: each[at] for n, each in new.items()}
-                passes[device].append(messages.StagePass(at, inputs, outputs, activations.numbers[place * len(rows) + at]))
+                passes[device].append(
+                    messages.StagePass(at, inputs, outputs, activations.numbers[place * len(rows) + at])
+                )
             for device, own in passes.items():
                 self._tasks[device].append((0, messages.BackwardPiece(counted, own)))
             flowing = {name: numbers for name, numbers in new.items() if name in stage.receives}
@@ -281,13 +285,17 @@ class PieceDispatcher:
         devices = [self._holders[number][0] for number in numbers] or list(self._driver.plan.devices[:1])
         dim, rows = (dim, rows) if len(devices) > 1 else (None, [1])
         args = [
-            self._parts(value, dim if tuple(getattr(value, "shape", ())) == step.shape else None, rows, devices, scratch)
+            self._parts(
+                value, dim if tuple(getattr(value, "shape", ())) == step.shape else None, rows, devices, scratch
+            )
             for value in step.inputs.values()
         ]
         new = [self._new(device) for device in devices]
         for at, device in enumerate(devices):
             shape = [_lengths(size, rows)[at] if each == dim else size for each, size in enumerate(step.shape)]
-            task = messages.ComputeValue(new[at], step.op, [each[at] for each in args], step.kwargs, (shape, step.dtype))
+            task = messages.ComputeValue(
+                new[at], step.op, [each[at] for each in args], step.kwargs, (shape, step.dtype)
+            )
             self._tasks[device].append((at, task))
         self._place((step.number, step.op), _Spread(dim, rows, new))
         self._free(scratch)

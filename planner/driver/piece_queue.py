@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 
 from planner.driver.driver import Driver
-from planner.driver.entries import ACTIVATIONS, Made, PieceBackward, PieceForward, PieceStep, RunPieces
+from planner.driver.entries import ACTIVATIONS, Made, PieceBackward, PieceForward, PieceOperator, PieceStep, RunPieces
 from planner.driver.interrupts import uninterrupted
 from planner.driver.piece_dispatch import ValueKey, joined
 from planner.errors import ConfigError
@@ -90,8 +90,8 @@ class PieceQueue:
             self._wanted[step.number, ACTIVATIONS] = origin, None
         return origin
 
-    def start(self, origin: Origin) -> None:
-        """Send a step. One that changes buffers is waited for."""
+    def start(self, origin: Origin, counted: Sequence[str] = ()) -> None:
+        """Send a step. A backward adds to the gradients of the `counted` weights. One that changes buffers waits."""
         runner, step = self._runner, origin.step
         runner.refuse_after_late_error()
         if runner.calls.has_open:
@@ -99,7 +99,8 @@ class PieceQueue:
         runner.flush_edits()
         if origin.updates:
             return self._run_alone(origin)
-        if isinstance(step, PieceBackward) and step.call.trainable:
+        if isinstance(step, PieceBackward) and counted:
+            origin.step, origin.ran_in = replace(step, call=replace(step.call, trainable=list(counted))), None
             runner.calls.release()
             self._open.append(origin)
         self._unconfirmed.append(origin)
@@ -150,7 +151,9 @@ class PieceQueue:
         placed, epoch = driver.pieces.placed(), (driver, driver.queue.aborts())
         due = self._due(epoch)
         targets = [*due, *(each for each in self._unconfirmed if each.ran_in != epoch and each.step)]
-        targets += [self._wanted[key][0] if key in self._wanted else self._live[key[0]] for key in keys if key not in placed]
+        targets += [
+            self._wanted[key][0] if key in self._wanted else self._live[key[0]] for key in keys if key not in placed
+        ]
         steps, origins = self._schedule(targets, placed, due, replay=False)
         fresh = self._pending_in != epoch and any(not each.updates for each in due)
         driver.pieces.send(steps, fresh=fresh, keep=keys)
@@ -176,8 +179,8 @@ class PieceQueue:
                 continue
             if origin.step is None:
                 raise ConfigError(
-                    "A tensor that a part of the model had left on a worker was lost, and the weights that made it "
-                    "have changed since. To keep one beyond `optimizer.step()`, take `.tolist()` or `+ 0` of it first."
+                    "A tensor that a piece of the model had left on a worker was lost, and the weights that made it "
+                    "have changed since. To keep one in any case, read it before `optimizer.step()`."
                 )
             needed[origin] = None
             for key in origin.needs():
@@ -191,8 +194,8 @@ class PieceQueue:
                 if step.forward not in held:
                     steps.append(self._step_of(origin.takes[step.forward], counts=False, keeps=True, again=True))
                 held.discard(step.forward)
-            awaited = isinstance(step, PieceForward) and (origin.number, ACTIVATIONS) in self._wanted and not replay
-            keeps = origin.number in kept or (awaited and origin.number not in held and (step.keeps or bool(kept)))  # type: ignore[union-attr]
+            awaited = (origin.number, ACTIVATIONS) in self._wanted and origin.number not in held and not replay
+            keeps = origin.number in kept or (awaited and isinstance(step, PieceForward) and (step.keeps or bool(kept)))
             held.update([origin.number] * keeps)
             again = replay or origin.ran_in is not None
             steps.append(self._step_of(origin, counts=origin in counting, keeps=keeps, again=again))
@@ -252,6 +255,10 @@ class PieceQueue:
         """The size of the values that the script could use, and that are on the workers."""
         self._forget_released()
         return sum(made.nbytes for origin, made in self._wanted.values() if made and made.name not in origin.fetched)
+
+    def operator_bytes(self) -> int:
+        """The part of those that operators have made, which no plan counts on."""
+        return sum(made.nbytes for origin, made in self._readable() if isinstance(origin.step, PieceOperator))
 
     def _read(self, driver: Driver, keys: Sequence[ValueKey]) -> list[Any]:
         self._send(driver, keys)

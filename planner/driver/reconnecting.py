@@ -102,6 +102,7 @@ class Reconnecting:
         self._queue: CommandQueue | None = None
         self._driver: Driver | None = None
         self._sources: dict[int, Source] = {}
+        self._attempts = 0
         self._reached = False
         """Whether the workers have answered, since `start` was called."""
         self._news: str | None = None
@@ -118,10 +119,18 @@ class Reconnecting:
         """A block that is to `start`. The local workers start at its beginning, unless the job has a plan already."""
         if self._driver is None:
             self._held.push(start_early(usable(self.cluster, self.options.exclude, devices)))
+        with self.trying():
+            yield
+
+    @contextmanager
+    def trying(self) -> Iterator[None]:
+        """A block until whose end the workers that were expected go on running, though one attempt has failed."""
+        self._attempts += 1
         try:
             yield
         finally:
-            if self._driver is None:
+            self._attempts -= 1
+            if self._driver is None and not self._attempts:
                 self._held.close()
 
     def reopen(self, cluster: Cluster, options: Options, devices: Collection[str] | None) -> CommandQueue:

@@ -19,6 +19,8 @@ class CallNode:
 
     origin: tuple[Callable[..., Any], str]
     """The forward that was called, and the script's line."""
+    repeats_when_checkpointed = False
+    """Whether its backward has activation checkpointing repeat the Python around it, as an operator's would."""
 
     def __init__(self, driver: JobDriver, call: Call) -> None:
         self.driver, self.call = driver, call
@@ -84,6 +86,7 @@ class _Function(torch.autograd.Function):
     def forward(ctx: Any, node: CallNode, anchor: torch.Tensor, *_: torch.Tensor) -> tuple[Any, ...]:
         results, kinds = node.forward(), node.call.pre_post.program.results
         ctx.node, ctx.zero, node.names = node, torch.zeros_like(anchor), list(results)
+        ctx.save_for_backward(*[anchor] * node.repeats_when_checkpointed)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(
             *(v for n, v in results.items() if torch.is_tensor(v) and not kinds[n].differentiable)
@@ -92,7 +95,7 @@ class _Function(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: torch.Tensor | None) -> tuple[Any, ...]:
-        node = ctx.node
+        node, _ = ctx.node, ctx.saved_tensors if ctx.node.repeats_when_checkpointed else ()
         gradients = {name: g for name, g in zip(node.names, incoming, strict=True) if g is not None}
         if torch.is_grad_enabled() and not node.detour:
             raise CaptureError(

@@ -23,7 +23,6 @@ from planner.frontend.job import JobState
 from planner.frontend.model_call import ModelCall
 from planner.frontend.moves import BatchMover
 from planner.frontend.planning import Planner
-from planner.frontend.saving import Saver
 from planner.frontend.tensors.future import overwrite
 from planner.frontend.tensors.resident import ResidentTensors
 from planner.program.batch import Values
@@ -32,11 +31,13 @@ from planner.protocol.job_messages import WeightParts
 from planner.schedule.actions import Mode
 
 _MAX_MISSES = 64
+_MAX_CHANCES = 2
+"""The most branches of chance whose every way is worth a capture."""
 _GROWTH = 1.125
 
 
 class Uncapturable(Exception):
-    """A call could not be captured, for the reason in `error`. Nothing of it has run."""
+    """A call cannot run as a capture, for the reason in `error`. Nothing of it has run."""
 
     def __init__(self, error: CaptureError) -> None:
         self.error = error
@@ -45,9 +46,9 @@ class Uncapturable(Exception):
 class Caller:
     """Takes each call from the user's arguments to the user's outputs."""
 
-    def __init__(self, job: JobState, planner: Planner, saver: Saver) -> None:
+    def __init__(self, job: JobState, planner: Planner, capturer: Capturer) -> None:
         self._job, self._planner = job, planner
-        self.capturer, self.residents = Capturer(job, planner, saver), ResidentTensors(job.driver, job.tape)
+        self.capturer, self.residents = capturer, ResidentTensors(job.driver, job.tape)
         self._count = 0
         self._counters: set[tree.Counter] = set()
         self._room: dict[int, tuple[object, float]] = {}
@@ -57,23 +58,24 @@ class Caller:
         """Do what the forward of the model, or of a `part` of it, would."""
         job, grad = self._job, torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(grad), job.driver.witness.own_reads():
-            drop_repeated_hooks(job.model)
+            drop_repeated_hooks(module := self.capturer.module)
             job.weights.take_from_driver()  # One of them may have been resized.
-            batches, guesses, random = BatchMover(job.model), BranchGuesses(), torch.get_rng_state()
+            batches, guesses, random = self._mover(), BranchGuesses(), torch.get_rng_state()
 
             def describe() -> ModuleCall:
-                call = call_of(job.model, forward, args, kwargs, batches.inward, self.capturer.kept, self._counters)
+                call = call_of(module, forward, args, kwargs, batches.inward, self.capturer.kept, self._counters)
                 return replace(call, guesses=guesses)
 
             for _ in range(_MAX_MISSES):
-                match = job.graphs.find(describe(), job.weights.buffer) or self._add(describe, part)
+                match = self.capturer.graphs.find(describe(), job.weights.buffer) or self._add(describe, part)
                 guarded, buffers = match.guarded, self._buffers_for_an_undo(match.guarded)
+                places = self._places(match, (args, kwargs))
                 try:
                     if not (guarded.whole.updates or guarded.branches.late):  # Those wait, and fail at the right node.
                         guarded.indices.run(match.values, match.symbols, self._buffer)
-                    outputs = job.driver.witness.call(match, self._run)
+                    outputs = self._outputs(match)
                     if (missed := guarded.missed(outputs)) is None:
-                        return self._hand_over(match, (args, kwargs), map(batches.outward, outputs))
+                        return self._hand_over(match, *places, map(batches.outward, outputs))
                 except RemoteError:  # Perhaps in a branch that the batch does not take.
                     if not guarded.branches.late or job.driver.failure or guesses.answers == guarded.branches.answers:
                         raise
@@ -87,17 +89,34 @@ class Caller:
                 self._undo(random, buffers)
             raise CaptureError(f"The branch at {guarded.branches.lines[0]} or a later one never settles. {CHOOSE}")
 
+    def _mover(self) -> BatchMover:
+        return BatchMover(self._job.model)
+
+    def _outputs(self, match: Match) -> list[Any]:
+        return self._job.driver.witness.call(match, self._run)
+
     def _add(self, describe: Callable[[], ModuleCall], part: bool) -> Match:
-        self._job.graphs.note_miss(describe())
+        if cause := self.capturer.graphs.note_miss(describe()):
+            self._give_up(cause)
         plan = self._job.options.plan
         with self._job.driver.expecting(plan.devices if plan else None):
             try:
                 guarded = self.capturer.capture(describe)
             except CaptureError as error:
+                self.capturer.graphs.forget_misses()
                 raise Uncapturable(error) from None
+            if len(chance := guarded.branches.by_chance) > _MAX_CHANCES:
+                self._give_up(f"It takes ever new ways at {guarded.branches.lines[chance[0]]}")
             if not guarded.branches.late:  # The call is kept, to be measured with.
                 guarded.indices.run(guarded.example, guarded.captured.symbols, self._buffer)
             return self.capturer.send(guarded, describe(), part=part)
+
+    def _give_up(self, cause: str) -> None:
+        """Leave a call that would be captured again and again to its modules, if it has any."""
+        if next(self.capturer.module.children(), None) is not None:
+            self.capturer.graphs.forget_misses()
+            raise Uncapturable(CaptureError(f"The model would be captured again and again. {cause}."))
+        self._job.tell(f"The model is captured again and again, which is slow. {cause}.")
 
     def _buffer(self, key: str) -> torch.Tensor:
         weights = self._job.weights
@@ -115,23 +134,37 @@ class Caller:
         with self._job.weights.changing(weights=buffers):
             self._job.driver.write(buffers)
 
-    def _hand_over(self, match: Match, arguments: tuple[Any, Any], outputs: Iterable[Any]) -> Any:
+    def _places(self, match: Match, arguments: tuple[Any, Any]) -> tuple[list[Any], list[Any]]:
+        """The containers and the tensors that a call may change."""
         guarded, call = match.guarded, match.call
         if not guarded.changes:
-            return tree.unflatten(guarded.trace.output_shape, outputs)
+            return [], []
         given = (*arguments, kept_values(call.kept))
         containers = tree.containers(given)
         tensors = tree.flatten(given, counters=self._counters)[0] if guarded.call.overwritten else []
-        refuse_aliases(guarded.changes, containers, tensors)
+        try:
+            refuse_aliases(guarded.changes, containers, tensors)
+        except CaptureError as error:
+            raise Uncapturable(error) from None
+        return containers, tensors
+
+    def _hand_over(self, match: Match, containers: list[Any], tensors: list[Any], outputs: Iterable[Any]) -> Any:
+        guarded = match.guarded
+        if not guarded.changes:
+            return tree.unflatten(guarded.trace.output_shape, outputs)
         effects = tree.unflatten(guarded.trace.output_shape, outputs, containers)
         carry_out(effects.changes, containers, lambda number, value: overwrite(tensors[number], value))
         self._counters |= counters_in(effects.changes, containers)
         return effects.output
 
-    def _run(self, match: Match) -> list[Any]:
-        job, planner, (guarded, _, symbols, values) = self._job, self._planner, match
+    @staticmethod
+    def _draw_branches(guarded: GuardedGraph) -> None:
         if guarded.branches.by_chance:
             draw(guarded.branches)
+
+    def _run(self, match: Match) -> list[Any]:
+        job, planner, (guarded, _, symbols, values) = self._job, self._planner, match
+        self._draw_branches(guarded)
         planner.notice_training(guarded)
         mode: Mode = "inference"
         # A call whose buffers are too large to keep cannot run again when its backward turns up.

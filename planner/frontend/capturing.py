@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
 from planner.capture import tree
 from planner.capture.call import ModuleCall, call_of, weights_of
@@ -40,16 +40,15 @@ _NEGLIGIBLE = 0.1
 class Capturer:
     """Makes the captures of one model, and learns from them what its forward keeps."""
 
-    def __init__(self, job: JobState, planner: Planner, saver: Saver) -> None:
+    def __init__(self, job: JobState, planner: Planner, saver: Saver, piece: nn.Module | None = None) -> None:
+        """With a `piece`, it captures that module by itself, and nothing else."""
         self._job, self._planner, self._saver = job, planner, saver
-        self.busy = False
-        """Whether a capture is under way. Every forward of the model then has to be the ordinary one."""
+        self.module, self.graphs = (job.model, job.graphs) if piece is None else (piece, job.graphs.branch())
         self.kept: tuple[KeptSlot, ...] = ()
-        self._numbers = itertools.count()
         self._planned: GuardedGraph | None = None
         """What the plan was made for, if that was less than a call of the whole model."""
         self._saw_training = False
-        hub_kernels.undo_swaps(job.model)  # Or a `train()` before the first call would download more.
+        hub_kernels.undo_swaps(self.module)  # Or a `train()` before the first call would download more.
 
     def capture(self, describe: Callable[[], ModuleCall]) -> GuardedGraph:
         """Capture a call. It is described anew whenever its forward turns out to keep more."""
@@ -94,35 +93,45 @@ class Capturer:
         derived = partial(latest_value, job.tape)
         call = replace(call, tensors=list(map(with_values, call.tensors)), guesses=guesses, derived_value=derived)
         self._saver.release_replaced([slot.get() for slot, use in call.kept if use == "buffer"])
-        self.busy = True
+        job.capturing = True
         try:
-            with job.display.phase("Capturing the model"), job.weights.as_ordinary(job.model):
-                captured = capture_off_the_gpu(call, microbatch_size=size, skip=None)
-                return GuardedGraph(next(self._numbers), call, captured, tensors.__getitem__)
+            with job.display.phase("Capturing the model"), job.weights.as_ordinary(self.module):
+                return self._guarded(call, size)
         finally:
-            self.busy = False
+            job.capturing = False
+
+    def _guarded(self, call: ModuleCall, size: int | None) -> GuardedGraph:
+        captured = capture_off_the_gpu(call, microbatch_size=size, skip=None)
+        return GuardedGraph(next(self._job.graphs.numbers), call, captured, weights_of(self._job.model).__getitem__)
 
     def send(self, guarded: GuardedGraph, call: ModuleCall, *, part: bool) -> Match:
         """Give the workers a new capture of this call, which may be of a `part` of the model."""
         job, tensors = self._job, weights_of(self._job.model)
         new = [key for key in guarded.keys if key not in job.weights.tensors]
-        subject = self._to_plan_for(guarded)
-        self._plan(subject, guarded, part=part)
-        with job.weights.to_ourselves(job.model):  # What another thread wrote after the snapshot would be lost.
-            if new or job.driver.last_snapshot is None:
+        self._make_room(guarded, new, part=part)
+        with job.weights.to_ourselves(self.module):  # What another thread wrote after the snapshot would be lost.
+            if not self._snapshot_has(new):
                 job.checkpointer.snapshot()  # Workers are filled from a snapshot, so there is one from the start.
             with uninterrupted():
                 job.driver.load(guarded.number, guarded, {key: tensors[key].nbytes for key in new})
                 job.weights.adopt({key: tensors[key] for key in new})
                 guard_wrappers(job.model)
-                job.graphs.add(guarded)
-        job.display.show(job.driver.plan)
+                self.graphs.add(guarded)
+        self._show_plan()
         values = guarded.pre_post.start(call.tensors, guarded.captured.symbols, job.weights.buffer)
         assert values is not None, "a capture holds for its own call"
         return Match(guarded, call, guarded.captured.symbols, values)
 
-    def _plan(self, subject: GuardedGraph | None, guarded: GuardedGraph, *, part: bool) -> None:
-        if subject is not None:
+    def _snapshot_has(self, keys: Collection[str]) -> bool:
+        """Whether the last snapshot is known to have these weights as they are on the driver."""
+        return not keys and self._job.driver.last_snapshot is not None
+
+    def _show_plan(self) -> None:
+        self._job.display.show(self._job.driver.plan)
+
+    def _make_room(self, guarded: GuardedGraph, new: Collection[str], *, part: bool) -> None:
+        """Have a plan for a capture, whose `new` weights the workers lack."""
+        if (subject := self._to_plan_for(guarded)) is not None:
             (self._planner.plan_anew if self._job.driver.plan else self._planner.plan)(subject)
             generates = bool(guarded.changes) and not guarded.differentiable
             self._planned = subject if (part or generates) and not self._job.options.plan else None

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 
 import torch
@@ -15,21 +16,24 @@ from planner.frontend.guarded_graph import GuardedGraph, Match, signature
 _MAX_VARIANTS = 32
 _MISSES_IN_A_ROW = 5
 _NEW_STATES = 8
+_WORTH_A_CAPTURE = 64
+"""So many calls repay a capture for a new value of Python state."""
 
 
 class GraphCache:
     """The captures that the workers have. The one that was used least recently goes first."""
 
-    def __init__(self, retire: Callable[[int], None], tell: Callable[[str], None]) -> None:
-        self._retire, self._tell = retire, tell
+    def __init__(self, retire: Callable[[int], None]) -> None:
+        self._retire, self.numbers, self._calls = retire, itertools.count(), 0
+        self._branches: list[GraphCache] = []
         self._graphs: list[GuardedGraph] = []
         self._misses: Counter[object] = Counter()
-        self._new_states: Counter[str] = Counter()
-        """For each attribute, how often it had a value that no capture was made for."""
+        self._new_states: dict[str, deque[int]] = {}
+        """For each attribute, the latest calls in which it had a value that no capture was made for."""
 
     def find(self, call: ModuleCall, read: Callable[[str], torch.Tensor]) -> Match | None:
         """The capture that holds for a call."""
-        wanted = signature(call)
+        wanted, self._calls = signature(call), self._calls + 1
         for index, guarded in enumerate(self._graphs):
             if guarded.signature == wanted and (found := guarded.match(call, read)):
                 self._graphs.insert(0, self._graphs.pop(index))
@@ -37,47 +41,58 @@ class GraphCache:
                 return found
         return None
 
-    def note_miss(self, call: ModuleCall) -> None:
-        """Count a call that has to be captured, and tell the user if that keeps happening."""
+    def note_miss(self, call: ModuleCall) -> str | None:
+        """Count a call that has to be captured. If that keeps happening, say why."""
         self._misses[call.forward] += 1
-        if self._misses[call.forward] == _MISSES_IN_A_ROW and self._graphs:
-            latest = self._graphs[0]
-            cause = "a plain argument, or a size that the model's code fixes, changes"
-            remedy = "Pass changing numbers as tensors, and pad to a few lengths."
-            if changed := latest.watch.change():
-                cause = f"`{changed}` changes"
-            elif others := latest.branches.by_chance or latest.branches.late:
-                cause = f"it takes ever new ways at {latest.branches.lines[others[0]]}"
-                remedy = "Choose with `torch.where`; if it is LayerDrop, lower its rate."
-            self._tell(f"The model is captured again at every call, which is slow, because {cause}. {remedy}")
-        elif self._misses[call.forward] == 1:
-            self._note_new_state(call)
-
-    def _note_new_state(self, call: ModuleCall) -> None:
-        """What changes once a step or once an epoch never makes many misses in a row."""
-        wanted = signature(call)
+        wanted, in_a_row = signature(call), self._misses[call.forward]
         changes = [guarded.watch.change() for guarded in self._graphs if guarded.signature == wanted]
         if changes and changes[0] and all(changes):
-            self._new_states[name := re.sub(r"\.\d+$", "", changes[0])] += 1
-            if self._new_states[name] == _NEW_STATES:
-                self._tell(
-                    f"The model is captured again whenever `{name}` changes, which is slow. Pass changing numbers as "
-                    "tensors, or keep them in buffers."
-                )
+            calls = self._new_states.setdefault(name := re.sub(r"\.\d+$", "", changes[0]), deque(maxlen=_NEW_STATES))
+            calls.append(self._calls)
+            often = len(calls) == _NEW_STATES and calls[-1] - calls[0] < _NEW_STATES * _WORTH_A_CAPTURE
+            if often or (in_a_row > 1 and len(calls) > 1 and calls[-1] - calls[-2] == 1):
+                return f"`{name}` keeps changing. To avoid that, pass it as a tensor, or keep it in a buffer"
+        if in_a_row < _MISSES_IN_A_ROW or not self._graphs:
+            return None
+        branches = self._graphs[0].branches
+        if others := branches.by_chance or branches.late:
+            return f"It takes ever new ways at {branches.lines[others[0]]}"
+        return (
+            "A plain argument, or a size that its code fixes, keeps changing. To avoid that, pass numbers as tensors, "
+            "and pad to a few lengths"
+        )
+
+    def forget_misses(self) -> None:
+        """Count anew, since the calls that missed now go another way."""
+        self._misses.clear()
+        self._new_states.clear()
+
+    def branch(self) -> GraphCache:
+        """A cache for the captures of one piece."""
+        self._branches.append(branch := GraphCache(self._retire))
+        return branch
+
+    def has(self, guarded: GuardedGraph) -> bool:
+        """Whether the workers have a capture."""
+        return any(guarded in cache._graphs for cache in (self, *self._branches))
 
     def add(self, guarded: GuardedGraph) -> None:
         """Take a new capture in."""
         self._graphs.insert(0, guarded)
-        self.keep(_MAX_VARIANTS)
+        self._keep(_MAX_VARIANTS)
 
     def keep(self, count: int) -> None:
-        """Drop all but the `count` that were used last."""
+        """Drop all but the `count` that were used last, of the model and of each piece."""
+        for cache in (self, *self._branches):
+            cache._keep(count)
+
+    def _keep(self, count: int) -> None:
         while len(self._graphs) > count:
             self._retire(self._graphs.pop().number)
 
     def numbered(self, number: int) -> GuardedGraph:
         """The capture of that number, for a backward that runs its call again."""
-        for guarded in self._graphs:
+        for guarded in (each for cache in (self, *self._branches) for each in cache._graphs):
             if guarded.number == number:
                 return guarded
         raise ConfigError("This backward comes too long after its call of the model. Call the model again.")

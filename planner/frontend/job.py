@@ -48,7 +48,9 @@ class JobState:
         driver.terminal = display
         self.tape = Tape(driver.lock)
         self.weights = Weights(driver, self.tell, driver.values_changed)
-        self.graphs = GraphCache(driver.retire, self.tell)
+        self.graphs = GraphCache(driver.retire)
+        self.capturing = False
+        """Whether a capture is under way. Every forward of the model then has to be the ordinary one."""
         self._told: set[str] = set()
         self.checkpointer = Checkpointer(driver)
         self.last_resort = LastResort(self)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,9 @@ from planner.capture.call import weights_of
 from planner.driver.checkpoint import Checkpoint
 from planner.driver.checkpoint_folder import CheckpointFolder
 from planner.driver.interface import WAIT_S, JobDriver
-from planner.errors import ConfigError
+from planner.errors import ConfigError, PlannerError
 from planner.frontend.calling import Caller
+from planner.frontend.capturing import Capturer
 from planner.frontend.integrations import transformers
 from planner.frontend.integrations.accelerate import undispatch
 from planner.frontend.job import JobOptions, JobState
@@ -63,14 +64,16 @@ class Pipeline:
         adopted = Adopted(job, optimizers)
         self._job, self._saver = job, Saver(job, adopted)
         self._planner = Planner(job, trains=optimizer is not None)
-        self._caller = Caller(job, self._planner, self._saver)
+        self._caller = Caller(job, self._planner, Capturer(job, self._planner, self._saver))
         if optimizers:
             job.driver.expect_optimizer()
         stand_ins = {
             MODULE_CONVERSION: Conversion(job.model, self._saver.release_all),
             MODULE_REPLICATION: NoReplicas(),
         }
-        self._router = Router(job, self._caller, stand_ins | transformers.attributes(job.model))
+        self._router = Router(
+            job, self._caller, self._planner, self._saver, stand_ins | transformers.attributes(job.model)
+        )
         job.weights.patches.enter_context(keep_files_off_the_gpus())
 
     @property
@@ -137,6 +140,8 @@ class Pipeline:
     def _close(self) -> None:
         try:
             self._caller.residents.fetch_all()
+            with suppress(PlannerError):  # What is lost raises when it is read.
+                self._job.driver.pieces.close()
             try:
                 self._job.checkpointer.close()
             finally:

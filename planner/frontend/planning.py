@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from planner.capture.call import weights_of
 from planner.driver.command_queue import CommandQueue
 from planner.driver.entries import Recomputation
-from planner.driver.replanning.events import FirstCall, NewWorkload, Outgrown, UserRequest
+from planner.driver.replanning.events import FirstCall, NewWorkload, Outgrown, UserRequest, Workload
 from planner.driver.replanning.room import Room
 from planner.errors import ConfigError, InfeasibleError
 from planner.frontend.budget import Fit, Need, Stages
@@ -31,6 +31,17 @@ from planner.spec.profile import Profile
 _MAX_FITS = 1024
 
 
+class ModelWorkload(Workload, Protocol):
+    """The calls of a model that a plan is made for."""
+
+    @property
+    def differentiable(self) -> bool: ...
+    @property
+    def keys(self) -> list[str]: ...
+    def pressed(self, unwanted: frozenset[str] | None) -> Workload:
+        """The workload as it is measured when a call has outgrown the plan."""
+
+
 @dataclass(frozen=True)
 class CapturedWorkload:
     """A capture of the model, as the `Workload` that plans are made for."""
@@ -45,6 +56,22 @@ class CapturedWorkload:
     """Whether a call has just outgrown the plan."""
     unwanted: frozenset[str] | None = None
     """The results that that call does without, if it is the example."""
+
+    @property
+    def differentiable(self) -> bool:
+        return self.guarded.differentiable
+
+    @property
+    def keys(self) -> list[str]:
+        return self.guarded.keys
+
+    def pressed(self, unwanted: frozenset[str] | None) -> CapturedWorkload:
+        """The workload as it is measured when a call, which does without these results, has outgrown the plan."""
+        return replace(self, short_of_memory=True, unwanted=unwanted)
+
+    def adapted(self, options: Options, profile: Profile) -> Options:
+        """The user's options, all of which hold."""
+        return options
 
     @torch.enable_grad()
     def measure(self, queue: CommandQueue, options: Options, *, refresh: bool) -> list[Profile]:
@@ -78,7 +105,7 @@ class Planner:
         """Known from an optimizer or a backward. Until then, calls do no more than inference needs."""
         self._may_train = job.options.plan is None
         """Whether to plan for training before that is known. Not once it was found not to fit."""
-        self._workload: CapturedWorkload | None = None
+        self._workload: ModelWorkload | None = None
         self._outgrown: list[Need] = []
         """The last call without gradients that outgrew a plan."""
         self._largest_bytes = 0.0
@@ -89,6 +116,11 @@ class Planner:
         self._fits_plan: Plan | None = None
         self._layout: object = None
         """The parameters that the workload has."""
+
+    @property
+    def workload(self) -> ModelWorkload | None:
+        """What the plan was made for."""
+        return self._workload
 
     @property
     def outdated(self) -> bool:
@@ -116,19 +148,30 @@ class Planner:
             self._driver.start(FirstCall(self.job.options.plan or workload, guess, guess_if_shared))
             self._may_train &= not guess or self.for_training
             self._layout = parameter_layout(self.job.model)
-        if self._workload is None or (guarded.differentiable and not self._workload.guarded.differentiable):
+        if self._workload is None or (guarded.differentiable and not self._workload.differentiable):
             self._workload = workload
 
     def plan_anew(self, guarded: GuardedGraph, *, trains: bool = False) -> None:
         """Exchange the plan for one that is made for this capture, and for training if it `trains`."""
-        same = self._workload and self._workload.guarded is guarded
-        workload = CapturedWorkload(self, guarded, trains, self._workload.example if self._workload and same else None)
+        same = self._workload if isinstance(self._workload, CapturedWorkload) else None
+        workload = CapturedWorkload(self, guarded, trains, same.example if same and same.guarded is guarded else None)
         if outdated := self.outdated:
             self._outgrown, self._largest_bytes, self._replanner.largest_call = [], 0.0, None
         if not (outdated and self._given_plan_holds(guarded)):
             self._replanner.on(NewWorkload(workload))
             self._replanner.given = None if outdated else self._replanner.given
         self._workload, self._layout = workload, parameter_layout(self.job.model)
+
+    def plan_for(self, workload: ModelWorkload) -> None:
+        """Have a plan for a model's pieces. The first is the user's, if there is one."""
+        if self._driver.plan is None:
+            self._driver.start(FirstCall(self.job.options.plan or workload))
+        else:
+            self._replanner.largest_call = None
+            self._replanner.on(NewWorkload(workload))
+            self._replanner.given = None
+        self._workload, self._layout = workload, parameter_layout(self.job.model)
+        self._outgrown, self._largest_bytes = [], 0.0
 
     def _given_plan_holds(self, guarded: GuardedGraph) -> bool:
         """Whether the user has given a plan, and a changed model still fits into that."""
@@ -157,6 +200,11 @@ class Planner:
         """Let the job move, if that is due, before a call is fitted."""
         assert self._workload is not None
         self._replanner.call_begins(self._workload, trains=trains)
+
+    def look_for_devices(self) -> None:
+        """Do that for a call in pieces, whose steps tell nothing of the profile's times."""
+        assert self._workload is not None
+        self._replanner.look_for_devices(self._workload)
 
     def fit(self, need: Need, values: Values) -> Fit:
         """How a call with these values runs within the plan's memory. If it cannot, the job moves to another plan."""
@@ -215,14 +263,15 @@ class Planner:
         workload, trains = self._workload, need.mode != "inference"
         assert workload is not None
         # A cache that is on the workers cannot be measured with, and a part of the model does not stand for the whole.
-        whole = set(workload.guarded.keys) <= set(need.guarded.keys) and not need.guarded.resident_results
+        whole = set(workload.keys) <= set(need.guarded.keys) and not need.guarded.resident_results
         if measured := values is not None and whole and trains == self.for_training:
             example = map_tensors(lambda tensor: tensor.detach().clone(), values), need.symbols
             workload = CapturedWorkload(self, need.guarded, example=example)
         size = need.size if trains else None
         room = Room(need, self.job.weights.has_gradients, True, measured, self._outgrown, size)
-        pressed = replace(workload, short_of_memory=True, unwanted=(need.unwanted or frozenset()) if measured else None)
-        self._replanner.on(Outgrown(pressed, room, not workload.guarded.whole.updates))
+        pressed = workload.pressed((need.unwanted or frozenset()) if measured else None)
+        hides_updates = isinstance(workload, CapturedWorkload) and not workload.guarded.whole.updates
+        self._replanner.on(Outgrown(pressed, room, hides_updates))
         self._workload, self._largest_bytes = workload, 0.0  # Another form computes other values.
         self._outgrown = self._outgrown if trains or measured else [need]
         self.job.tell("A call outgrew the plan, so the cluster was planned again for it, with room to grow.")

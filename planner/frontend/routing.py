@@ -1,169 +1,228 @@
-"""Decides where each call of the model, or of a part of it, runs.
+"""Decides where each call of the model, or of a part of it, runs. The first of three ways that is exact is taken.
 
-A call runs on the workers if it can be captured. If not, its Python runs here as it is, and the call of its main part
-goes to the workers: so does a model whose loss cannot be traced.
+1. *Whole*: the call is captured, and runs on the workers.
+2. *In pieces*: the module is *opened*. Its Python runs here as it is, and each sub-module that it calls is a piece,
+   which is captured by itself or else opened in turn.
+3. *Here*, on fetched weights: a module that has nothing to open.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from planner.capture.memory import size_bytes
+from planner.capture.export import refuse_unknown_torch
 from planner.capture.mistakes import take_buffers
 from planner.capture.state import Unwatched
 from planner.errors import CaptureError, ConfigError, InfeasibleError
 from planner.frontend.calling import Caller, Uncapturable
 from planner.frontend.job import JobState
+from planner.frontend.pieces.runner import Pieces
+from planner.frontend.pieces.workload import weight_bytes
+from planner.frontend.planning import Planner
+from planner.frontend.saving import Saver
 from planner.frontend.stand_ins import Forward, StandIns
-from planner.program.error_classes import also
-from planner.program.torch_internals import derived_attributes, unhandled
-from planner.spec.units import format_bytes
+from planner.program.error_classes import also, class_name
+from planner.program.torch_internals import (
+    MODULE_HOOKS,
+    derived_attributes,
+    has_global_hooks,
+    has_partial_backward_hooks,
+    in_backward,
+    leaves,
+)
 
 _SMALL_SHARE, _SMALL_BYTES = 0.1, 2**20
 """A part that is small by both is quicker fetched than captured."""
 _LARGE_SHARE, _MAIN_SHARE = 0.25, 0.5
 """A large part is worth sending for its own sake. A main one is what the user wants on the workers."""
-_NOTABLE_BYTES = 2**26
 _MAX_PARTS = 12
 """A loop that calls more would push their captures out in turn."""
-
-
-def _bytes(module: nn.Module) -> int:
-    with unhandled():
-        return size_bytes(p for p in module.parameters() if not isinstance(p, nn.UninitializedParameter))
+_WORTH_A_CAPTURE_BYTES = 2**16
+"""A module without parameters is a piece if that keeps an input of this size on the workers."""
+_GLOBAL_HOOKS = "A hook is registered for all modules, so each has to be called in the script's process."
+_PARTIAL_HOOK = "A hook of `register_backward_hook` sees the last operator of its module. Use the full one instead."
 
 
 def _has_layers(module: nn.Module) -> bool:
     return sum(next(each.parameters(recurse=False), None) is not None for each in module.modules()) > 1
 
 
-def _is_plain(module: nn.Module) -> bool:
-    """Whether all that a call of it computes is in its class's forward."""
-    own = "forward" in vars(module) or isinstance(module, torch.jit.ScriptModule) or derived_attributes(module)
+def _is_routable(module: nn.Module) -> bool:
+    """Whether a call of it goes through its `forward`, which then needs nothing that a hook has computed."""
+    own = isinstance(module, torch.jit.ScriptModule) or derived_attributes(module)
     return not own and type(module).forward is not nn.Module.forward
 
 
-class Router(Unwatched):
-    """Stands in for the forwards of a model and of its larger parts."""
+def _circumstances(module: nn.Module) -> object:
+    """What mostly decides whether a module can be captured. A hook counts by its code, since it may be made anew."""
+    tables = ((at, vars(each)[table]) for at, each in enumerate(module.modules()) if at for table in MODULE_HOOKS)
+    hooks = tuple((at, getattr(hook, "__code__", type(hook))) for at, table in tables for hook in table.values())
+    return torch.is_grad_enabled(), module.training, hooks
 
-    def __init__(self, job: JobState, caller: Caller, attributes: dict[str, Any]) -> None:
+
+class Router(Unwatched):
+    """Stands in for the forwards of a model and of its larger parts, and of all modules inside one that is opened."""
+
+    def __init__(
+        self, job: JobState, caller: Caller, planner: Planner, saver: Saver, attributes: dict[str, Any]
+    ) -> None:
         """`attributes` are to hang on the model too."""
         self._job, self._caller, self.open = job, caller, True
-        model, self._total_bytes = job.model, max(_bytes(job.model), 1)
+        model, self._total_bytes = job.model, max(weight_bytes(job.model), 1)
         least_bytes = min(_SMALL_SHARE * self._total_bytes, _SMALL_BYTES)
-        parts = [each for each in model.modules() if each is model or (_is_plain(each) and _bytes(each) >= least_bytes)]
-        self._forwards = {part: Forward(part, self._route) for part in parts}
-        self._stand_ins = {
-            part: StandIns(part, {"forward": forward} | (attributes if part is model else {}))
-            for part, forward in self._forwards.items()
-        }
+        self._stand_ins: dict[nn.Module, tuple[Forward, StandIns]] = {}
+        self._stand_in_for(model, attributes)
+        for part in model.modules():
+            if "forward" not in vars(part) and _is_routable(part) and weight_bytes(part) >= least_bytes:
+                self._stand_in_for(part, {})
         self._sent: set[nn.Module] = set()
-        self._opened: set[nn.Module] = set()
-        """The modules whose Python runs here."""
         self._refused: set[tuple[nn.Module, bool]] = set()
-        """The parts that run here altogether, each with gradients on or off."""
-        self._inside: list[bool] = []
-        """For each forward that is running here, whether its parts go to the workers."""
+        """The parts that the options have no plan for, each with gradients on or off."""
+        self._breaks: dict[nn.Module, dict[object, CaptureError | str]] = {}
+        """The modules that were opened, with the cause under each of their `_circumstances`, or with None under all."""
+        self._within: set[nn.Module] = set()
+        """The modules inside those."""
+        self._was_opened: dict[nn.Module, bool] = {}
+        """The way of each module's latest call, which checkpointing must repeat."""
+        self._is_piece: dict[nn.Module, bool] = {}
+        self._pieces = Pieces(job, planner, saver, self._breaks)
+        self._plain = False
+        """Whether a small part is running here, with all its modules."""
+
+    def _stand_in_for(self, module: nn.Module, attributes: dict[str, Any]) -> None:
+        forward = Forward(module, self._route)
+        self._stand_ins[module] = forward, StandIns(module, {"forward": forward} | attributes)
 
     def close(self) -> None:
         """Leave the ordinary forwards."""
         self.open = False
-        for part, forward in self._forwards.items():
+        for module, (forward, stand_ins) in self._stand_ins.items():
             forward.route = None
-            self._stand_ins[part].remove_from(vars(part))
+            stand_ins.remove_from(vars(module))
 
     def _share(self, module: nn.Module) -> float:
-        return _bytes(module) / self._total_bytes
-
-    @contextmanager
-    def _here(self, *, sends_parts: bool) -> Iterator[None]:
-        self._inside.append(sends_parts)
-        try:
-            yield
-        finally:
-            self._inside.pop()
+        return weight_bytes(module) / self._total_bytes
 
     def _route(self, stand_in: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self._job.driver.lock:
+        with self._job.driver.lock, self._job.driver.trying():
             try:
                 return self._dispatch(stand_in, args, kwargs)
             except Exception as error:
                 for key, value in take_buffers(error).items():
-                    self._job.model.get_buffer(key).copy_(value)
+                    (stand_in.module if stand_in.module in self._pieces.callers else self._job.model).get_buffer(
+                        key
+                    ).copy_(value)
                 raise
 
     def _dispatch(self, stand_in: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module, forward, job = stand_in.module, stand_in.__wrapped__, self._job
-        part = module is not job.model
-        if self._caller.capturer.busy or job.last_resort.busy:
+        if job.capturing or job.last_resort.busy or self._plain:
             return forward(*args, **kwargs)
         if cause := job.last_resort.cause_for(module, forward):
             return job.last_resort.run(module, forward, args, kwargs, cause)
-        if module in self._opened:
-            with self._here(sends_parts=True):
-                return forward(*args, **kwargs)
-        if not part or self._is_worth_sending(module):
-            try:
-                output = self._caller.call(forward, args, kwargs, part=part)
-                self._sent.add(module)
-                return output
-            except Uncapturable as failure:
-                error = failure.error
-            except (InfeasibleError, ConfigError) as refusal:  # The options are meant for more than this part.
-                if not part or job.driver.plan or self._share(module) >= _MAIN_SHARE:
-                    also(refusal, "OutOfMemoryError" if isinstance(refusal, InfeasibleError) else "")
-                    raise
-                self._refused.add((module, torch.is_grad_enabled()))
-                return self._plainly(stand_in, args, kwargs)
-            if main := self._main_part(module):
-                return self._open(stand_in, main, error, args, kwargs)
-            if not part or (self._inside and self._share(module) >= _MAIN_SHARE):
-                raise error
-            self._refused.add((module, torch.is_grad_enabled()))
-            job.tell(f"{self._name(module)} was called by itself, and runs on the driver, which is slow. {error}")
-        return self._plainly(stand_in, args, kwargs)
+        if module is not job.model and has_partial_backward_hooks(module) and torch.is_grad_enabled():
+            return job.last_resort.run(module, forward, args, kwargs, _PARTIAL_HOOK)
+        if (known := self._known_break(module)) is not None:
+            return self._open(stand_in, known, args, kwargs)
+        is_piece = module in self._within and module is not job.model
+        try:
+            if is_piece:
+                return self._pieces.around(partial(self._as_piece, stand_in, args, kwargs), (args, kwargs))
+            return self._whole(stand_in, args, kwargs)
+        except Uncapturable as failure:
+            error = failure.error
+        refuse_unknown_torch()
+        if class_name(error):  # The plain model raises it too.
+            raise error
+        if any(map(nn.parameter.is_lazy, module.parameters())):
+            return job.last_resort.run(module, forward, args, kwargs, None)
+        if is_piece and in_backward() and self._pieces.caller(module).drew and self._was_opened.get(module) is False:
+            self._breaks.setdefault(module, {})[None] = error
+            raise CaptureError(
+                f"{error} That shows only now that checkpointing repeats the call, whose random numbers a worker has "
+                "drawn. Later calls run that module in the script's process, so repeat this step."
+            )
+        self._breaks.setdefault(module, {})[_circumstances(module)] = error.with_traceback(None)
+        error.__cause__ = error.__context__ = None  # They would keep the call's tensors.
+        return self._open(stand_in, error, args, kwargs)
 
-    def _plainly(self, stand_in: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self._here(sends_parts=False):
-            return stand_in.__wrapped__(*args, **kwargs)
+    def _known_break(self, module: nn.Module) -> CaptureError | str | None:
+        if has_global_hooks() and next(module.children(), None) is not None:
+            self._breaks.setdefault(module, {})
+            return _GLOBAL_HOOKS
+        if not (causes := self._breaks.get(module)):
+            return None
+        if in_backward() and self._was_opened.get(module):
+            return next(iter(causes.values()))
+        return causes.get(None) or causes.get(_circumstances(module))
+
+    def _whole(self, stand_in: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        module, job = stand_in.module, self._job
+        if (part := module is not job.model) and not self._is_worth_sending(module):
+            return self._plainly(stand_in, args, kwargs)
+        try:
+            output = self._caller.call(stand_in.__wrapped__, args, kwargs, part=part)
+        except (InfeasibleError, ConfigError) as refusal:  # The options are meant for more than this part.
+            if not part or job.driver.plan or self._share(module) >= _MAIN_SHARE:
+                also(refusal, "OutOfMemoryError" if isinstance(refusal, InfeasibleError) else "")
+                raise
+            self._refused.add((module, torch.is_grad_enabled()))
+            return self._plainly(stand_in, args, kwargs)
+        self._sent.add(module)
+        self._was_opened[module] = False
+        return output
 
     def _is_worth_sending(self, part: nn.Module) -> bool:
-        if not all(self._inside) or (part, torch.is_grad_enabled()) in self._refused:
+        if (part, torch.is_grad_enabled()) in self._refused:
             return False
         if part in self._sent or len(self._sent) >= _MAX_PARTS:
             return part in self._sent
         away = any(self._job.weights.key_of(parameter) for parameter in part.parameters())
         return away or (self._share(part) >= _LARGE_SHARE and _has_layers(part))
 
-    def _main_part(self, module: nn.Module) -> nn.Module | None:
-        parts = (each for each in module.modules() if each is not module and each in self._forwards)
-        return next((each for each in parts if self._share(each) >= _MAIN_SHARE and _has_layers(each)), None)
-
-    def _open(
-        self, stand_in: Forward, main: nn.Module, error: CaptureError, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        """Run a forward here, for good if its main part then runs on the workers."""
-        self._opened.add(module := stand_in.module)
+    @contextmanager
+    def _all_here(self) -> Iterator[None]:
+        self._plain = True
         try:
-            output = self._route(stand_in, args, kwargs)
-            if self._sent.isdisjoint(main.modules()):
-                raise error
-        except BaseException:
-            self._opened.remove(module)
-            raise
-        rest_bytes = size_bytes(p for p in module.parameters() if not self._job.weights.key_of(p))
-        if rest_bytes >= _NOTABLE_BYTES:
-            self._job.tell(
-                f"Only {self._name(main)} runs on the workers, and {format_bytes(rest_bytes)} of weights stay on the "
-                f"driver. {error}"
-            )
+            yield
+        finally:
+            self._plain = False
+
+    def _plainly(self, stand_in: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with self._all_here():
+            return stand_in.__wrapped__(*args, **kwargs)
+
+    def _as_piece(self, stand_in: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        module = stand_in.module
+        if module not in self._is_piece:  # It is decided once, since the two ways draw other random numbers.
+            remote = filter(None, map(self._pieces.futures.made, leaves((args, kwargs))))
+            worth = weight_bytes(module) or sum(made.nbytes for made in remote) >= _WORTH_A_CAPTURE_BYTES
+            self._is_piece[module] = bool(worth)
+        if not self._is_piece[module]:
+            return self._plainly(stand_in, args, kwargs)
+        output = self._pieces.caller(module).call(stand_in.__wrapped__, args, kwargs, part=True)
+        self._was_opened[module] = False
         return output
 
-    def _name(self, part: nn.Module) -> str:
-        paths = (path for path, each in self._job.model.named_modules() if each is part)
-        return f"Module {next(paths, type(part).__name__)}"
+    def _open(self, stand_in: Forward, cause: CaptureError | str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run a module's Python here."""
+        module, forward, pieces = stand_in.module, stand_in.__wrapped__, self._pieces
+        self._was_opened[module] = True
+        inner = [each for each in module.modules() if each is not module]
+        for each in inner:
+            if each not in self._within and _is_routable(each):
+                self._within.add(each)
+                if each not in self._stand_ins:
+                    self._stand_in_for(each, {})
+        if not any(each in self._within for each in inner) and weight_bytes(module):
+            notable = module is self._job.model or self._share(module) >= _SMALL_SHARE
+            return self._job.last_resort.run(module, forward, args, kwargs, cause if notable else None)
+        if not pieces.inside:
+            pieces.cause = cause
+        return pieces.around(partial(forward, *args, **kwargs), (args, kwargs))

@@ -17,13 +17,13 @@ class Forward(Unwatched):
     """Takes the place of a module's `forward`. A copy of the module, deep or pickled, gets the ordinary one back."""
 
     def __init__(self, module: nn.Module, route: Callable[..., Any] | None) -> None:
-        self.module, self._own = module, vars(module).get("forward")
+        self.module, self.own = module, vars(module).get("forward")
         self.route = route
         """Gets this and the arguments of each call. Without it, this is the ordinary forward."""
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        return type(self.module).forward.__get__(self.module) if self._own is None else self._own
+        return type(self.module).forward.__get__(self.module) if self.own is None else self.own
 
     @torch.compiler.disable
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -38,15 +38,15 @@ class ForwardWrapper(Forward):
 
     def __init__(self, module: nn.Module, around: Callable[..., Any]) -> None:
         super().__init__(module, None)
-        self._around, vars(module)["forward"] = around, self
+        self.around, vars(module)["forward"] = around, self
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._around(self.__wrapped__, *args, **kwargs)
+        return self.around(self.__wrapped__, *args, **kwargs)
 
     def remove(self) -> None:
         """Give the module its forward back."""
         if vars(self.module).get("forward") is self:
-            vars(self.module).update(forward=self._own) if self._own else vars(self.module).pop("forward")
+            vars(self.module).update(forward=self.own) if self.own else vars(self.module).pop("forward")
 
 
 class StandIns(Unwatched):

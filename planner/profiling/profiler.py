@@ -32,7 +32,11 @@ from planner.spec.cluster import Cluster
 from planner.spec.options import Options
 from planner.spec.profile import Backing, GraphRewrite, Layer, Profile, Timing
 
-_SPLITS = (1, 2, 4, 8, 16, 32)
+SPLITS = (1, 2, 4, 8, 16, 32)
+"""Into how many micro-batches a call is tried."""
+
+Measurements = dict[tuple[str, int], list[Figures]]
+"""For each kind of device and micro-batch size, the figures of each layer."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +88,7 @@ class ProfileTarget:
     def admitted_sizes(self) -> list[int]:
         """Micro-batch sizes worth a measurement. The smallest is among them, for when memory is short."""
         interface, symbols = self.captured.chain.division.program.interface, self.captured.symbols
-        sizes = {math.ceil(self.rows / count) for count in _SPLITS} | {min(interface.least_rows, self.rows)}
+        sizes = {math.ceil(self.rows / count) for count in SPLITS} | {min(interface.least_rows, self.rows)}
         return sorted(
             size for size in sizes if all(interface.admits(symbols, n) for n in interface.split(symbols, size))
         )
@@ -155,23 +159,42 @@ def measure(
 
     def in_form(form: GraphRewrite) -> _Measured:
         layers, bare = unmeasured(target, form)
-        figures = _measure_layers(target, layers, queue, kinds, sizes, refresh, progress)
-        _strike_out_unproved(figures, target, layers, prover, kinds)
-        found = {
-            "layers": tuple(_with_bytes(index, layer, figures) for index, layer in enumerate(bare.layers)),
-            "timings": tuple(_timing(kind, size, row) for (kind, size), row in figures.items()),
-            "optimizer_state_ratio": _state_ratio(bare, figures),
-            "devices": measured_devices(session, kinds),
-        }
-        return _Measured(layers, bare.model_copy(update=found), figures)
+        [figures] = measure_layers([(target, layers, sizes)], queue, prover, kinds, refresh=refresh, progress=progress)
+        devices = {"devices": measured_devices(session, kinds)}
+        return _Measured(layers, with_figures(bare, figures).model_copy(update=devices), figures)
 
     plain = in_form(GraphRewrite())
     others = list(map(in_form, target.other_forms(plain.layers, plain.profile, session.cluster, options)))
-    thriftiest, devices = [plain, *others][-1], plain.profile.devices
+    thriftiest = [plain, *others][-1]
     for kind in kinds:
         warn_of_unfit(kind, thriftiest.profile.layers, thriftiest.figures)
-    machines = resolve_devices(plain.profile, session.cluster, tuple(session.workers))
-    tight = target.short_of_memory or is_tight(plain.profile, machines)
+    profile = with_surroundings(plain.profile, queue, kinds, options, target.short_of_memory, progress)
+    ratio = {"optimizer_state_ratio": thriftiest.profile.optimizer_state_ratio}
+    return profile.with_forms_of([other.profile for other in others]).model_copy(update=ratio)
+
+
+def with_figures(bare: Profile, figures: Measurements) -> Profile:
+    """A profile with what was measured of its layers."""
+    found = {
+        "layers": tuple(_with_bytes(index, layer, figures) for index, layer in enumerate(bare.layers)),
+        "timings": tuple(_timing(kind, size, row) for (kind, size), row in figures.items()),
+        "optimizer_state_ratio": _state_ratio(bare, figures),
+    }
+    return bare.model_copy(update=found)
+
+
+def with_surroundings(
+    profile: Profile,
+    queue: CommandQueue,
+    kinds: Sequence[DeviceKind],
+    options: Options,
+    short_of_memory: bool,
+    progress: Progress | None,
+) -> Profile:
+    """A profile with its devices and links. Where memory is short, those tell where they can offload to."""
+    session = queue.session
+    profile = profile.model_copy(update={"devices": (devices := measured_devices(session, kinds))})
+    tight = short_of_memory or is_tight(profile, resolve_devices(profile, session.cluster, tuple(session.workers)))
     if tight if options.offload is None else options.offload:
         groups = rounds(session, list(session.workers))
         backings = {n: b for group in groups for n, b in queue.ask_one(dict.fromkeys(group, MeasureBacking())).items()}
@@ -179,19 +202,17 @@ def measure(
         devices = tuple(device.model_copy(update={"backing": measured[device.name]}) for device in devices)
         if options.offload and (lacking := [name for name, backing in measured.items() if not backing]):
             warn(f"{', '.join(lacking)} cannot write to its cache folder, and so offloads nothing. See `--cache-dir`.")
-    rest = {"devices": devices, "links": measure_links(session, progress)}
-    ratio = {"optimizer_state_ratio": thriftiest.profile.optimizer_state_ratio}
-    return plain.profile.with_forms_of([other.profile for other in others]).model_copy(update=rest | ratio)
+    return profile.model_copy(update={"devices": devices, "links": measure_links(session, progress)})
 
 
 class _Measured(NamedTuple):
     layers: Layers
     profile: Profile
-    figures: dict[tuple[str, int], list[Figures]]
+    figures: Measurements
 
 
 def _strike_out_unproved(
-    figures: dict[tuple[str, int], list[Figures]],
+    figures: Measurements,
     target: ProfileTarget,
     layers: Layers,
     prover: Prover,
@@ -214,22 +235,36 @@ def _uses_bf16(captured: Captured) -> bool:
     return any(value.dtype == torch.bfloat16 for value in captured.chain.trace.values.values())
 
 
-def _measure_layers(
-    target: ProfileTarget,
-    layers: Layers,
+def measure_layers(
+    work: Sequence[tuple[ProfileTarget, Layers, Sequence[int]]],
     queue: CommandQueue,
+    prover: Prover,
     kinds: Sequence[DeviceKind],
-    sizes: Sequence[int],
+    *,
     refresh: bool,
     progress: Progress | None,
-) -> dict[tuple[str, int], list[Figures]]:
+) -> list[Measurements]:
+    """Measure and prove the layers of several captures together, each at its micro-batch sizes."""
+    items: dict[str, LayerAtSize] = {}
+    starts = itertools.accumulate((len(layers.program.stages) for _, layers, _ in work), initial=0)
+    keys = [_add_items(*each, items, start) for each, start in zip(work, starts, strict=False)]
+    found = measure_items(items, queue, kinds, refresh=refresh, progress=progress)
+    measured = [_figures(*each, kinds, own, found) for each, own in zip(work, keys, strict=True)]
+    for figures, (target, layers, _) in zip(measured, work, strict=True):
+        _strike_out_unproved(figures, target, layers, prover, kinds)
+    return measured
+
+
+def _add_items(
+    target: ProfileTarget, layers: Layers, sizes: Sequence[int], items: dict[str, LayerAtSize], start: int
+) -> dict[int, list[str]]:
+    """Add what is to be timed of layers that are numbered from `start`. Returns their keys at each size."""
     interface, symbols, optimizer = layers.program.interface, target.captured.symbols, target.optimizer
     flavour = (
         "" if optimizer is None else repr([optimizer["module"], optimizer["name"], _switches(optimizer["groups"][0])])
     )
     batches = {size: target.batch(layers, size) for size in sizes}
     keys: dict[int, list[str]] = {size: [] for size in sizes}
-    items: dict[str, LayerAtSize] = {}
     for index, size in itertools.product(range(len(layers.program.stages)), sizes):
         own = interface.with_rows(symbols, size)
         key, make_request = layers.trial(index, batches[size], own, target.read, train=optimizer is not None)
@@ -239,10 +274,22 @@ def _measure_layers(
         if keys[size][-1] not in items:
             estimated = layers.estimated_bytes(index, own, usual_state_ratio(steps) if steps else 0)
             shared = layers.weight_bytes(index)
-            items[keys[size][-1]] = LayerAtSize(make_request, size, steps, estimated, target.compiled, index, shared)
+            items[keys[size][-1]] = LayerAtSize(
+                make_request, size, steps, estimated, target.compiled, start + index, shared
+            )
+    return keys
 
-    found = measure_items(items, queue, kinds, refresh=refresh, progress=progress)
-    figures: dict[tuple[str, int], list[Figures]] = {}
+
+def _figures(
+    target: ProfileTarget,
+    layers: Layers,
+    sizes: Sequence[int],
+    kinds: Sequence[DeviceKind],
+    keys: dict[int, list[str]],
+    found: dict[str, dict[str, Figures]],
+) -> Measurements:
+    interface, symbols = layers.program.interface, target.captured.symbols
+    figures: Measurements = {}
     for kind in kinds:
         rows = {size: [found[kind.name][key] for key in keys[size]] for size in sizes}
         for size, row in rows.items():
@@ -267,7 +314,7 @@ def _saved_bytes(row: list[Figures], index: int) -> int:
     return own.get("saved_bytes", 0) - twice
 
 
-def _with_bytes(index: int, layer: Layer, figures: dict[tuple[str, int], list[Figures]]) -> Layer:
+def _with_bytes(index: int, layer: Layer, figures: Measurements) -> Layer:
     """Add the most that was measured on any kind of device."""
     measured = [
         (_saved_bytes(row, index) / size, row[index]["deferred_bytes"] / size)
@@ -296,7 +343,7 @@ def _timing(kind: str, size: int, row: list[Figures]) -> Timing:
     )
 
 
-def _state_ratio(profile: Profile, figures: dict[tuple[str, int], list[Figures]]) -> float:
+def _state_ratio(profile: Profile, figures: Measurements) -> float:
     pairs = [
         (own["state_bytes"], layer.parameter_bytes - layer.frozen_bytes)
         for row in figures.values()

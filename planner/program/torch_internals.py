@@ -354,6 +354,48 @@ def global_forward_hooks() -> list[Any]:
     return [*nn.modules.module._global_forward_pre_hooks.values(), *nn.modules.module._global_forward_hooks.values()]
 
 
+def _global_hooks() -> list[dict[int, Any]]:
+    return [getattr(nn.modules.module, f"_global{table}") for table in MODULE_HOOKS]
+
+
+def has_global_hooks() -> bool:
+    """Whether a hook of any kind is registered for all modules."""
+    return any(_global_hooks())
+
+
+@contextmanager
+def without_global_hooks() -> Iterator[None]:
+    """A context in which no hook is registered for all modules."""
+    before = [(table, dict(table)) for table in _global_hooks()]
+    try:
+        for table, _ in before:
+            table.clear()
+        yield
+    finally:
+        for table, hooks in before:
+            table.update(hooks)
+
+
+def has_partial_backward_hooks(module: nn.Module) -> bool:
+    """Whether a hook of `register_backward_hook` runs for the module, which sees only its last operator."""
+    return bool(module._get_backward_hooks()[1])
+
+
+def after_this_backward(action: Callable[[], None]) -> None:
+    """Have autograd call a function once the running pass has ended without an error."""
+    torch.autograd.Variable._execution_engine.queue_callback(action)
+
+
+def keeps_graph() -> bool:
+    """Whether the running pass of autograd leaves its graph for another."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def accumulates_a_gradient() -> bool:
+    """Whether autograd is adding to a leaf's `.grad`."""
+    return type(torch._C._current_autograd_node()).__name__ == "AccumulateGrad"
+
+
 def derived_attributes(module: nn.Module) -> dict[str, Any]:
     """The attributes that torch's weight norm, spectral norm and pruning compute before each use, with their hooks."""
     hooks = module._forward_pre_hooks.values()
@@ -684,7 +726,12 @@ NEEDED: dict[str, Callable[[], object]] = {
     "torch._C._swap_tensor_impl": _drops_bases,
     "Tensor._use_count": _sees_graphs,
     "Tensor._base": lambda: view_base(torch.zeros(1)[:]) is not None,
-    "torch._C._current_graph_task_id": lambda: not in_backward(),
+    "torch._C._current_graph_task_id": lambda: in_backward() in (False, True),
+    "torch._C._current_autograd_node": lambda: accumulates_a_gradient() in (False, True),
+    "torch._C._autograd._get_current_graph_task_keep_graph": lambda: keeps_graph() in (False, True),
+    "Variable._execution_engine": lambda: torch.autograd.Variable._execution_engine.queue_callback,
+    "Module._get_backward_hooks": lambda: has_partial_backward_hooks(nn.Module()) in (False, True),
+    "torch.nn.modules.module._global_forward_hooks and its kin": _global_hooks,
     "Tensor._version": lambda: version(torch.zeros(1).add_(1)) > version(torch.zeros(1)),
     "Tensor._backward_hooks or Tensor._post_accumulate_grad_hooks": _sees_gradient_hooks,
     "torch.autograd._engine_run_backward": lambda: vars(torch.autograd)["_engine_run_backward"],

@@ -11,6 +11,11 @@ def in_pieces(cause: object, pieces: int, step_s: float, whole_s: float) -> str:
     return f"The model runs in {pieces} pieces, which is exact. The plan predicts {cost}. The cause: {cause}"
 
 
+def without_pieces(cause: object) -> str:
+    """For a call that was opened, and that has no module which the workers could run."""
+    return f"The model runs in the script's own process, which is exact: none of its modules can be a piece. {cause}"
+
+
 def on_the_driver(cause: object, name: str, took_s: float, fetched_bytes: int, step_s: float | None) -> str:
     """`took_s` is the measured time of one forward, and `step_s` the predicted step on the workers."""
     fetching = f", with the fetching of {format_bytes(fetched_bytes)} of weights" * bool(fetched_bytes)

@@ -63,7 +63,10 @@ class Job:
 
     def _held_bytes(self) -> int:
         store = self._store
-        held = in_memory([store.weights, store.grads, store.states, store.resident, store.kept, store.between_pieces], self._context.device)
+        held = in_memory(
+            [store.weights, store.grads, store.states, store.resident, store.kept, store.between_pieces],
+            self._context.device,
+        )
         return sum(storages(held).values()) + self._context.retained.nbytes
 
     @cached_property

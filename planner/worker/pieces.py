@@ -116,18 +116,13 @@ class PieceTasks:
         return self._values[value.number] if isinstance(value, OnDevice) else self._context.device.upload(value)
 
     def _tasks(self, turn: int, message: Message) -> Iterator[_Task]:
-        peers = self._context.peers
         match message:
             case messages.ForwardPiece(program, passes):
                 yield from self._in_order(passes, partial(self._forward, program, []), needs_activation=False)
             case messages.BackwardPiece(counted, passes):
                 yield from self._in_order(passes, partial(self._backward, set(counted)), needs_activation=True)
-            case messages.MoveValue(number, source, target):
-                tag = CutTag(number, -1, turn, backward=False)
-                if source == self._context.name:
-                    yield _Task(_AT_ONCE, [number], lambda: peers.send(target, tag, self._values[number]) or {})  # type: ignore[func-returns-value]
-                else:
-                    yield _Task(turn, [], lambda: {number: self._given(peers.receive(source, tag))}, mail=(source, tag))
+            case messages.MoveValue():
+                yield self._move(turn, message)
             case messages.JoinValues(number, sources):
                 yield _Task(turn, sources, lambda: {number: _joined([self._values[n] for n in sources], message)})
             case messages.SliceValue(number, source):
@@ -136,6 +131,17 @@ class PieceTasks:
                 yield _Task(turn, _numbers(args), lambda: {number: self._compute(message)})
             case _:
                 raise ConfigError(f"A {type(message).__name__} is no task of a piece. Use one release everywhere.")
+
+    def _move(self, turn: int, move: messages.MoveValue) -> _Task:
+        peers, number, mail = self._context.peers, move.number, (move.source, CutTag(move.number, -1, turn, False))
+
+        def send() -> dict[int, Any]:
+            peers.send(move.target, mail[1], self._values[number])
+            return {}
+
+        if move.source == self._context.name:
+            return _Task(_AT_ONCE, [number], send)
+        return _Task(turn, [], lambda: {number: self._given(peers.receive(*mail))}, mail=mail)
 
     def _in_order(
         self, passes: Sequence[messages.StagePass], run: Callable[..., Mapping[int, Any]], *, needs_activation: bool

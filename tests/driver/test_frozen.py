@@ -122,7 +122,7 @@ def test_a_wrong_gradient_is_found_without_memory_too(cluster):
         return self.b(hidden if torch.compiler.is_exporting() else (hidden + hidden.detach()) / 2).sum()
 
     with (
-        pytest.raises(planner.CaptureError, match=r"gradient of a\.weight"),
+        pytest.warns(planner.PlannerWarning, match=r"in 2 pieces.*gradient of a\.weight"),
         planner.parallelize(model := tiny.Custom(forward), cluster=cluster()),
     ):
         model(tiny.numbers(4, 20, 4))
@@ -138,7 +138,7 @@ def test_a_shortened_comparison_is_not_made_on_padding(cluster):
     labels = torch.full([5, 30], -100)
     labels[:, 12:18] = labels[4, 18:] = 1
     with (
-        pytest.raises(planner.CaptureError, match=r"gradient of a\.weight"),
+        pytest.warns(planner.PlannerWarning, match=r"in 2 pieces.*gradient of a\.weight"),
         planner.parallelize(model := tiny.Custom(forward), cluster=cluster()),
     ):
         model(tiny.numbers(5, 30, 4), labels)

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from planner import CaptureError
 from tests.support.tiny import Custom, captures, numbers
 
 pytestmark = pytest.mark.usefixtures("workers")
@@ -31,17 +30,17 @@ def test_keys_that_the_forward_adds_are_in_the_callers_own_dict(cluster):
     assert captures(Custom(forward), loop, cluster) == (1, [])
 
 
-def test_one_changed_container_that_is_passed_twice_is_refused(cluster):
+def test_one_changed_container_that_is_passed_twice_runs_in_pieces(cluster):
     def forward(model, one, other):
         one["x"] = model.chain(one["x"])
         return other["x"]
 
     def loop(model, optimizer):
         model({"x": numbers(4, 4)}, {"x": numbers(4, 4)})
-        model(same := {"x": numbers(4, 4)}, same)
+        return model(same := {"x": numbers(4, 4)}, same)
 
-    with pytest.raises(CaptureError, match="twice"):
-        captures(Custom(forward), loop, cluster)
+    _, [note] = captures(Custom(forward), loop, cluster)
+    assert "pieces" in note and "twice" in note
 
 
 def recurrent(model, x):

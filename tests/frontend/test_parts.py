@@ -1,4 +1,4 @@
-"""Calls of sub-modules, and models of which only the main part can be captured."""
+"""Calls of sub-modules, and models of which only parts can be captured."""
 
 import copy
 import io
@@ -71,23 +71,23 @@ def test_parts_that_are_only_called_apart_share_one_plan(cluster):
     assert notes == []
 
 
-def test_a_loss_that_cannot_be_traced_runs_here_around_the_main_part(cluster):
+def test_a_loss_that_cannot_be_traced_runs_here_around_the_pieces(cluster):
     def loop(model, optimizer):
         for seed in range(3):
             optimizer.zero_grad()
             model(numbers(6, 4, seed=seed), numbers(6)).backward()
             optimizer.step()
 
-    pipe, notes = compare(Matching(), loop, cluster(2), stages=2, on_driver="head.")
-    assert (len(pipe.plan.stages), len(pipe.plan.profile.layers), notes) == (2, 4, [])
+    pipe, [note] = compare(Matching(), loop, cluster(2), stages=2)
+    assert (len(pipe.plan.stages), len(pipe.plan.profile.layers)) == (2, 5)
+    assert "in 2 pieces" in note and "test_parts.py" in note
 
 
-def test_a_main_part_that_cannot_be_captured_either_is_refused_with_its_line(cluster):
+def test_a_part_that_cannot_be_captured_either_is_opened_in_turn(cluster):
     model = Matching()
     model.body[0][1].register_forward_hook(lambda _, __, y: y * float(y.detach().numpy().max()))
-    model.body[1][1].register_forward_hook(lambda _, __, y: y * float(y.detach().numpy().max()))
-    with planner.parallelize(model, None, cluster(2)), pytest.raises(planner.CaptureError, match=r"test_parts\.py"):
-        model(numbers(6, 4), numbers(6))
+    _, [note] = compare(model, lambda model, _: model(numbers(6, 4), numbers(6)).backward(), cluster(2), stages=2)
+    assert "in 4 pieces" in note
 
 
 def test_a_copy_of_a_part_is_ordinary(cluster):

@@ -14,7 +14,6 @@ from torch import nn
 from torch.nn.utils import prune
 
 import planner
-from planner import CaptureError
 from tests.support.parity import assert_same, sgd
 from tests.support.tiny import Custom, captures, numbers
 
@@ -167,11 +166,13 @@ def branching(model, x):
         (lambda m, x: (print(m.a(x).sum().item(), file=sys.stderr), m.chain(x))[1], "uses `print`"),
     ],
 )
-def test_state_that_cannot_be_kept_true_is_refused(forward, message, cluster):
-    model = Custom(forward, history=[], text="", calls=0)
-    with planner.parallelize(model, None, cluster(2)), pytest.raises(CaptureError, match=message):
-        model(numbers(4, 4))
-    assert (model.history, model.text, model.calls) == ([], "", 0)
+def test_state_that_cannot_be_kept_true_runs_in_pieces(forward, message, cluster):
+    def loop(model, optimizer):
+        outputs = [model(numbers(4, 4, seed=seed)) for seed in range(3)]
+        return outputs, len(model.history), [*model.text.encode()], model.calls if type(model.calls) is int else 0
+
+    _, notes = captures(Custom(forward, history=[], text="", calls=0), loop, cluster)
+    assert any("pieces" in note and message in note for note in notes), notes
 
 
 def test_a_flag_is_set_by_every_call_though_the_first_found_it_set(cluster):

@@ -45,6 +45,9 @@ class Workload(Protocol):
     def measure(self, queue: CommandQueue, options: Options, *, refresh: bool) -> list[Profile]:
         """Profile it on these workers. Profiles after the first are less exact, for when no plan fits that."""
 
+    def adapted(self, options: Options, profile: Profile) -> Options:
+        """The options with which one of those profiles is solved."""
+
 
 class Destination(NamedTuple):
     """The cluster and the options that a job has after a move."""

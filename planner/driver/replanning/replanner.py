@@ -118,8 +118,8 @@ class Replanner:
 
     def call_begins(self, workload: Workload, *, trains: bool) -> None:
         """Note a call. Before the first of a step, act on what the prober and the monitor have found."""
-        if trains and not (self.driver.checkpointer.within_step or self.driver.failure):
-            self._look_for_devices(workload)
+        if trains:
+            self.look_for_devices(workload)
         if self.monitor and self.claim.plan.profile.mode != "inference":
             self.monitor.call_begins(self, trains=trains)
 
@@ -135,7 +135,10 @@ class Replanner:
             self._prober.stop()
         self._prober, self._cluster_file = None, cluster_file
 
-    def _look_for_devices(self, workload: Workload) -> None:
+    def look_for_devices(self, workload: Workload) -> None:
+        """Before the first training call of a step, take in the devices that the prober has found."""
+        if self.driver.checkpointer.within_step or self.driver.failure:
+            return
         if (prober := self._prober) is None:
             prober = self._prober = NodeProber(self.driver.cluster, self._cluster_file)
             weakref.finalize(self, prober.stop)
@@ -170,7 +173,9 @@ class Replanner:
 
         def solve(profiles: list[Profile]) -> Plan:
             with self._phase("Solving"):
-                return self._solve_first(session, session.cluster, [(each, asked) for each in profiles], room)
+                return self._solve_first(
+                    session, session.cluster, [(each, workload.adapted(asked, each)) for each in profiles], room
+                )
 
         profiles = workload.measure(queue, options, refresh=refresh)
         try:

@@ -1,8 +1,9 @@
 """`FutureTensor`: an output of a call whose value is not on the driver yet.
 
-It is a loss that is still being computed, a large output that its call left on the workers, or a key-value cache. It
-has no memory, and acts below autograd, where every operator passes. So the graph of what the loop does with it is the
-ordinary one, and no route finds anything but the real value: code that takes its memory's address gets an error.
+It is a loss that is still being computed, a large output that its call left on the workers, a key-value cache, or an
+activation between two pieces. It has no memory, and acts below autograd, where every operator passes. So the graph of
+what the loop does with it is the ordinary one, and no route finds anything but the real value: code that takes its
+memory's address gets an error.
 
 Aliases and casts give another future, and so does simple arithmetic on small ones. Anything else waits.
 """
@@ -95,6 +96,9 @@ class Future:
     def select(self, tensor: FutureTensor, dim: Any, index: Tensor) -> Tensor | None:
         """Do `index_select` where the value is, if that is possible."""
 
+    def apply(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+        """Apply an operator where the value is, if that is possible."""
+
 
 @dataclass(eq=False)
 class _Memory:
@@ -172,7 +176,15 @@ def _deferred(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor
     """The result of an operator as a future, if it need not wait. With floats, no value could make arithmetic raise."""
     first: Any = args[0] if args else None
     future = _future(first)
+    if torch_internals.accumulates_a_gradient() and any(map(remote_future, args)):  # A `.grad` is an ordinary tensor.
+        return None
     with torch_internals.unhandled():
+        if remote_future(first) and func is torch.ops.aten.view.default and list(args[1]) == list(first.shape):
+            return FutureTensor.of(first, first.memory)
+        if remote := next(filter(None, map(remote_future, args)), None):
+            with enable_reentrant_dispatch():
+                if (result := remote.apply(func, args, kwargs)) is not None:
+                    return result
         if future and name in (_VIEWS if future.on_tape else _ALIASES) and func is not torch.ops.aten.view.dtype:
             meta = torch.empty_strided(first.shape, first.stride(), dtype=first.dtype, device="meta")
             return FutureTensor.of(func(meta, *args[1:], **kwargs), first.memory, first.device)

@@ -50,7 +50,9 @@ def is_resident(tensor: Any) -> bool:
 
 def with_values(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor's values. One that is on a worker stays there."""
-    return future.compute() if (future := remote_future(tensor)) and future.compute else tensor
+    if (future := remote_future(tensor)) and future.compute:
+        return future.compute().requires_grad_(tensor.requires_grad)
+    return tensor
 
 
 class ResidentTensors:

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from planner import patches
+from planner.capture.call import weights_of
 from planner.driver.interface import JobDriver
 from planner.driver.interrupts import uninterrupted
 from planner.errors import CaptureError, ConfigError
@@ -213,16 +214,17 @@ class Weights:
         """Give a capture an ordinary model, for which other threads wait."""
         with self.to_ourselves(model) as turns, muted(model.parameters()):
             self.flush()
-            fetched = self.read([Slot(key, "weight") for key in self.tensors])
+            own = {key: each for each in weights_of(model).values() if (key := self.key_of(each))}
+            fetched = self.read([Slot(key, "weight") for key in own])
             with unhandled():
-                before = {key: _DATA.__get__(tensor) for key, tensor in self.tensors.items()}
+                before = {key: _DATA.__get__(tensor) for key, tensor in own.items()}
             try:
-                for key, tensor in self.tensors.items():
+                for key, tensor in own.items():
                     make_ordinary(tensor, fetched.pop(Slot(key, "weight")), turns.waiting_class(self._classes[key]))
                 yield
             finally:
                 with uninterrupted():
-                    for key, tensor in self.tensors.items():
+                    for key, tensor in own.items():
                         if not isinstance(tensor, Handle):
                             show(tensor, shown_device(self._placeholders[key]))
                             fill(make_handle(tensor, Target(self, Slot(key, "weight"))), before[key])
