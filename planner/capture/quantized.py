@@ -50,7 +50,7 @@ class QuantizedParts(nn.Module):
         wrapped = {id(tensor) for wrapper in wrappers(model).values() for tensor in inside(wrapper).values()}
         for name, key in self.keys.items():
             if id(tensors[key]) in wrapped:  # As parameters, they are places to cut at.
-                self.register_parameter(name, nn.Parameter(tensors[key], requires_grad=False))
+                self.register_parameter(name, nn.Parameter(tensors[key].detach(), requires_grad=False))
             else:
                 self.register_buffer(name, tensors[key])
         tables = [own_tensors(module)[0] for module in model.modules()]
