@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from planner.capture import tree
 from planner.capture.functions.intercept import FunctionCall, Interceptor
+from planner.capture.on_host import accessor_of
 from planner.capture.source import LIBRARIES, current_line, user_line
 from planner.errors import CaptureError
 from planner.program import torch_internals
@@ -22,6 +23,7 @@ from planner.program import torch_internals
 CHOOSE = "Decide in the training loop and pass plain arguments, or choose with `torch.where`."
 _MAX_BRANCHES, _MAX_REPEATS = 2000, 128
 _HOOK_SETTERS = ("register_hook", "retain_grad", "register_post_accumulate_grad_hook")
+_TRACERS = ("torch._", "torch.fx.", "torch.export.", "planner.")
 _OWN_OPERATOR = (
     "Write that step with torch's operators (`x + (f(x) - x).detach()` passes a gradient straight through), or as a "
     "custom `autograd.Function`."
@@ -75,10 +77,14 @@ def tested_by(name: str, args: Sequence[Any]) -> torch.Tensor | None:
 
 def _called_by_torch() -> bool:
     """Whether the torch function that is being handled was called by torch itself, as its assertions do."""
+    return _calling_module().partition(".")[0] == "torch"
+
+
+def _calling_module() -> str:
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
     outer = itertools.dropwhile(lambda frame: frame.f_code.co_name != "__torch_function__", frames)
     caller = next(frame for frame in outer if not frame.f_code.co_name.strip("_").endswith("torch_function"))
-    return caller.f_globals.get("__name__", "").partition(".")[0] == "torch"
+    return caller.f_globals.get("__name__", "")
 
 
 def _divides_sizes(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -124,7 +130,9 @@ class Observer(TorchFunctionMode):
             self.exported.divides_sizes = True
             if self.exported.keeps_sizes:
                 return args[0] // args[1]
-        if name in ("__get__", "__set__") and getattr(func.__self__, "__name__", "") == "data":
+        if accessor_of(func) == "grad" and not _calling_module().startswith(_TRACERS):
+            raise CaptureError(f"The code at {current_line()} uses a `.grad`, which a worker's forward cannot see.")
+        if accessor_of(func) == "data":
             if name == "__set__":
                 raise CaptureError(
                     f"The code at {user_line(traceback.extract_stack())} assigns to `.data`, which a worker would not "

@@ -13,7 +13,7 @@ from torch import nn
 
 from planner.capture.call import weights_of
 from planner.capture.memory import device_of, free_bytes, size_bytes
-from planner.capture.source import current_line, current_place
+from planner.capture.source import current_line, current_place, user_line
 from planner.errors import CaptureError
 from planner.frontend.stand_ins import swapped
 from planner.frontend.tensors.gpu_room import has_room
@@ -165,7 +165,8 @@ class LastResort:
         if cause is not _RECOMPUTED and (reason := str(cause or "")) not in self._told:
             self._told.add(reason)
             step_s = job.driver.plan.predicted.step_s if job.driver.plan else None
-            job.tell(graph_breaks.on_the_driver(cause, name, time.perf_counter() - began_s, fetched_bytes, step_s))
+            reason = reason.replace(user_line([]), current_line())  # A module of torch's has no line of the user's.
+            job.tell(graph_breaks.on_the_driver(reason, name, time.perf_counter() - began_s, fetched_bytes, step_s))
 
     def _sparing(self, tensors: Mapping[str, torch.Tensor]) -> AbstractContextManager[Any]:
         """A context that keeps activations off the script's GPU, if a worker may have that."""

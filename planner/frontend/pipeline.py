@@ -37,7 +37,7 @@ from planner.frontend.solving import (
 )
 from planner.frontend.stand_ins import Forward
 from planner.frontend.tensor_files import keep_files_off_the_gpus
-from planner.frontend.tensors.weights import refuse_foreign_tensors
+from planner.frontend.tensors.weights import refuse_unusable_tensors
 from planner.profiling.timing import Progress
 from planner.program.optimizers import StepOn
 from planner.program.torch_internals import MODULE_CONVERSION, MODULE_REPLICATION
@@ -234,7 +234,7 @@ def parallelize(
     undispatch(model)
     if weights is not None:
         map_weights(model, weights)
-    refuse_foreign_tensors(weights_of(model), None)
+    refuse_unusable_tensors(weights_of(model), None)
     vacate_gpus(model, optimizers)
     asked = checked
     if given is not None:

@@ -92,6 +92,7 @@ class Router(Unwatched):
         """The way of each module's latest call, which checkpointing must repeat."""
         self._is_piece: dict[nn.Module, bool] = {}
         self._pieces = Pieces(job, planner, saver, self._breaks)
+        self._was_lazy = False
         self._plain = False
         """Whether a small part is running here, with all its modules."""
 
@@ -141,7 +142,8 @@ class Router(Unwatched):
         if class_name(error):  # The plain model raises it too.
             raise error
         if any(map(nn.parameter.is_lazy, module.parameters())):
-            return job.last_resort.run(module, forward, args, kwargs, None)
+            stays, self._was_lazy = self._was_lazy, True  # The first call usually gives them their shapes.
+            return job.last_resort.run(module, forward, args, kwargs, error if stays else None)
         if is_piece and in_backward() and self._pieces.caller(module).drew and self._was_opened.get(module) is False:
             self._breaks.setdefault(module, {})[None] = error
             raise CaptureError(

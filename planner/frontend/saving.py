@@ -153,7 +153,8 @@ class Saver:
     def _write(self, folder: Path, facts: dict[str, Any], *, strict: bool) -> None:
         """Unless it is `strict`, frozen weights and an optimizer that cannot be stored are only named."""
         self._weights.flush()
-        tensors, keys = weights_of(self._model), self._keys()
+        tensors = {key: each for key, each in weights_of(self._model).items() if not nn.parameter.is_lazy(each)}
+        keys = self._keys()
         remote = [key for key, tensor in tensors.items() if self._weights.key_of(tensor)]
         local = {key: _entry_of(tensor) for key, tensor in tensors.items() if not self._weights.key_of(tensor)}
         saved = []

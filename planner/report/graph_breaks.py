@@ -26,8 +26,9 @@ def on_the_driver(cause: object, name: str, took_s: float, fetched_bytes: int, s
 
 def no_room(cause: object, name: str, weights_bytes: int, gradients_bytes: int, free_bytes: int, where: str) -> str:
     """The refusal of a call that only the driver could run."""
-    gradients = f" and {format_bytes(gradients_bytes)} for gradients" * bool(gradients_bytes)
+    parts = {"weights": weights_bytes, "gradients": gradients_bytes}
+    needs = " and ".join(f"{format_bytes(nbytes)} for {part}" for part, nbytes in parts.items() if nbytes)
     return (
-        f"{cause} {name} could run in the script's own process, but that takes {format_bytes(weights_bytes)} for "
-        f"weights{gradients}, and {where} has {format_bytes(free_bytes)} free."
+        f"{cause} {name} could run in the script's own process, but that takes {needs}, and {where} has "
+        f"{format_bytes(free_bytes)} free."
     ).lstrip()

@@ -219,3 +219,17 @@ def test_a_step_on_other_weights_between_a_call_and_its_backward(cluster, step_o
             optimizer.step()
 
     compare(Custom(either), loop, cluster(2, kind="test"), stages=2, microbatch_size=2, step_on=step_on)
+
+
+@pytest.mark.parametrize(
+    "test", [test_a_hook_sees_the_sum_over_all_uses_of_one_backward_alone, test_second_derivatives_for_parameters]
+)
+def test_the_same_for_a_model_in_pieces(test, cluster):
+    def in_pieces(loop):
+        model = language()
+        model.blocks[1].register_forward_hook(lambda _, __, output: output * output.detach().cpu().numpy().any().item())
+        pipe, notes = compare(model, loop, cluster(2, kind="test"), on_driver="unused", microbatch_size=3)
+        assert any("5 pieces" in note for note in notes)
+        return pipe, notes
+
+    test(in_pieces)

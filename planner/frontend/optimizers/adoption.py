@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -57,7 +58,7 @@ def planned_for(known: Sequence[Optimizer], step_on: StepOn) -> Description:
     While none is known that is AdamW, and if all step on the driver, SGD, which has no state.
     """
     on_workers = [optimizer for optimizer in known if reason_for_driver(optimizer, step_on) is None]
-    on_workers.sort(key=lambda o: -state_ratio(o) * sum(parameter.numel() for parameter in parameters_of(o)))
+    on_workers.sort(key=lambda o: -state_ratio(o) * sum(p.numel() for p in parameters_of(o) if not is_lazy(p)))
     for optimizer in on_workers:
         try:
             return optimizers.describe(optimizer, lambda _: None)

@@ -40,6 +40,17 @@ def _watching() -> Iterator[patches.Patch]:
     yield torch_internals.before_data_assignments(_with_memory, reason)
     for owner in (torch, torch.utils.dlpack):
         yield patches.wrap(owner, "to_dlpack", _to_dlpack, "tensors", reason)
+    for name in ("cond", "while_loop"):
+        yield patches.wrap(torch, name, _on_ordinary, "tensors", "It compiles its branches, and takes no future.")
+
+
+def _on_ordinary(plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling():
+        return plain(*args, **kwargs)
+    args, kwargs = map_tensors(ordinary, (args, kwargs))
+    result = plain(*args, **kwargs)
+    map_tensors(lambda tensor: tensor.requires_grad and tensor.register_hook(ordinary), result)  # Nor in its backward.
+    return result
 
 
 def _to_dlpack(plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -586,8 +586,8 @@ class Weights:
         return self._norms[order][key]
 
 
-def refuse_foreign_tensors(tensors: dict[str, torch.Tensor], owner: Weights | None) -> None:
-    """Raise for tensors that workers cannot take: another pipeline's, empty ones, and those that share memory."""
+def refuse_unusable_tensors(tensors: dict[str, torch.Tensor], owner: Weights | None) -> None:
+    """Raise for tensors with which no call can run: another pipeline's, and empty ones."""
     for name, tensor in tensors.items():
         if isinstance(tensor, Handle) and (owner is None or owner.key_of(tensor) is None):
             raise ConfigError(f"{name} already belongs to another pipeline. Call `close()` on that one first.")
@@ -596,6 +596,11 @@ def refuse_foreign_tensors(tensors: dict[str, torch.Tensor], owner: Weights | No
                 f"{name} is on the meta device. Pass `weights=` to `parallelize` with its safetensors files, or load "
                 "its values before the first call."
             )
+
+
+def refuse_foreign_tensors(tensors: dict[str, torch.Tensor], owner: Weights | None) -> None:
+    """Raise for tensors that workers cannot take: unusable ones, and those that share memory."""
+    refuse_unusable_tensors(tensors, owner)
     for pair in overlaps({name: tensor for name, tensor in tensors.items() if not isinstance(tensor, Handle)}):
         if any(isinstance(tensors[name], nn.Parameter) for name in pair):
             raise CaptureError(
