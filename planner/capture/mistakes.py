@@ -8,14 +8,16 @@ from collections.abc import Iterator
 
 import torch
 
+from planner.capture import tree
 from planner.capture.call import ModuleCall, untouched, weights_of
+from planner.capture.effects import Effects
 from planner.capture.export import ExportFailed
 from planner.capture.indices import IndexCheck
 from planner.capture.source import user_line
 from planner.capture.trace import Trace
 from planner.program.error_classes import also, class_name
 
-_BUFFERS = "_planner_buffers"
+_BUFFERS, _STORES = "_planner_buffers", "_planner_stores"
 
 
 def _line(error: BaseException) -> str:
@@ -29,14 +31,37 @@ def _changed_buffers(model: torch.nn.Module, before: dict[str, torch.Tensor]) ->
 
 def _plain_error(call: ModuleCall, failure: Exception) -> Exception | None:
     """What the plain model raises. The `failure` is then told what the model had written to its buffers."""
-    with untouched(call), torch.no_grad():
+    raised = None
+    with untouched(call) as state, torch.no_grad(), state.writes() as written:
         before = {key: buffer.clone() for key, buffer in call.model.named_buffers()}
         try:
             call.run([tensor.detach().clone() for tensor in call.tensors])
         except Exception as error:
-            vars(failure)[_BUFFERS] = _changed_buffers(call.model, before)
-            return error
-    return None
+            raised, vars(failure)[_BUFFERS] = error, _changed_buffers(call.model, before)
+    if raised and (written or call.kept):
+        vars(failure)[_STORES] = True
+    return raised
+
+
+@contextlib.contextmanager
+def storing(trace: Trace) -> Iterator[None]:
+    """Surround the check of a call's batch. If its forward stores Python state, the error says so."""
+    try:
+        yield
+    except (RuntimeError, IndexError, ValueError) as failure:
+        vars(failure)[_STORES] = stores_state(trace)
+        raise
+
+
+def stores_state(trace: Trace) -> bool:
+    """Whether a forward writes to attributes, containers or globals."""
+    output = tree.unflatten(trace.output_shape, trace.outputs) if trace.output_shape.cls is Effects else None
+    return output is not None and any(target.kind in ("state", "append") for target in output.changes)
+
+
+def must_be_repeated(failure: Exception) -> bool:
+    """Whether only a plain run can tell what the forward would have stored before it raised this."""
+    return vars(failure).pop(_STORES, False)
 
 
 def take_buffers(failure: Exception) -> dict[str, torch.Tensor]:
@@ -62,8 +87,8 @@ def raising_as_plain(call: ModuleCall) -> Iterator[None]:
 
 @contextlib.contextmanager
 def checking_the_batch(call: ModuleCall, trace: Trace, symbols: dict[str, int]) -> Iterator[None]:
-    """Surround the checks of a trace. If it writes to buffers and the batch is at fault, the error has those."""
-    writes = any(trace.values[name].storages & trace.written for name in trace.weights)
+    """Surround the checks of a trace. If it writes to buffers or stores, and the batch is at fault, the error says."""
+    writes = stores_state(trace) or any(trace.values[name].storages & trace.written for name in trace.weights)
     try:
         if (writes := writes and call.guesses.weights_at_hand) and not trace.branches.late:
             inputs = dict(zip(trace.interface.inputs, call.tensors, strict=True))

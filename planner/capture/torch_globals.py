@@ -17,7 +17,6 @@ import torch
 from torch import nn
 
 from planner.capture.slots import ABSENT
-from planner.program.torch_internals import global_forward_hooks
 
 _GETTER = re.compile(r"(get|is|are)_(?!grad_enabled|autocast|rng_state|device_module)|initial_seed")
 """The functions of torch that tell of a switch, but for those that each call's signature has."""
@@ -60,11 +59,10 @@ class TorchGlobals:
                 self._add_switch(f"{module.__name__}.{name}", partial(getattr, module, name))
 
     def note_modules(self, model: nn.Module) -> None:
-        """Note the forwards of torch's own layers, and the hooks that run for all modules."""
+        """Note the forwards of torch's own layers."""
         for cls in {cls for module in model.modules() for cls in type(module).__mro__}:
             if cls.__module__.startswith("torch."):
                 self._add(cls.__name__, vars(cls), iter(["forward"]))
-        self._add_switch("a forward hook for all modules", _users_hooks)
 
     def _add(self, label: str, table: Mapping[str, Any], names: Iterator[str]) -> None:
         self._names |= {(id(table), name): (label, table, table.get(name, ABSENT)) for name in names}
@@ -85,7 +83,3 @@ class TorchGlobals:
 def _is_data(value: Any) -> bool:
     """Whether the snapshot itself compares it, and by value."""
     return isinstance(value, (bool, int, float, str, tuple, list))
-
-
-def _users_hooks() -> list[Any]:
-    return [hook for hook in global_forward_hooks() if not str(getattr(hook, "__module__", "")).startswith("planner.")]

@@ -13,6 +13,7 @@ from planner.capture import tree
 from planner.capture.branches import draw
 from planner.capture.call import BranchGuesses, ModuleCall, call_of, weights_of
 from planner.capture.effects import carry_out, counters_in, kept_values, refuse_aliases
+from planner.capture.mistakes import stores_state, storing
 from planner.capture.observer import CHOOSE
 from planner.errors import CaptureError, WorkerError
 from planner.frontend.budget import Need
@@ -71,8 +72,10 @@ class Caller:
                 guarded, buffers = match.guarded, self._buffers_for_an_undo(match.guarded)
                 places = self._places(match, (args, kwargs))
                 try:
-                    if not (guarded.whole.updates or guarded.branches.late):  # Those wait, and fail at the right node.
-                        guarded.indices.run(match.values, match.symbols, self._buffer)
+                    # A call that updates buffers waits, and fails at the right node.
+                    if not guarded.branches.late and (not guarded.whole.updates or stores_state(guarded.trace)):
+                        with storing(guarded.trace):
+                            guarded.indices.run(match.values, match.symbols, self._buffer)
                     outputs = self._outputs(match)
                     if (missed := guarded.missed(outputs)) is None:
                         return self._hand_over(match, *places, map(batches.outward, outputs))

@@ -9,7 +9,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from planner.capture.export import refuse_unknown_torch
-from planner.capture.mistakes import take_buffers
+from planner.capture.mistakes import must_be_repeated, take_buffers
 from planner.capture.state import Unwatched
 from planner.errors import CaptureError, ConfigError, InfeasibleError
 from planner.frontend.calling import Caller, Uncapturable
@@ -115,11 +115,22 @@ class Router(Unwatched):
             try:
                 return self._dispatch(stand_in, args, kwargs)
             except Exception as error:
-                for key, value in take_buffers(error).items():
+                buffers = take_buffers(error)
+                if must_be_repeated(error) and self._repeated(stand_in, args, kwargs):
+                    raise
+                for key, value in buffers.items():
                     (stand_in.module if stand_in.module in self._pieces.callers else self._job.model).get_buffer(
                         key
                     ).copy_(value)
                 raise
+
+    def _repeated(self, stand_in: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Run a call that fails here, for what it stores until then. On a GPU a bad index would end the script."""
+        if any(parameter.is_cuda for parameter in stand_in.module.parameters()):
+            return False
+        with suppress(RuntimeError, IndexError, ValueError):
+            self._job.last_resort.run(stand_in.module, stand_in.__wrapped__, args, kwargs, None)
+        return True
 
     def _dispatch(self, stand_in: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module, forward, job = stand_in.module, stand_in.__wrapped__, self._job

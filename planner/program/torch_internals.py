@@ -349,11 +349,6 @@ def has_global_backward_hooks() -> bool:
     return bool(nn.modules.module._global_backward_hooks or nn.modules.module._global_backward_pre_hooks)
 
 
-def global_forward_hooks() -> list[Any]:
-    """The hooks that run before or after the forward of every module."""
-    return [*nn.modules.module._global_forward_pre_hooks.values(), *nn.modules.module._global_forward_hooks.values()]
-
-
 def _global_hooks() -> list[dict[int, Any]]:
     return [getattr(nn.modules.module, f"_global{table}") for table in MODULE_HOOKS]
 
@@ -750,8 +745,6 @@ NEEDED: dict[str, Callable[[], object]] = {
         "torch.nn.modules.module",
         "_global_backward_hooks",
         "_global_backward_pre_hooks",
-        "_global_forward_hooks",
-        "_global_forward_pre_hooks",
     ),
     **_each(lambda name: hasattr(torch.compiler, name), "torch.compiler", "_is_compiling_flag", "_is_exporting_flag"),
     "Optimizer._optimizer_step_pre_hooks or _optimizer_step_post_hooks": lambda: step_hooks(_bare_optimizer()),

@@ -175,8 +175,6 @@ def test_each_change_of_hidden_state_fails_the_guard(monkeypatch):
         assert guard.change() is None
         patch.setenv(prefix + "scale", "3")
         assert "planner_test_scale" in guard.change()
-    with nn.modules.module.register_module_forward_hook(lambda *_: None):
-        assert "hook" in guard.change()
     torch.set_num_threads(threads + 1)
     changed = guard.change()
     torch.set_num_threads(threads)

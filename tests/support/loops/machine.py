@@ -16,6 +16,7 @@ from tests.support.loops import (  # noqa: F401  They fill the registry.
     derivatives,
     edits,
     operations,
+    outside,
     routes,
     skipping,
     stored_numbers,
