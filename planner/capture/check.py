@@ -240,10 +240,11 @@ class Checker:
         """What two calls of the model give. Frozen Python state shows only in the second."""
 
         def backward(outputs: Sequence[Any]) -> dict[str, torch.Tensor | None]:
-            watch = self.call.watch() if self.trace.recomputes else None
-            gradients = probe_gradients(outputs, leaves, condense=self._condenses)
-            if watch and (changed := watch.change()):
-                raise CaptureError(f"The model changes `{changed}` {RUNS_TWICE}")
+            writes: Any = state.writes() if self.trace.recomputes else contextlib.nullcontext({})
+            with writes as written:
+                gradients = probe_gradients(outputs, leaves, condense=self._condenses)
+            for slot in written:
+                raise CaptureError(f"The model changes `{slot}` {RUNS_TWICE}")
             return gradients
 
         def again() -> None:  # A Function's backward is Python too, and may count or collect.

@@ -90,6 +90,15 @@ def test_checkpointed_noise_under_autocast(use_reentrant, cluster):
     assert compare(Custom(forward).float(), loop, cluster(2), plan=plan, tolerance=0.02)[1] == []
 
 
+def test_python_that_reentrant_checkpointing_runs_twice_does_run_twice(cluster):
+    def loop(model, optimizer):
+        sizes = []
+        with model.b.register_forward_hook(lambda module, inputs, output: sizes.append(output.detach().norm())):
+            return train(model, optimizer, shapes=SHAPES[:2]), sizes
+
+    compare(Custom(CHECKPOINTS["an argument with a gradient"]), loop, cluster(2))
+
+
 def noise(hidden, low, high):
     bound = 2 / torch.sqrt(torch.tensor(hidden.size(0) * hidden.size(1)))
     return torch.zeros_like(hidden).uniform_(low * bound, high * bound)
