@@ -71,7 +71,7 @@ class JobDriver(RecoveringDriver):
         """The last call, until the loop does anything to the job but that call's backward."""
         self._retired: set[int] = set()
         self._weights_of: dict[int, tuple[Collection[str], Collection[str]]] = {}
-        self._trains = self._refused = False
+        self._trains = self._refused = self._called_here = False
         self._files: MappedMemory | None = None
         """Holds what is read, if the whole model might not fit in this machine's memory."""
 
