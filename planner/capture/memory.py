@@ -17,8 +17,8 @@ def free_bytes(device: torch.device) -> int:
 
 
 def size_bytes(tensors: Iterable[torch.Tensor]) -> int:
-    """The bytes of all their elements."""
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+    """The bytes of all their elements. A lazy one has none yet."""
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors if not torch.nn.parameter.is_lazy(tensor))
 
 
 def device_of(tensors: Iterable[torch.Tensor]) -> torch.device:

@@ -151,7 +151,7 @@ class LastResort:
         keys = [key for key in keys if key not in job.weights.on_driver and key not in job.weights.lent_keys]
         with unhandled():
             fetched_bytes = size_bytes(job.weights.tensors[key] for key in keys)
-            trained = (each for each in tensors.values() if each.requires_grad and not nn.parameter.is_lazy(each))
+            trained = (each for each in tensors.values() if each.requires_grad)
             gradients_bytes = _GRADIENT_COPIES * size_bytes(trained) * (torch.is_grad_enabled() or in_backward())
         if copies * fetched_bytes + gradients_bytes > (room_bytes := free_bytes(torch.device("cpu"))):
             sizes = copies * fetched_bytes, gradients_bytes, room_bytes

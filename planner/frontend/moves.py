@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from planner.capture.call import weights_of
 from planner.capture.memory import device_of, size_bytes
@@ -50,9 +51,9 @@ from planner.program.torch_internals import (
 
 
 def _unwrapped_weights(model: nn.Module) -> list[torch.Tensor]:
-    """All weights but those inside quantized wrappers, which work on them with subclasses switched off."""
+    """All weights but lazy ones, and those inside quantized wrappers, which work with subclasses switched off."""
     wrapped = {id(tensor) for wrapper in wrappers(model).values() for tensor in inside(wrapper).values()}
-    return [tensor for tensor in weights_of(model).values() if id(tensor) not in wrapped]
+    return [tensor for tensor in weights_of(model).values() if not (id(tensor) in wrapped or is_lazy(tensor))]
 
 
 def _states(optimizers: Iterable[torch.optim.Optimizer]) -> list[torch.Tensor]:
@@ -151,7 +152,7 @@ def _move_in_name_only(model: nn.Module, device: torch.device) -> None:
     # A real move copies. What the script has taken from the model before must not follow its training.
     for table in (own_tensors(module)[1] for module in model.modules()):
         table.update({name: each.clone() for name, each in table.items() if each is not None and each.is_cpu})
-    parameters = [each for each in model.parameters() if each.is_cpu and not inside(each)]
+    parameters = [each for each in model.parameters() if each.is_cpu and not (inside(each) or is_lazy(each))]
     for number in aliased(dict(enumerate(parameters))):
         parameters[number].data = parameters[number].data.clone()
     show_weights(model, device)
