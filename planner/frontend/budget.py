@@ -132,6 +132,8 @@ def _fit(need: Need, plan: Plan, accumulating: bool, floor: Stages | None) -> Fi
         ways += [("inference", "loss", layout) for layout in layouts]
     fixed = guarded.whole.required_size(symbols, plan.consented_size) or only_size
     planned = fixed or max(plan.microbatch_size, interface.least_rows)
+    if not (fixed or all(interface.admits(symbols, rows) for rows in interface.split(symbols, planned))):
+        planned = interface.rows(symbols)  # Its code takes another path for fewer rows.
     sizes = [planned] if fixed else [planned >> shift for shift in range(planned.bit_length())]
     excess: dict[str, tuple[int, int]] = {}
     for size in sizes:

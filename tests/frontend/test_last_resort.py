@@ -102,3 +102,24 @@ def test_steps_that_run_here_count_for_the_checkpoint(cluster, tmp_path, planned
             assert pipe.load(tmp_path) == {"step": 3}
             trained(second, [3])
     assert_same_training(second, trained(plain, range(4)))
+
+
+def test_a_weight_is_reshaped_in_place(same):
+    def loop(model, optimizer):
+        train(model, optimizer, [0])
+        with torch.no_grad():
+            model.blocks[0].weight.t_()
+        train(model, optimizer, [1])
+        return model.blocks[1].bias.grad.data.unsqueeze_(0), train(model, optimizer, [2])
+
+    same(loop)
+
+
+def test_a_call_whose_code_takes_another_path_for_a_micro_batch_runs_whole(cluster):
+    def loop(model, optimizer):
+        for rows in (4, 8):
+            model(numbers(rows, 4)).square().mean().backward()
+            optimizer.step()
+
+    model = Custom(lambda self, x: self.chain(x.sin() if x.shape[0] > 6 else x))
+    compare(model, loop, cluster(), plan=hand_plan(model, (numbers(4, 4),), cluster(), CHAIN))

@@ -139,9 +139,12 @@ def differentiates_inside(model, seen):
 
 @kind
 def function_with_state(model, seen):
+    model.register_buffer("marks", torch.zeros(1))
+
     class Counting(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
+            model.marks.add_(1)
             return x.clone()
 
         @staticmethod

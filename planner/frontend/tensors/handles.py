@@ -258,8 +258,6 @@ class Handle(Valueless):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if needs_no_values(func):
             return ask_about(func, args, kwargs)
-        if name in RESHAPING:
-            raise ConfigError(f"`{name}` cannot be applied to a tensor that is on a worker. Call `pipe.close()` first.")
         if name == "backward" or func is torch.autograd.grad:
             return _differentiate(func, args, kwargs)
         if in_transform():
@@ -275,6 +273,12 @@ def _serve(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         first.owner.hooked.add(first.slot.key)
         with unhandled():
             return func(*args, **kwargs)
+    if first and name in RESHAPING:
+        make_ordinary(args[0], first.share()) if first.detached else first.owner.release_all()
+        return func(*args, **kwargs)
+    if name == "set_":
+        args, kwargs = map_tensors(_viewable, (args, kwargs))
+        return func(*args, **kwargs)
     if first and name == "detach":
         if first.slot.part == "grad" or first.detached:  # `nn.Parameter` insists that the class is kept.
             return first.owner.alias(first._replace(detached=True))
