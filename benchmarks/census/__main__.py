@@ -1,12 +1,14 @@
 """Trains a tiny instance of each language model and classifier in transformers, plainly and on two stages.
 
 python -m benchmarks.census [PATTERN ...] [--results FILE] [--again OUTCOME ...] [--every N] [--limit SECONDS]
+    [--jobs N]
 
 Each result is added to the file as it comes, and a model that is already there is not tried again. At the end, the
 whole file is printed as Markdown. The exit status is 1 if a model in it is wrong.
 """
 
 import argparse
+import collections
 import contextlib
 import json
 import os
@@ -16,7 +18,9 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -68,6 +72,11 @@ class Trials:
             self._process = None
 
 
+def next_of(waiting):
+    with contextlib.suppress(IndexError):
+        return waiting.popleft()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("patterns", nargs="*", help="regular expressions, of which a class's name must contain one")
@@ -75,6 +84,7 @@ def main():
     parser.add_argument("--again", nargs="+", default=[], choices=results.OUTCOMES, help="try these outcomes again")
     parser.add_argument("--every", type=int, default=1, help="take only every Nth model")
     parser.add_argument("--limit", type=float, default=120, help="the driver's processor time for one model")
+    parser.add_argument("--jobs", type=int, default=1, help="how many models to try at a time, each on its own workers")
     parser.add_argument("--plain", action="store_true", help="only see which models train plainly")
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # The workers would outlive a plain exit.
@@ -84,14 +94,24 @@ def main():
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         os.environ |= {"HF_HUB_OFFLINE": "1", "PLANNER_CACHE_DIR": folder, **_CACHES}
         Credentials.generate().save(key := Path(folder) / "cluster.key")
-        workers = [] if options.plain else [Worker(key, options=("--cache-limit", "0")) for _ in range(2)]
-        for worker in workers:
-            stack.callback(worker.kill)
-        trials = stack.enter_context(contextlib.closing(Trials(workers)))
-        for name in names:
-            result = {"name": name, "task": tasks[name], **trials.run(name, options.limit)}
-            results.append(options.results, result)
-            print(f"{name}: {result['outcome']}. {result.get('cause', '')}", file=sys.stderr)
+        waiting, lock = collections.deque(names), threading.Lock()
+
+        def work(trials):
+            while name := next_of(waiting):
+                result = {"name": name, "task": tasks[name], **trials.run(name, options.limit)}
+                with lock:
+                    results.append(options.results, result)
+                    print(f"{name}: {result['outcome']}. {result.get('cause', '')}", file=sys.stderr)
+
+        pool, jobs = stack.enter_context(ThreadPoolExecutor(options.jobs)), []
+        for _ in range(options.jobs):
+            workers = [] if options.plain else [Worker(key, options=("--cache-limit", "0")) for _ in range(2)]
+            for worker in workers:
+                stack.callback(worker.kill)
+            jobs.append(pool.submit(work, stack.enter_context(contextlib.closing(Trials(workers)))))
+        stack.callback(waiting.clear)
+        for job in jobs:
+            job.result()
     known = results.read(options.results)
     print(results.tables(known))
     return any(result["outcome"] == results.WRONG for result in known.values())

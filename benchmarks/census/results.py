@@ -41,16 +41,19 @@ def tables(results):
         cells = " | ".join(str(counts[outcome]) for outcome in OUTCOMES)
         lines.append(f"| {task[0].upper()}{task[1:]} | {counts.total()} | {cells} |")
     matches = [result for result in results if result["outcome"] == MATCH]
-    whole = {each["name"]: next(iter(each["notes"]), "") for each in matches if not each["split"]}
+    pieces = {each["name"]: each.get("around") or each["notes"][0] for each in matches if each.get("pieces")}
+    unbroken = [each for each in matches if each["name"] not in pieces]
+    whole = {each["name"]: next(iter(each["notes"]), "") for each in unbroken if not each["split"]}
     if matches:
         trained = counts.total() - counts[NOT_PLAINLY]
         lines += [
             "",
             f"Of the {trained} that train plainly, {len(matches)} match: {len(matches) / trained:.1%}. Among those, "
-            f"{sum(each['captures'] > 1 for each in matches)} are captured again for the second shape, and "
+            f"{len(pieces)} run in pieces. Of the others, "
+            f"{sum(each['captures'] > 1 for each in unbroken)} are captured again for the second shape, and "
             f"{len(whole)} run without micro-batches.",
         ]
     for outcome in (WRONG, REFUSED, NOT_PLAINLY):
         causes = {result["name"]: result["cause"] for result in results if result["outcome"] == outcome}
         lines += _by_cause(outcome.capitalize(), causes)
-    return "\n".join(lines + _by_cause("Match, without micro-batches", whole))
+    return "\n".join(lines + _by_cause("Match, in pieces", pieces) + _by_cause("Match, without micro-batches", whole))

@@ -131,7 +131,7 @@ def _plainly(name, task, level):
 
 @contextlib.contextmanager
 def _noting_captures():
-    """Gives two lists: the programs that go to the workers, and why any forward runs on the driver instead."""
+    """Gives two lists: the programs that go to the workers, whole or as pieces, and why any forward was opened."""
     programs, refusals, cut, capture = [], [], GuardedGraph.cut, Capturer.capture
 
     def noting_cut(guarded, plan):
@@ -188,6 +188,7 @@ def trial(name, task, cluster):
     notes = [str(warning.message) for warning in caught if warning.category is planner.PlannerWarning]
     error, tensor = worst_difference(expected, actual, model.state_dict())
     result = {"outcome": MATCH, "level": level, "error": error, "notes": notes}
+    result |= {"pieces": any(" pieces, " in note for note in notes)}
     result |= {"captures": len(programs), "split": all(program.interface.batch_symbols for program in programs)}
     if not error <= TOLERANCE:
         return result | {"outcome": WRONG, "cause": f"The {tensor} differs by {error:.1e} of its norm."}

@@ -17,6 +17,7 @@ from tests.support.loops import (  # noqa: F401  They fill the registry.
     edits,
     operations,
     outside,
+    pieces,
     routes,
     skipping,
     stored_numbers,
