@@ -71,7 +71,7 @@ def wav2vec2(rounds):
 
 
 def _with_hooks(model, *, breaks):
-    """Add NEFTune's hook and one that keeps a feature, and give the loss. If it `breaks`, no capture can follow that."""
+    """Add NEFTune's hook and one that keeps a feature, and give the loss. No capture follows one that `breaks`."""
     features = {}
 
     def keep(module, inputs, output):
