@@ -33,6 +33,7 @@ _BY_SHAPE = frozenset(
 )
 """Besides pointwise operators, those whose shapes tell all about which rows meet. Underscores are left out."""
 _COUNTING = ("arange", "linspace", "logspace")
+_WINDOWS = ("slice", "narrow", "as_strided", "unfold")
 _BY_SIZES = ("sym_size", "sym_numel", "zeros_like", "ones_like", "empty_like", "full_like", "rand_like", "randn_like")
 _OVER_ALL_ROWS = ("unique", "bincount")
 
@@ -104,7 +105,9 @@ class _Rules:
         for node in self.positions.trace.nodes:
             name, value = base_name(node).strip("_"), self.values[node.name]
             counts = name in _COUNTING and self.dims[node.name] is not None and not value.ragged
-            if counts or (name not in self._rules and name not in _BY_SIZES and not numbers.isdisjoint(node.reads)):
+            if name in _WINDOWS and self.dims[node.name] is not None and self.dims[node.reads[0]] is None:
+                found.update([node.name] * (not value.ragged))  # As in `table[:rows]`, each row gets its own entries.
+            elif counts or (name not in self._rules and name not in _BY_SIZES and not numbers.isdisjoint(node.reads)):
                 (found if value.floating else numbers).add(node.name)
         return found
 

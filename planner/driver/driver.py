@@ -143,7 +143,7 @@ class Driver:
 
     def finish_backward(self, runs: Sequence[RunCall]) -> Outcome:
         """Wait for the backwards of these calls, and for the sums of their gradients."""
-        return self._outcome({}, self.queue.ask_one(self._finishes(runs)).values())
+        return self.outcome({}, self.queue.ask_one(self._finishes(runs)).values())
 
     def _run_together(self, calls: Sequence[RunCall]) -> None:
         """The plan may be another than they first ran under, so they overlap no further than it has memory for."""
@@ -174,14 +174,15 @@ class Driver:
             raise
         self._spread_buffers(sent, [each if shares.summing else each[:1] for each in sent.owners])
         made = gather_results(run, [answer[-1] for answer in answers.values()])
-        return _joined(self._outcome(made, [answer[0] for answer in answers.values() if both]), shares)
+        return _joined(self.outcome(made, [answer[0] for answer in answers.values() if both]), shares)
 
     def _spread_buffers(self, sent: Sent, current: Sequence[Sequence[str]]) -> None:
         """Give every holder of a changed buffer the value that the `current` devices of its stage have."""
         for key, index in sent.program.updates.items():
             self.placement.spread(key, current[index])
 
-    def _outcome(self, results: Pieces, finished: Iterable[Any]) -> Outcome:
+    def outcome(self, results: Pieces, finished: Iterable[Any]) -> Outcome:
+        """Take in the workers' answers to `FinishBackward`."""
         pending: set[str] = set()
         input_gradients: dict[str, list[tuple[int, torch.Tensor]]] = {}
         for keys, gradients, sparse in finished:

@@ -114,7 +114,7 @@ class PieceDispatcher:
         programs = [driver.programs[number] for number in dict.fromkeys(call.program for call in reversed(calls))]
         number, buckets = next(driver.dispatcher.numbers), driver.layout.buckets(programs, trainable)
         answers = driver.queue.ask_one({d: FinishBackward(number, buckets.get(d, [])) for d in driver.plan.devices})
-        return driver.layout.shards.wholes(key for keys, _, _ in answers.values() for key in keys)
+        return sorted(driver.outcome({}, answers.values()).pending)
 
     def replay(self, steps: Sequence[PieceStep]) -> None:
         """Carry out an entry of the journal."""

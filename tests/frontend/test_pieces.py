@@ -400,3 +400,17 @@ def test_a_cache_passes_through_the_pieces_of_a_llama(cluster):
         return model.eval().generate(ids, max_new_tokens=4, do_sample=False), features
 
     compare(model, loop, cluster(2), stages=2, tolerance=1e-6)
+
+
+def test_a_piece_that_cuts_a_table_to_its_rows_gives_each_its_own_entry(same):
+    """The last entries are alike, so a comparison on a few rows shows nothing."""
+
+    class Masking(Block):
+        def forward(self, x, mask):
+            return super().forward(x) * mask.flatten()[-x.shape[0] :, None]
+
+    def run(blocks, x):
+        mask = (torch.arange(12, device=x.device) > 5).to(x).view(3, 4)
+        return blocks[2](blocks[1](blocks[0](x), mask))
+
+    same(Stack(run, lambda: [Block(), Masking(), Block()]), lambda *pair: fit(*pair, steps=1, rows=8))
