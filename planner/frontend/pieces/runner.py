@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -13,13 +14,14 @@ from planner.capture import tree
 from planner.cost.correction import predicted_anew
 from planner.errors import CaptureError
 from planner.frontend.job import JobState
+from planner.frontend.moves import apply_on_gpu
 from planner.frontend.pieces.calling import PieceCaller
 from planner.frontend.pieces.futures import PieceFutures
 from planner.frontend.pieces.graph import PieceGraph
 from planner.frontend.pieces.planning import PiecePlanner
 from planner.frontend.planning import Planner
 from planner.frontend.saving import Saver
-from planner.program.torch_internals import in_backward, leaves
+from planner.program.torch_internals import in_backward, intercepted_functions, leaves
 from planner.report import graph_breaks
 
 _SMALL_OUTPUTS_BYTES = 2**20
@@ -61,7 +63,9 @@ class Pieces:
         self.planner.call_begins(None if first is None else first.shape[0])
         self.inside, self._began, self._trains, self.earlier_snapshot = True, False, False, driver.last_snapshot
         try:
-            output = run()
+            # The script's own Functions, such as those around a backward hook, must find the devices that it sees.
+            with intercepted_functions(apply_on_gpu) if torch.cuda.is_initialized() else nullcontext():
+                output = run()
         except Exception:
             if self._began and driver.failure is None:
                 driver.pieces.wait()  # An earlier piece's error is the one that plain PyTorch raises.
