@@ -17,7 +17,8 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from planner.driver.call import Gradients
-from planner.frontend.call_node import CallNode
+from planner.errors import CaptureError
+from planner.frontend.call_node import UNDER_CHECKPOINTS, CallNode
 from planner.frontend.replay import Replay
 from planner.frontend.tensors import hooks
 from planner.frontend.tensors.copies import Slot
@@ -67,6 +68,8 @@ class Backwards:
             if not (hooked or chosen or (nodes and (asked.create_graph or batched or self._replays))):
                 return run(asked)
             for node in nodes:
+                if node.inlines_checkpoints and (late := set(hooked).intersection(node.call.settings.trainable)):
+                    raise CaptureError(f"{min(late)} {UNDER_CHECKPOINTS} Register it before the call of the model.")
                 stack.enter_context(node.diverted(self._detour(asked, sums, here=batched), chosen))
             if chosen:
                 stack.enter_context(weights.choosing())

@@ -13,12 +13,16 @@ from planner.driver.interface import JobDriver
 from planner.errors import CaptureError
 from planner.program.torch_internals import version
 
+UNDER_CHECKPOINTS = "has a gradient hook, which runs once for each reentrant checkpoint, and a capture has none."
+
 
 class CallNode:
     """Turns autograd's forward, backward and accumulation into the driver's `submit`, `backward` and `commit`."""
 
     origin: tuple[Callable[..., Any], str]
     """The forward that was called, and the script's line."""
+    inlines_checkpoints = False
+    """Whether its program has the code of reentrant checkpoints, whose backwards are then one."""
     repeats_when_checkpointed = False
     """Whether its backward has activation checkpointing repeat the Python around it, as an operator's would."""
 

@@ -17,6 +17,7 @@ from planner.capture.mistakes import stores_state, storing
 from planner.capture.observer import CHOOSE
 from planner.errors import CaptureError, WorkerError
 from planner.frontend.budget import Need
+from planner.frontend.call_node import UNDER_CHECKPOINTS
 from planner.frontend.capturing import Capturer
 from planner.frontend.guarded_graph import GuardedGraph, Match
 from planner.frontend.integrations.trl import drop_repeated_hooks
@@ -69,6 +70,7 @@ class Caller:
 
             for _ in range(_MAX_MISSES):
                 match = self.capturer.graphs.find(describe(), job.weights.buffer) or self._add(describe, part)
+                self._refuse_hooks_under_checkpoints(match.guarded)
                 guarded, buffers = match.guarded, self._buffers_for_an_undo(match.guarded)
                 places = self._places(match, (args, kwargs))
                 try:
@@ -91,6 +93,13 @@ class Caller:
                 guesses = missed
                 self._undo(random, buffers)
             raise CaptureError(f"The branch at {guarded.branches.lines[0]} or a later one never settles. {CHOOSE}")
+
+    def _refuse_hooks_under_checkpoints(self, guarded: GuardedGraph) -> None:
+        weights = self._job.weights
+        if weights.hooked and guarded.trace.recomputes and guarded.differentiable:
+            weights.forget_removed_hooks()
+            if hooked := weights.hooked.intersection(guarded.trainable):
+                raise Uncapturable(CaptureError(f"{min(hooked)} {UNDER_CHECKPOINTS} Pass `use_reentrant=False`."))
 
     def _mover(self) -> BatchMover:
         return BatchMover(self._job.model)

@@ -62,7 +62,7 @@ class ModelCall(CallNode):
             label=f"Call {number} of the model, at {place}," if overlaps else "",
         )
         super().__init__(job.driver, call)
-        self.origin = guarded.call.forward, place
+        self.origin, self.inlines_checkpoints = (guarded.call.forward, place), guarded.trace.recomputes
 
     def _buffers_for_a_repeat(self) -> dict[str, torch.Tensor] | None:
         """The buffers that the call will change and that its outputs depend on, unless they are too large to keep."""

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import planner
 from planner import CaptureError
@@ -233,3 +234,24 @@ def test_the_same_for_a_model_in_pieces(test, cluster):
         return pipe, notes
 
     test(in_pieces)
+
+
+def test_a_hook_runs_for_each_reentrant_checkpoint(cluster):
+    def twice(model, x):
+        hidden = checkpoint(model.b, model.a(x).tanh(), use_reentrant=True).tanh()
+        return model.c(checkpoint(model.b, hidden, use_reentrant=True).tanh())
+
+    def loop(model, optimizer):
+        seen = []
+        model.b.weight.register_hook(lambda gradient: seen.append(gradient) or gradient.clamp(-0.01, 0.01))
+        for seed in range(2):
+            model(numbers(4, 4, seed=seed)).square().sum().backward()
+            optimizer.step()
+        return seen
+
+    compare(Custom(twice), loop, cluster(2, kind="test"), microbatch_size=2)
+    with planner.parallelize(model := Custom(twice), sgd(model.parameters()), cluster(2, kind="test")):
+        loss = model(numbers(4, 4)).sum()
+        model.b.weight.register_hook(print)
+        with pytest.raises(CaptureError, match="before the call"):
+            loss.backward()

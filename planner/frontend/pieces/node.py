@@ -63,6 +63,7 @@ class PieceCall(CallNode):
         call.versions, call.plan = job.driver.versions, job.driver.plan
         super().__init__(job.driver, call)
         self.origin = guarded.call.forward, current_place() if guarded.differentiable else ""
+        self.inlines_checkpoints = guarded.trace.recomputes
         self._backward: Origin | None = None
 
     def _input(self, name: str) -> Any:
