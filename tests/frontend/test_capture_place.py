@@ -112,8 +112,10 @@ def test_code_that_insists_on_a_gpu_is_captured_there(room, cluster, monkeypatch
 
     monkeypatch.setattr(capture_place, "has_room", lambda *_: bool(room))
     assert compare(Custom(forward), loop, cluster(), stages=2)[1] == []
+    model = Custom(lambda m, x: forward(m, x) * (1 + is_fake(x)))
+    call = call_of(model, model.forward, (numbers(4, 4).cpu(),), {})
     with pytest.raises(planner.CaptureError, match="does not compute what"):
-        compare(Custom(lambda m, x: forward(m, x) * (1 + is_fake(x))), loop, cluster(), stages=2)
+        capture_place.capture_off_the_gpu(call, microbatch_size=None, skip=None)
 
 
 def test_moving_a_model_leaves_what_was_taken_from_it_behind(cluster):
