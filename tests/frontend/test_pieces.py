@@ -282,7 +282,7 @@ def test_hooks_of_every_kind_come_and_go(same):
             ),
             lambda: second.up.register_full_backward_hook(lambda _, i, o: note(*i, *o) or (i[0] / 2,)),
             lambda: third.register_full_backward_pre_hook(lambda _, o: note(*o) or (o[0].flip(0),)),
-            lambda: second.down.register_backward_hook(lambda _, i, o: note(*i, *o)),
+            lambda: second.down.register_backward_hook(lambda _, i, o: note(*(g.cpu() for g in (*i, *o)))),
             lambda: first.register_forward_hook(on_tensors),
             lambda: every.register_module_forward_hook(lambda _, __, output: note(output)),
             lambda: every.register_module_full_backward_hook(lambda _, __, o: note(*o)),
