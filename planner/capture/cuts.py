@@ -129,6 +129,11 @@ class Chain:
             <= _DEAR * max(min(costs[max(i - _NEAR, 0) : i] or [costs[i]]), min(costs[i + 1 : i + 1 + _NEAR] or [0]))
         ]
 
+    def keep_cheapest(self, symbols: dict[str, int]) -> None:
+        """Offer only the cuts that are about as cheap as any, since this chain is a small part of a longer one."""
+        costs = [self._cost(cut.position, symbols) for cut in self.cuts]
+        self.cuts = [cut for cut, cost in zip(self.cuts, costs, strict=True) if cost <= _DEAR * min(costs)]
+
     def positions(self, anchors: Sequence[str | None]) -> list[int]:
         """Where the cuts of another capture fall in this one. One that it lacks falls together with the next."""
         safe: dict[str | None, int] = {}

@@ -22,8 +22,8 @@ from planner.capture.state import Unwatched
 from planner.errors import CaptureError, ConfigError, InfeasibleError
 from planner.frontend.calling import Caller, Uncapturable
 from planner.frontend.job import JobState
+from planner.frontend.pieces.graph import weight_bytes
 from planner.frontend.pieces.runner import Pieces
-from planner.frontend.pieces.workload import weight_bytes
 from planner.frontend.planning import Planner
 from planner.frontend.saving import Saver
 from planner.frontend.stand_ins import Forward, StandIns

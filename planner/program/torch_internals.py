@@ -381,6 +381,12 @@ def after_this_backward(action: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(action)
 
 
+def reaches_first_input() -> bool:
+    """Whether the pass will add to the `.grad` of the leaf that is the first input of the running node."""
+    following = torch._C._current_autograd_node().next_functions[0][0]
+    return following is not None and torch._C._will_engine_execute_node(following)  # type: ignore[attr-defined]
+
+
 def keeps_graph() -> bool:
     """Whether the running pass of autograd leaves its graph for another."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
@@ -724,6 +730,7 @@ NEEDED: dict[str, Callable[[], object]] = {
     "torch._C._current_graph_task_id": lambda: in_backward() in (False, True),
     "torch._C._current_autograd_node": lambda: accumulates_a_gradient() in (False, True),
     "torch._C._autograd._get_current_graph_task_keep_graph": lambda: keeps_graph() in (False, True),
+    **_each(lambda name: hasattr(torch._C, name), "torch._C", "_will_engine_execute_node"),
     "Variable._execution_engine": lambda: torch.autograd.Variable._execution_engine.queue_callback,
     "Module._get_backward_hooks": lambda: has_partial_backward_hooks(nn.Module()) in (False, True),
     "torch.nn.modules.module._global_forward_hooks and its kin": _global_hooks,

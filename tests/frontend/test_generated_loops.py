@@ -123,3 +123,12 @@ def test_a_write_through_a_view_that_compiled_code_has_made_counts(step_on, clus
     write = [("take", "variable", "weight", "all")], [("use_reference", "write", 0)], [("use_reference", "let_go", 0)]
     actions = [start, [("load", "state_dict")], [("backward", "first", 0.25)], *write, [("train", "inside", 6)], *write]
     replay(state.Arena(cluster(), tmp_path), actions)
+
+
+@pytest.mark.parametrize("layout", ["split and chunked", "v"])
+def test_pieces_in_one_loop(cluster, workers, tmp_path, layout):
+    begin = [("start", 0, "adamw", "all", "sgd"), ("parallelize", layout, "gpipe", "first", None)]
+    calls = [("backward", "twice", 0.25), ("accumulate", 3, "before"), ("evaluate", "eval", 5), ("train", "inside", 6)]
+    crash = ("crash_between_pieces", "forward" if layout == "v" else "backward", 0)
+    actions = [begin, [("toggle_pieces", "draws"), *calls], [crash], [("toggle_pieces", "draws"), *calls]]
+    replay(state.Arena(cluster(), tmp_path, workers), actions)

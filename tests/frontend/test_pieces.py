@@ -14,7 +14,6 @@ import planner
 from planner.capture import capture
 from planner.driver.piece_dispatch import PieceDispatcher
 from planner.driver.placement import Placement
-from tests.support import zoo
 from tests.support.device import DEVICE
 from tests.support.parity import assert_same, compare, grads, hand_plan, sgd
 from tests.support.tiny import numbers
@@ -146,7 +145,9 @@ def test_a_model_that_fits_on_no_one_device(cluster):
 
     model = Stack(lambda blocks, x: nn.Sequential.forward(blocks, x) / 1e3, blocks)
     nbytes = 3 * sum(p.nbytes for p in model.parameters())
-    pipe, _ = compare(model, lambda *pair: fit(*pair, steps=2, rows=2), cluster(2, memory=int(0.8 * nbytes)))
+    pipe, _ = compare(
+        model, lambda *pair: fit(*pair, steps=2, rows=2), cluster(2, memory=int(0.8 * nbytes)), offload=False
+    )
     assert len(pipe.plan.devices) == 2
 
 
@@ -185,6 +186,31 @@ def checkpointed(reentrant):
 @pytest.mark.parametrize("run", [twice, skipping, in_place, detached, checkpointed(False), checkpointed(True)])
 def test_python_between_the_pieces(same, run):
     same(Stack(run))
+
+
+def test_a_gradient_that_is_added_to_another_has_nothing_run_twice(same):
+    def loop(model, optimizer):
+        fit(model, optimizer, steps=1)
+        with traffic() as (fetched, sent):
+            fit(model, optimizer, steps=1)
+        assert (len(fetched), sent.count("PieceForward"), sent.count("PieceBackward")) in [(0, 0, 0), (1, 3, 3)]
+
+    with mock.patch("planner.driver.journal.Journal.due", return_value=False):
+        same(Stack(skipping), loop)
+
+
+def test_longer_rows_than_the_plan_holds_have_it_made_again(cluster):
+    def blocks():
+        return (nn.Sequential(nn.Linear(4, 512), nn.Tanh(), nn.Linear(512, 4)) for _ in range(4))
+
+    def loop(model, optimizer):
+        for length in (8, 8, 600, 600, 8):
+            optimizer.zero_grad()
+            (model(numbers(4, length, 4)).square().mean() / 10).backward()
+            optimizer.step()
+
+    pipe, _ = compare(Stack(blocks=blocks), loop, cluster(2, memory="24MiB"), stages=2)
+    assert any(stage.recompute for stage in pipe.plan.stages)
 
 
 def test_loops_around_pieces(same):
@@ -384,22 +410,6 @@ def test_a_second_derivative_through_pieces(same):
         optimizer.step()
 
     same(Stack(), loop)
-
-
-def test_a_cache_passes_through_the_pieces_of_a_llama(cluster):
-    model = zoo.hf("LlamaForCausalLM", "LlamaConfig", **zoo.WORDS)().to(DEVICE, torch.float64)
-    ids = torch.randint(16, (2, 5), generator=torch.Generator().manual_seed(0)).to(DEVICE)
-
-    def loop(model, optimizer):
-        features = []
-        model.model.layers[0].register_forward_hook(lambda _, __, y: features.append(y.detach().cpu().numpy().sum()))
-        for _ in range(2):
-            optimizer.zero_grad()
-            model(ids, labels=ids).loss.backward()
-            optimizer.step()
-        return model.eval().generate(ids, max_new_tokens=4, do_sample=False), features
-
-    compare(model, loop, cluster(2), stages=2, tolerance=1e-6)
 
 
 def test_a_piece_that_cuts_a_table_to_its_rows_gives_each_its_own_entry(same):

@@ -14,15 +14,25 @@ from torch import nn
 from planner.capture.call import ModuleCall, weights_of
 from planner.capture.capture import Captured
 from planner.capture.cuts import Chain
+from planner.capture.memory import size_bytes
 from planner.capture.trace import Trace
 from planner.errors import CaptureError
 from planner.frontend.guarded_graph import GuardedGraph
 from planner.profiling.layers import Layers
 from planner.program.graph import Node
+from planner.program.torch_internals import unhandled
 from planner.spec.plan import Plan
 from planner.spec.profile import GraphRewrite, Profile
 
+SMALL_PIECE = 1 / 8
+"""A module with no larger share of the weights is seldom worth cutting."""
 _KNOWN_SIZES = 64
+
+
+def weight_bytes(module: nn.Module) -> int:
+    """The size of a module's parameters."""
+    with unhandled():
+        return size_bytes(p for p in module.parameters() if not isinstance(p, nn.UninitializedParameter))
 
 
 def anchors_of(model: nn.Module) -> dict[str, str]:
@@ -79,6 +89,8 @@ class PieceGraph(GuardedGraph):
         path, keys = path_of(model, self.module), {id(tensor): key for key, tensor in weights_of(model).items()}
         within = {name: keys[id(tensor)] for name, tensor in weights_of(self.module).items()}
         super().__init__(number, call, _within(captured, within, path), read)
+        if weight_bytes(self.module) <= SMALL_PIECE * weight_bytes(model):
+            self.chain.keep_cheapest(captured.symbols)
         # A cache may pass through every piece, which must not each keep a copy of it.
         self.example = {name: self.example[name] for name in self.whole.stages[0].feeds}
         self.call = replace(self.call, tensors=[])

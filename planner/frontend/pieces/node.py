@@ -22,7 +22,13 @@ from planner.frontend.tensors.copies import Slot
 from planner.frontend.tensors.future import ordinary
 from planner.program.batch import Batch, Values
 from planner.program.nested import map_tensors
-from planner.program.torch_internals import after_this_backward, in_backward, keeps_graph, unhandled
+from planner.program.torch_internals import (
+    after_this_backward,
+    in_backward,
+    keeps_graph,
+    reaches_first_input,
+    unhandled,
+)
 
 if TYPE_CHECKING:
     from planner.frontend.pieces.runner import Pieces
@@ -136,8 +142,10 @@ class PieceCall(CallNode):
         settings = replace(self.call.settings, wanted=list(made), trainable=[], buffers={})
         self._backward = queue.add(PieceBackward(number, inputs, settings, self._forward.number), made.values())
         found = {name: self._pieces.futures.tensor(each) for name, each in made.items()}
-        if not self._guarded.trainable:  # Otherwise `commit` may follow, and tells which weights count.
+        if not self._guarded.trainable:
             queue.start(self._backward)
+        elif not self.detour and reaches_first_input():  # autograd may add to these gradients before it gets there.
+            self.commit()
         after_this_backward(self._pieces.settle)
         self._release()
         self._claim.release()

@@ -15,8 +15,8 @@ from planner.cost.memory import layout_excess, layout_memory, thrifty
 from planner.cost.scaling import enlarged, with_gradients
 from planner.errors import InfeasibleError
 from planner.frontend.job import JobState
-from planner.frontend.pieces.graph import PieceGraph
-from planner.frontend.pieces.workload import ROOM, Demand, PiecesWorkload, insert_in_order, weight_bytes
+from planner.frontend.pieces.graph import PieceGraph, weight_bytes
+from planner.frontend.pieces.workload import ROOM, Demand, PiecesWorkload, insert_in_order
 from planner.frontend.planning import Planner
 from planner.program.error_classes import also
 from planner.program.torch_internals import in_backward

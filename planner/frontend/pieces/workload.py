@@ -13,12 +13,11 @@ import torch
 from torch import nn
 
 from planner.capture.call import weights_of
-from planner.capture.memory import size_bytes
 from planner.cost.scaling import enlarged, with_gradients
 from planner.driver.command_queue import CommandQueue
 from planner.frontend.job import JobState
 from planner.frontend.optimizers.adoption import planned_for
-from planner.frontend.pieces.graph import PieceGraph, anchors_of, path_of
+from planner.frontend.pieces.graph import SMALL_PIECE, PieceGraph, anchors_of, path_of, weight_bytes
 from planner.frontend.pieces.likeness import layout_of
 from planner.frontend.solving import target_of
 from planner.profiling.profiler import SPLITS, ProfileTarget, with_surroundings
@@ -33,8 +32,6 @@ ROOM = "room"
 _ROOM_TO_GROW = 1.5
 _FIRST_MICROBATCHES = 8
 """How many the first call runs in. Its backward must keep to them, under a plan that is not known yet."""
-_LARGEST_GUESS = 1 / 8
-"""A module with a larger share of the weights is guessed at part by part, so that a plan can cut it."""
 _BRIEF_S = 3.0
 
 
@@ -57,12 +54,6 @@ class Demand:
     @property
     def nbytes(self) -> float:
         return self.growth * self.guarded.held_bytes(self.guarded.captured.symbols)
-
-
-def weight_bytes(module: nn.Module) -> int:
-    """The size of a module's parameters."""
-    with unhandled():
-        return size_bytes(p for p in module.parameters() if not isinstance(p, nn.UninitializedParameter))
 
 
 def insert_in_order(model: nn.Module, order: list[nn.Module], module: nn.Module) -> None:
@@ -113,7 +104,7 @@ class PiecesWorkload:
             return
         if not any(each in self.demands or each in on_the_driver for each in module.modules()):
             parts = [child for child in module.children() if weight_bytes(child)]
-            large = nbytes > _LARGEST_GUESS * weight_bytes(self._job.model) or type(module).forward is nn.Module.forward
+            large = nbytes > SMALL_PIECE * weight_bytes(self._job.model) or type(module).forward is nn.Module.forward
             if layout_of(module) in layouts or not (parts and large):
                 yield module
                 return
