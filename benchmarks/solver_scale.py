@@ -95,12 +95,10 @@ def measure(case, seed):
         seed,
         f"{len(plan.devices)} in {len(plan.stages)}",
         result.status,
-        f"{1 - result.bound_s / result.best_value_s:.2%}",
         f"{result.gap:.2%}",
-        f"{plan.predicted.step_s / result.bound_s:.2f}",
+        f"{plan.predicted.step_s:.2f}",
         f"{seconds:.1f}",
         f"{peak_bytes / 2**20:.0f}",
-        "yes" if "without replicas that" in result.covers else "no",
     )
     return f"| {' | '.join(map(str, cells))} |"
 
@@ -110,8 +108,8 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--only", default="", help="run the cases whose name holds this text")
     arguments = parser.parse_args()
-    print("| Cluster | Layers | Seed | Devices in stages | Status | Search's gap | Plan's gap | ", end="")
-    print("Simulated / bound | Processor seconds | Peak MiB | Folds in the bound |\n" + "|---" * 11 + "|")
+    print("| Cluster | Layers | Seed | Devices in stages | Status | Gap | ", end="")
+    print("Step, s | Processor seconds | Peak MiB |\n" + "|---" * 9 + "|")
     for chosen, number in itertools.product(CASES, range(arguments.seeds)):
         if arguments.only in chosen.name:
             with multiprocessing.get_context("spawn").Pool(1) as pool:

@@ -90,11 +90,11 @@ def _pins(entries: list[str]) -> dict[str, str]:
     return pins
 
 
-def check_output(output: Path | None, *inputs: Path | None) -> None:
+def check_output(output: Path | None, *inputs: Path | None, flag: str = "-o") -> None:
     """Refuse before the work what would fail, or destroy an input, after it."""
     if output is None:
         return
     if output.is_dir():
-        raise ConfigError(f"{output} is a folder. Give -o the name of a file.")
+        raise ConfigError(f"{output} is a folder. Give {flag} the name of a file.")
     if any(path is not None and path.resolve() == output.resolve() for path in inputs):
-        raise ConfigError(f"{output} is an input of this command. Give -o another name.")
+        raise ConfigError(f"{output} is an input of this command. Give {flag} another name.")

@@ -21,6 +21,7 @@ from planner.cli.options import (
     with_solver_flags,
 )
 from planner.cli.output import AsJson, ProgressBars, deliver, results
+from planner.errors import ConfigError
 
 
 @with_solver_flags
@@ -28,6 +29,9 @@ def solve(
     model: SourcePath = MODEL,
     cluster: ClusterPath = CLUSTER,
     output: Annotated[Path | None, typer.Option("--output", "-o", help=f"Write the plan, as in -o {PLAN}.")] = None,
+    write_model: Annotated[
+        Path | None, typer.Option(metavar="F.mps", help="Write the integer program whose optimum is the plan's bound.")
+    ] = None,
     estimate: Estimate = False,
     figures: FiguresPath = None,
     compile: Compile = False,
@@ -43,6 +47,9 @@ def solve(
     from planner.spec.cluster import Cluster
 
     check_output(output, model, cluster, figures)
+    check_output(write_model, model, cluster, figures, flag="--write-model")
+    if output and write_model and output.resolve() == write_model.resolve():
+        raise ConfigError(f"-o and --write-model both name {output}. Give each a file of its own.")
     with results() as console:
         machines = Cluster.load(cluster)
         options["exclude"] = machines.named(*options.get("exclude") or ())
@@ -53,5 +60,5 @@ def solve(
         )
         with ProgressBars() as progress:
             progress("Solving", 0, 0)
-            plan = search.solve(profile, machines, **options)
+            plan = search.solve(profile, machines, write_model=write_model, **options)
         deliver(console, plan, plan_view(plan), output, as_json)

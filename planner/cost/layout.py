@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from planner.cost.devices import ResolvedDevice, resolve_devices
@@ -28,6 +28,11 @@ class Layout:
     def of(cls, plan: Plan) -> Layout:
         """Take the choices out of a plan."""
         return cls(plan.stages, plan.microbatch_size, plan.schedule)
+
+    def changed(self, index: int, **fields: object) -> Layout:
+        """Copy the layout with other fields in one stage."""
+        stage = self.stages[index].model_copy(update=fields)
+        return replace(self, stages=(*self.stages[:index], stage, *self.stages[index + 1 :]))
 
     @property
     def devices(self) -> tuple[str, ...]:

@@ -32,6 +32,8 @@ class Network:
         shape = (self.driver + 1, self.driver + 1)
         self.latency_s, self.byte_s = np.zeros(shape), np.zeros(shape)
         self.cpu_byte_s, self.cpu_message_s = np.zeros(shape), np.zeros(shape)
+        self.relayed = np.zeros(shape, dtype=bool)
+        """The pairs whose messages pass through the driver."""
         self._fill(profile, cluster)
         measured = {device.name: device for device in profile.devices}
         self.hosts = [host_of(device, measured.get(device.name)) for device in cluster.devices]
@@ -58,6 +60,7 @@ class Network:
                 self.byte_s[pair] = 1 / link.bandwidth_bytes_per_s if link.bandwidth_bytes_per_s else 0
                 self.latency_s[pair] = link.latency_s if link.bandwidth_bytes_per_s else np.inf
                 self.cpu_byte_s[pair], self.cpu_message_s[pair] = link.cpu_s_per_byte, link.cpu_s_per_message
+                self.relayed[pair] = bool(link.relayed)
         broken = np.isinf(self.latency_s)
         for given in cluster.links:
             if all(name in self.index for name in given.between):
@@ -94,6 +97,21 @@ class Network:
                 f"Nothing is known of the link between {one} and {other}. Measure it with `planner profile`, or add "
                 '"default_link": {"bandwidth": "1Gbit/s", "latency": "0.2ms"} with your own figures to the cluster.'
             )
+
+    def queues(self, source: int, target: int) -> dict[object, float]:
+        """The queues that a message passes, each with its time for a byte: link, interfaces, and the driver's link.
+
+        All that the driver sends or relays is in the queue `out`, and all that it receives in `in`.
+        """
+        pair, hosts = (source, target), (int(self.host[source]), int(self.host[target]))
+        if self.driver in pair:
+            return {"out" if source == self.driver else "in": float(self.byte_s[pair])}
+        queues: dict[object, float] = {("link", *pair): float(self.byte_s[pair])}
+        if hosts[0] != hosts[1]:
+            queues |= {(host, host == hosts[0]): float(self.interface_byte_s[host]) for host in hosts}
+        if self.relayed[pair]:
+            queues |= {"in": float(self.byte_s[source, -1]), "out": float(self.byte_s[-1, target])}
+        return queues
 
     def lookup(self, source: str, target: str) -> tuple[float, float] | None:
         """Return a link's latency and bandwidth; None if it is broken or unknown."""

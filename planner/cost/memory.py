@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -89,6 +89,20 @@ def stage_windows(setting: Setting, layout: Layout) -> list[int]:
     return windows(layout.stages, layout.schedule, count, profile.mode, profile.calls)
 
 
+def with_windows(setting: Setting, layout: Layout, sizes: Sequence[int]) -> Layout:
+    """Set each stage's warm-up to its size, where it would have another without."""
+    profile, stages, depth = setting.profile, list(layout.stages), 0
+    count, _ = split_batch(profile, layout.microbatch_size)
+    least = -(-count // profile.calls) if profile.mode == "outputs" else 1
+    fixed = profile.mode == "inference" or (layout.schedule, profile.mode) == ("gpipe", "loss")
+    for at in reversed(range(len(stages))):
+        depth += len(stages[at].devices)
+        usual = min(max(depth if at < len(stages) - 1 and profile.mode == "loss" else 1, least), count)
+        least = min(max(sizes[at], least), count)
+        stages[at] = stages[at].model_copy(update={"warmup": None if fixed or least == usual else least})
+    return replace(layout, stages=tuple(stages))
+
+
 def held_microbatches(setting: Setting, layout: Layout) -> list[list[int]]:
     """For each stage and replica, the most micro-batches in flight."""
     count, _ = split_batch(setting.profile, layout.microbatch_size)
@@ -116,7 +130,7 @@ def stage_uses(setting: Setting, layout: Layout) -> Iterator[StageMemory]:
     """The memory of each stage on each of its devices, and the way in which it recomputes there."""
     count, size = split_batch(setting.profile, layout.microbatch_size)
     ranges, held = setting.ranges(layout), held_microbatches(setting, layout)
-    sizes, footprints = stage_windows(setting, layout), cache(partial(footprint, ranges))
+    sizes, footprints = stage_windows(setting, layout), partial(ranges.once, footprint)
     for index, stage in enumerate(layout.stages):
         turns = Counter(deal(shares_of(stage), count))
         # A deeper warm-up before this stage lets more messages wait here.
@@ -133,7 +147,7 @@ def stage_uses(setting: Setting, layout: Layout) -> Iterator[StageMemory]:
                     # Each backward leaves its weights' work behind, and towards the end no forward follows it.
                     done, deferred = np.arange(turns[replica]), ranges.deferred_bytes[index] * size
                     holding = np.minimum(window, turns[replica] - done) * each[index]
-                    growth = deferred if way > 0 else ranges.growth_bytes(kind, size)[index]
+                    growth = deferred if way > 0 else ranges.once(Ranges.growth_bytes, kind, size)[index]
                     live = (holding + np.minimum(done, stage.defer) * deferred + growth).max()
                     live += ranges.freed_bytes(kind, size)[index] if len(done) == 1 and way <= 0 else 0
                 if way > 0 and spills(setting.profile, kind):
@@ -150,7 +164,7 @@ def layout_memory(setting: Setting, layout: Layout) -> dict[str, int]:
         memory[use.device] += use.nbytes
     for name, stack in layout.stacks.items():
         if len(stack) > 1:
-            memory[name] += float(stacking_bytes(ranges, setting.machines[name].kind, size, count, stack))
+            memory[name] += float(ranges.once(stacking_bytes, setting.machines[name].kind, size, count, tuple(stack)))
     return {name: math.ceil(nbytes) for name, nbytes in memory.items()}
 
 
@@ -218,10 +232,8 @@ def recomputation(setting: Setting, layout: Layout) -> dict[str, int]:
 
 def with_recomputed(layout: Layout, index: int, layers: int) -> Layout:
     """The layout in which so many layers of one stage recompute."""
-    stages = list(layout.stages)
-    some = layers if 0 < layers < len(range(*stages[index].layers)) else None
-    stages[index] = stages[index].model_copy(update={"recompute": layers > 0, "recomputed_layers": some})
-    return replace(layout, stages=tuple(stages))
+    some = layers if 0 < layers < len(range(*layout.stages[index].layers)) else None
+    return layout.changed(index, recompute=layers > 0, recomputed_layers=some)
 
 
 def least_recomputation(setting: Setting, layout: Layout, floor: Layout | None = None) -> Layout:

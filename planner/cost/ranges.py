@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -16,6 +16,8 @@ from planner.errors import ConfigError
 from planner.schedule.topology import Floats, Ints
 from planner.spec.compression import Compression, packed_bytes
 from planner.spec.profile import MAX_MICROBATCHES, Layer, Profile, Timing
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -136,6 +138,13 @@ class Ranges:
         self._shared: list[_Shared] = []
         self._count_shared_once()
         self._work: dict[tuple[str, int], RangeWork] = {}
+        self._results: dict[object, Any] = {}
+
+    def once(self, function: Callable[..., T], *arguments: Hashable, **named: Hashable) -> T:
+        """Return `function(self, ...)`, computed at the first call. A search asks the same of many layouts."""
+        if (key := (function, arguments, *named.items())) not in self._results:
+            self._results[key] = function(self, *arguments, **named)
+        return self._results[key]
 
     def _count_shared_once(self) -> None:
         shared: Counter[tuple[tuple[int, ...], bool]] = Counter()
@@ -181,7 +190,7 @@ class Ranges:
             if trainable:
                 part = nbytes / max(self._layer_trainable[layers[-1]], nbytes, 1)
                 total_s = total_s - _copies(readers, stack) * by_layer[layers[-1]] * part
-        return np.maximum(total_s, 0.0)
+        return np.maximum(total_s, np.max([each_s[index] for index in stack], axis=0))
 
     def _sum(self, values: Floats) -> Floats:
         return _sum(values, self.start, self.end)

@@ -47,7 +47,8 @@ def rescore(plan: PlanSource) -> Plan:
     problem, solution = fingerprint(plan).split("-")
     if old.fingerprint == f"{problem}-{solution}":
         return plan.model_copy(update={"predicted": predicted})
-    value_s = layout_value(setting, layout, old.objective)
+    by_formula = old.objective != "step" or old.best_value_s is not None
+    value_s = layout_value(setting, layout, old.objective) if by_formula else predicted.step_s
     # A value below the bound shows an edit beyond the choices that the bound covers.
     if (old.fingerprint or "").startswith(problem) and old.bound_s and old.bound_s <= value_s * (1 + 1e-9):
         gap = max(1 - old.bound_s / value_s, 0.0)

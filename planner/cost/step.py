@@ -103,7 +103,7 @@ class SimulatedStep:
 
         self.events: list[RawEvent] = []
         self.busy_s = dict.fromkeys(self._lanes, 0.0)
-        self.wire_s, self.interface_s = self._traffic.wire_s, self._traffic.interface_s
+        self.wire_s, self.queue_s = self._traffic.wire_s, self._traffic.queue_s
         self.sync_s = dict.fromkeys(self._lanes, 0.0)
         self.most_held, self.most_owed = [0] * len(layout.stages), [0] * len(layout.stages)
         """For each stage, the most micro-batches that one device had in flight, and whose deferred work waited."""
@@ -146,7 +146,8 @@ class SimulatedStep:
         if len(members) == 1 or not ranges.batch_norms[at]:
             return own
         sums_s = float(self._net.exchanges_s(members, ranges.batch_norms, ranges.statistics_bytes)[at])
-        forwards_s, backwards_s, _ = zip(*(self._own_times(at, m, self._sizes[0]) for m in members), strict=True)
+        every = (self._own_times(at, member, rows) for member in members for rows in {self._sizes[0], self._sizes[-1]})
+        forwards_s, backwards_s, _ = zip(*every, strict=True)
         return _Times(max(forwards_s) + sums_s, max(backwards_s) + sums_s, own.pauses_s)
 
     def _own_times(self, at: int, device: int, size: int) -> _Times:
@@ -329,6 +330,11 @@ class SimulatedStep:
                 held_s = min(run.nbytes * 2 * (1 - 1 / len(hosts)) * float(net.interface_byte_s[host]), took_s)
                 shared_s[host] = max(shared_s[host], start_s) + held_s
                 finish_s = max(finish_s, shared_s[host])
+            # What a member can send only through the driver shares the driver's link with all others that must.
+            if relayed := [m for m in members if net.relayed[m, members].sum() == len(members) - 1]:
+                held_s = run.nbytes * 2 * (1 - 1 / len(members)) * float(net.byte_s[relayed, -1].sum())
+                shared_s[-1] = max(shared_s[-1], start_s) + held_s
+                finish_s = max(finish_s, shared_s[-1])
             for member in members:
                 thread_s[member] = finish_s
                 end_s[member] += cpu_s

@@ -17,35 +17,31 @@ class _Route(NamedTuple):
     byte_s: float
     cpu_message_s: float
     cpu_byte_s: float
-    queue: object
-    ports: list[tuple[tuple[int, bool], float]]
-    """The interfaces that it passes, each with its time for a byte."""
+    queues: dict[object, float]
 
 
 class Traffic:
-    """A transfer holds its link, and both hosts' interfaces, first come first served. Ends are the network's."""
+    """A transfer holds each queue on its way, first come first served. Ends are the network's."""
 
     def __init__(self, network: Network) -> None:
         self._net = network
         self._routes: dict[tuple[int, int], _Route] = {}
-        self._link_taken_s: dict[object, float] = defaultdict(float)
-        self._port_taken_s: dict[tuple[int, bool], float] = defaultdict(float)
+        self._taken_s: dict[object, float] = defaultdict(float)
         self.wire_s: dict[tuple[int, int], float] = defaultdict(float)
         """The time for which each direction of each link carries bytes."""
-        self.interface_s: dict[tuple[int, bool], float] = defaultdict(float)
-        """The same for each host's interface, outward and inward."""
+        self.queue_s: dict[object, float] = defaultdict(float)
+        """The same for each of the network's queues."""
 
     def send(self, source: int, target: int, nbytes: float, sent_s: float) -> float:
         """Queue a message, and return the time of its arrival. Each end must send in the order of time."""
         if source == target:
             return sent_s
         route = self._routes.get((source, target)) or self._route(source, target)
-        wire_s = nbytes * route.byte_s
-        done_s = self._link_taken_s[route.queue] = max(self._link_taken_s[route.queue], sent_s) + wire_s
-        self.wire_s[source, target] += wire_s
-        for port, byte_s in route.ports:
-            passed_s = self._port_taken_s[port] = max(self._port_taken_s[port], sent_s) + nbytes * byte_s
-            self.interface_s[port] += nbytes * byte_s
+        done_s = sent_s
+        self.wire_s[source, target] += nbytes * route.byte_s
+        for queue, byte_s in route.queues.items():
+            passed_s = self._taken_s[queue] = max(self._taken_s[queue], sent_s) + nbytes * byte_s
+            self.queue_s[queue] += nbytes * byte_s
             done_s = max(done_s, passed_s)
         return done_s + route.latency_s
 
@@ -56,7 +52,7 @@ class Traffic:
 
     def latency_s(self, source: int, target: int) -> float:
         """The time of a message too small to queue."""
-        return self._route(source, target).latency_s
+        return (self._routes.get((source, target)) or self._route(source, target)).latency_s
 
     def _route(self, source: int, target: int) -> _Route:
         net, pair = self._net, (source, target)
@@ -65,16 +61,11 @@ class Traffic:
         if math.isinf(net.latency_s[pair]):
             one, other = ([*net.names, "the driver"][end] for end in pair)
             raise ConfigError(f"The plan sends from {one} to {other}, which cannot connect. Solve it again.")
-        # All that the driver sends is in one queue, and all that it receives in another.
-        queue = "out" if source == net.driver else "in" if target == net.driver else pair
-        leaves, enters = int(net.host[source]), int(net.host[target])
-        ports = [(leaves, True), (enters, False)] if leaves != enters and net.driver not in pair else []
         self._routes[pair] = _Route(
             float(net.latency_s[pair]),
             float(net.byte_s[pair]),
             float(net.cpu_message_s[pair]),
             float(net.cpu_byte_s[pair]),
-            queue,
-            [(port, float(net.interface_byte_s[port[0]])) for port in ports],
+            net.queues(source, target),
         )
         return self._routes[pair]

@@ -155,7 +155,8 @@ def proof(plan: Plan) -> str:
     if solver.bound_s and solver.value_s:
         objective = "step" if solver.objective == "step" else "slowest stage or link"
         value, bound = format_seconds(solver.value_s), format_seconds(solver.bound_s)
-        text += f" By the solver's formula, the {objective} takes {value}, and no plan gets below {bound}."
+        judge = "In the simulator" if solver.best_value_s is None else "By the solver's formula"
+        text += f" {judge}, the {objective} takes {value}, and no plan gets below {bound}."
     if solver.covers:
         text += f" The bound covers {solver.covers.rstrip('.')}."
     return text

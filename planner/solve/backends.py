@@ -18,6 +18,13 @@ from planner.spec.options import Backend
 TOLERANCE = 1e-7
 """The relative gap at which a solver may stop."""
 
+_SOLUTIONS = 4
+_SCIP_SETTINGS = (
+    "misc/catchctrlc = FALSE",  # Ctrl-C belongs to the user's program. The rest cost more than the nodes they save.
+    *(f"{name} = 0" for name in ("separating/maxroundsroot", "separating/maxrounds", "presolving/maxrounds")),
+    *(f"heuristics/{name}/freq = -1" for name in ("alns", "rens", "feaspump", "locks", "farkasdiving")),
+    "branching/pscost/priority = 100000",
+)
 _PULP_SOLVERS = {
     "cbc": ("PULP_CBC_CMD", "COIN_CMD"),
     "pulp": ("PULP_CBC_CMD", "COIN_CMD"),
@@ -27,11 +34,10 @@ _PULP_SOLVERS = {
 
 
 class Variable(NamedTuple):
-    """A column of a model: binary, or continuous from `lower` up."""
+    """A column of a model: binary, or continuous from 0 up."""
 
     cost: float
     binary: bool
-    lower: float
 
 
 class Row(NamedTuple):
@@ -48,29 +54,45 @@ class Model:
 
     variables: list[Variable] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)
-    hint: dict[int, float] = field(default_factory=dict)
 
-    def variable(self, cost: float, *, binary: bool = False, lower: float = 0.0) -> int:
+    def variable(self, cost: float, *, binary: bool = False) -> int:
         """Add a variable and return its index."""
-        self.variables.append(Variable(float(cost), binary, float(lower)))
+        self.variables.append(Variable(float(cost), binary))
         return len(self.variables) - 1
 
     def require(self, terms: dict[int, float], lower: float = -math.inf, upper: float = math.inf) -> None:
         """Add a row. It is an equation, or has only one finite limit."""
         self.rows.append(Row({key: float(value) for key, value in terms.items() if value}, float(lower), float(upper)))
 
+    def mps(self) -> str:
+        """The model in the MPS format. Names and numbers keep to the columns of the fixed format as far as they fit."""
+        entries: list[list[tuple[str, float]]] = [[("COST", variable.cost)] for variable in self.variables]
+        lines, limits = ["NAME          planner", "ROWS", " N  COST"], []
+        for index, (terms, lower, upper) in enumerate(self.rows):
+            lines.append(f" {'E' if lower == upper else 'L' if math.isinf(lower) else 'G'}  R{index}")
+            limits.append(f"    RHS       R{index:<7}  {upper if math.isinf(lower) else lower!r}")
+            for variable, value in terms.items():
+                entries[variable].append((f"R{index}", value))
+        lines.append("COLUMNS")
+        for index, column in enumerate(entries):
+            marks = [f"    MARK      'MARKER'                 '{word}'" for word in ("INTORG", "INTEND")]
+            own = [f"    v{index:<7}  {row:<8}  {value!r}" for row, value in column]
+            lines += [marks[0], *own, marks[1]] if self.variables[index].binary else own
+        bounds = [f" BV BOUND     v{index}" for index, variable in enumerate(self.variables) if variable.binary]
+        return "\n".join([*lines, "RHS", *limits, "BOUNDS", *bounds, "ENDATA", ""])
+
 
 class Solution(NamedTuple):
-    """The best values that a solver found, if any, and its lower bound."""
+    """The solutions that a solver found, the best first, and its lower bound."""
 
-    values: list[float] | None
+    solutions: list[list[float]]
     bound: float
     """Infinite if the model has no solution."""
     finished: bool
 
 
 def has_ortools() -> bool:
-    """Whether OR-Tools is installed. Without it the dynamic program still finds plans, and proves fewer of them."""
+    """Whether OR-Tools is installed. Without it the other searches still find plans, with a weaker bound."""
     return importlib.util.find_spec("ortools") is not None
 
 
@@ -82,40 +104,38 @@ def check_backend(backend: Backend) -> None:
         warn("OR-Tools is not installed, so the plan may not be the best. Run: pip install ortools")
 
 
-def solve_model(model: Model, backend: Backend, seconds: float) -> Solution:
-    """Minimise the model with that solver, for at most `seconds`."""
-    return _with_ortools(model, seconds) if backend == "ortools" else _with_pulp(model, backend, seconds)
+def solve_model(model: Model, backend: Backend, seconds: float, nodes: int) -> Solution:
+    """Minimise the model with that solver, for at most `seconds`. OR-Tools also stops after so many nodes."""
+    return _with_ortools(model, seconds, nodes) if backend == "ortools" else _with_pulp(model, backend, seconds)
 
 
-def _with_ortools(model: Model, seconds: float) -> Solution:
+def _with_ortools(model: Model, seconds: float, nodes: int) -> Solution:
     if not has_ortools():
-        return Solution(None, -math.inf, False)
+        return Solution([], -math.inf, False)
     from ortools.linear_solver import linear_solver_pb2, pywraplp
 
     request = linear_solver_pb2.MPModelProto()
-    for cost, binary, lower in model.variables:
+    for cost, binary in model.variables:
         upper = 1 if binary else math.inf
-        request.variable.add(lower_bound=lower, upper_bound=upper, objective_coefficient=cost, is_integer=binary)
+        request.variable.add(lower_bound=0, upper_bound=upper, objective_coefficient=cost, is_integer=binary)
     for terms, lower, upper in model.rows:
         request.constraint.add(var_index=terms, coefficient=terms.values(), lower_bound=lower, upper_bound=upper)
     solver = pywraplp.Solver.CreateSolver("SCIP")
     solver.LoadModelFromProto(request)
-    variables = solver.variables()
-    if model.hint:
-        solver.SetHint([variables[index] for index in model.hint], list(model.hint.values()))
     solver.SetTimeLimit(max(int(min(seconds, 1e6) * 1000), 1))
-    # Ctrl-C belongs to the user's program. Cutting planes take longer than the branching that they save.
-    settings = "misc/catchctrlc = FALSE", "separating/maxroundsroot = 0", "separating/maxrounds = 0"
-    solver.SetSolverSpecificParametersAsString("\n".join(settings))
+    solver.SetSolverSpecificParametersAsString("\n".join([*_SCIP_SETTINGS, f"limits/totalnodes = {nodes}"]))
     parameters = pywraplp.MPSolverParameters()
     parameters.SetDoubleParam(parameters.RELATIVE_MIP_GAP, TOLERANCE)
     status = solver.Solve(parameters)
     if status == solver.INFEASIBLE:
-        return Solution(None, math.inf, True)
+        return Solution([], math.inf, True)
     if status not in (solver.OPTIMAL, solver.FEASIBLE):
-        return Solution(None, -math.inf, False)
-    values = [variable.solution_value() for variable in variables]
-    return Solution(values, solver.Objective().BestBound(), status == solver.OPTIMAL)
+        return Solution([], -math.inf, False)
+    bound, solutions = solver.Objective().BestBound(), list[list[float]]()
+    while not solutions or (len(solutions) < _SOLUTIONS and solver.NextSolution()):
+        solver.FillSolutionResponseProto(response := linear_solver_pb2.MPSolutionResponse())
+        solutions.append(list(response.variable_value))
+    return Solution(solutions, bound, status == solver.OPTIMAL)
 
 
 def _pulp_solver(backend: Backend, seconds: float) -> Any:
@@ -142,16 +162,14 @@ def _with_pulp(model: Model, backend: Backend, seconds: float) -> Solution:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
         program = pulp.LpProblem("plan", pulp.LpMinimize)
-        variables = [
-            pulp.LpVariable(f"v{index}", lower, cat="Binary" if binary else "Continuous")
-            for index, (_, binary, lower) in enumerate(model.variables)
-        ]
+        kinds = ["Binary" if binary else "Continuous" for _, binary in model.variables]
+        variables = [pulp.LpVariable(f"v{index}", 0, cat=kind) for index, kind in enumerate(kinds)]
         program += pulp.LpAffineExpression([(v, own.cost) for v, own in zip(variables, model.variables, strict=True)])
         for terms, lower, upper in model.rows:
             total = pulp.LpAffineExpression([(variables[index], value) for index, value in terms.items()])
             if not terms:
                 if not lower <= 0 <= upper:
-                    return Solution(None, math.inf, True)
+                    return Solution([], math.inf, True)
             elif lower == upper:
                 program += total == lower
             else:
@@ -171,11 +189,11 @@ def _with_pulp(model: Model, backend: Backend, seconds: float) -> Solution:
     if program.sol_status not in (pulp.LpSolutionOptimal, pulp.LpSolutionIntegerFeasible) and not cut_short:
         # CBC also calls a model infeasible when its time runs out during preprocessing.
         proved = (blind or program.status == pulp.LpStatusInfeasible) and in_time
-        return Solution(None, math.inf if proved else -math.inf, proved)
+        return Solution([], math.inf if proved else -math.inf, proved)
     # PuLP passes on no bound from a search that was cut short.
     finished = program.sol_status == pulp.LpSolutionOptimal and (in_time or not blind)
     bound = pulp.value(program.objective) or 0.0 if finished else -math.inf
-    return Solution([variable.value() or 0.0 for variable in variables], bound, finished)
+    return Solution([[variable.value() or 0.0 for variable in variables]], bound, finished)
 
 
 class GrowingProgram:

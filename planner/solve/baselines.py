@@ -110,19 +110,17 @@ def balanced_cuts(problem: Problem, teams: Teams, microbatch_size: int) -> list[
 
 def attempt(problem: Problem, teams: Teams, cuts: Sequence[int], microbatch_size: int) -> Attempt:
     """Lay these teams out between these cuts, and value the layout or say why it cannot run."""
-    setting, stages = problem.setting, []
-    for devices, start, end in zip(teams, cuts, cuts[1:], strict=False):
-        team = problem.team(devices, microbatch_size)
-        if team is None:
-            return Attempt(None, reason=f"the batch has fewer micro-batches than the {len(devices)} replicas")
-        stages.append(problem.stage(team, start, end, problem.recomputes[0]))
-    layout = Layout(tuple(stages), microbatch_size, problem.schedule)
+    setting, layout = problem.setting, problem.layout(teams, cuts, microbatch_size)
+    if layout is None:
+        return Attempt(None, reason=f"the batch has fewer micro-batches than the {max(map(len, teams))} replicas")
     if reason := problem.obstacle(layout):
         return Attempt(None, reason=reason)
     over = excess(setting.machines, layout_memory(setting, layout))
     if over and len(problem.recomputes) > 1:
         short = {name for name in layout.devices if name in over or setting.machines[name].pool in over}
-        thrifty = tuple(stage.model_copy(update={"recompute": bool(short & set(stage.devices))}) for stage in stages)
+        thrifty = tuple(
+            stage.model_copy(update={"recompute": bool(short & set(stage.devices))}) for stage in layout.stages
+        )
         still = excess(setting.machines, layout_memory(setting, replace(layout, stages=thrifty)))
         if _shortfall(still) < _shortfall(over):
             layout, over = replace(layout, stages=thrifty), still

@@ -1,7 +1,8 @@
 """Branch and bound over the micro-batch size and over boxes of the objective's two maxima.
 
 The region with the lowest bound comes next. Pricing raises its bound and removes arcs, the dynamic program looks for
-plans in it, and whatever those two leave open is split, or goes to the integer program.
+plans in it, and whatever those two leave open is split. This is the bounded search for large clusters.
+On small ones it gives the integer program its first chains.
 """
 
 from __future__ import annotations
@@ -19,7 +20,6 @@ from planner.cost.layout import Layout
 from planner.cost.objective import layout_value
 from planner.schedule.topology import Ints
 from planner.solve.graph import Path, StageGraph
-from planner.solve.ilp import solve_ilp
 from planner.solve.labels import run_labelling
 from planner.solve.pricing import Column, Priced, improve
 from planner.solve.problem import Problem
@@ -32,7 +32,6 @@ NEAR = 1.1
 FIRST_WIDTH, WIDTH, MOST_WIDTH = 200, 2000, 128_000
 ROUNDS = 40
 NARROW = 0.15
-COMBINING_S = 0.5
 MANY_GROUPS = 100
 WORTH_SPLITTING = 0.002
 """The part of the objective that the relaxation must hide in a box."""
@@ -69,12 +68,12 @@ class Subproblem:
 
 
 class Search:
-    """A branch and bound that can be paused and resumed."""
+    """A branch and bound over chains, by the formula."""
 
     def __init__(self, problem: Problem, seeds: Iterable[Layout] = (), *, below_s: float = np.inf) -> None:
         """`seeds` are layouts that fit and keep to the options."""
         self.problem, self.deadline = problem, np.inf
-        self.seeds = [Candidate(self._value(layout), layout) for layout in seeds]
+        self.seeds = [Candidate(layout_value(problem.setting, one, problem.options.objective), one) for one in seeds]
         self.best_s = min([below_s, *(seed.value_s for seed in self.seeds)])
         self.unopened = sorted((problem.fluid_s(size), size) for size in problem.sizes if problem.chains)
         self.paths: dict[tuple[int, Path], float] = {}
@@ -89,11 +88,8 @@ class Search:
         """The value that a plan must be below to count as better."""
         return self.best_s * (1 - GAP)
 
-    def run(self, deadline: float, *, visits: float = np.inf, pause: float = np.inf, any_plan: bool = False) -> Found:
-        """Search on until the best plan is proved, or time or `visits` run out; with `any_plan`, until one is known.
-
-        Past the time `pause`, it stops between two visits, so that a later call goes on as if it had not.
-        """
+    def run(self, deadline: float, *, visits: float = np.inf, any_plan: bool = False) -> Found:
+        """Search on until the best plan is proved, or time or `visits` run out; with `any_plan`, until one is known."""
         self.deadline = deadline
         if self.unopened and len(self.problem.groups[0]) > MANY_GROUPS and self.problem.largest > 1 and not any_plan:
             self._start_without_replicas()
@@ -102,13 +98,10 @@ class Search:
             if bound_s < self.best_s * NEAR:
                 self._open(size, bound_s)
         while self.queue and self.queue[0][0] < self.cutoff_s and time.monotonic() < deadline and visits > 0:
-            if self.best_s < np.inf and (any_plan or time.monotonic() > pause):
+            if self.best_s < np.inf and any_plan:
                 break
             self._visit(heapq.heappop(self.queue)[2])
             visits -= 1
-        else:
-            if visits == np.inf and not any_plan:
-                self._combine()
         open_s = min([self.abandoned_s, *(entry[0] for entry in self.queue), *(entry[0] for entry in self.unopened)])
         finished = bool(open_s >= self.cutoff_s)
         return Found(self._candidates(), float(self.best_s if finished else open_s), finished)
@@ -116,12 +109,9 @@ class Search:
     def _start_without_replicas(self) -> None:
         """A good plan, known early, keeps most arcs of the many groups out of the graph."""
         if time.monotonic() < self.deadline and not self.problem.options.use_all_devices:
-            search = Search(self.problem.without_replicas(), below_s=self.best_s)
+            search = Search(self.problem.narrowed(1), below_s=self.best_s)
             self.seeds += search.run(self.deadline, visits=0).candidates[:4]
             self.best_s = search.best_s
-
-    def _value(self, layout: Layout) -> float:
-        return layout_value(self.problem.setting, layout, self.problem.options.objective)
 
     def _open(self, microbatch_size: int, bound_s: float) -> None:
         # However short the time limit, each size gets one quick look until there is a plan to return.
@@ -170,7 +160,7 @@ class Search:
         elif region.width < MOST_WIDTH:
             self._push(replace(region, width=region.width * 4))
         else:
-            self._close(region)
+            self.abandoned_s = min(self.abandoned_s, region.bound_s)
 
     def _split(self, region: Subproblem, priced: Priced) -> list[Box]:
         hidden_s = np.subtract(priced.peak_s, priced.mean_s)
@@ -181,34 +171,6 @@ class Search:
         if hidden_s[0] >= hidden_s[1]:
             return [box._replace(most_steady_s=at_s[0]), box._replace(least_steady_s=at_s[0])]
         return [box._replace(most_tail_s=at_s[1]), box._replace(least_tail_s=at_s[1])]
-
-    def _close(self, region: Subproblem) -> None:
-        seconds = (self.deadline - time.monotonic()) / 2
-        bound_s = self._solve(region.graph, region.arcs, region.box, max(region.bound_s, 0), seconds)
-        self.abandoned_s = min(self.abandoned_s, max(bound_s, region.bound_s))
-
-    def _combine(self) -> None:
-        """Let the integer program choose among the stages of all good plans at the best size."""
-        ranked = sorted(self.paths, key=self.paths.__getitem__)
-        seconds = min(self.deadline - time.monotonic(), COMBINING_S)
-        if ranked and seconds > 0:
-            size = ranked[0][0]
-            paths = [path for other, path in ranked if other == size]
-            arcs = list(dict.fromkeys(itertools.chain(*paths)))[: len(paths[0]) + 30]
-            self._solve(self.graphs[size], np.sort(arcs), Box(), self.best_s, seconds, paths[0])
-
-    def _solve(self, graph: StageGraph, arcs: Ints, box: Box, scale_s: float, seconds: float, hint: Path = ()) -> float:
-        """Run the integer program, and return a bound for the plans in it that were not recorded."""
-        path, bound_s, finished = solve_ilp(graph, arcs, box, scale_s, seconds, hint)
-        if path:
-            layout = graph.layout(path)
-            # A solver keeps to a row only within its tolerance.
-            if not self.problem.fits(layout):
-                return bound_s
-            value_s = self._value(layout)
-            if value_s < self.cutoff_s:
-                self._record(graph, [(value_s, path)])
-        return np.inf if finished else bound_s
 
     def _push(self, region: Subproblem) -> None:
         if region.bound_s < self.cutoff_s and len(region.arcs):

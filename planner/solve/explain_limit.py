@@ -76,10 +76,12 @@ def _waiting_limit(problem: Problem, layout: Layout, step: SimulatedStep) -> str
 def _busiest_wire(problem: Problem, layout: Layout, step: SimulatedStep) -> tuple[float, Limit]:
     net = problem.setting.network
     pair, wire_s = max(step.wire_s.items(), key=lambda item: item[1])
-    (host, _), interface_s = max(step.interface_s.items(), key=lambda item: item[1], default=((0, True), 0.0))
-    names = tuple(name for name in layout.devices if net.host[net.index[name]] == host)
-    if interface_s > wire_s * 1.2:
-        wire_s, subject = interface_s, f"The network interface of {', '.join(names)}"
+    queue, queue_s = max(step.queue_s.items(), key=lambda item: item[1])
+    if queue_s > wire_s * 1.2:
+        names = tuple(
+            name for name in layout.devices if isinstance(queue, tuple) and net.host[net.index[name]] == queue[0]
+        )
+        wire_s, subject = queue_s, f"The network interface of {', '.join(names) or 'the driver'}"
     else:
         source, target = ([*net.names, "the driver"][end] for end in pair)
         names = tuple(net.names[end] for end in pair if end != net.driver)

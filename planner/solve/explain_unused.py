@@ -12,7 +12,7 @@ from planner.cost.memory import footprint
 from planner.cost.ranges import Ranges, split_batch
 from planner.solve.baselines import Attempt, Teams, attempt, balanced_cuts
 from planner.solve.problem import Problem
-from planner.solve.ranking import Ranking, Scored
+from planner.solve.tuning import Scored, Tuner, bare
 from planner.spec.units import format_bandwidth, format_bytes, format_seconds
 
 MOST_TRIED = 12
@@ -20,12 +20,11 @@ MOST_TRIED = 12
 PLACES = 4
 
 
-def explain_unused(problem: Problem, chosen: Scored, ranking: Ranking) -> tuple[dict[str, str], Scored]:
-    """Give a sentence for each unused device, and the fastest plan that was met while trying them."""
+def explain_unused(problem: Problem, chosen: Scored, tuner: Tuner) -> dict[str, str]:
+    """Give a sentence for each unused device. The tuner may meet a faster plan on the way."""
     used, usable = set(chosen.layout.devices), set(problem.devices)
     reasons: dict[str, str] = {}
     tried: dict[tuple[int | None, str], str] = {}
-    fastest = chosen
     for name in problem.setting.network.names:
         if name in problem.options.exclude:
             reasons[name] = "The option `exclude` names it."
@@ -35,14 +34,13 @@ def explain_unused(problem: Problem, chosen: Scored, ranking: Ranking) -> tuple[
             key = (problem.classes.class_of.get(name), problem.setting.machines[name].kind)
             if key not in tried:
                 reason = _useless(problem, chosen.layout, name)
-                if reason is None and len(tried) < MOST_TRIED and not ranking.late:
-                    reason, scored = _try(problem, chosen, name, ranking)
-                    fastest = min(fastest, scored, key=lambda other: other.step_s)
+                if reason is None and len(tried) < MOST_TRIED and not tuner.late:
+                    reason = _try(problem, chosen, name, tuner)
                 tried[key] = (
                     reason or f"The search found no better plan with it.{_handicap(problem, chosen.layout, name)}"
                 )
             reasons[name] = tried[key]
-    return reasons, fastest
+    return reasons
 
 
 def _useless(problem: Problem, layout: Layout, name: str) -> str | None:
@@ -60,26 +58,26 @@ def _useless(problem: Problem, layout: Layout, name: str) -> str | None:
     return None
 
 
-def _try(problem: Problem, chosen: Scored, name: str, ranking: Ranking) -> tuple[str, Scored]:
-    layout, size, never = chosen.layout, chosen.layout.microbatch_size, Scored(math.inf, chosen.layout)
+def _try(problem: Problem, chosen: Scored, name: str, tuner: Tuner) -> str:
+    layout, size = chosen.layout, chosen.layout.microbatch_size
     trials: list[tuple[Attempt, str]] = []
     for teams, how in _ways(problem, layout, name):
-        if not trials or not ranking.late:
+        if not trials or not tuner.late:
             trials.append((attempt(problem, teams, balanced_cuts(problem, teams, size), size), how))
     allowed = [(trial, how) for trial, how in trials if not trial.layout or problem.allows(trial.layout)]
     if not allowed:
-        return f"The options leave no place for it.{_handicap(problem, layout, name)}", never
+        return f"The options leave no place for it.{_handicap(problem, layout, name)}"
     trial, how = min(allowed, key=lambda pair: (pair[0].value_s, pair[0].short_bytes))
     if trial.reason or not trial.layout:
-        return f"No better plan has it. Tried {how}, {trial.reason}.", never
-    scored = ranking.tune(trial.layout)
+        return f"No better plan has it. Tried {how}, {trial.reason}."
+    scored = tuner.quick(bare(problem, trial.layout))
     if math.isinf(scored.step_s):
-        return "It cannot connect to all the devices that it would need.", never
+        return "It cannot connect to all the devices that it would need."
     verdict = "too small a gain to rely on" if scored.step_s < chosen.step_s else "no faster"
     if problem.options.objective == "bottleneck":
         verdict = "and the bottleneck is no lower"
     times = f"{format_seconds(scored.step_s)} against {format_seconds(chosen.step_s)}"
-    return f"Tried {how}, a step takes {times}, {verdict}.{_handicap(problem, layout, name)}", scored
+    return f"Tried {how}, a step takes {times}, {verdict}.{_handicap(problem, layout, name)}"
 
 
 def _ways(problem: Problem, layout: Layout, name: str) -> Iterator[tuple[Teams, str]]:

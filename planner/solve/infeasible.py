@@ -17,10 +17,10 @@ from planner.cost.memory import excess, footprint, layout_memory
 from planner.cost.ranges import Ranges, split_batch
 from planner.errors import InfeasibleError, PlannerError
 from planner.solve.branch import Search
-from planner.solve.candidates import interleaved
-from planner.solve.fold_search import FoldSearch
+from planner.solve.local_search import MOST_DEVICES, LocalSearch
 from planner.solve.problem import Problem
 from planner.solve.remedies import Ladder, smaller_problems
+from planner.solve.tuning import Slack, Tuner
 from planner.spec.options import Options
 from planner.spec.units import format_bytes
 
@@ -126,10 +126,12 @@ def diagnose(problem: Problem, deadline: float, cause: str | None = None, known:
 def any_plan(problem: Problem, deadline: float) -> Layout | None:
     """Some plan that fits and keeps to the options, if a short search finds one."""
     found = Search(problem).run(min(deadline, time.monotonic() + SECONDS_PER_TRY), any_plan=True)
-    if not found.candidates:
-        found = FoldSearch(problem).run(min(deadline, time.monotonic() + SECONDS_PER_TRY), any_plan=True)
-    candidates = found.candidates or list(interleaved(problem, []))
-    return candidates[0].layout if candidates else None
+    if found.candidates or len(problem.devices) > MOST_DEVICES:
+        return found.candidates[0].layout if found.candidates else None
+    tuner = Tuner(problem, deadline)
+    layouts = (one for one in LocalSearch(problem).guesses(tuner) if problem.allows(one) and not problem.obstacle(one))
+    fitting = filter(None, (tuner.loosened(layout, Slack(0, 0, None)) for layout in layouts))
+    return next((layout for layout in fitting if tuner.simulate(layout) < math.inf), None)
 
 
 def _with_memory(problem: Problem, extra_bytes: float) -> Problem:
@@ -179,32 +181,20 @@ def _accumulating(problem: Problem) -> Ladder:
 
 def _variants(problem: Problem) -> Iterator[tuple[str, Problem]]:
     profile, cluster, options, defaults = problem.profile, problem.setting.cluster, problem.options, Options()
-    changes = [
-        (f"drop the option {name}", profile, options.model_copy(update={name: getattr(defaults, name)}))
-        for name in (
-            "stages",
-            "stages_per_device",
-            "microbatch_size",
-            "schedule",
-            "max_replicas",
-            "use_all_devices",
-            "pin",
-            "exclude",
-            "recompute",
-        )
-        if getattr(options, name) != getattr(defaults, name)
-    ]
+    names = ("stages", "stages_per_device", "microbatch_size", "schedule", "max_replicas", "use_all_devices", "pin")
+    given = [name for name in (*names, "exclude", "recompute") if getattr(options, name) != getattr(defaults, name)]
+    changes = [(f"drop the option {n}", profile, options.model_copy(update={n: getattr(defaults, n)})) for n in given]
     if problem.sizes[0] > 1 and options.microbatch_size is None and not profile.batch_statistics:
         changes.append(("set microbatch_size=1", profile, options.model_copy(update={"microbatch_size": 1})))
     if profile.mode == "outputs":
-        remedy = "have the model return its loss, so that backwards can start early"
+        remedy = "have the model return its loss, with no term over the whole batch such as a router's"
         changes.append((remedy, profile.model_copy(update={"mode": "loss"}), options))
     if profile.optimizer_state_ratio and profile.mode != "inference":
         remedy = "use an optimizer without state, such as plain SGD"
         changes.append((remedy, profile.model_copy(update={"optimizer_state_ratio": 0.0}), options))
     for remedy, other_profile, other_options in changes:
-        names = tuple(device.name for device in cluster.devices if device.name not in other_options.exclude)
+        kept = tuple(device.name for device in cluster.devices if device.name not in other_options.exclude)
         try:
-            yield remedy, Problem(Setting(other_profile, cluster, names), other_options, problem.admitted)
+            yield remedy, Problem(Setting(other_profile, cluster, kept), other_options, problem.admitted)
         except PlannerError:
             continue

@@ -64,32 +64,24 @@ def run_labelling(
     relaxation: Relaxation, prices: Prices, distances: Distances, cutoff_s: float, width: int, deadline: float
 ) -> LabellingResult:
     """Find plans below the cutoff, keeping at most `width` partial plans at each step."""
-    # A target period leaves a plan so little room that it is easy to grow one which cannot be finished.
-    perturbed = PerturbedPrices(relaxation, prices, distances, deadline) if relaxation.target else None
-    return _Labelling(relaxation, prices, distances, perturbed, cutoff_s, width).run(deadline)
+    return _Labelling(relaxation, prices, distances, cutoff_s, width).run(deadline)
 
 
 class _Labelling:
-    def __init__(
-        self,
-        relaxation: Relaxation,
-        prices: Prices,
-        distances: Distances,
-        perturbed: PerturbedPrices | None,
-        cutoff_s: float,
-        width: int,
-    ) -> None:
+    def __init__(self, relaxation: Relaxation, prices: Prices, distances: Distances, cutoff_s: float, width: int):
         self.relaxation, self.graph, self.box = relaxation, relaxation.graph, relaxation.box
         self.prices, self.distances, self.cutoff_s, self.width = prices, distances, cutoff_s, width
         self.classes, self.options = self.graph.problem.classes, self.graph.problem.options
         self.weights = Prices.by_speed(self.graph).steady
         self.load_ending, self.load_before = relaxation.least_load(self.weights)
-        self.target, self.perturbed, self.dropped_s = relaxation.target, perturbed, np.inf
+        self.target, self.dropped_s = relaxation.target, np.inf
         self.plans: list[tuple[float, Path]] = []
         columns = len(self.classes.counts) + len(self.graph.ties) + 3
         self.hashing = np.random.default_rng(0).integers(1, 2**62, columns)
 
     def run(self, deadline: float) -> LabellingResult:
+        # A target period leaves a plan so little room that it is easy to grow one which cannot be finished.
+        self.perturbed = self.target and PerturbedPrices(self.relaxation, self.prices, self.distances, deadline)
         graph, zero = self.graph, np.zeros(1)
         labels = Labels(
             cut=np.array([graph.last]),

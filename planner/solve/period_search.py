@@ -14,6 +14,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from planner.cost.layout import Layout
+from planner.cost.memory import with_windows
 from planner.schedule.orders import windows
 from planner.solve.branch import ROUNDS, Candidate
 from planner.solve.graph import Path, StageGraph
@@ -21,9 +22,8 @@ from planner.solve.labels import run_labelling
 from planner.solve.period import TargetPeriod
 from planner.solve.pricing import Column, improve
 from planner.solve.problem import Problem
-from planner.solve.ranking import WORTH_IT, Ranking, Scored
 from planner.solve.relaxation import Box, Links, Prices, Relaxation
-from planner.solve.warmup import with_windows
+from planner.solve.tuning import WORTH_IT, Tuner, bare
 
 TRIES, KEPT, WIDTH = 7, 3, 600
 PART = 1 / 3
@@ -32,24 +32,19 @@ PRECISION = 0.005
 """The precision of the period, as a part of the step."""
 
 
-def search_periods(
-    problem: Problem, candidates: Sequence[Candidate], ranking: Ranking, deadline: float
-) -> list[Scored]:
-    """Simulate the best candidate and, if it waits for its links, plans that have the memory not to."""
-    if not (candidates and problem.windowed and problem.options.objective == "step") or problem.gated:
-        return []
-    least_s, layout = candidates[0]
-    found = [ranking.tune(layout)]
-    best_s, deadline = found[0].step_s, deadline - 4 * ranking.longest_s
-    if len(layout.stages) == 1 or best_s < least_s * (1 + WORTH_IT):
-        return found
-    narrowed = problem.with_groups_of(other.layout for other in candidates)
-    with contextlib.suppress(TimeoutError):
-        graph = StageGraph(narrowed, layout.microbatch_size, best_s, deadline, periodic=True)
-        for rank, other in enumerate(_quickest(graph, least_s * (1 + WORTH_IT / 2), best_s, deadline)[:KEPT]):
-            if not (rank and ranking.spent):
-                found.append(ranking.tune(other))
-    return found
+def search_periods(problem: Problem, candidates: Sequence[Candidate], tuner: Tuner, deadline: float) -> None:
+    """If the best candidate waits for its links, simulate plans that have the memory not to."""
+    if not (candidates and problem.windowed) or problem.gated:
+        return
+    (least_s, layout), best_s, deadline = candidates[0], tuner.best.step_s, deadline - 4 * tuner.longest_s
+    if len(layout.stages) > 1 and best_s > least_s * (1 + WORTH_IT):
+        narrowed = problem.with_groups_of(other.layout for other in candidates)
+        with contextlib.suppress(TimeoutError):
+            graph = StageGraph(narrowed, layout.microbatch_size, best_s, deadline, periodic=True)
+            for other in _quickest(graph, least_s * (1 + WORTH_IT / 2), best_s, deadline)[:KEPT]:
+                if not tuner.late:
+                    tuner.score(other)
+                    tuner.quick(bare(problem, other))
 
 
 def _quickest(graph: StageGraph, enough_s: float, cutoff_s: float, deadline: float) -> list[Layout]:
@@ -97,4 +92,4 @@ def warmed(graph: StageGraph, path: Path, target: TargetPeriod) -> Layout:
     extras[-1] = 0
     count = graph.formula.count
     usual = windows(layout.stages, "1f1b", count, "loss")
-    return with_windows(layout, np.minimum(usual + extras, min(count, graph.reach)).tolist(), usual)
+    return with_windows(graph.problem.setting, layout, np.minimum(usual + extras, min(count, graph.reach)).tolist())

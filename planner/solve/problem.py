@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import copy
-import math
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, pairwise
 
 import numpy as np
 
@@ -18,6 +17,7 @@ from planner.cost.objective import ReplicaGroup
 from planner.cost.ranges import Ranges, split_batch
 from planner.cost.simulate import unfit_layer
 from planner.errors import ConfigError, InfeasibleError
+from planner.schedule.orders import deal
 from planner.schedule.topology import Floats, Ints
 from planner.solve.device_classes import DeviceClasses
 from planner.spec.cluster import Cluster
@@ -40,11 +40,8 @@ class Problem:
         self.setting, self.options, self.admitted = setting, options, admitted
         self.profile, net = setting.profile, setting.network
         self.schedule = options.schedule or ("gpipe" if self.profile.mode == "outputs" else "1f1b")
-        self.devices = [
-            name
-            for name in setting.machines
-            if name not in options.exclude and math.isfinite(net.latency_s[net.driver, net.index[name]])
-        ]
+        reached = np.isfinite(net.latency_s[net.driver])
+        self.devices = [name for name in setting.machines if name not in options.exclude and reached[net.index[name]]]
         self.pins = self._pins()
         room = max(len(self.devices) + 1 - (options.stages or 1), 1)
         self.largest = min(options.max_replicas or len(self.devices), room)
@@ -56,8 +53,9 @@ class Problem:
         if (options.stages, self.largest) != (1, 1):
             members = [net.index[name] for name in self.devices]
             net.require(members, members)
-        self.sizes = self._sizes()
+        self.sizes, self._most_groups = self._sizes(), MOST_GROUPS
         self._speeds: dict[tuple[str, int], float] = {}
+        self._teams: dict[tuple[tuple[str, ...], int], ReplicaGroup | None] = {}
 
     @classmethod
     def of(cls, profile: Profile, cluster: Cluster, options: Options, admitted: Sequence[int] | None = None) -> Problem:
@@ -100,7 +98,7 @@ class Problem:
         return pins
 
     @property
-    def _pinned_order(self) -> list[str]:
+    def pinned_order(self) -> list[str]:
         """The devices that the pins send the pipeline through."""
         return [device for device, _ in groupby(self.pins[layer] for layer in sorted(self.pins))]
 
@@ -113,10 +111,10 @@ class Problem:
         if not options.stages:
             return DEFAULT_STACK
         # To ask for stages is to ask for as many devices, where the cluster and the pins allow that.
-        return max(-(-options.stages // max(len(self.devices), 1)), *Counter(self._pinned_order).values(), 1)
+        return max(-(-options.stages // max(len(self.devices), 1)), *Counter(self.pinned_order).values(), 1)
 
     def _check_pins(self) -> None:
-        order = self._pinned_order
+        order = self.pinned_order
         for at, device in enumerate(order):
             if order[:at].count(device) >= self.stack:
                 ranges = "one unbroken range" if self.stack == 1 else f"at most {self.stack} ranges"
@@ -128,7 +126,7 @@ class Problem:
     @property
     def chains(self) -> bool:
         """Whether the options leave any plan with one stage on each device."""
-        order = self._pinned_order
+        order = self.pinned_order
         return (self.options.stages or 1) <= len(self.devices) and len(set(order)) == len(order)
 
     @property
@@ -140,6 +138,16 @@ class Problem:
     def folds(self) -> bool:
         """Whether a device may run several stages."""
         return self.stack > 1 and len(self.devices) > 1
+
+    @property
+    def repeats(self) -> bool:
+        """Whether a device may run two stages in a row, which only a count of stages can ask for."""
+        return self.folds and self.options.stages is not None
+
+    @property
+    def patience(self) -> float:
+        """The effort of the searches, as a multiple of the default's. A shorter time limit cuts them off instead."""
+        return min(max(self.options.time_limit / Options().time_limit, 1), 40)
 
     def _check_counts(self) -> None:
         options, devices, layers = self.options, len(self.devices), len(self.profile.layers)
@@ -222,35 +230,38 @@ class Problem:
     def fluid_s(self, microbatch_size: int) -> float:
         """The objective's value if work could be poured among the devices, with no links and no bubble."""
         _, work, speed = self.least_work(microbatch_size)
-        size = split_batch(self.profile, microbatch_size)[1]
-        count = self.profile.rows_per_step / size if self.options.objective == "step" else 1
-        return float(work.sum() / speed * count)
+        if self.options.objective != "step":
+            return float(work.sum() / speed)
+        whole, rest = divmod(self.profile.batch_size, min(microbatch_size, self.profile.batch_size))
+        kinds = {self.setting.machines[name].kind: self.speed(name, microbatch_size) for name in self.devices}
+        short = (speed * self.layer_s(kind, rest) for kind, speed in kinds.items())
+        rest_s = np.nan_to_num(np.min(list(short), axis=0), posinf=0).sum() if rest else 0
+        return float((work.sum() * whole + rest_s) / speed * self.profile.calls)
 
-    def without_replicas(self) -> Problem:
-        """Copy the problem with one unit for each stage. What has been derived so far is shared."""
+    def narrowed(self, largest: int, most_groups: int = MOST_GROUPS) -> Problem:
+        """Copy the problem with smaller replica groups, or fewer. What has been derived so far is shared."""
         other = copy.copy(self)
-        other.largest = 1
+        other.largest, other._most_groups = largest, most_groups
         other.__dict__.pop("groups", None)
         return other
 
     def with_groups_of(self, layouts: Iterable[Layout]) -> Problem:
         """Copy the problem with single units, and with only those replica groups that these layouts have."""
         groups, class_of = self.groups[0], self.classes.class_of
-        wanted = {
-            tuple(
-                np.bincount([class_of[name] for name in stage.devices], minlength=groups.shape[1])
-                // self.classes.widths
-            )
-            for layout in layouts
-            for stage in layout.stages
-            if class_of.keys() >= set(stage.devices)
-        }
+        teams = [s.devices for layout in layouts for s in layout.stages if class_of.keys() >= set(s.devices)]
+        counts = (np.bincount([class_of[name] for name in team], minlength=groups.shape[1]) for team in teams)
+        wanted = {tuple(each // self.classes.widths) for each in counts}
         other = copy.copy(self)
         other.groups = groups[[group.sum() == 1 or tuple(group) in wanted for group in groups]], False
         return other
 
     def team(self, devices: tuple[str, ...], microbatch_size: int) -> ReplicaGroup | None:
         """Replicas that share the micro-batches by speed, each with at least one; None if there are too few."""
+        if (devices, microbatch_size) not in self._teams:
+            self._teams[devices, microbatch_size] = self._team(devices, microbatch_size)
+        return self._teams[devices, microbatch_size]
+
+    def _team(self, devices: tuple[str, ...], microbatch_size: int) -> ReplicaGroup | None:
         count, _ = split_batch(self.profile, microbatch_size)
         if len(devices) > count:
             return None
@@ -274,6 +285,12 @@ class Problem:
             devices=team.devices, layers=(start, end), recompute=recompute, shares=shares, compress=compress
         )
 
+    def layout(self, teams: Sequence[tuple[str, ...]], cuts: Sequence[int], microbatch_size: int) -> Layout | None:
+        """Put teams between cuts, with the usual settings. None if one has more replicas than micro-batches."""
+        groups = [self.team(devices, microbatch_size) for devices in teams]
+        stages = (self.stage(g, *span, self.recomputes[0]) for g, span in zip(groups, pairwise(cuts), strict=True) if g)
+        return Layout(tuple(stages), microbatch_size, self.schedule) if all(groups) else None
+
     @property
     def recomputes(self) -> tuple[bool, ...]:
         """The settings of recomputation that a stage may have, the faster first."""
@@ -290,12 +307,16 @@ class Problem:
     def allows(self, layout: Layout) -> bool:
         """Whether the layout keeps to the options. Size and schedule are taken to be among those allowed."""
         options, ends = self.options, [stage.layers[1] for stage in layout.stages]
+        stacks, count = layout.stacks.values(), split_batch(self.profile, layout.microbatch_size)[0]
         return (
             options.stages in (None, len(layout.stages))
             and all(len(s.devices) <= self.largest and s.recompute in self.recomputes for s in layout.stages)
             and not (options.use_all_devices and len(layout.devices) < len(self.devices))
             and self.row_shares(layout.microbatch_size) in (1, row_shares(self.profile, layout.stages))
-            and all(len(stack) <= self.stack for stack in layout.stacks.values())
+            and all(len(stack) <= self.stack for stack in stacks)
+            and all(len(layout.stages[at].devices) == 1 for stack in stacks if len(stack) > 1 for at in stack)
+            and (self.repeats or all(one.devices != other.devices for one, other in pairwise(layout.stages)))
+            and all(len(set(deal(s.shares, count))) == len(s.devices) for s in layout.stages if s.shares)
             and all(layout.stages[bisect_right(ends, layer)].devices == (name,) for layer, name in self.pins.items())
         )
 
@@ -379,26 +400,18 @@ class Problem:
     def groups(self) -> tuple[Ints, bool]:
         """The replica groups to choose from, as `[group, class]` counts, and whether that is every group allowed."""
         largest = min(self.largest, split_batch(self.profile, self.sizes[0])[0])
-        most = min(MOST_GROUPS, max(MOST_ARCS // len(self.ranges.start), 31))
+        most = min(self._most_groups, max(MOST_ARCS // len(self.ranges.start), 31))
         return self.classes.groups(max(largest, self.classes.widths.max()), most)
 
-    def covers(self, folds: str | None) -> str:
-        """Say in words for which choices the bound holds. `folds` says what the folded plans among them do."""
-        groups, complete = self.groups
+    def covers(self) -> str:
+        """Say in words for which choices the bound holds."""
+        sizes = f"at micro-batch size{'s' * (len(self.sizes) > 1)} {', '.join(map(str, self.sizes))}"
+        if self.options.objective == "step":
+            return f"every plan that the options allow, {sizes}"
         limits = list(self.classes.limits)
-        if not complete:
-            limits.append(f"replica groups from a set of {len(groups)}")
+        if not self.groups[1]:
+            limits.append(f"replica groups from a set of {len(self.groups[0])}")
         if len(self.cuts) <= len(self.profile.layers):
             limits.append(f"cuts at {len(self.cuts) - 2} of {len(self.profile.layers) - 1} places")
-        if self.profile.other_forms or self.profile.offloaded:
-            limits.append("this plan's chunking, splitting and offloading")
-        sizes = f"size{'s' * (len(self.sizes) > 1)} {', '.join(map(str, self.sizes))}"
-        replicas = "replicas (sharing micro-batches by speed), " * (self.largest > 1)
-        text = f"every choice of devices, order, cuts, {replicas}recomputation and schedule that the options allow"
-        text += f", at micro-batch {sizes}"
-        if folds:
-            text += ", in plans with one stage on each device, and in" if self.chains else ", in"
-            text += f" plans without replicas that {folds}"
-        elif self.folds:
-            text += ", in plans with one stage on each device"
+        text = f"every chain that the options allow, in which replicas share by speed, {sizes}"
         return text + (f"; restricted to: {'; '.join(limits)}" if limits else "")

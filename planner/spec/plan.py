@@ -86,19 +86,19 @@ class SolverResult(Record):
     """How the search ended, and how far the plan is from its lower bound."""
 
     status: str
-    """`optimal`: the plan meets the bound. `ranked`: the search finished, and the simulator found this plan faster
-    than the objective's optimum. `feasible`: the search stopped early, as at its time limit. `edited`: the plan was
+    """`optimal`: the plan meets the bound. `ranked`: the search finished, and the simulator chose among the plans
+    that it left. `feasible`: the search stopped early, at its effort or its time limit. `edited`: the plan was
     changed after solving. `retimed`: its choices are the solver's, and the figures are later ones, as of a run."""
     gap: float
     """`(value_s - bound_s) / value_s`."""
     seconds: float
     objective: Objective = "step"
     value_s: float | None = None
-    """This plan's value under the objective, a formula that `predicted.step_s` refines."""
+    """This plan's value under the objective: its simulated step, or its slowest stage or link."""
     bound_s: float | None = None
     """No plan among those that `covers` describes has a lower value."""
     best_value_s: float | None = None
-    """The lowest value that the search found."""
+    """Set only where value and bound are those of a formula: the lowest value that the search found."""
     covers: str | None = None
     backend: str | None = None
     fingerprint: str | None = None

@@ -124,3 +124,16 @@ def test_a_plan_whose_timings_a_run_has_corrected_is_not_called_edited():
     assert (opened.solver.status, opened.solver.bound_s) == ("retimed", None)
     assert rescore(opened) == opened
     assert "changed after solving" not in proof(opened)
+
+
+@pytest.mark.parametrize(("mode", "stages"), [("inference", [("a", 1), ("b", 2), ("c", 3)]), ("loss", [("abc", 3)])])
+def test_relayed_pairs_share_the_link_of_the_driver(mode, stages):
+    def step_s(relayed):
+        pairs = [(None, name) for name in "abc"] + ["ab", "bc", "ac"]
+        links = [{"source": s, "target": t, "bandwidth_bytes_per_s": MB, "relayed": relayed} for s, t in pairs]
+        layer = {"output_bytes_per_sample": 10 * MB, "parameter_bytes": 400 * MB}
+        return simulate(
+            written(even_profile(3, 30, layer=layer, links=links, mode=mode), even_cluster(3), *stages)
+        ).step_s
+
+    assert step_s(True) > 1.8 * step_s(False)

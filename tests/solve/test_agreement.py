@@ -1,4 +1,4 @@
-"""Brute force, the dynamic program and both kinds of ILP solver find the same optimum."""
+"""Brute force and the search of chains find the same optimum of the formula."""
 
 import itertools
 import math
@@ -9,7 +9,6 @@ import pytest
 from planner.cost.objective import layout_value
 from planner.solve import branch, relaxation
 from planner.solve.graph import StageGraph
-from planner.solve.ilp import solve_ilp
 from planner.solve.labels import run_labelling
 from planner.solve.pricing import improve
 from planner.solve.relaxation import Box, Links, Prices, Relaxation
@@ -33,19 +32,6 @@ def relaxations(problem):
             yield Relaxation(graph, Links(graph), Box(), np.arange(len(graph.arcs.start)))
 
 
-def by_ilp(problem):
-    best_s = math.inf
-    for paths in relaxations(problem):
-        path, bound_s, finished = solve_ilp(paths.graph, paths.index, Box(), 1.0, 60)
-        assert finished
-        if path:
-            layout = paths.graph.layout(path)
-            assert problem.fits(layout) and problem.allows(layout)
-            assert layout_value(problem.setting, layout, problem.options.objective) == pytest.approx(bound_s, rel=1e-5)
-        best_s = min(best_s, bound_s)
-    return best_s
-
-
 def by_program(problem, width):
     """The best value that the dynamic program finds, and its bound."""
     best_s = bound_s = math.inf
@@ -57,13 +43,11 @@ def by_program(problem, width):
     return best_s, bound_s
 
 
-def check(profile, cluster, backends, **options):
+def check(profile, cluster, **options):
     problem = make_problem(profile, cluster, **options)
     truth_s = brute_force(problem)
     assert by_program(problem, 10**6)[0] == pytest.approx(truth_s, rel=1e-9)
     assert by_program(problem, 1)[1] <= truth_s * (1 + 1e-9)
-    for backend in backends:
-        assert by_ilp(make_problem(profile, cluster, solver=backend, **options)) == pytest.approx(truth_s, rel=1e-5)
     found = branch.Search(problem).run(math.inf)
     assert found.finished and found.bound_s == pytest.approx(truth_s, rel=2e-6)
     for value_s, layout in found.candidates:
@@ -73,30 +57,29 @@ def check(profile, cluster, backends, **options):
 
 @pytest.fixture
 def narrow(monkeypatch):
-    """Make the dynamic program too narrow to finish, so that pricing, splitting and the ILP must do the proof."""
-    for name in ("FIRST_WIDTH", "WIDTH", "MOST_WIDTH"):
+    """Make the dynamic program too narrow to finish, so that pricing, splitting and widening must do the proof."""
+    for name in ("FIRST_WIDTH", "WIDTH"):
         monkeypatch.setattr(branch, name, 1)
 
 
 @pytest.mark.parametrize("seed", range(8))
 def test_one_device_for_each_stage(seed):
-    pytest.importorskip("pulp")
-    check(*random_case(seed), ["ortools", "cbc"], max_replicas=1, **VARIANTS[seed % len(VARIANTS)])
+    check(*random_case(seed), max_replicas=1, **VARIANTS[seed % len(VARIANTS)])
 
 
 @pytest.mark.parametrize("seed", range(10, 17))
 def test_replicas(seed, narrow):
-    check(*random_case(seed), ["ortools"], **VARIANTS[seed % len(VARIANTS)])
+    check(*random_case(seed), **VARIANTS[seed % len(VARIANTS)])
 
 
 @pytest.mark.parametrize("seed", range(20, 34))
 def test_tied_weights_shared_hosts_pools_and_measured_links(seed, narrow):
-    check(*random_case(seed, layers=4, extras=True), ["ortools"], **VARIANTS[seed % 14 // 2 * (seed % 2)])
+    check(*random_case(seed, layers=4, extras=True), **VARIANTS[seed % 14 // 2 * (seed % 2)])
 
 
 @pytest.mark.parametrize(("seed", "how"), [(40, "bf16"), (41, "int8")])
 def test_compression(seed, how, narrow):
-    check(*random_case(seed, layers=4), ["ortools"], compress=how)
+    check(*random_case(seed, layers=4), compress=how)
 
 
 def test_like_devices_are_one_class(narrow):
@@ -104,7 +87,7 @@ def test_like_devices_are_one_class(narrow):
     cluster["links"] = []
     cluster["devices"] = [{**cluster["devices"][0], "name": name} for name in "abcd"]
     assert make_problem(profile, cluster).classes.counts.tolist() == [4]
-    check(profile, cluster, ["ortools"], microbatch_size=1, recompute=False)
+    check(profile, cluster, microbatch_size=1, recompute=False)
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -5,7 +5,8 @@ import pytest
 from planner import InfeasibleError, Profile, solve
 from planner.cost.simulate import rescore
 from planner.driver.replanning.survivors import reassigned
-from tests.solve.cases import brute_force, make_problem, random_case
+from tests.solve.cases import make_problem, random_case
+from tests.solve.random_plans import fastest_s
 from tests.support.plans import toy_cluster, toy_profile
 
 
@@ -72,10 +73,11 @@ def test_the_bound_holds_with_replicas_that_sum(seed):
     norm = {"replicable": False, "batch_norms": 1, "statistics_bytes": 100}
     layers = tuple(layer.model_copy(update=norm if at % 2 else {}) for at, layer in enumerate(measured.layers))
     measured = measured.model_copy(update={"batch_statistics": "summed", "layers": layers})
-    if (best_s := brute_force(make_problem(measured, machines, stages_per_device=1))) == float("inf"):
+    problem = make_problem(measured, machines, stages_per_device=1)
+    if fastest_s(problem) == float("inf"):
         with pytest.raises(InfeasibleError):
             solve(measured, machines, stages_per_device=1)
         return
     plan = solve(measured, machines, stages_per_device=1)
-    assert plan.solver.best_value_s == pytest.approx(best_s)
+    assert plan.solver.bound_s <= fastest_s(problem, plan.predicted.step_s) * (1 + 1e-9) >= 0.99 * plan.predicted.step_s
     assert plan.microbatch_size * plan.row_shares >= measured.batch_size

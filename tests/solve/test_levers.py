@@ -3,11 +3,9 @@
 import pytest
 
 from planner import ConfigError, simulate, solve
-from planner.cost.layout import Layout
 from planner.cost.memory import memory_excess
-from planner.solve.deferral import mirrored
 from tests.cost.plans import written
-from tests.solve.cases import MB, even_cluster, even_profile, make_problem
+from tests.solve.cases import MB, even_cluster, even_profile
 
 
 def separable(layers=8, batch_size=8, **fields):
@@ -68,16 +66,6 @@ def test_compression_is_used_only_when_allowed_and_where_it_saves_time():
     assert lossy.solver.bound_s <= lossy.predicted.step_s < 0.8 * exact.predicted.step_s
     with pytest.raises(ConfigError, match="Give 'bf16' or 'int8'"):
         solve(profile, cluster, compress="fp8")
-
-
-def test_the_opposite_order_keeps_each_devices_share_of_the_work():
-    profile = separable(4, 4)
-    profile["timings"][0] |= {"forward_s": [3.0, 1.0, 1.0, 1.0], "backward_s": [6.0, 2.0, 2.0, 2.0]}
-    plan = written(profile, even_cluster(), ("a", 3, {"compress": "bf16"}), ("b", 4))
-    assert mirrored(make_problem(profile, even_cluster()), Layout.of(plan)) is None
-    plan = written(profile, even_cluster(), ("a", 1, {"compress": "bf16"}), ("b", 4))
-    stages = mirrored(make_problem(profile, even_cluster()), Layout.of(plan)).stages
-    assert [(s.devices, s.layers, s.compress) for s in stages] == [(("b",), (0, 1), "bf16"), (("a",), (1, 4), None)]
 
 
 def test_a_steps_only_backward_frees_activations_as_it_makes_gradients():

@@ -1,0 +1,169 @@
+"""The local search over devices, their order and the cuts: first by the estimate, then in the simulator."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from planner.cost.layout import Layout
+from planner.schedule.topology import Ints
+from planner.solve.estimate import Estimate, Sketches
+from planner.solve.problem import Problem
+from planner.solve.tuning import BEHIND, CLOSE, Tuner, bare
+
+MOST_DEVICES = 16
+"""Beyond this, only the cuts of given plans are moved."""
+CAUTIONS = (0.0, 0.3, 0.7)
+NEIGHBOURS = 40
+
+
+class LocalSearch:
+    """Moves layers between stages, and adds, drops and swaps devices. Its random numbers have a fixed seed."""
+
+    def __init__(self, problem: Problem, known: Sequence[Layout] = ()) -> None:
+        """The teams are the lone devices, and those of the `known` layouts."""
+        self._problem, self._random = problem, np.random.default_rng(0)
+        self._known = [bare(problem, layout) for layout in known]
+        self._few = len(problem.devices) <= MOST_DEVICES
+        self._slots = min(len(problem.devices) * problem.stack, len(problem.profile.layers)) * self._few + 1
+        lone: list[tuple[str, ...]] = [(name,) for name in problem.devices if self._few]
+        self._teams = list(dict.fromkeys([*lone, *(s.devices for each in self._known for s in each.stages)]))
+        self._estimate = Estimate(problem, self._teams)
+
+    def _sketches(self, layouts: Sequence[Layout]) -> Sketches:
+        teams = list(dict.fromkeys([*self._teams, *(stage.devices for layout in layouts for stage in layout.stages)]))
+        if teams != self._teams:
+            self._teams, self._estimate = teams, Estimate(self._problem, teams)
+        self._slots = max(self._slots, *(len(layout.stages) for layout in layouts))
+        order, lengths = np.zeros((2, len(layouts), self._slots), dtype=np.int64)
+        for row, layout in enumerate(layouts):
+            for at, stage in enumerate(layout.stages):
+                order[row, at], lengths[row, at] = teams.index(stage.devices), len(range(*stage.layers))
+        return Sketches(np.array([self._problem.sizes.index(each.microbatch_size) for each in layouts]), order, lengths)
+
+    def _layout(self, plans: Sketches, row: int) -> Layout | None:
+        size, teams, lengths = (column[row] for column in plans)
+        names = [self._teams[team] for team in teams[lengths > 0]]
+        return self._problem.layout(names, [0, *lengths[lengths > 0].cumsum().tolist()], self._problem.sizes[size])
+
+    def _balanced(self, plans: Sketches) -> Ints:
+        """Lengths that give each team work by its speed, which its stages share as before."""
+        size, teams, lengths = plans
+        times = self._estimate.table[..., :2].sum(axis=3)
+        done = times[0, 0] + np.arange(times.shape[2]) * (1e-12 + 1e-6 * times[0, 0, -1])
+        work = np.diff(done[lengths.cumsum(axis=1)], axis=1, prepend=0)
+        whole = ((teams[:, :, None] == teams[:, None]) * work[:, None]).sum(axis=2)
+        parts = (work / np.maximum(whole, 1e-30) / (times[size[:, None], teams, -1] + 1e-30)).cumsum(axis=1)
+        ends = np.interp(parts / parts[:, -1:] * done[-1], done, np.arange(len(done))).round().astype(np.int64)
+        return np.diff(ends, axis=1, prepend=0)
+
+    def _moved(self, plans: Sketches, reshaping: float) -> Sketches:
+        """A random neighbour of each plan. So large a part of them get other devices, or another order or size."""
+        (size, teams, lengths), random = (column.copy() for column in plans), self._random
+        every, stages = np.arange(len(size)), (lengths > 0).sum(axis=1)
+        one, other = random.integers(stages, size=(2, len(size)))
+        kind = np.where(random.random(len(size)) < reshaping, random.integers(1, 8, len(size)), 0)
+        team, old = random.integers(len(self._teams), size=len(size)), teams[every, one]
+        places = np.tile(np.arange(teams.shape[1], dtype=float), (len(size), 1))
+        amount = np.where(random.random(len(size)) < 0.6, 1, random.integers(1, lengths[every, one] + 1))
+        swapped = np.where(teams == old[:, None], team[:, None], np.where(teams == team[:, None], old[:, None], teams))
+        teams = np.where((kind <= 2)[:, None] & (kind > 0)[:, None], swapped, teams)
+        teams[every, one] = np.where(kind == 3, team, teams[every, one])
+        added = (kind == 4) & (lengths[:, -1] == 0)
+        other[added], teams[added, -1] = teams.shape[1] - 1, team[added]
+        places[added, -1] = random.integers(stages + 1)[added] - 0.5
+        places[every, one] = np.where(kind == 5, other + random.choice([-0.5, 0.5], len(size)), places[every, one])
+        size = np.where(kind == 7, random.integers(len(self._problem.sizes), size=len(size)), size)
+        amount = np.where(kind == 6, lengths[every, one], amount * ((kind == 0) | added))
+        lengths[every, one] -= amount
+        lengths[every, other] += amount
+        # A second small move gets past plans in which two devices are the busiest.
+        one, other = random.integers(stages, size=(2, len(size)))
+        amount = (random.random(len(size)) < 0.3) & (lengths[every, one] > 1)
+        lengths[every, one] -= amount
+        lengths[every, other] += amount
+        plans = self._tidied(Sketches(size, teams, lengths), places)
+        anew = (kind > 0) & (kind < 7) & (random.random(len(size)) < 0.6)
+        return self._tidied(plans._replace(lengths=np.where(anew[:, None], self._balanced(plans), plans.lengths)))
+
+    def _tidied(self, plans: Sketches, places: np.ndarray | int = 0) -> Sketches:
+        """Sort the stages by their places, join those of one team in a row, and put the empty ones last."""
+        size, teams, lengths = plans
+        for joining in (not self._problem.repeats, False):
+            order = np.arange(len(size))[:, None], np.argsort(places + (lengths == 0) * 1e6, axis=1, kind="stable")
+            teams, lengths, places = teams[order], lengths[order], 0
+            if not joining:
+                break
+            ends, joined = lengths.cumsum(axis=1), (teams[:, :-1] == teams[:, 1:]) & (lengths[:, 1:] > 0)
+            ends[:, :-1][joined] = 0
+            lengths = np.diff(np.maximum.accumulate(ends, axis=1), axis=1, prepend=0)
+        return Sketches(size, teams * (lengths > 0), lengths)
+
+    def _starts(self) -> Sketches:
+        """The known plans, and chains, Vs, loops and rounds: in the order of speed, its reverse, and the known ones."""
+        problem, layers = self._problem, len(self._problem.profile.layers)
+        fastest = np.argsort([-problem.speed(n, problem.sizes[0]) for n in problem.devices], kind="stable").tolist()
+        pinned = [problem.devices.index(name) for name in problem.pinned_order]
+        orders = [fastest, fastest[::-1], *([*map(problem.devices.index, k.devices)] for k in self._known[:1])]
+        shapes = [pinned] * bool(pinned)
+        for order in orders:
+            shapes += [order, *([order + order[-2::-1], order + order[:1], order * problem.stack] * problem.folds)]
+        shapes = [list(shape) for shape in dict.fromkeys(tuple(s[: problem.options.stages or layers]) for s in shapes)]
+        teams, lengths = np.zeros((2, len(shapes), self._slots), dtype=np.int64)
+        for row, shape in enumerate(shapes):
+            teams[row, : len(shape)] = shape
+            lengths[row, : len(shape)] = np.diff(np.linspace(0, layers, len(shape) + 1).round())
+        rows = np.tile(np.arange(len(shapes)), len(problem.sizes))
+        plans = Sketches(np.arange(len(rows)) // len(shapes), teams[rows], lengths[rows])
+        if not (problem.options.stages or pinned):
+            plans = plans._replace(lengths=self._balanced(plans))
+        parts = [self._tidied(plans), *([self._sketches(self._known[:4])] if self._known else [])]
+        return Sketches(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def guesses(self, tuner: Tuner) -> list[Layout]:
+        """Plans that the estimate finds good, the best first. The worse half of the climbers drops out twice."""
+        if not self._few:
+            return []
+        problem, plans = self._problem, self._starts()
+        caution = np.repeat(CAUTIONS, len(plans.size))
+        plans = plans.take(np.tile(np.arange(len(plans.size)), len(CAUTIONS)))
+        scores = self._estimate(plans, caution)
+        rounds = int(np.clip(len(problem.devices) * len(problem.profile.layers) ** 0.5 / 3, 1, 24))
+        for part, most in ((0.5, 16), (1, 8), (2, 4)):
+            ranks = [np.flatnonzero(caution == each) for each in CAUTIONS]
+            keep = np.concatenate([rows[np.argsort(scores[rows], kind="stable")[:most]] for rows in ranks])
+            plans, caution, scores = plans.take(keep), caution[keep], scores[keep]
+            for _ in range(0 if tuner.late else math.ceil(part * rounds)):
+                rows = np.repeat(np.arange(len(scores)), each := min(NEIGHBOURS, 6 * rounds) * 4 // most + 4)
+                moved = self._moved(plans.take(rows), 0.5)
+                found = self._estimate(moved, caution[rows])
+                best = found.reshape(-1, each).argmin(axis=1) + np.arange(len(scores)) * each
+                better = found[best] < scores
+                for column, new in zip((*plans, scores), (*moved, found), strict=True):
+                    column[better] = new[best[better]]
+        order = np.argsort(self._estimate(plans, CAUTIONS[1]), kind="stable")
+        return list(dict.fromkeys(filter(None, (self._layout(plans, row) for row in order))))
+
+    def climb(self, tuner: Tuner, until: float, orders: int = 3) -> None:
+        """Simulate the most promising neighbours of the best plans, until none is left or up to a total effort."""
+        spent: set[Layout] = set()
+        while tuner.effort < until and not tuner.late:
+            leaders = [s for s in tuner.leaders()[:orders] if s.step_s < tuner.best.step_s * BEHIND]
+            if not (start := next((s for s in leaders if bare(self._problem, s.layout) not in spent), None)):
+                return
+            spent.add(key := bare(self._problem, start.layout))
+            own = self._sketches([key])
+            moved = self._moved(own.take(np.zeros(min(NEIGHBOURS * len(key.stages), 400), dtype=int)), 0.3 * self._few)
+            moved = moved.take(np.unique(np.column_stack(moved), axis=0, return_index=True)[1])
+            hopeful, guessed = self._estimate(moved, 0.0), self._estimate(moved, CAUTIONS[1])
+            wanted_s = tuner.best.step_s * max(self._estimate(own, 0.0)[0] / start.step_s, 1) * 1.01
+            step_s, tries = start.step_s, 2 * len(key.stages) + 2
+            for row in np.argsort(guessed, kind="stable"):
+                if not tries or tuner.effort > until or tuner.late:
+                    break
+                if hopeful[row] < wanted_s and (layout := self._layout(moved, row)) and layout not in tuner.seen:
+                    tries -= 1
+                    if tuner.like(layout, start.layout).step_s < step_s * (1 - CLOSE / 10):
+                        break

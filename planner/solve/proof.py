@@ -1,0 +1,155 @@
+"""Solves the integer programs: for the bound, and then again and again for plans that the simulator has not seen."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from planner.cost.layout import Layout
+from planner.schedule.topology import Floats, Ints
+from planner.solve.backends import Model, solve_model
+from planner.solve.path_prices import least_steps_s
+from planner.solve.problem import Problem
+from planner.solve.program import PathProgram
+from planner.solve.tuning import BEHIND, CLOSE, Tuner
+
+MOST_DEVICES, MOST_TEAMS, MOST_STAGES = 16, 255, 6_000_000
+KERNEL, WRITTEN = 250, 1500
+"""The most stages that the solver gets, and the most that are written, at each micro-batch size."""
+FEW_COLUMNS = 150
+"""So small a program is searched to the end."""
+COLUMNS, NODES = 120, 20
+"""Effort is counted in the columns solved, for each device, and in nodes,
+ and not in seconds, so that the same input gives the same plan."""
+MARGIN = 2e-6
+"""What a solver's tolerances can add to a bound."""
+
+
+class Part(NamedTuple):
+    """Some plans: none is below `bound_s`. `model` makes the program that shows it, and its unit of time."""
+
+    bound_s: float
+    model: Callable[[], tuple[Model, float]] | None = None
+
+
+@dataclass
+class _Size:
+    """The state of the search at one micro-batch size."""
+
+    program: PathProgram
+    least_s: Floats
+    """For each stage, a bound on the plans with it."""
+    open_s: float
+    """No plan that has not been simulated is below this."""
+    bound_s: float | None = None
+    """The same for all plans, once the program has been solved without cuts."""
+    stuck: bool = False
+
+    def lowest(self, count: int) -> Ints:
+        """The stages with the lowest bounds."""
+        order = np.argsort(self.least_s, kind="stable")[:count]
+        return order[self.least_s[order] <= min(self.program.cutoff_s, 1e29)]
+
+    def written(self) -> tuple[Model, float]:
+        """The program, and its unit of time."""
+        stages = self.lowest(int(max(WRITTEN, KERNEL * self.program.problem.patience)))
+        return self.program.model(self.program.with_links(stages)), self.program.scale_s
+
+
+def has_program(problem: Problem) -> bool:
+    """Whether the problem is small enough for the integer program."""
+    devices, layers = len(problem.devices), len(problem.profile.layers)
+    if problem.options.objective != "step" or devices > MOST_DEVICES or len(problem.cuts) <= layers:
+        return False
+    teams = sum(math.comb(devices, size) for size in range(1, problem.largest + 1))
+    return teams <= MOST_TEAMS and teams * len(problem.ranges.start) <= MOST_STAGES
+
+
+class Proof:
+    """The bound on all plans, and whether every plan that could beat the best has been simulated."""
+
+    def __init__(self, problem: Problem, tuner: Tuner, improve: Callable[[Layout], None]) -> None:
+        """`improve` simulates a choice of the solver's, and plans near it."""
+        self._problem, self._tuner, self._improve = problem, tuner, improve
+        self.parts: list[Part] = []
+        sizes = [size for size in map(self._open, problem.sizes) if size]
+        unopened_s, self._left = (
+            [part.bound_s for part in self.parts],
+            COLUMNS * len(problem.devices) * problem.patience,
+        )
+        while True:
+            hopeful = [s for s in sizes if s.open_s < self._wanted_s and (self._left > 0 or s.bound_s is None)]
+            hopeful = [size for size in hopeful if not size.stuck]
+            if not hopeful or tuner.late:
+                break
+            self._solve(min(hopeful, key=lambda size: size.open_s))
+        self.parts += (Part(min(s.bound_s or s.open_s, s.program.cutoff_s), s.written) for s in sizes)
+        self.finished = min([s.open_s for s in sizes] + unopened_s) >= self._wanted_s
+
+    @property
+    def _wanted_s(self) -> float:
+        return self._tuner.best.step_s * (1 - CLOSE)
+
+    def _open(self, microbatch_size: int) -> _Size | None:
+        cutoff_s, fluid_s = self._tuner.best.step_s * (1 + MARGIN), self._problem.fluid_s(microbatch_size)
+        deadline = self._tuner.deadline if cutoff_s < math.inf else math.inf
+        if fluid_s < cutoff_s:
+            with suppress(TimeoutError):
+                program = PathProgram(self._problem, microbatch_size, cutoff_s, deadline)
+                least_s = least_steps_s(program, KERNEL // 2, deadline)
+                return _Size(program, least_s, least_s.min(initial=math.inf))
+        self.parts.append(Part(fluid_s))
+        return None
+
+    def _solve(self, size: _Size) -> None:
+        """Solve once, and simulate what the solver finds. With too many stages, it gets those near the best plans."""
+        program, tuner, problem, best = size.program, self._tuner, self._problem, self._tuner.best
+        limit_s = min(best.step_s if size.bound_s is None else self._wanted_s, 1e29)
+        most = int(KERNEL * problem.patience)
+        chosen = np.flatnonzero(size.least_s <= limit_s)
+        if not (whole := len(chosen) <= most):
+            leaders = [each.layout for each in tuner.leaders()[:4] if each.step_s < best.step_s * BEHIND]
+            near = [at for layout in leaders for at in program.near(layout, 1) if size.least_s[at] <= limit_s]
+            chosen = np.array(list(dict.fromkeys(near))[:most], dtype=np.int64) if leaders else size.lowest(8 * most)
+        model = program.model(columns := program.with_links(chosen), min(limit_s / program.scale_s, 1e3))
+        if size.bound_s is not None or not whole:
+            self._cut(program, columns, model)
+        seconds = max((tuner.deadline - time.monotonic()) / 2, 0.1)
+        nodes = int(NODES * problem.patience * (1 if len(columns) > FEW_COLUMNS and best.step_s < math.inf else 5))
+        found = solve_model(model, problem.options.solver, seconds, nodes)
+        self._left -= len(columns) + 10
+        if whole:
+            size.open_s = max(size.open_s, limit_s if found.bound > 999 else found.bound * program.scale_s * (1 + 1e-9))
+            size.bound_s = size.bound_s or size.open_s
+        paths = (columns[np.array(values[: len(columns)]) > 0.5] for values in found.solutions)
+        for layout in filter(None, (program.layout(path) for path in paths if len(path))):
+            self._improve(layout)
+        # A solver that cannot finish is asked again only while its plans are better.
+        size.stuck = not (whole and found.finished) and (tuner.best is best or self._left <= 0)
+
+    def _cut(self, program: PathProgram, columns: Ints, model: Model) -> None:
+        """Charge each plan its simulated step. None of those is below the limit, so that rules the plan out."""
+        for layout in self._tuner.seen:
+            if len(at := np.flatnonzero(np.isin(columns, program.near(layout)))) >= len(layout.stages):
+                model.require(dict.fromkeys(at.tolist(), 1), upper=len(layout.stages) - 1)  # (12)
+
+
+def whole_model(parts: list[Part], bound_s: float) -> Model:
+    """One program for all parts, in seconds. A binary variable picks a part, and another all plans that none has."""
+    whole = Model()
+    picks = [whole.variable(bound_s, binary=True)]
+    for model, scale_s in (part.model() for part in parts if part.model):
+        picks.append(whole.variable(0, binary=True))
+        for cost, binary in model.variables:
+            whole.variable(cost * scale_s, binary=binary)
+        for terms, lower, upper in model.rows:
+            moved = {picks[-1] + 1 + key: value for key, value in terms.items()}
+            whole.require(moved | {picks[-1]: -upper}, 0 if lower == upper else -math.inf, 0)
+    whole.require(dict.fromkeys(picks, 1), 1, 1)
+    return whole
