@@ -220,6 +220,7 @@ def test_loops_around_pieces(same):
         first, second = model(x).sum(), model(numbers(3, 4, seed=1)).square().sum()
         seen += torch.autograd.grad(first, x, retain_graph=True)
         (first * second).backward(retain_graph=True)
+        seen += torch.autograd.grad(first, model.blocks[1].up.weight, retain_graph=True)
         seen += [grads(model), x.grad.clone()]
         first.backward()
         with pytest.raises(RuntimeError, match="second time"):

@@ -144,8 +144,8 @@ class PieceCall(CallNode):
         found = {name: self._pieces.futures.tensor(each) for name, each in made.items()}
         if not self._guarded.trainable:
             queue.start(self._backward)
-        elif not self.detour and reaches_first_input():  # autograd may add to these gradients before it gets there.
-            self.commit()
+        elif self.detour is None and self.chosen is None and reaches_first_input():
+            self.commit()  # autograd may add to these gradients before it gets to the anchor.
         after_this_backward(self._pieces.settle)
         self._release()
         self._claim.release()
