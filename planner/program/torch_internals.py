@@ -384,7 +384,7 @@ def after_this_backward(action: Callable[[], None]) -> None:
 def reaches_first_input() -> bool:
     """Whether the pass will add to the `.grad` of the leaf that is the first input of the running node."""
     following = torch._C._current_autograd_node().next_functions[0][0]
-    return following is not None and torch._C._will_engine_execute_node(following)  # type: ignore[attr-defined]
+    return following is not None and torch._C._will_engine_execute_node(following)
 
 
 def keeps_graph() -> bool:

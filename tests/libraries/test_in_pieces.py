@@ -1,5 +1,7 @@
 """Models of transformers that run in pieces."""
 
+import copy
+
 import torch
 
 from tests.cli.conftest import launch, planner  # noqa: F401  They are fixtures.
@@ -38,3 +40,24 @@ def test_a_cache_passes_through_the_pieces_of_a_llama(cluster):
         return model.eval().generate(ids, max_new_tokens=4, do_sample=False), features
 
     compare(model, loop, cluster(2), stages=2, tolerance=1e-6)
+
+
+def test_lora_with_checkpointing_and_accumulation_around_a_hook_that_breaks(cluster):
+    model = zoo.lora().to(DEVICE, torch.float64).train()
+    ids = torch.randint(16, (2, 3, 5), generator=torch.Generator().manual_seed(0)).to(DEVICE)
+
+    def loop(model, optimizer):
+        norms = []
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        model.enable_input_require_grads()
+        layer = model.base_model.model.model.layers[1]
+        layer.mlp.register_full_backward_hook(lambda _, __, gradients: norms.append(gradients[0].norm()))
+        for _ in range(2):
+            optimizer.zero_grad()
+            for rows in ids:
+                model(input_ids=rows, labels=rows, use_cache=False).loss.backward()
+            optimizer.step()
+        return norms
+
+    for reentrant in (False, True):  # noqa: B007
+        compare(copy.deepcopy(model), loop, cluster(2), stages=2, tolerance=1e-6)
