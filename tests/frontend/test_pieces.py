@@ -14,7 +14,7 @@ import planner
 from planner.capture import capture
 from planner.driver.piece_dispatch import PieceDispatcher
 from planner.driver.placement import Placement
-from tests.support.device import DEVICE
+from tests.support.device import DEVICE, ON_A_CARD
 from tests.support.parity import assert_same, compare, grads, hand_plan, sgd
 from tests.support.tiny import numbers
 
@@ -139,6 +139,7 @@ def test_blocks_that_differ_in_what_they_read_share_no_capture(same):
     same(Stack(blocks=lambda: [Block(), Block(gain=1.0001), Block(middle=nn.SiLU)]))
 
 
+@pytest.mark.skipif(ON_A_CARD, reason="the closed model would stay in the host's memory, which `compare` rules out")
 def test_a_model_that_fits_on_no_one_device(cluster):
     def blocks():
         return (nn.Sequential(nn.Linear(4, 2**15), nn.Tanh(), nn.Linear(2**15, 4)) for _ in range(4))

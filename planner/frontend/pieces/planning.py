@@ -24,6 +24,8 @@ from planner.spec.plan import Plan
 
 _NEGLIGIBLE = 0.1
 """A plan need not have been made for such a share of the weights."""
+_WHILE_RUNNING = 3
+"""How many times its activations a backward may take, with their gradients and its temporary memory."""
 _REMEMBERED_CALLS = 4096
 
 
@@ -196,8 +198,9 @@ class PiecePlanner:
             self._planned(guarded.module),
         )
         growth = self._row_growth(guarded, symbols, demand.guarded) / demand.row_growth / room if demand else 1
-        if growth > 1 and guarded.held_bytes(symbols) * size / rows > self.room_bytes():
-            size = max(int(size / growth), 1)
+        if growth > 1:  # Its backward must keep to these micro-batches, whatever plan is made for it.
+            affordable = self.room_bytes() * rows / (_WHILE_RUNNING * guarded.held_bytes(symbols))
+            size = int(max(min(size, affordable), size / growth, 1))
         parts = interface.split(symbols, guarded.microbatch_size(symbols, size, plan.consented_size))
         if guarded.whole.random:
             self._parts[known] = parts
