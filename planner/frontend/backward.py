@@ -27,6 +27,7 @@ from planner.program.torch_internals import (
     BackwardPass,
     around_backward_passes,
     has_gradient_hooks,
+    in_backward,
     is_batched,
     unhandled,
 )
@@ -58,6 +59,8 @@ class Backwards:
         chosen = set(filter(None, inputs)) if asked.inputs else None
         nodes, anchors, reached = self._walk(asked.roots)
         if not (nodes or reached or chosen):
+            return run(asked)
+        if self._job.capturing and in_backward() and not nodes:  # The capture has the lock, and waits for this.
             return run(asked)
         sums: Gradients = {}
         with ExitStack() as stack:
