@@ -61,7 +61,7 @@ def trace_branches(call: ModuleCall, *, symbolic_len: bool) -> Trace:
                 # The first failure is the likeliest cause: later ones follow guesses made to avoid it.
                 raise failure[0] from failure[0].__cause__
             continue
-        trace = replace(convert(exported, call), verdicts=verdicts)
+        trace = replace(convert(exported, call), verdicts=verdicts, instructions=exported.instructions)
         if exported.functions:
             trace = with_habits(trace, differentiable_values(trace), _symbols(call, trace))
         names, lines = list(trace.conditions), [line for _, line in exported.branches]

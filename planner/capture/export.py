@@ -23,8 +23,10 @@ from planner.capture.derived import copied_to_buffers, derived_weights
 from planner.capture.floats import FloatArguments, counts_as_floats
 from planner.capture.functions.intercept import CallByName, Interceptor
 from planner.capture.functions.outputs import SignatureInference
+from planner.capture.instructions import UnwatchedOperators, noting_instructions
 from planner.capture.integers import conversions, symbolic_numbers
 from planner.capture.observer import Exported, Observer, TangledImage, image_dims, refuse_seeding
+from planner.capture.outside import watching_calls
 from planner.capture.plain_answers import plain_answers
 from planner.capture.quantized import QuantizedParts
 from planner.capture.scripts import run_script
@@ -104,6 +106,9 @@ class _TensorsOnly(nn.Module):
                 SparseOperators(),
                 patches.together(_stand_ins(symbolic_len=symbolic_len)),
                 copied_to_buffers(derived, self.inner.stand_in),
+                UnwatchedOperators(),
+                watching_calls(),
+                noting_instructions(exported.instructions),
             ):
                 leaves, exported.output_shape = tree.flatten(call.run(tensors, state), numbers=True)
             _refuse_custom_backward(leaves)

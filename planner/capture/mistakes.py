@@ -13,6 +13,7 @@ from planner.capture.call import ModuleCall, untouched, weights_of
 from planner.capture.effects import Effects
 from planner.capture.export import ExportFailed
 from planner.capture.indices import IndexCheck
+from planner.capture.instructions import has_handler
 from planner.capture.source import user_line
 from planner.capture.trace import Trace
 from planner.program.error_classes import also, class_name
@@ -45,11 +46,11 @@ def _plain_error(call: ModuleCall, failure: Exception) -> Exception | None:
 
 @contextlib.contextmanager
 def storing(trace: Trace) -> Iterator[None]:
-    """Surround the check of a call's batch. If its forward stores Python state, the error says so."""
+    """Surround the check of a call's batch. If its forward stores or catches, the error says so."""
     try:
         yield
     except (RuntimeError, IndexError, ValueError) as failure:
-        vars(failure)[_STORES] = stores_state(trace)
+        vars(failure)[_STORES] = stores_state(trace) or catches(trace)
         raise
 
 
@@ -57,6 +58,16 @@ def stores_state(trace: Trace) -> bool:
     """Whether a forward writes to attributes, containers or globals."""
     output = tree.unflatten(trace.output_shape, trace.outputs) if trace.output_shape.cls is Effects else None
     return output is not None and any(target.kind in ("state", "append") for target in output.changes)
+
+
+def catches(trace: Trace) -> bool:
+    """Whether a forward's own code may catch an error of its operators, which its capture cannot."""
+    return any(map(has_handler, trace.instructions))
+
+
+def have_repeated(failure: Exception) -> None:
+    """Note on the error of a call that has left no trace that its forward stores Python state, or catches."""
+    vars(failure)[_STORES] = True
 
 
 def must_be_repeated(failure: Exception) -> bool:
@@ -97,4 +108,6 @@ def checking_the_batch(call: ModuleCall, trace: Trace, symbols: dict[str, int]) 
     except (RuntimeError, IndexError, ValueError) as failure:
         if writes:
             _plain_error(call, failure)
+        if catches(trace):
+            have_repeated(failure)
         raise

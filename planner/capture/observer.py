@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from planner.capture import tree
 from planner.capture.functions.intercept import FunctionCall, Interceptor
+from planner.capture.instructions import Instructions
 from planner.capture.on_host import accessor_of
 from planner.capture.source import LIBRARIES, current_line, user_line
 from planner.errors import CaptureError
@@ -55,6 +56,7 @@ class Exported:
     """The forward has used reentrant checkpointing."""
     draws_anew: bool = False
     """It has asked that not to restore the random state."""
+    instructions: Instructions = field(default_factory=dict)
 
 
 class TangledImage(BaseException):

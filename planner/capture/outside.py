@@ -47,13 +47,13 @@ _EXCEPTIONS = frozenset(
 """The functions that are unlike the rest of their module."""
 _HOUSEKEEPING = frozenset(
     {"torch", "planner", "sympy", "triton", "importlib", "importlib_metadata", "pkgutil", "platform", "sysconfig"}
-    | {"warnings", "py_warnings", "logging", "inspect", "linecache", "traceback", "psutil"}
+    | {"warnings", "py_warnings", "logging", "inspect", "linecache", "traceback", "psutil", "mpmath"}
 )
 """The packages that use files and the clock for their own ends, which no value of a forward depends on."""
 _TORCHS_FILES = ("torch.serialization", "torch.hub")
-_FUNCTIONS = "torch.autograd.function"
-"""The caller of custom Functions, whose kernels a worker calls too."""
-_RUN_THE_MODEL = ("planner.capture.call", "planner.capture.check")
+_CALL_KERNELS = ("torch.autograd.function", OPERATORS_MODULE)
+"""The callers of custom Functions and operators, whose kernels a worker calls too."""
+_RUN_THE_MODEL = tuple(f"planner.capture.{name}" for name in ("call", "check", "functions.outputs", "functions.probe"))
 _PASSING_ON = frozenset({"numpy", *sys.stdlib_module_names})
 
 
@@ -89,14 +89,15 @@ def _frames_of_the_forward(innermost: FrameType) -> list[FrameType]:
 
 def model_frame(innermost: FrameType) -> FrameType | None:
     """The frame of the model's own code for which a call is made. None if it is housekeeping, such as an import,
-    or part of a custom operator, which does run at each call."""
+    or part of a known library's custom operator."""
     frames = [] if _keeps_house(_module(innermost)) else _frames_of_the_forward(innermost)
     for frame in frames:
         if _keeps_house(module := _module(frame)):
             return None
         if module.partition(".")[0] not in _PASSING_ON and module not in _TORCHS_FILES:
             outer = set(map(_module, frames))
-            return None if OPERATORS_MODULE in outer or any("importlib" in _package(each) for each in outer) else frame
+            imports = any("importlib" in _package(each) for each in outer)
+            return None if imports or (OPERATORS_MODULE in outer and is_known_library(module)) else frame
     return None
 
 
@@ -152,20 +153,25 @@ def profiled(hook: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
 
 
 @contextmanager
-def watching_calls(functions: dict[CodeType, dict[str, Any]]) -> Iterator[None]:
-    """Refuse what the block does beyond Python's objects. `functions` gets those that run, each with its globals."""
-    trusted: set[CodeType] = set()
+def watching_calls(functions: dict[CodeType, dict[str, Any]] | None = None) -> Iterator[None]:
+    """Refuse what the block does beyond Python's objects. `functions` gets those that run, each with its globals.
+
+    Without it this may be the code's first run, in which a known library may set itself up.
+    """
+    is_first, ran = functions is None, {} if functions is None else functions
+    trusted: dict[int, CodeType] = {}  # A code object's hash is computed anew each time.
     found: list[tuple[str, str]] = []
 
     def hear(frame: FrameType, event: str, function: Any) -> None:
         if event == "call":
-            if (code := frame.f_code) not in trusted and code.co_name != "<module>":
-                functions[code] = frame.f_globals
+            if id(code := frame.f_code) not in trusted and code.co_name != "<module>":
+                ran[code] = frame.f_globals
                 if _keeps_house(_module(frame)):
-                    trusted.add(code)
-        elif event == "c_call" and frame.f_code not in trusted:
+                    trusted[id(code)] = code
+        elif event == "c_call" and id(frame.f_code) not in trusted:
             reaches_out = _module(frame) in _TORCHS_FILES or not is_pure(function)
-            if reaches_out and (own := model_frame(frame)) and not _is_excused(function, own):
+            own = model_frame(frame) if reaches_out else None
+            if own and not (_is_excused(function, own) or (is_first and is_known_library(_module(own)))):
                 found.append((function.__qualname__, _line(own)))
                 refuse_outside(*found[0])
 
@@ -179,11 +185,11 @@ def _is_excused(function: Any, frame: FrameType) -> bool:
     """Whether a call is of a kernel, or draws from the `random` module, which has a check of its own."""
     if not is_extension(function):
         return compiled_package(function) == "random"
-    return is_known_library(_module(frame)) or any(_module(f) == _FUNCTIONS for f in _frames_of_the_forward(frame))
+    return is_known_library(_module(frame)) or any(_module(f) in _CALL_KERNELS for f in _frames_of_the_forward(frame))
 
 
 def watching_doors(variables: set[str | None]) -> AbstractContextManager[Any]:
-    """A context that stops the commonest side effects before they happen, at no cost to an export.
+    """A context that stops the commonest side effects before they happen, in every run of the model.
 
     `variables` gets the names that the model reads of the environment, and None if it reads all. A library may log.
     """

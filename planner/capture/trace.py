@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from planner.capture.instructions import Instructions
 from planner.capture.tree import TreeSpec
 from planner.program.graph import Graph, Node, references
 from planner.program.model import Interface
@@ -101,6 +102,8 @@ class Trace:
     """The nodes that read a tensor for an operator which takes only a plain float."""
     recomputes: bool = False
     """Whether the model's own backward would run some of its Python again, under reentrant checkpointing."""
+    instructions: Instructions = field(default_factory=dict)
+    """What the model's own Python executed in the export."""
 
     @cached_property
     def by_name(self) -> dict[str, Node]:

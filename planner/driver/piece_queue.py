@@ -21,6 +21,7 @@ import torch
 
 from planner.driver.driver import Driver
 from planner.driver.entries import ACTIVATIONS, Made, PieceBackward, PieceForward, PieceOperator, PieceStep, RunPieces
+from planner.driver.failures import is_fault
 from planner.driver.interrupts import uninterrupted
 from planner.driver.piece_dispatch import ValueKey, joined
 from planner.errors import ConfigError
@@ -47,6 +48,8 @@ class Origin:
         """The workers that it was last sent to, and how often they had aborted."""
         self.logged_after: object = None
         """The snapshot after which the journal has it."""
+        self.passed = False
+        """Whether the script's Python has gone on without waiting for it."""
 
     def needs(self) -> list[ValueKey]:
         """The values that the workers must have for it."""
@@ -123,6 +126,11 @@ class PieceQueue:
         if self._unconfirmed:
             self._guarded(lambda driver: self._read(driver, []))
 
+    def go_ahead(self) -> None:
+        """Note that the script goes on while forwards run. An error of theirs is then late, and ends the training."""
+        for origin in self._unconfirmed:
+            origin.passed = isinstance(origin.step, PieceForward)
+
     def settle(self) -> None:
         """Wait, log the open steps, and add their gradients to those that the script sees."""
         if self._open:
@@ -133,6 +141,8 @@ class PieceQueue:
         try:
             return self._runner.attempt(action)
         except BaseException as error:
+            if isinstance(error, RemoteError) and not is_fault(error) and any(o.passed for o in self._unconfirmed):
+                self._runner.calls.late_error = str(error).partition("\n")[0]
             if isinstance(error, RemoteError) or self._runner.failure:  # The backwards before it are lost with it.
                 self._open, self._unconfirmed = [each for each in self._open if each.updates], []
             raise

@@ -338,10 +338,16 @@ class Reconnecting:
             raise
         return set()
 
+    def _replace_driver(self, driver: Driver) -> Driver:
+        if self._driver:  # A snapshot has those gradients dense, which must not pass for what they are.
+            driver.sparse_keys = self._driver.sparse_keys
+        self._driver = driver
+        return driver
+
     def restore(self, queue: CommandQueue, plan: Plan) -> None:
         """Go on under a plan on new workers, which are first brought to the state of the old ones."""
         queue.session.keep_only(plan.devices)
-        first, self._driver = self._driver is None, (driver := Driver(queue, plan, self.wanted_values))
+        first, driver = self._driver is None, self._replace_driver(Driver(queue, plan, self.wanted_values))
         if not first:
             snapshot = self.journal.snapshot
             assert snapshot is not None
@@ -369,7 +375,8 @@ class Reconnecting:
         """Leave the workers to another model. The next command comes back to them, under this plan."""
         self.disconnect()
         assert self._driver is not None
-        before, self._driver = self._driver.plan, Driver(self._driver.queue, plan)
+        before = self._driver.plan
+        self._replace_driver(Driver(self._driver.queue, plan))
         if change := _change_of_size(before, plan):
             warn(f"{self.replanner.name} was planned again, to leave memory to another model.{change}")
 

@@ -24,7 +24,7 @@ from planner.frontend.moves import BatchMover, off_the_gpu
 from planner.frontend.optimizers.adoption import find_optimizers, planned_for
 from planner.frontend.solving import check_switches, default_cluster, measure_target, target_of
 from planner.frontend.tensors.hooks import muted
-from planner.frontend.tensors.weights import refuse_foreign_tensors
+from planner.frontend.tensors.usable import refuse_foreign_tensors
 from planner.profiling.profiler import ProfileTarget, measure_cluster
 from planner.profiling.timing import Progress
 from planner.program.optimizers import Description

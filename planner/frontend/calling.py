@@ -13,7 +13,7 @@ from planner.capture import tree
 from planner.capture.branches import draw
 from planner.capture.call import BranchGuesses, ModuleCall, call_of, weights_of
 from planner.capture.effects import carry_out, counters_in, kept_values, refuse_aliases
-from planner.capture.mistakes import stores_state, storing
+from planner.capture.mistakes import have_repeated, stores_state, storing
 from planner.capture.observer import CHOOSE
 from planner.errors import CaptureError, WorkerError
 from planner.frontend.budget import Need
@@ -28,6 +28,7 @@ from planner.frontend.planning import Planner
 from planner.frontend.tensors.future import overwrite
 from planner.frontend.tensors.resident import ResidentTensors
 from planner.program.batch import Values
+from planner.program.error_classes import class_name
 from planner.protocol.errors import KernelAssert, RemoteError
 from planner.protocol.job_messages import WeightParts
 from planner.schedule.actions import Mode
@@ -81,12 +82,14 @@ class Caller:
                     outputs = self._outputs(match)
                     if (missed := guarded.missed(outputs)) is None:
                         return self._hand_over(match, *places, map(batches.outward, outputs))
-                except RemoteError:  # Perhaps in a branch that the batch does not take.
+                except RemoteError as error:  # Perhaps in a branch that the batch does not take.
                     if not guarded.branches.late or job.driver.failure or guesses.answers == guarded.branches.answers:
+                        self._take_back(error, guarded, random, buffers)
                         raise
                     self._undo(random, buffers)
                     other = self.capturer.capture(describe)
                     if other.branches.answers == guarded.branches.answers:
+                        self._take_back(error, guarded, random, buffers)
                         raise
                     self.capturer.send(other, describe(), part=part)
                     missed = BranchGuesses(other.branches.answers)
@@ -138,7 +141,18 @@ class Caller:
         self._job.weights.flush()
         if guarded.branches.late:  # An earlier call's error must not be taken for one of a wrong branch.
             self._job.driver.barrier()
-        return self._job.driver.read(guarded.whole.updates if guarded.branches.late else (), ["weight"])
+        may_undo = guarded.branches.late or guarded.is_repeated_on_errors
+        return self._job.driver.read(guarded.whole.updates if may_undo else (), ["weight"])
+
+    def _take_back(
+        self, error: RemoteError, guarded: GuardedGraph, random: torch.Tensor, buffers: dict[str, WeightParts]
+    ) -> None:
+        """Undo a call that has raised as the model would, if only a plain run can tell what its Python does then."""
+        driver = self._job.driver
+        ends_training = driver.failure or driver.calls.late_error
+        if guarded.is_repeated_on_errors and class_name(error) and not (error.out_of_memory or ends_training):
+            self._undo(random, buffers)
+            have_repeated(error)
 
     def _undo(self, random: torch.Tensor, buffers: dict[str, WeightParts]) -> None:
         """Take back a call that went the wrong way. Its gradients are only pending, and the next call drops them."""

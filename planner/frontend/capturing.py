@@ -28,7 +28,7 @@ from planner.frontend.planning import Planner
 from planner.frontend.saving import Saver
 from planner.frontend.tensors.derived import latest_value
 from planner.frontend.tensors.resident import is_resident, with_values
-from planner.frontend.tensors.weights import refuse_foreign_tensors
+from planner.frontend.tensors.usable import refuse_foreign_tensors
 from planner.frontend.tensors.wrappers import guard_wrappers
 
 _MAX_LESSONS = 8

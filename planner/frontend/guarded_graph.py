@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -20,6 +21,7 @@ from planner.capture.divide import lowest_precision
 from planner.capture.effects import Effects, EffectTarget, objects_among
 from planner.capture.forms import in_form
 from planner.capture.indices import IndexCheck
+from planner.capture.mistakes import catches
 from planner.capture.trace import DATA_DEPENDENT
 from planner.driver.command_queue import CommandQueue
 from planner.errors import WorkerError
@@ -27,12 +29,16 @@ from planner.profiling.layers import Layers
 from planner.profiling.proof import Prover, has_unknown_code, is_foreign
 from planner.program.batch import PrePostGraph, Values
 from planner.program.model import Program
+from planner.program.operators import base_name
 from planner.program.sizes import symbols_in
 from planner.spec.plan import Plan
 from planner.spec.profile import GraphRewrite, Profile
 
 _SMALL_OUTPUTS_BYTES = 2**20
 _TINY_OUTPUT_BYTES = 2**12
+_RAISES_FOR_VALUES = re.compile(
+    r"linalg_(?!\w*norm|cross|vecdot)\w+|cholesky\w*|inverse|multinomial|binary_cross_entropy"
+)
 
 
 def signature(call: ModuleCall) -> tuple[Any, ...]:
@@ -124,6 +130,17 @@ class GuardedGraph:
         (_, output), (_, changes) = shape.attributes or ()
         names = iter(self.whole.outputs[len(tree.paths(output)) :])
         return {place: [next(names) for _ in tree.paths(each)] for place, each in changes.items or ()}
+
+    @cached_property
+    def is_repeated_on_errors(self) -> bool:
+        """Whether the forward may catch an error, or stores more than the weights that every call derives anew."""
+        derived = self.call.carried() - {slot for slot, _ in self.call.kept}
+        return catches(self.trace) or any(kind != "state" or slot not in derived for kind, _, slot in self.changes)
+
+    @cached_property
+    def raises_for_values(self) -> bool:
+        """Whether it has an operator whose errors a loop may expect, such as that of a singular matrix."""
+        return any(_RAISES_FOR_VALUES.fullmatch(base_name(node)) for node in self.trace.nodes)
 
     @cached_property
     def resident_results(self) -> frozenset[str]:

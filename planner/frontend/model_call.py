@@ -75,6 +75,7 @@ class ModelCall(CallNode):
     def forward(self) -> dict[str, Any]:
         job, call, guarded, device = self._job, self.call, self._guarded, self.call.pre_post.device
         early = call.overlaps and call.mode == "loss" and guarded.are_small(call.settings.wanted, self._symbols)
+        early = early and not guarded.is_repeated_on_errors
         if self._unwanted:
             job.weights.flush()
             has_room = self._way.keeps and not job.driver.replanner.neighbours()

@@ -37,7 +37,7 @@ from planner.frontend.solving import (
 )
 from planner.frontend.stand_ins import Forward
 from planner.frontend.tensor_files import keep_files_off_the_gpus
-from planner.frontend.tensors.weights import refuse_unusable_tensors
+from planner.frontend.tensors.usable import refuse_unusable_tensors
 from planner.profiling.timing import Progress
 from planner.program.optimizers import StepOn
 from planner.program.torch_internals import MODULE_CONVERSION, MODULE_REPLICATION

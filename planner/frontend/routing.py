@@ -9,7 +9,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -19,7 +19,7 @@ from torch import nn
 from planner.capture.export import refuse_unknown_torch
 from planner.capture.mistakes import must_be_repeated, take_buffers
 from planner.capture.state import Unwatched
-from planner.errors import CaptureError, ConfigError, InfeasibleError
+from planner.errors import CaptureError, ConfigError, InfeasibleError, PlannerError, WorkerError
 from planner.frontend.calling import Caller, Uncapturable
 from planner.frontend.job import JobState
 from planner.frontend.pieces.graph import weight_bytes
@@ -93,6 +93,8 @@ class Router(Unwatched):
         self._is_piece: dict[nn.Module, bool] = {}
         self._pieces = Pieces(job, planner, saver, self._breaks)
         self._was_lazy = False
+        self._spoilt: str | None = None
+        """Why the model's Python state is not what plain PyTorch would have left."""
         self._plain = False
         """Whether a small part is running here, with all its modules."""
 
@@ -112,25 +114,42 @@ class Router(Unwatched):
 
     def _route(self, stand_in: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self._job.driver.lock, self._job.driver.trying():
+            if self._spoilt:
+                raise WorkerError(self._spoilt)
             try:
                 return self._dispatch(stand_in, args, kwargs)
             except Exception as error:
                 buffers = take_buffers(error)
-                if must_be_repeated(error) and self._repeated(stand_in, args, kwargs):
-                    raise
+                if must_be_repeated(error):
+                    return self._repeat(error, stand_in, args, kwargs)
                 for key, value in buffers.items():
                     (stand_in.module if stand_in.module in self._pieces.callers else self._job.model).get_buffer(
                         key
                     ).copy_(value)
                 raise
 
-    def _repeated(self, stand_in: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """Run a call that fails here, for what it stores until then. On a GPU a bad index would end the script."""
-        if any(parameter.is_cuda for parameter in stand_in.module.parameters()):
-            return False
-        with suppress(RuntimeError, IndexError, ValueError):
-            self._job.last_resort.run(stand_in.module, stand_in.__wrapped__, args, kwargs, None)
-        return True
+    def _repeat(self, error: Exception, stand_in: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run a call that has failed here, for what it stores before its failing line, or does in an `except`."""
+        first_line, on_a_gpu = str(error).partition("\n")[0], any(p.is_cuda for p in stand_in.module.parameters())
+        if on_a_gpu and not isinstance(error, (CaptureError, torch.linalg.LinAlgError)):
+            self._give_up("On a GPU that may be a device-side assert, which ends plain training too.", first_line)
+            raise error
+        try:
+            output = self._job.last_resort.run(stand_in.module, stand_in.__wrapped__, args, kwargs, None)
+        except PlannerError as refusal:
+            self._give_up(str(refusal).strip(), first_line)
+            raise error from None
+        except Exception as plain:
+            raise error if class_name(plain) == class_name(error) else plain from None
+        self._job.tell(f"A call has run in the script's own process, since its capture raised {class_name(error)}.")
+        return output
+
+    def _give_up(self, reason: str, error: str) -> None:
+        self._spoilt = (
+            "Training cannot go on: a call has raised, and what its forward stores or catches could only "
+            f"be known by repeating it in the script's process. {reason} Check the batch before the call. {error}"
+        )
+        self._job.tell(self._spoilt)  # A loop that catches every exception must hear of it too.
 
     def _dispatch(self, stand_in: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module, forward, job = stand_in.module, stand_in.__wrapped__, self._job

@@ -1,10 +1,11 @@
-"""The Python state that an `autograd.Function` reads. A worker that imports the class has a copy of its own."""
+"""The Python state that a Function or a custom operator reads. A worker that imports it has a copy of its own."""
 
 from __future__ import annotations
 
 import dis
 import functools
 import inspect
+import os
 import sys
 import types
 import zlib
@@ -14,7 +15,7 @@ from typing import Any
 
 import torch
 
-from planner.program.torch_internals import untraced
+from planner.program.torch_internals import custom_operator_functions, untraced
 
 _PLAIN = (bool, int, float, str, type(None), torch.dtype)
 _MAX_ITEMS = 64
@@ -53,16 +54,16 @@ def _assigned(table: Mapping[str, Any]) -> set[str]:
 
 
 @functools.cache
-def _places(cls: type) -> dict[str, tuple[Mapping[str, Any], str]]:
-    """The globals and attributes that the class's methods name, and the functions that they call: those of its package,
-    and the user's own.
+def _places(roots: tuple[Any, ...]) -> dict[str, tuple[Mapping[str, Any], str]]:
+    """The globals and attributes that these functions name, and the functions that they call: those of their package,
+    and the user's own. So too with the environment variables that the user's name.
 
     A library's private global that no function assigns to is left out unless it is a number: it may tell what the
     machine has. A worker's proof covers that, and its tensors.
     """
     places: dict[str, tuple[Mapping[str, Any], str]] = {}
     assigned: dict[str, set[str]] = {}
-    functions = [inspect.unwrap(getattr(cls, name)) for name in ("forward", "backward", "setup_context")]
+    functions = list(map(inspect.unwrap, roots))
     for function in functions:  # It grows.
         if not isinstance(function, types.FunctionType) or _package(function) == "torch":
             continue
@@ -71,6 +72,9 @@ def _places(cls: type) -> dict[str, tuple[Mapping[str, Any], str]]:
         if module not in assigned:
             assigned[module] = _assigned(table)
         attributes = {step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD")}
+        if _is_users(function) and not {"environ", "getenv"}.isdisjoint(function.__code__.co_names):
+            texts = (each for each in function.__code__.co_consts if isinstance(each, str) and each.isidentifier())
+            places |= {f"os.environ.{text}": (os.environ, text) for text in texts}
         for name in {step.argval for step in steps if step.opname == "LOAD_GLOBAL"} & table.keys():
             named = {f"{module}.{name}": (table, name)}
             value = table[name]
@@ -94,8 +98,18 @@ def _as_text(value: Any, *, tensors: bool) -> str | None:
     return repr(value) if _is_plain(value) else None
 
 
+def _state(roots: tuple[Any, ...], *, tensors: bool) -> dict[str, str]:
+    values = {label: holder.get(key) for label, (holder, key) in sorted(_places(roots).items())}
+    return {label: text for label, value in values.items() if (text := _as_text(value, tensors=tensors)) is not None}
+
+
 def function_state(cls: type) -> dict[str, str]:
     """The tensors, numbers, strings and short lists that a Function reads outside its arguments, as text by name."""
-    values = {label: holder.get(key) for label, (holder, key) in sorted(_places(cls).items())}
-    tensors = _is_users(cls)  # A library's are its caches.
-    return {label: text for label, value in values.items() if (text := _as_text(value, tensors=tensors)) is not None}
+    methods = tuple(getattr(cls, name) for name in ("forward", "backward", "setup_context"))
+    return _state(methods, tensors=_is_users(cls))  # A library's tensors are its caches.
+
+
+def operator_state(op: str) -> dict[str, str]:
+    """The same for an operator, by the name that a graph has for it."""
+    functions = custom_operator_functions("::".join(op.split(".")[:2]))
+    return _state(functions, tensors=any(map(_is_users, functions)))

@@ -1,23 +1,32 @@
 """The libraries whose own word planner takes on what it cannot look into.
 
-Their kernels and Functions treat the rows of a batch apart unless a trial shows otherwise, their ways for an export and
-for a CPU stand for their ordinary ones, and their private flags only tell what a machine has. All other code, the
-user's or an installed package's, has to show that.
+Their compiled kernels treat the rows of a batch apart if a trial shows so, and their ways for an export and for a CPU
+stand for their ordinary ones. All other code, the user's or an installed package's, has to show that.
 """
 
 from __future__ import annotations
+
+import sys
+from pathlib import Path
 
 from planner.program.graph import Named, Node
 
 _KNOWN = frozenset(
     {"torch", "planner", "torchvision", "torchaudio", "torchao", "torch_geometric", "timm", "bitsandbytes"}
-    | {"transformers", "diffusers", "peft", "trl", "accelerate", "sentence_transformers", "kernels"}
+    | {"transformers", "diffusers", "peft", "trl", "accelerate", "sentence_transformers", "kernels", "einops"}
 )
 
 
 def is_known_library(module: str) -> bool:
     """Whether a Python module is part of such a library."""
-    return module.partition(".")[0] in _KNOWN
+    package = module.partition(".")[0]
+    return package in _KNOWN and (package != "kernels" or is_installed(package))  # A script may have one of that name.
+
+
+def is_installed(module: str) -> bool:
+    """Whether an imported Python module comes from an installed package."""
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    return not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
 
 
 def runs_unknown_code(node: Node) -> bool:

@@ -569,6 +569,10 @@ def call_script_operator(node: Any, inputs: list[Any]) -> Any:
     return operator(*inputs[: len(inputs) - len(named)], **named)
 
 
+RAW_SPARSE_ACCESSORS = ("_values", "_indices", "_nnz")
+"""The methods that show a sparse tensor's entries as they are, whether or not it is coalesced."""
+
+
 def sparse_entries(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """The indices and the values of a COO tensor as they are, though it may not be coalesced."""
     return tensor._indices(), tensor._values()
@@ -600,6 +604,17 @@ def custom_operator_module(name: str) -> str | None:
         return None
     definition = torch._library.custom_ops.OPDEFS.get(name)
     return definition._init_fn.__module__ if definition else None
+
+
+def custom_operator_functions(name: str) -> tuple[Any, ...]:
+    """The Python functions that compute a `torch.library.custom_op` and its gradients. Another operator has none."""
+    if custom_operator_module(name) is None:
+        return ()
+    own = torch._library.custom_ops.OPDEFS[name]
+    # torch wraps each kernel in closures, so only they lead to one that was registered for a type of device.
+    kernels = [cell.cell_contents for f in own._backend_fns.values() for cell in inspect.unwrap(f).__closure__ or ()]
+    found = (own._init_fn, own._backward_fn, own._setup_context_fn, *kernels)
+    return tuple(dict.fromkeys(each for each in found if inspect.isfunction(each)))
 
 
 def call_kernel(operator: Any, device: torch.device, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -11,6 +11,7 @@ import multiprocessing
 import os
 import random
 import sqlite3
+import sys
 import threading
 import types
 import weakref
@@ -26,6 +27,7 @@ from planner import CaptureError
 from planner.capture.call import call_of
 from planner.capture.capture import capture
 from tests.capture.test_capture import X, assert_exact, captured
+from tests.support import extras
 from tests.support.tiny import Custom
 
 
@@ -57,6 +59,22 @@ def test_a_read_of_the_world_names_its_line(name, tmp_path):
         captured(scaled(READS[name], path=path), X)
 
 
+class MakesAFolder(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, path):
+        os.mkdir(path)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, None
+
+
+def test_a_custom_operator_that_reads_a_file_is_refused():
+    with pytest.raises(CaptureError, match=r"extras\.py:\d+.* beyond Python's objects"):
+        captured(Custom(lambda m, x: extras.scaled_by_size(m.chain(x), __file__)), X)
+
+
 def test_a_side_effect_is_refused_before_it_happens_even_if_the_forward_catches_that(tmp_path, capsys, caplog):
     def caught(m):
         try:
@@ -69,6 +87,10 @@ def test_a_side_effect_is_refused_before_it_happens_even_if_the_forward_catches_
         lambda m: m.path.write_text("hi"),
         lambda m: logging.getLogger(__name__).warning("hi"),
         lambda m: m.log.write("hi"),
+        lambda m: sys.stdout.write("hi"),
+        lambda m: os.mkdir(m.path),
+        lambda m: os.remove(m.path.with_name("log")),
+        lambda m: MakesAFolder.apply(m.a.weight, str(m.path)).sum().item(),
         caught,
     )
     with (tmp_path / "log").open("w") as log:
@@ -189,3 +211,23 @@ def test_code_that_asks_whether_it_is_exported_hears_what_it_does_plainly():
         return m.chain(x) if asked else m.chain(x).clamp(max=50)  # No row of the comparison comes so far.
 
     assert any("clamp" in node.op for node in assert_exact(Custom(forward), X).chain.trace.nodes)
+
+
+@pytest.mark.parametrize(
+    "is_plain",
+    [lambda x: type(x) is torch.Tensor, lambda x: isinstance(x.size(0), int), lambda x: "Fake" not in repr(type(x))],
+)
+def test_code_that_can_tell_a_trace_from_a_plain_run_is_refused_whatever_the_values(is_plain):
+    def forward(m, x):
+        y = m.chain(x)
+        limited = y.clamp(max=50)  # No row of the comparison comes so far.
+        return limited if is_plain(y) else y
+
+    with pytest.raises(CaptureError, match=r"test_outside\.py:\d+: return limited if .* another way"):
+        captured(Custom(forward), X)
+
+
+def test_a_question_that_has_one_answer_in_both_runs_keeps_a_model_whole():
+    tracer = sys.gettrace()
+    assert_exact(Custom(lambda m, x: m.chain(x) if isinstance(x, torch.Tensor) and x.size(0) > 1 else x), X)
+    assert sys.gettrace() is tracer

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import time
 
 import torch
@@ -31,6 +32,11 @@ def switches(x: torch.Tensor) -> torch.Tensor:
 switches.register_fake(lambda x: torch.empty_like(x))
 
 
+def in_a_capture():
+    """A capture that saw an operator use files or the clock would keep it off the workers."""
+    return sys.getprofile() is not None
+
+
 def trip(folder, phase):
     """If a fault is armed for this phase, tell whoever armed it, and give them a moment to strike."""
     with contextlib.suppress(FileNotFoundError):
@@ -40,6 +46,8 @@ def trip(folder, phase):
 
 @torch.library.custom_op("planner_tests::tripwire", mutates_args=())
 def tripwire(x: torch.Tensor, folder: str, phase: str) -> torch.Tensor:
+    if in_a_capture():
+        return x.clone()
     trip(folder, phase)
     with contextlib.suppress(FileNotFoundError):
         os.remove(f"{folder}/out of memory")
@@ -71,6 +79,28 @@ unreliable.register_fake(lambda x: torch.empty_like(x))
 unreliable.register_autograd(lambda ctx, gradient: gradient)
 
 
+LIMIT = 1e6
+
+
+@torch.library.custom_op("planner_tests::limited", mutates_args=())
+def limited(x: torch.Tensor) -> torch.Tensor:
+    """Reads a global, of which a worker has its own."""
+    return x.clamp(max=LIMIT)
+
+
+limited.register_fake(lambda x: torch.empty_like(x))
+limited.register_autograd(lambda ctx, gradient: gradient)
+
+
+@torch.library.custom_op("planner_tests::scaled_by_size", mutates_args=())
+def scaled_by_size(x: torch.Tensor, path: str) -> torch.Tensor:
+    return x * os.path.getsize(path)
+
+
+scaled_by_size.register_fake(lambda x, path: torch.empty_like(x))
+scaled_by_size.register_autograd(lambda ctx, gradient: (gradient, None))
+
+
 @torch.library.custom_op("planner_tests::at_most", mutates_args=())
 def at_most(x: torch.Tensor, rows: int) -> torch.Tensor:
     """Runs out of memory on more rows."""
@@ -84,6 +114,8 @@ at_most.register_autograd(lambda ctx, gradient: (gradient, None))
 @torch.library.custom_op("planner_tests::busy", mutates_args=())
 def busy(x: torch.Tensor, folder: str) -> torch.Tensor:
     """Computes for a while, and for much longer in a process whose id is a file in the folder."""
+    if in_a_capture():
+        return x.clone()
     until_s = time.thread_time() + (0.03 if os.path.exists(f"{folder}/{os.getpid()}") else 0.003)
     while time.thread_time() < until_s:
         pass

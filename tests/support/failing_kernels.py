@@ -6,8 +6,10 @@ from pathlib import Path
 
 import torch
 
+from tests.support.extras import in_a_capture
+
 WORDS = "this card has no such instruction"
-_backwards = []
+_backwards = set()
 
 
 class CompilerError(Exception):
@@ -22,12 +24,13 @@ def _fail(folder, phase, device):
         os.kill(os.getpid(), signal.SIGKILL)
     if when == phase or (when == "again" and folder in _backwards):
         raise CompilerError(WORDS)
-    _backwards.extend([folder] * (phase == "backward"))
+    _backwards.update([folder] * (phase == "backward"))
 
 
 @torch.library.custom_op("planner_tests::picky", mutates_args=())
 def picky(x: torch.Tensor, folder: str, phase: str = "forward") -> torch.Tensor:
-    _fail(folder, phase, x.device)
+    if not in_a_capture():
+        _fail(folder, phase, x.device)
     return x.clone()
 
 

@@ -8,7 +8,6 @@ import sys
 import traceback
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ from planner.capture.source import user_line
 from planner.errors import CaptureError
 from planner.program.functions import size_of
 from planner.program.graph import Named
+from planner.program.known_libraries import is_installed
 from planner.program.tagged import torch_value
 from planner.program.torch_internals import inside
 
@@ -116,11 +116,6 @@ def _without_zeros(ctx: _Context, outputs: Sequence[Any], gradients: Sequence[An
     return [gradient if passes else None for gradient, passes in zip(gradients, passing, strict=True)]
 
 
-def _is_installed(cls: type) -> bool:
-    file = getattr(sys.modules[cls.__module__], "__file__", None) or ""
-    return not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
-
-
 def _loops(cls: Any) -> bool:
     """Whether the forward has a loop. That is mostly there to save memory, which a plan for its trace would not see."""
     return any(step.opname == "FOR_ITER" for step in dis.get_instructions(inspect.unwrap(cls.forward)))
@@ -147,7 +142,7 @@ class Interceptor:
         # No worker could make a quantized wrapper, but the operators on the tensors inside it can be traced.
         importable = is_importable(cls) and not any(torch.is_tensor(arg) and inside(arg) for arg in args)
         trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-        if importable and (cls in self._by_name or (_is_installed(cls) and (trains or _loops(cls)))):
+        if importable and (cls in self._by_name or (is_installed(cls.__module__) and (trains or _loops(cls)))):
             return self._named(call, args)
         outer, free = self.tracing, _free_sizes(tensors)
         try:

@@ -57,7 +57,9 @@ class RowMarks(TorchDispatchMode):
         super().__init__()
         self._marks: weakref.WeakKeyDictionary[torch.UntypedStorage, Tensor] = weakref.WeakKeyDictionary()
         self.followed = True
-        """Whether all that was done is known, and the parts have met in nothing but sums, as a weight's gradient is."""
+        """Whether all that was done is known."""
+        self.mixed = False
+        """Whether the parts were seen to meet in more than a sum, which a weight's gradient is."""
 
     def of(self, tensor: Tensor) -> Tensor:
         """A tensor's marks, which can be written to."""
@@ -131,8 +133,7 @@ class RowMarks(TorchDispatchMode):
             found = _merged([_along(each, named.get("dim")) for each in marks])
         else:
             raise LookupError(name)
-        if (found == _BOTH).any() and not _stays_a_sum(name, marks):
-            self.followed = False
+        self.mixed |= bool((found == _BOTH).any()) and not _stays_a_sum(name, marks)
         for result in results:
             self.of(result).copy_(found.reshape(result.shape) if found.dim() > result.dim() else found)
 

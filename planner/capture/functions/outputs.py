@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from planner.capture.functions.made_up import made_up
+from planner.capture.outside import watching_calls
 from planner.errors import CaptureError
 from planner.program import tagged, torch_internals
 from planner.program.function_state import function_state
@@ -121,7 +122,7 @@ class SignatureInference:
         key = cls, repr(named), tuple(inputs), grad, dtype
 
         def run() -> FunctionSignature:
-            with torch.set_grad_enabled(grad), autocast(device, dtype):
+            with torch.set_grad_enabled(grad), autocast(device, dtype), watching_calls():
                 return self._learn(cls, named, inputs, device)
 
         if key not in self._known:

@@ -13,6 +13,7 @@ from torch import Tensor
 from planner.capture.functions.fold import UNDECLARED_WRITE
 from planner.capture.functions.made_up import made_up
 from planner.capture.functions.mixing import RowMarks
+from planner.capture.outside import watching_calls
 from planner.capture.trace import DATA_DEPENDENT, Trace
 from planner.errors import CaptureError
 from planner.program.compare import NoRandomness, first_difference
@@ -104,7 +105,8 @@ class NodeTrial:
         leaves = {name: inputs[name].detach().requires_grad_() for name in self._trains}
         gpus = [self._device] if self._device.type == "cuda" else []
         draws = contextlib.nullcontext() if random or marks else NoRandomness()
-        with torch.random.fork_rng(devices=gpus), marks.following() if marks else self._arithmetic.run(), draws:
+        watch = watching_calls() if runs_unknown_code(self._node) and not marks else contextlib.nullcontext()
+        with torch.random.fork_rng(devices=gpus), marks.following() if marks else self._arithmetic.run(), draws, watch:
             states = [self._random_state()] if random else []
             with autocast(self._device, self._trace.autocast):
                 result = self._interpreter.run(inputs | leaves)[self._node.name]
@@ -240,9 +242,10 @@ class NodeTrial:
     def _is_apart_inside(
         self, inputs: Values, seeds: Sequence[Tensor], dims: Mapping[str, int], along: Mapping[str, int]
     ) -> bool:
-        """Whether the operators inside the node keep the two parts apart. A known library's kernels need not show."""
+        """Whether the operators inside the node keep the two parts apart. Only a known library's may go unseen."""
         function, marks = self._node.function, RowMarks()
-        if not (runs_unknown_code(self._node) or (function and isinstance(function.body, Traced))):
+        must_show = runs_unknown_code(self._node) or bool(function and isinstance(function.body, Traced))
+        if not (must_show or function or self._node.package):
             return True
 
         def first(tensor: Tensor, dim: int) -> tuple[Tensor, int, int]:
@@ -253,7 +256,9 @@ class NodeTrial:
         for index, seed in enumerate(seeds):
             marks.mark(*first(seed, along[f"output {index}"]))
         found = self._run(inputs, seeds, marks=marks)
-        return marks.followed and all(marks.is_apart(*first(found[n], along[n])) for n in found.keys() & along.keys())
+        if marks.mixed or (must_show and not marks.followed):
+            return False
+        return all(marks.is_apart(*first(found[n], along[n])) for n in found.keys() & along.keys())
 
 
 def _is_telling(found: Values) -> bool:

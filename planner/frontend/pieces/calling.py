@@ -22,7 +22,7 @@ from planner.frontend.pieces.graph import PieceGraph
 from planner.frontend.pieces.likeness import serves
 from planner.frontend.pieces.node import PieceCall
 from planner.frontend.tensors.host_backed import on_host
-from planner.program.torch_internals import without_global_hooks
+from planner.program.torch_internals import in_backward, without_global_hooks
 
 if TYPE_CHECKING:
     from planner.frontend.pieces.runner import Pieces
@@ -95,4 +95,11 @@ class PieceCaller(Caller):
         self.drew = guarded.whole.random
         self._pieces.piece_begins(guarded)
         self._draw_branches(guarded)
-        return PieceCall(self._pieces, guarded, symbols, values).outputs()
+        queue, job = self._job.driver.pieces, self._job
+        # The script's Python must not go past a piece whose error the loop may catch.
+        if waits := (guarded.raises_for_values or not job.options.overlap) and not in_backward():
+            queue.wait()
+        outputs = PieceCall(self._pieces, guarded, symbols, values).outputs()
+        if not in_backward():
+            queue.wait() if waits else queue.go_ahead()
+        return outputs

@@ -15,8 +15,8 @@ from planner import patches
 from planner.capture.call import weights_of
 from planner.driver.interface import JobDriver
 from planner.driver.interrupts import uninterrupted
-from planner.errors import CaptureError, ConfigError
-from planner.frontend.tensors.aliases import aliased, overlaps
+from planner.errors import ConfigError
+from planner.frontend.tensors.aliases import aliased
 from planner.frontend.tensors.copies import Copies, Slot
 from planner.frontend.tensors.derived import BEFORE_CHANGE
 from planner.frontend.tensors.handles import (
@@ -38,7 +38,7 @@ from planner.frontend.tensors.host_backed import (
     show,
     shown_device,
 )
-from planner.frontend.tensors.sparse_gradients import SparseGradients, as_sparse
+from planner.frontend.tensors.sparse_gradients import SparseGradients
 from planner.frontend.tensors.threads import Turns, operators_under_way, plain_class
 from planner.program.torch_internals import become, gradient_hooks, in_graph, unhandled
 from planner.protocol.job_messages import GRADIENT_EDITS, WeightParts
@@ -91,6 +91,7 @@ class Weights:
         """Small buffers and frozen weights, whose values are known here until they next change."""
         self._norms: dict[float, dict[str, float]] = {}
         self._sparse = SparseGradients()
+        self.patches.enter_context(self._sparse.guard())
 
     @property
     def densified(self) -> set[str]:
@@ -194,7 +195,7 @@ class Weights:
                     value = memory if torch.equal(memory, value) else memory.copy_(value)
             values.append(value)
         if key not in self.on_driver:
-            self._make_ordinary(key, values[0], as_sparse(values[1], entry.get("sparse_indices")))
+            self._make_ordinary(key, values[0], self._sparse.as_sparse(values[1], entry.get("sparse_indices")))
         self._sparse.forget([key])
         del self.tensors[key], self._keys[id(tensor)], self._classes[key], self._placeholders[key]
         self.on_driver.discard(key)
@@ -507,7 +508,7 @@ class Weights:
 
     def _as_sparse(self, key: str, dense: torch.Tensor) -> torch.Tensor | None:
         if self._sparse.tensor(key) is None and (indices := self._sparse.indices.get(key)) is not None:
-            self._sparse.keep(key, as_sparse(dense, indices))
+            self._sparse.keep(key, self._sparse.as_sparse(dense, indices))
         return self._sparse.tensor(key)
 
     def _grad_tensor(self, key: str) -> torch.Tensor | None:
@@ -584,26 +585,3 @@ class Weights:
                 order, [key for key in self.with_grad - self.on_driver if Slot(key, "grad") not in self.copies]
             )
         return self._norms[order][key]
-
-
-def refuse_unusable_tensors(tensors: dict[str, torch.Tensor], owner: Weights | None) -> None:
-    """Raise for tensors with which no call can run: another pipeline's, and empty ones."""
-    for name, tensor in tensors.items():
-        if isinstance(tensor, Handle) and (owner is None or owner.key_of(tensor) is None):
-            raise ConfigError(f"{name} already belongs to another pipeline. Call `close()` on that one first.")
-        if tensor.is_meta:
-            raise ConfigError(
-                f"{name} is on the meta device. Pass `weights=` to `parallelize` with its safetensors files, or load "
-                "its values before the first call."
-            )
-
-
-def refuse_foreign_tensors(tensors: dict[str, torch.Tensor], owner: Weights | None) -> None:
-    """Raise for tensors that workers cannot take: unusable ones, and those that share memory."""
-    refuse_unusable_tensors(tensors, owner)
-    for pair in overlaps({name: tensor for name, tensor in tensors.items() if not isinstance(tensor, Handle)}):
-        if any(isinstance(tensors[name], nn.Parameter) for name in pair):
-            raise CaptureError(
-                f"{pair[0]} and {pair[1]} are different tensors in the same memory, which workers cannot share. To tie "
-                "them, assign the same Parameter to both; otherwise clone one."
-            )

@@ -11,8 +11,10 @@ import torch
 from planner.errors import PlannerError
 from planner.program.batch import Values
 from planner.program.compare import PERIOD, NoRandomness, pattern
-from planner.program.graph import Graph, Node, ref
+from planner.program.function_state import operator_state
+from planner.program.graph import Graph, Node, Traced, ref
 from planner.program.interpret import Draws, Interpreter, autocast
+from planner.program.known_libraries import runs_unknown_code
 from planner.program.model import Stage
 from planner.program.nested import map_tensors
 from planner.program.operators import MayImport, anything, named_arguments, with_argument
@@ -106,16 +108,29 @@ def sketch(
     The layer runs in both ways that it may train: with autograd alone, and with its weight gradients deferred.
     `widened`, which is for the driver, computes in float32 what the layer has in half precision.
     """
+    settings = {name: value for name, value in layer.settings.items() if not name.endswith(("tf32", "precision"))}
     forked = torch.random.fork_rng(devices=[device] if device.type == "cuda" else [])
     try:
-        with without_tf32(default_dtype=layer.settings["default_dtype"]), forked, NoRandomness():
+        with without_tf32(**settings), forked, NoRandomness():
             trial = Trial(_without_inner_dropout(layer), device, may_import)
             with Float32Arithmetic() if widened else nullcontext():
                 plain = _sketch_run(trial, None)
                 deferred = _sketch_run(trial, WeightGradients(trial.loaded.separable, defers=True))
     except Exception as error:
         return LACKS_MEMORY if Device.is_out_of_memory(error) else in_words(error)
-    return plain | {f"{name}, with weight gradients deferred,": value for name, value in deferred.items()}
+    found = plain | {f"{name}, with weight gradients deferred,": value for name, value in deferred.items()}
+    return found | _operators_state(layer.stage.graph)
+
+
+def _operators_state(graph: Graph) -> Values:
+    """What the custom operators of unknown code read beside their arguments. Made-up inputs need not show it."""
+    found: Values = {}
+    for node in filter(runs_unknown_code, graph.nodes):
+        if node.function is None:
+            found |= {f"`{label}`, which {node.op} reads,": text for label, text in operator_state(node.op).items()}
+        elif isinstance(body := node.function.body, Traced):
+            found |= _operators_state(body.forward) | _operators_state(body.backward)
+    return found
 
 
 def _without_inner_dropout(layer: TrialLayer) -> TrialLayer:

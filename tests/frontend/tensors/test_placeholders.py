@@ -130,7 +130,7 @@ def test_a_sparse_gradient_is_sparse_however_it_is_read_and_written(by, cluster)
 
     edits = (
         lambda p: p.grad.mul_(0.5),
-        lambda p: p.grad._values().mul_(3),
+        lambda p: setattr(p, "grad", p.grad.coalesce()) or p.grad.values().mul_(3),
         lambda p: p.grad.copy_(p.grad * 2),
         lambda p: setattr(p, "grad", p.grad.coalesce()) or p.grad._values().clamp_(-0.001, 0.001),
         lambda p: torch.embedding(p, ids[:2] + 1, sparse=True).square().sum().backward(),

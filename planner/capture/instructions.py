@@ -1,0 +1,96 @@
+"""Compares the bytecode instructions that an export and a plain run of a forward execute.
+
+Code can tell that it is traced in ways that nobody can answer for it, such as `type(x) is torch.Tensor`. What it then
+does otherwise need not show in the values of a few rows.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import linecache
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import CodeType, FrameType
+from typing import Any
+
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from planner.capture.source import LIBRARIES
+from planner.program.known_libraries import is_known_library
+
+Instructions = dict[CodeType, set[int]]
+"""For each function, the offsets of the instructions that it has executed."""
+_WITHOUT_TENSORS = frozenset({"numpy", "sympy", *sys.stdlib_module_names})
+_ACCESSORS = ("__getattr__", "__getattribute__", "__setattr__")
+"""An export calls these for its own ends too."""
+
+
+@contextmanager
+def noting_instructions(executed: Instructions) -> Iterator[None]:
+    """Note what the user's code executes in the block, and the modules of packages that are not known libraries."""
+    trusted: dict[int, CodeType] = {}
+
+    def step(frame: FrameType, event: str, _: Any) -> Any:
+        if event == "opcode":
+            executed[frame.f_code].add(frame.f_lasti)
+        return step
+
+    def enter(frame: FrameType, *_: Any) -> Any:
+        if id(code := frame.f_code) in trusted:
+            return None
+        module, installed = str(frame.f_globals.get("__name__")), code.co_filename.startswith(LIBRARIES)
+        if is_known_library(module) or (installed and module.partition(".")[0] in _WITHOUT_TENSORS):
+            trusted[id(code)] = code
+            return None
+        caller = frame.f_back
+        if caller and caller.f_trace is not step:
+            of_a_module = code.co_name == "forward" or caller.f_globals.get("__name__") == nn.Module.__module__
+            if code.co_name in _ACCESSORS or (installed and not of_a_module):
+                return None
+        executed.setdefault(code, set())
+        frame.f_trace, frame.f_trace_lines, frame.f_trace_opcodes = step, False, True
+        return step
+
+    sys._getframe().f_trace_opcodes = True  # Python 3.12 reports instructions only if a frame has asked beforehand.
+    before = sys.gettrace()
+    sys.settrace(enter)
+    try:
+        yield
+    finally:
+        sys.settrace(before)
+
+
+class UnwatchedOperators(TorchFunctionMode):
+    """Runs torch's functions without this thread's hooks on calls and instructions, which would slow an export."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        profile, trace = sys.getprofile(), sys.gettrace()
+        sys.setprofile(None)
+        sys.settrace(None)
+        try:
+            return func(*args, **(kwargs or {}))
+        finally:
+            sys.settrace(trace)
+            sys.setprofile(profile)
+
+
+@functools.lru_cache(maxsize=1024)
+def has_handler(code: CodeType) -> bool:
+    """Whether a function may catch an error. A `with` block counts only for `contextlib.suppress`."""
+    counts = Counter(step.opname for step in dis.get_instructions(code))
+    tries = counts["SETUP_FINALLY"] or counts["PUSH_EXC_INFO"] > counts["WITH_EXCEPT_START"]
+    return bool(tries) or "suppress" in code.co_names
+
+
+def first_divergence(one: Instructions, other: Instructions) -> str | None:
+    """The line at which a function that both runs have called first executes otherwise in one."""
+    for code, offsets in one.items():
+        if code in other and (apart := offsets ^ other[code]):
+            lines = (line for _, end, line in code.co_lines() if line and end > min(apart))
+            number = next(lines, code.co_firstlineno)
+            return f"{code.co_filename}:{number}: {linecache.getline(code.co_filename, number).strip()}"
+    return None
