@@ -108,7 +108,7 @@ class Formula:
         if self.bottleneck:
             return Terms(np.where(np.isinf(sync_s), np.inf, 0), busy / self.count, zero)
         driver_fill, driver_steady = self._driver(members, ranges)
-        steady = np.maximum(busy * self.fullness - fill, driver_steady)
+        steady = np.maximum(busy * self.fullness - np.nan_to_num(fill), driver_steady)
         return Terms(fill + driver_fill, steady, sync_s + optimizer)
 
     def alone(self, name: str, ranges: Ranges, recompute: bool) -> Load:

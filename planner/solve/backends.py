@@ -83,11 +83,10 @@ class Model:
 
 
 class Solution(NamedTuple):
-    """The solutions that a solver found, the best first, and its lower bound."""
+    """The solutions that a solver found, the best first, and its lower bound, which is infinite if there are none."""
 
     solutions: list[list[float]]
     bound: float
-    """Infinite if the model has no solution."""
     finished: bool
 
 
@@ -120,12 +119,10 @@ def _with_ortools(model: Model, seconds: float, nodes: int) -> Solution:
         request.variable.add(lower_bound=0, upper_bound=upper, objective_coefficient=cost, is_integer=binary)
     for terms, lower, upper in model.rows:
         request.constraint.add(var_index=terms, coefficient=terms.values(), lower_bound=lower, upper_bound=upper)
-    solver = pywraplp.Solver.CreateSolver("SCIP")
-    solver.LoadModelFromProto(request)
+    (solver := pywraplp.Solver.CreateSolver("SCIP")).LoadModelFromProto(request)
     solver.SetTimeLimit(max(int(min(seconds, 1e6) * 1000), 1))
     solver.SetSolverSpecificParametersAsString("\n".join([*_SCIP_SETTINGS, f"limits/totalnodes = {nodes}"]))
-    parameters = pywraplp.MPSolverParameters()
-    parameters.SetDoubleParam(parameters.RELATIVE_MIP_GAP, TOLERANCE)
+    (parameters := pywraplp.MPSolverParameters()).SetDoubleParam(parameters.RELATIVE_MIP_GAP, TOLERANCE)
     status = solver.Solve(parameters)
     if status == solver.INFEASIBLE:
         return Solution([], math.inf, True)

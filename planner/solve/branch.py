@@ -1,8 +1,7 @@
-"""Branch and bound over the micro-batch size and over boxes of the objective's two maxima.
+"""The search of chains: branch and bound over the micro-batch size and over boxes of the formula's two maxima.
 
 The region with the lowest bound comes next. Pricing raises its bound and removes arcs, the dynamic program looks for
-plans in it, and whatever those two leave open is split. This is the bounded search for large clusters.
-On small ones it gives the integer program its first chains.
+plans in it, and whatever those two leave open is split.
 """
 
 from __future__ import annotations

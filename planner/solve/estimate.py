@@ -91,7 +91,7 @@ class Estimate:
             fixed[every, other] -= (pair[0] == pair[1]) * tied * (1 + trained * (1 + profile.optimizer_state_ratio))
             tie_s += self._links[pair][:, 1] * tied * trained
 
-        trips = ((forward + backward - weight) * width + 2 * hop)[:, ::-1].cumsum(axis=1)[:, ::-1]
+        trips = ((ways := (forward + backward - weight) * width) + 2 * hop)[:, ::-1].cumsum(axis=1)[:, ::-1]
         period = np.maximum(own(forward + backward), wires).max(axis=1, keepdims=True) + 1e-12
         if problem.gated:
             period = np.maximum(period, (forward + hop).sum(axis=1, keepdims=True) * profile.calls / count)
@@ -106,8 +106,8 @@ class Estimate:
         window, backward = np.minimum(window * stretch, count), backward + again * forward
         lacking = ((least / window.clip(1e-3) - 1.001).clip(0) ** 0.5 - room.clip(None, 0) / cap.clip(1)) * live
 
+        ways = ways + again * forward * width
         heads, tails = ((way := s * width + hop).cumsum(axis=1) - way for s in (forward, backward - weight))
-        ways = (forward + backward - weight) * width
         after = (ways + 2 * hop).sum(axis=1, keepdims=True) - heads - tails - ways
         later = np.triu(same)
         busy, owed = own(forward + backward, later) * count, own(weight * np.clip(window / 2, 1, count), later)
@@ -133,8 +133,4 @@ class Estimate:
         wrong = (barred * live).sum(axis=1) + np.maximum(places - problem.stack, 0).sum(axis=1)
         wrong += (places == 0).sum(axis=1) * problem.options.use_all_devices
         wrong += np.abs(live.sum(axis=1) - (problem.options.stages or live.sum(axis=1)))
-        return (
-            (step_s + tie_s + own(optimizer)[:, 0])
-            * (1 + 4 * (lacking * live).sum(axis=1))
-            * 1e3 ** np.minimum(wrong, 40)
-        )
+        return (step_s + tie_s + own(optimizer)[:, 0]) * (1 + 4 * lacking.sum(axis=1)) * 1e3 ** wrong.clip(0, 40)

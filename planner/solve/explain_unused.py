@@ -36,9 +36,8 @@ def explain_unused(problem: Problem, chosen: Scored, tuner: Tuner) -> dict[str, 
                 reason = _useless(problem, chosen.layout, name)
                 if reason is None and len(tried) < MOST_TRIED and not tuner.late:
                     reason = _try(problem, chosen, name, tuner)
-                tried[key] = (
-                    reason or f"The search found no better plan with it.{_handicap(problem, chosen.layout, name)}"
-                )
+                vague = "The search found no better plan with it."
+                tried[key] = reason or f"{vague}{_handicap(problem, chosen.layout, name)}"
             reasons[name] = tried[key]
     return reasons
 

@@ -105,9 +105,8 @@ class LocalSearch:
         """The known plans, and chains, Vs, loops and rounds: in the order of speed, its reverse, and the known ones."""
         problem, layers = self._problem, len(self._problem.profile.layers)
         fastest = np.argsort([-problem.speed(n, problem.sizes[0]) for n in problem.devices], kind="stable").tolist()
-        pinned = [problem.devices.index(name) for name in problem.pinned_order]
+        shapes = [pinned] if (pinned := [*map(problem.devices.index, problem.pinned_order)]) else []
         orders = [fastest, fastest[::-1], *([*map(problem.devices.index, k.devices)] for k in self._known[:1])]
-        shapes = [pinned] * bool(pinned)
         for order in orders:
             shapes += [order, *([order + order[-2::-1], order + order[:1], order * problem.stack] * problem.folds)]
         shapes = [list(shape) for shape in dict.fromkeys(tuple(s[: problem.options.stages or layers]) for s in shapes)]
@@ -115,38 +114,40 @@ class LocalSearch:
         for row, shape in enumerate(shapes):
             teams[row, : len(shape)] = shape
             lengths[row, : len(shape)] = np.diff(np.linspace(0, layers, len(shape) + 1).round())
-        rows = np.tile(np.arange(len(shapes)), len(problem.sizes))
-        plans = Sketches(np.arange(len(rows)) // len(shapes), teams[rows], lengths[rows])
+        size, rows = np.divmod(np.arange(len(problem.sizes) * len(shapes)), len(shapes))
+        plans = Sketches(size, teams[rows], lengths[rows])
         if not (problem.options.stages or pinned):
             plans = plans._replace(lengths=self._balanced(plans))
         parts = [self._tidied(plans), *([self._sketches(self._known[:4])] if self._known else [])]
         return Sketches(*map(np.concatenate, zip(*parts, strict=True)))
 
     def guesses(self, tuner: Tuner) -> list[Layout]:
-        """Plans that the estimate finds good, the best first. The worse half of the climbers drops out twice."""
+        """Plans that the estimate finds good, the best first. The worse climbers of each family drop out."""
         if not self._few:
             return []
-        problem, plans = self._problem, self._starts()
-        caution = np.repeat(CAUTIONS, len(plans.size))
-        plans = plans.take(np.tile(np.arange(len(plans.size)), len(CAUTIONS)))
+        problem, plans = self._problem, (starts := self._starts())
+        caution, plans = np.repeat(CAUTIONS, len(plans.size)), plans.take(np.tile(range(len(plans.size)), 3))
         scores = self._estimate(plans, caution)
-        rounds = int(np.clip(len(problem.devices) * len(problem.profile.layers) ** 0.5 / 3, 1, 24))
-        for part, most in ((0.5, 16), (1, 8), (2, 4)):
-            ranks = [np.flatnonzero(caution == each) for each in CAUTIONS]
+        rounds = int(np.clip(len(problem.devices) * len(problem.profile.layers) ** 0.5 / 3, 4, 24))
+        for part, most in ((0.5, 6), (1, 3), (2, 2)):
+            back = np.take_along_axis(plans.teams, (plans.lengths > 0).sum(axis=1, keepdims=True) - [1, 2], axis=1)
+            family = caution + (back == plans.teams[:, :2]).cumprod(axis=1).sum(axis=1)  # Vs, loops and the rest.
+            ranks = [np.flatnonzero(family == each) for each in sorted(set(family))]
             keep = np.concatenate([rows[np.argsort(scores[rows], kind="stable")[:most]] for rows in ranks])
             plans, caution, scores = plans.take(keep), caution[keep], scores[keep]
             for _ in range(0 if tuner.late else math.ceil(part * rounds)):
-                rows = np.repeat(np.arange(len(scores)), each := min(NEIGHBOURS, 6 * rounds) * 4 // most + 4)
+                rows = np.repeat(np.arange(len(scores)), each := min(NEIGHBOURS, 6 * rounds) * 3 // (2 * most) + 3)
                 moved = self._moved(plans.take(rows), 0.5)
-                found = self._estimate(moved, caution[rows])
-                best = found.reshape(-1, each).argmin(axis=1) + np.arange(len(scores)) * each
-                better = found[best] < scores
-                for column, new in zip((*plans, scores), (*moved, found), strict=True):
-                    column[better] = new[best[better]]
-        order = np.argsort(self._estimate(plans, CAUTIONS[1]), kind="stable")
-        return list(dict.fromkeys(filter(None, (self._layout(plans, row) for row in order))))
+                guessed = self._estimate(moved, caution[rows])
+                best = guessed.reshape(-1, each).argmin(axis=1) + np.arange(len(scores)) * each
+                for column, new in zip((*plans, scores), (*moved, guessed), strict=True):
+                    column[guessed[best] < scores] = new[best[guessed[best] < scores]]
+        # The estimate can mislead the climbers, so the best starts with the most stages stay in the running.
+        even = np.lexsort((self._estimate(starts, CAUTIONS[1]), -(starts.lengths > 0).sum(axis=1)))[: rounds // 6]
+        found = [self._layout(plans, row) for row in np.argsort(self._estimate(plans, CAUTIONS[1]), kind="stable")]
+        return list(dict.fromkeys(filter(None, [*found[:3], *(self._layout(starts, row) for row in even), *found])))
 
-    def climb(self, tuner: Tuner, until: float, orders: int = 3) -> None:
+    def climb(self, tuner: Tuner, until: float, orders: int = 4) -> None:
         """Simulate the most promising neighbours of the best plans, until none is left or up to a total effort."""
         spent: set[Layout] = set()
         while tuner.effort < until and not tuner.late:
@@ -158,8 +159,8 @@ class LocalSearch:
             moved = self._moved(own.take(np.zeros(min(NEIGHBOURS * len(key.stages), 400), dtype=int)), 0.3 * self._few)
             moved = moved.take(np.unique(np.column_stack(moved), axis=0, return_index=True)[1])
             hopeful, guessed = self._estimate(moved, 0.0), self._estimate(moved, CAUTIONS[1])
-            wanted_s = tuner.best.step_s * max(self._estimate(own, 0.0)[0] / start.step_s, 1) * 1.01
-            step_s, tries = start.step_s, 2 * len(key.stages) + 2
+            wanted_s = tuner.best.step_s * max(self._estimate(own, 0.0)[0] / start.step_s, 1) * 1.02
+            step_s, tries = start.step_s, 3 * len(key.stages) + 2
             for row in np.argsort(guessed, kind="stable"):
                 if not tries or tuner.effort > until or tuner.late:
                     break

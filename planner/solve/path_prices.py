@@ -14,7 +14,7 @@ from planner.schedule.topology import Floats, Ints
 from planner.solve.backends import GrowingProgram, has_ortools
 from planner.solve.program import STEP, PathProgram
 
-WORKING_SET, PASSES, ROUNDS = 8_000, 2, 40
+WORKING_SET, PASSES, ROUNDS = 12_000, 3, 40
 """Prices are sought on so many stages, which are chosen anew in each pass."""
 PENALTY, CLOSE = 20.0, 1e-3
 
@@ -27,8 +27,7 @@ class PricedPaths:
         self._start, self._end = program.stages.start[stages], program.stages.end[stages]
         place = np.full(program.columns, -1)
         place[stages], place[len(program.sort) :] = np.arange(len(stages)), len(stages) + np.arange(len(program.cut))
-        entries = program.entries._replace(column=place[program.entries.column])
-        self._entries = entries.take(np.flatnonzero(entries.column >= 0))
+        self._entries = program.entries.among(place)
         self._shape = program.layers + 1, program.layers + 1, program.devices + 1
         self._cells = np.ravel_multi_index((self._end, self._start, self._sort), self._shape)
 
@@ -61,7 +60,7 @@ class PricedPaths:
             used[alike[self._costs[alike].argmin()]] = True
             cut, target, sort = start, sort, (self._ending[start] + self._links[start, :, sort]).argmin()
             used[len(self._stages) :] |= (program.cut == cut) & (program.source == sort) & (program.target == target)
-        _, low, high, value = self._entries.take(np.flatnonzero(used[self._entries.column]))
+        _, low, high, value = self._entries.among(used - 1)
         rows = len(program.limits) + 1
         return np.cumsum(np.bincount(low, value, rows) - np.bincount(high, value, rows))[:-1]
 
@@ -88,7 +87,12 @@ def least_steps_s(program: PathProgram, enough: int, deadline: float) -> Floats:
         least[alive] = np.maximum(least[alive], through := paths.through())
         if (least <= limit).sum() <= enough:
             break
-        if settled or number == PASSES or time.monotonic() > deadline or not has_ortools():
+        if (
+            settled
+            or number >= PASSES - 2 * (len(alive) > 15 * WORKING_SET)
+            or time.monotonic() > deadline
+            or not has_ortools()
+        ):
             break
         master = master or _master(program)
         paths = PricedPaths(program, alive[np.argsort(through, kind="stable")[:WORKING_SET]])

@@ -55,7 +55,6 @@ class Problem:
             net.require(members, members)
         self.sizes, self._most_groups = self._sizes(), MOST_GROUPS
         self._speeds: dict[tuple[str, int], float] = {}
-        self._teams: dict[tuple[tuple[str, ...], int], ReplicaGroup | None] = {}
 
     @classmethod
     def of(cls, profile: Profile, cluster: Cluster, options: Options, admitted: Sequence[int] | None = None) -> Problem:
@@ -257,11 +256,6 @@ class Problem:
 
     def team(self, devices: tuple[str, ...], microbatch_size: int) -> ReplicaGroup | None:
         """Replicas that share the micro-batches by speed, each with at least one; None if there are too few."""
-        if (devices, microbatch_size) not in self._teams:
-            self._teams[devices, microbatch_size] = self._team(devices, microbatch_size)
-        return self._teams[devices, microbatch_size]
-
-    def _team(self, devices: tuple[str, ...], microbatch_size: int) -> ReplicaGroup | None:
         count, _ = split_batch(self.profile, microbatch_size)
         if len(devices) > count:
             return None

@@ -34,9 +34,10 @@ class Entries(NamedTuple):
     high: Ints
     value: Floats
 
-    def take(self, which: Ints) -> Entries:
-        """Select entries."""
-        return Entries._make(each[which] for each in self)
+    def among(self, place: Ints) -> Entries:
+        """The entries of those columns whose place is not -1, with that place as their column."""
+        at = np.flatnonzero(place[self.column] >= 0)
+        return Entries(place[self.column[at]], self.low[at], self.high[at], self.value[at])
 
 
 class PathProgram:
@@ -258,11 +259,10 @@ class PathProgram:
             model.require(terms, not node[0], not node[0])  # (1)
         place = np.full(self.columns, -1)
         place[columns] = np.arange(len(columns))
-        entries = self.entries.take(np.flatnonzero(place[self.entries.column] >= 0))
-        matrix = np.zeros((len(self.limits), len(columns)))
+        entries, matrix = self.entries.among(place), np.zeros((len(self.limits), len(columns)))
         lengths = entries.high - entries.low
         rows = np.arange(lengths.sum()) + np.repeat(entries.low - np.cumsum(lengths) + lengths, lengths)
-        np.add.at(matrix, (rows, np.repeat(place[entries.column], lengths)), np.repeat(entries.value, lengths))
+        np.add.at(matrix, (rows, np.repeat(entries.column, lengths)), np.repeat(entries.value, lengths))
         for values, continuous, limit in zip(matrix, self.continuous, self.limits, strict=True):
             terms = dict(zip((at := np.flatnonzero(values)).tolist(), values[at].tolist(), strict=True))
             terms |= dict.fromkeys(none if limit else (), limit)

@@ -19,12 +19,10 @@ from planner.solve.problem import Problem
 from planner.solve.program import PathProgram
 from planner.solve.tuning import BEHIND, CLOSE, Tuner
 
-MOST_DEVICES, MOST_TEAMS, MOST_STAGES = 16, 255, 6_000_000
+MOST_DEVICES, MOST_TEAMS, MOST_STAGES, LARGE = 16, 255, 6_000_000, 150_000
 KERNEL, WRITTEN = 250, 1500
 """The most stages that the solver gets, and the most that are written, at each micro-batch size."""
-FEW_COLUMNS = 150
-"""So small a program is searched to the end."""
-COLUMNS, NODES = 120, 20
+COLUMNS, NODES, FEW_COLUMNS = 120, 20, 150
 """Effort is counted in the columns solved, for each device, and in nodes,
  and not in seconds, so that the same input gives the same plan."""
 MARGIN = 2e-6
@@ -58,8 +56,8 @@ class _Size:
 
     def written(self) -> tuple[Model, float]:
         """The program, and its unit of time."""
-        stages = self.lowest(int(max(WRITTEN, KERNEL * self.program.problem.patience)))
-        return self.program.model(self.program.with_links(stages)), self.program.scale_s
+        program = self.program
+        return program.model(program.with_links(self.lowest(int(WRITTEN * program.problem.patience)))), program.scale_s
 
 
 def has_program(problem: Problem) -> bool:
@@ -78,7 +76,11 @@ class Proof:
         """`improve` simulates a choice of the solver's, and plans near it."""
         self._problem, self._tuner, self._improve = problem, tuner, improve
         self.parts: list[Part] = []
-        sizes = [size for size in map(self._open, problem.sizes) if size]
+        sizes: list[_Size] = []
+        for microbatch_size in sorted(problem.sizes, key=problem.fluid_s):
+            # A large program takes seconds to build, so there is none for a size that cannot lower the bound.
+            large = [size.open_s for size in sizes if len(size.least_s) > LARGE]
+            sizes += filter(None, [self._open(microbatch_size, min(large, default=math.inf))])
         unopened_s, self._left = (
             [part.bound_s for part in self.parts],
             COLUMNS * len(problem.devices) * problem.patience,
@@ -96,10 +98,10 @@ class Proof:
     def _wanted_s(self) -> float:
         return self._tuner.best.step_s * (1 - CLOSE)
 
-    def _open(self, microbatch_size: int) -> _Size | None:
+    def _open(self, microbatch_size: int, enough_s: float) -> _Size | None:
         cutoff_s, fluid_s = self._tuner.best.step_s * (1 + MARGIN), self._problem.fluid_s(microbatch_size)
         deadline = self._tuner.deadline if cutoff_s < math.inf else math.inf
-        if fluid_s < cutoff_s:
+        if fluid_s < min(cutoff_s, enough_s):
             with suppress(TimeoutError):
                 program = PathProgram(self._problem, microbatch_size, cutoff_s, deadline)
                 least_s = least_steps_s(program, KERNEL // 2, deadline)
@@ -111,8 +113,9 @@ class Proof:
         """Solve once, and simulate what the solver finds. With too many stages, it gets those near the best plans."""
         program, tuner, problem, best = size.program, self._tuner, self._problem, self._tuner.best
         limit_s = min(best.step_s if size.bound_s is None else self._wanted_s, 1e29)
-        most = int(KERNEL * problem.patience)
-        chosen = np.flatnonzero(size.least_s <= limit_s)
+        # A model of a real size is worth a second, where the devices are few enough for the solver to get anywhere.
+        effort = problem.patience * (WRITTEN / KERNEL if program.layers >= 16 and program.devices <= 3 else 1)
+        most, chosen = int(KERNEL * effort), np.flatnonzero(size.least_s <= limit_s)
         if not (whole := len(chosen) <= most):
             leaders = [each.layout for each in tuner.leaders()[:4] if each.step_s < best.step_s * BEHIND]
             near = [at for layout in leaders for at in program.near(layout, 1) if size.least_s[at] <= limit_s]
@@ -121,7 +124,7 @@ class Proof:
         if size.bound_s is not None or not whole:
             self._cut(program, columns, model)
         seconds = max((tuner.deadline - time.monotonic()) / 2, 0.1)
-        nodes = int(NODES * problem.patience * (1 if len(columns) > FEW_COLUMNS and best.step_s < math.inf else 5))
+        nodes = int(NODES * effort * (1 if len(columns) > FEW_COLUMNS and best.step_s < math.inf else 5))
         found = solve_model(model, problem.options.solver, seconds, nodes)
         self._left -= len(columns) + 10
         if whole:

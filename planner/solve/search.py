@@ -38,7 +38,7 @@ PARTS = (0.45, 0.7, 0.93)
 """The parts of the time limit at which the search of chains ends, that of periods, and all else."""
 VISITS = 12
 """The effort of the search of chains, where there is no integer program."""
-ACTIONS, MOST_ACTIONS = 250, 200_000
+ACTIONS, MOST_ACTIONS = 250, 300_000
 """The effort of the local search for each layer and device, and at most."""
 
 
@@ -160,7 +160,8 @@ def _solve(problem: Problem, parts: list[Part]) -> Plan | NoPlan:
 
 def _search(problem: Problem, chains: Found, tuner: Tuner, parts: list[Part], periods_end: float) -> bool:
     """Give the integer program a first plan, and simulate its choices. Return whether no plan is left to try."""
-    budget = min(ACTIONS * len(problem.profile.layers) * len(problem.devices), MOST_ACTIONS) * problem.patience
+    places = max(len(problem.profile.layers), 6 * (len(problem.devices) - 2) ** 2, 18) * len(problem.devices)
+    budget = min(ACTIONS * places, MOST_ACTIONS // (1 if has_program(problem) else 2)) * problem.patience
     known = [candidate.layout for candidate in chains.candidates]
     parts += (Part(problem.fluid_s(size)) for size in problem.sizes if not has_program(problem))
     if not known and len(problem.devices) > MOST_DEVICES:
@@ -169,28 +170,24 @@ def _search(problem: Problem, chains: Found, tuner: Tuner, parts: list[Part], pe
 
     def refine(leaders: int, part: float) -> None:
         for scored in tuner.leaders()[:leaders]:
-            if scored.step_s < tuner.best.step_s * BEHIND:
+            if scored.step_s < tuner.best.step_s * BEHIND and tuner.effort < spent + budget * 0.7:
                 tuner.tune(scored.layout)
         local.climb(tuner, tuner.effort + budget * part)
         if tuner.best.step_s < math.inf:
             tuner.polish(tuner.tune(tuner.best.layout), tuner.effort + budget * part / 2)
 
     def improve(layout: Layout) -> None:
-        best_s = tuner.best.step_s
-        if tuner.quick(layout).step_s < best_s * BEHIND:
+        if (best_s := tuner.best.step_s) * BEHIND > tuner.quick(layout).step_s:
             tuner.polish(tuner.tune(layout), tuner.effort + budget / 20)
         if tuner.best.step_s < best_s:
             refine(1, 0.1)
 
-    for layout in known[:1]:
-        tuner.score(layout)
-    for layout in filter(None, chain(*zip_longest(known, local.guesses(tuner)))):
-        if tuner.best.step_s == math.inf or not (tuner.late or tuner.effort > spent + budget / 3):
-            tuner.quick(bare(problem, layout))
+    for layout in filter(None, chain(*zip_longest(known[:8], local.guesses(tuner)))):
+        if tuner.best.step_s == math.inf or not (tuner.late or tuner.effort > spent + budget * 0.4):
+            tuner.quick(bare(problem, tuner.score(layout).layout if layout in known[:1] else layout))
     search_periods(problem, chains.candidates, tuner, periods_end)
-    refine(2, 0.4)
+    refine(min(len(problem.devices), 5), 0.4)
     if not has_program(problem):
         return chains.finished
-    proof = Proof(problem, tuner, improve)
-    parts += proof.parts
+    parts += (proof := Proof(problem, tuner, improve)).parts
     return proof.finished

@@ -160,9 +160,7 @@ class StageBounds:
         for weight in (weight for weight in profile.shared_weights if weight.layers):
             readers, trained = sorted(set(weight.layers)), weight.trainable and self.trains
             first, last = np.searchsorted(readers, (ranges.start, ranges.end))
-            part_s = (
-                self.work[0, :, 2, readers[-1]] * weight.bytes * trained / max(np.diff(self._trainable)[readers[-1]], 1)
-            )
+            part_s = self.work[0, :, 2, readers[-1]] * weight.bytes * trained / max(own[readers[-1]], 1)
             nbytes = weight.bytes * (1 + trained * (1 + profile.optimizer_state_ratio))
             self._repeated += np.outer([*part_s, nbytes], (first > 0) & (last > first))
             self._unshared[readers] = np.maximum(self._unshared[readers] - weight.bytes * trained, 0)
@@ -196,7 +194,7 @@ class StageBounds:
         nbytes = base + (first - freed + (least - 1) * each).min(axis=0)
         return np.minimum(window, self.count), np.clip(owed, 0, self.count), nbytes
 
-    def _span_s(self, each_s: Floats, calls: int = 1) -> Floats:
+    def _span_s(self, each_s: Floats, calls: int = 1, *, whole: bool = False) -> Floats:
         """The least time of the busiest replica, however the micro-batches of a step, or of one call, are dealt."""
         counts = self._counts // calls
         if each_s.shape[1] == 1:
@@ -204,6 +202,8 @@ class StageBounds:
         full_s, least = np.maximum(each_s[0], 1e-30), counts.sum() // self.shares if self.shares > 1 else calls == 1
         rate = (1 / full_s).sum(axis=0)
         span_s = counts @ (each_s / full_s).min(axis=1) / rate
+        if not whole and self.count > 4 * len(full_s) * calls:
+            return span_s
         # Each replica takes what it finishes by the mean time, and the rest go where they end first.
         turns = np.floor(counts[0] / rate / full_s * (1 - 1e-9))
         ends_s = np.sort(np.concatenate([(turns + more) * full_s for more in (1, 2)]), axis=0)
@@ -305,7 +305,7 @@ class StageBounds:
                 times[:] = np.where(norms, np.maximum(times.min(axis=0), slowest_s) + np.minimum(sums_s, 1e30), times)
         going, coming = forward + send, backward + send_back + weight
         f, b, w = (times.min(axis=(0, 1)) for times in (forward, backward, weight))
-        exposed_s, span_s = self._exposed_s(team, at, coming.max(axis=(0, 1))), self._span_s(going + coming)
+        exposed_s, span_s = self._exposed_s(team, at, coming.max(axis=(0, 1))), self._span_s(going + coming, whole=True)
         window = np.minimum(window, min(self.cutoff_s, 1e30) // np.maximum((going + coming).min(axis=0), 1e-30))
         ahead_s, left_s = (window * going.max(axis=0)).max(axis=0), owed * weight.max(axis=0)
         behind_s = (window * coming.max(axis=0) + left_s + send.max(axis=0)).max(axis=0)

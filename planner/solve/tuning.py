@@ -17,12 +17,13 @@ from planner.cost.memory import layout_excess, least_recomputation, stage_window
 from planner.cost.ranges import split_batch
 from planner.cost.step import SimulatedStep
 from planner.errors import ConfigError
+from planner.schedule.topology import Floats
 from planner.solve.baselines import actions
 from planner.solve.problem import Problem
 
 CLOSE = 0.003
 """A gain that is not worth a search, a further stage, or more memory."""
-BEHIND = 1.06
+BEHIND = 1.1
 """A plan this much slower than the best is not worth tuning."""
 WORTH_IT = 0.02
 """The gain for which a cut is compressed."""
@@ -50,6 +51,8 @@ class Slack(NamedTuple):
     """How far memory to spare deepens them. At 1, a stage's forwards fill its first round trip."""
     lag: int | None
     """The most that a stage defers."""
+    depth: float = 0
+    """In place of `reach`, how far they deepen as a multiple of 1F1B's."""
 
 
 def bare(problem: Problem, layout: Layout) -> Layout:
@@ -120,19 +123,20 @@ class Tuner:
 
     def quick(self, layout: Layout) -> Scored:
         """Simulate a bare layout with all the slack that fits; if that takes recomputation, also with less."""
-        if layout not in self._loose:
+        self.seen.setdefault(layout, Scored(math.inf, layout))
+        if layout not in self._loose and not self.problem.obstacle(layout):
             self._loose.add(layout)
-            self.seen.setdefault(layout, Scored(math.inf, layout))
-            for need in (1, 0) if not self.problem.obstacle(layout) else ():
-                if loose := self.loosened(layout, Slack(need, 1, 4 * len(layout.stages))):
+            lag = 4 * len(layout.stages)
+            for slack in [Slack(None, 0, lag, 3)] * layout.folded + [Slack(1, 1, lag), Slack(0, 1, lag)]:
+                if loose := self.loosened(layout, slack):
                     self.score(loose, layout)
-                if (loose and not any(stage.recompute for stage in loose.stages)) or self.late:
+                if (loose and slack.need and not any(stage.recompute for stage in loose.stages)) or self.late:
                     break
         return self.seen[layout]
 
     def like(self, layout: Layout, other: Layout) -> Scored:
-        """Simulate a bare layout with another's settings, if it has the same teams and they fit; else as `quick`."""
-        if [stage.devices for stage in layout.stages] == [stage.devices for stage in other.stages]:
+        """Simulate a bare layout with another's settings, if it has as many stages and they fit; else as `quick`."""
+        if len(layout.stages) == len(other.stages):
             pairs = zip(layout.stages, other.stages, strict=True)
             stages = tuple(own.model_copy(update={"warmup": its.warmup, "defer": its.defer}) for own, its in pairs)
             if fitted := self._fitted(replace(layout, stages=stages)):
@@ -147,8 +151,15 @@ class Tuner:
         self.score(layout, key)
         if self.quick(key).step_s < math.inf and key not in self._tuned:
             self._tuned.add(key)
-            slacks = [(None, 0, None), (None, 0, 1), (None, 0.3, count), (1.5, 1, count), (1, 1, 0), (1, 0.3, 2)]
-            slacks += [(None, 1, None), (2.5, 0.5, 1), (0.7, 1, 0), (1, 0.15, count), (None, 3, 4 * count)]
+            slacks: list[tuple] = [
+                (None, 0, None),
+                (None, 0, 1),
+                (None, 0.3, count),
+                (1.5, 1, count),
+                (1, 1, 0),
+                (1, 0.3, 2),
+            ]
+            slacks += [(None, 1, None), (None, 0, count, 2), (0.7, 1, 0), (None, 0, 2, 1.5), (None, 3, 4 * count)]
             for slack in slacks[: max(200_000 // actions(self.problem, key), 2)]:
                 if not self.late and (loose := self.loosened(key, Slack(*slack))):
                     self.score(loose, key)
@@ -168,7 +179,8 @@ class Tuner:
             if slack.need is not None:
                 base = [min(math.ceil(slack.need * need - 0.05) + least - 1, count) for need in needs]
                 base = list(accumulate((max(size, least) for size in reversed(base)), max))[::-1]
-            deep = (min(math.ceil(slack.reach * fill) + least - 1, count) for fill in fills)
+            depths = np.cumsum([len(stage.devices) for stage in layout.stages][::-1])[::-1] * slack.depth
+            deep = (min(math.ceil(size) + least - 1, count) for size in slack.reach * fills + depths)
             top = list(map(max, base, deep))
             top = list(accumulate(reversed(top), max))[::-1]
         if (fitted := self._fitted(with_windows(problem.setting, layout, base))) is None:
@@ -184,7 +196,7 @@ class Tuner:
 
         return self._thriftiest(grown, Counter({stage.devices: len(PARTS) - 1 for stage in layout.stages}))
 
-    def _needs(self, layout: Layout) -> tuple[list[float], list[float]]:
+    def _needs(self, layout: Layout) -> tuple[Floats, Floats]:
         """The windows that cover each stage's round trip at the pipeline's pace, and at that of its own forwards."""
         setting, net = self.problem.setting, self.problem.setting.network
         size, ranges = split_batch(setting.profile, layout.microbatch_size)[1], setting.ranges(layout)
@@ -203,8 +215,7 @@ class Tuner:
             links_s.append(float(np.nan_to_num(2 * (net.latency_s[pair] + wire_s), posinf=0)))
             period_s = max(period_s, wire_s / len(one.devices) / len(other.devices))
         trips_s = np.cumsum(np.add(ways_s, [*links_s, 0])[::-1])[::-1]
-        widths = [len(stage.devices) for stage in layout.stages]
-        return (trips_s / period_s).tolist(), ((trips_s - ways_s) / forwards_s + widths).tolist()
+        return trips_s / period_s, (trips_s - ways_s) / forwards_s + [len(stage.devices) for stage in layout.stages]
 
     def _fitted(self, layout: Layout) -> Layout | None:
         """The layout with no more layers recomputing than its memory demands. A device's earlier stages go first."""
