@@ -15,8 +15,7 @@ from planner.solve.tuning import BEHIND, CLOSE, Tuner, bare
 
 MOST_DEVICES = 16
 """Beyond this, only the cuts of given plans are moved."""
-CAUTIONS = (0.0, 0.3, 0.7)
-NEIGHBOURS = 40
+CAUTIONS, NEIGHBOURS = (0.0, 0.3, 0.7), 40
 
 
 class LocalSearch:

@@ -36,10 +36,8 @@ DocumentSource = str | os.PathLike[str] | Mapping[str, Any]
 _LEVERS = ("chunk_loss", "split", "offload")
 PARTS = (0.45, 0.7, 0.93)
 """The parts of the time limit at which the search of chains ends, that of periods, and all else."""
-VISITS = 12
-"""The effort of the search of chains, where there is no integer program."""
-ACTIONS, MOST_ACTIONS = 250, 300_000
-"""The effort of the local search for each layer and device, and at most."""
+VISITS, ACTIONS, MOST_ACTIONS = 12, 250, 300_000
+"""The effort of the search of chains, and that of the local search: for each layer and device, and at most."""
 
 
 def solve(
@@ -177,8 +175,9 @@ def _search(problem: Problem, chains: Found, tuner: Tuner, parts: list[Part], pe
             tuner.polish(tuner.tune(tuner.best.layout), tuner.effort + budget * part / 2)
 
     def improve(layout: Layout) -> None:
-        if (best_s := tuner.best.step_s) * BEHIND > tuner.quick(layout).step_s:
-            tuner.polish(tuner.tune(layout), tuner.effort + budget / 20)
+        best_s, (step_s, tried) = tuner.best.step_s, tuner.quick(layout)
+        if step_s < best_s * BEHIND ** (1 + any(stage.recompute for stage in tried.stages)):
+            tuner.polish(tuner.tune(layout), tuner.effort + min(budget / 4, 3000))
         if tuner.best.step_s < best_s:
             refine(1, 0.1)
 

@@ -13,7 +13,14 @@ from typing import NamedTuple
 import numpy as np
 
 from planner.cost.layout import Layout
-from planner.cost.memory import layout_excess, least_recomputation, stage_windows, with_windows
+from planner.cost.memory import (
+    layout_excess,
+    least_recomputation,
+    stage_windows,
+    thrifty,
+    with_recomputed,
+    with_windows,
+)
 from planner.cost.ranges import split_batch
 from planner.cost.step import SimulatedStep
 from planner.errors import ConfigError
@@ -21,12 +28,10 @@ from planner.schedule.topology import Floats
 from planner.solve.baselines import actions
 from planner.solve.problem import Problem
 
-CLOSE = 0.003
-"""A gain that is not worth a search, a further stage, or more memory."""
+CLOSE, WORTH_IT = 0.003, 0.02
+"""A gain that is not worth a search, a further stage or more memory; and one that is worth compressing a cut."""
 BEHIND = 1.1
 """A plan this much slower than the best is not worth tuning."""
-WORTH_IT = 0.02
-"""The gain for which a cut is compressed."""
 ACTIONS_PER_LAYOUT = 100
 """Effort is counted in simulated actions and not in seconds, so that the same input gives the same plan."""
 PARTS = (1, 0.7, 0.5, 0.35, 0.25, 0.17, 0.1, 0.05, 0.02, 0)
@@ -273,16 +278,20 @@ class Tuner:
                 for changed in self._changes(best.layout, index):
                     if self.effort > until or self.late:
                         return
-                    scored = self.score(self._fitted(changed) or best.layout, key)
+                    scored = self.score(changed or best.layout, key)
                     best = scored if scored.step_s < best.step_s * (1 - 1e-9) else best
 
-    def _changes(self, layout: Layout, index: int) -> Iterator[Layout]:
+    def _changes(self, layout: Layout, index: int) -> Iterator[Layout | None]:
         problem, stage = self.problem, layout.stages[index]
+        for layers in {0, len(stage.recomputed) - 1} if stage.recompute and len(problem.recomputes) > 1 else ():
+            # Another stage of the device, or of its pool, may recompute more cheaply.
+            yield least_recomputation(problem.setting, with_recomputed(thrifty(layout), index, layers))
         sizes, count = stage_windows(problem.setting, layout), split_batch(problem.profile, layout.microbatch_size)[0]
         for size in (sizes[index] + steps * max(sizes[index] // 4, 1) for steps in (1, -1, 2, -2)):
             if 0 < size <= count and (len(sizes) > 1 or problem.gated):
                 moved = [max(own, size) if at < index else min(own, size) for at, own in enumerate(sizes)]
-                yield with_windows(problem.setting, layout, [*moved[:index], size, *moved[index + 1 :]])
+                moved[index] = size
+                yield self._fitted(with_windows(problem.setting, layout, moved))
         lags = [None, 0, 1, min(2 * (stage.defer or 0) + 2, count)] if problem.defers else []
         changes: list[dict[str, object]] = [{"defer": lag} for lag in lags if lag != stage.defer]
         if len(stage.devices) > 1 and problem.row_shares(layout.microbatch_size) == 1:
@@ -290,7 +299,7 @@ class Tuner:
             times_s = [problem.layer_s(kind, layout.microbatch_size)[slice(*stage.layers)].sum() for kind in kinds]
             changes += [{"shares": None}, {"shares": tuple(float(f"{1 / max(s, 1e-9):.4g}") for s in times_s)}]
             changes += [{"devices": stage.devices[::-1], "shares": stage.shares and stage.shares[::-1]}]
-        yield from (layout.changed(index, **change) for change in changes)
+        yield from (self._fitted(layout.changed(index, **change)) for change in changes)
 
     def chosen(self, ceiling_s: float = math.inf) -> Scored:
         """Of the plans as good as the best, and not above the ceiling, that with the fewest stages and least slack."""
