@@ -47,9 +47,7 @@ def main(seeds):
         behind.append(result.value_s / best_s - 1)
         if best_s < result.bound_s * (1 - 1e-5) or behind[-1] > 0.01:
             faults += 1
-            print(
-                f"Seed {seed} {options}: plan {result.value_s:.3f}, brute force {best_s:.3f}, bound {result.bound_s:.3f}"
-            )
+            print(f"Seed {seed} {options}: plan {result.value_s:.4g}, best {best_s:.4g}, bound {result.bound_s:.4g}")
     gaps, seconds = [result.gap for result, _ in results], [seconds for _, seconds in results]
     print(f"{len(seeds)} problems, {len(results)} with a plan, {faults} listed above.")
     print(f"The plan is behind brute force by {max(behind):.2%} at worst.")

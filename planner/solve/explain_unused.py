@@ -34,7 +34,7 @@ def explain_unused(problem: Problem, chosen: Scored, tuner: Tuner) -> dict[str, 
             key = (problem.classes.class_of.get(name), problem.setting.machines[name].kind)
             if key not in tried:
                 reason = _useless(problem, chosen.layout, name)
-                if reason is None and len(tried) < MOST_TRIED and not tuner.late:
+                if reason is None and len(tried) < min(MOST_TRIED, tuner.tries(chosen.layout)) and not tuner.late:
                     reason = _try(problem, chosen, name, tuner)
                 vague = "The search found no better plan with it."
                 tried[key] = reason or f"{vague}{_handicap(problem, chosen.layout, name)}"

@@ -23,9 +23,9 @@ from planner.solve.period import TargetPeriod
 from planner.solve.pricing import Column, improve
 from planner.solve.problem import Problem
 from planner.solve.relaxation import Box, Links, Prices, Relaxation
-from planner.solve.tuning import WORTH_IT, Tuner, bare
+from planner.solve.tuning import Tuner, bare
 
-TRIES, KEPT, WIDTH = 7, 3, 600
+TRIES, KEPT, WIDTH, WORTH_IT = 7, 3, 600, 0.02
 PART = 1 / 3
 """Where in the bracket a period is tried. The answer is mostly near its low end."""
 PRECISION = 0.005
@@ -41,10 +41,11 @@ def search_periods(problem: Problem, candidates: Sequence[Candidate], tuner: Tun
         narrowed = problem.with_groups_of(other.layout for other in candidates)
         with contextlib.suppress(TimeoutError):
             graph = StageGraph(narrowed, layout.microbatch_size, best_s, deadline, periodic=True)
-            for other in _quickest(graph, least_s * (1 + WORTH_IT / 2), best_s, deadline)[:KEPT]:
+            for other in _quickest(graph, least_s * (1 + WORTH_IT / 2), best_s, deadline)[
+                : min(KEPT, tuner.tries(layout))
+            ]:
                 if not tuner.late:
-                    tuner.score(other)
-                    tuner.quick(bare(problem, other))
+                    tuner.quick(bare(problem, tuner.score(other).layout))
 
 
 def _quickest(graph: StageGraph, enough_s: float, cutoff_s: float, deadline: float) -> list[Layout]:

@@ -159,7 +159,7 @@ def _solve(problem: Problem, parts: list[Part]) -> Plan | NoPlan:
 def _search(problem: Problem, chains: Found, tuner: Tuner, parts: list[Part], periods_end: float) -> bool:
     """Give the integer program a first plan, and simulate its choices. Return whether no plan is left to try."""
     places = max(len(problem.profile.layers), 6 * (len(problem.devices) - 2) ** 2, 18) * len(problem.devices)
-    budget = min(ACTIONS * places, MOST_ACTIONS // (1 if has_program(problem) else 2)) * problem.patience
+    budget = min(ACTIONS * places, MOST_ACTIONS // (1 if has_program(problem) else 3)) * problem.patience
     known = [candidate.layout for candidate in chains.candidates]
     parts += (Part(problem.fluid_s(size)) for size in problem.sizes if not has_program(problem))
     if not known and len(problem.devices) > MOST_DEVICES:

@@ -28,10 +28,8 @@ from planner.schedule.topology import Floats
 from planner.solve.baselines import actions
 from planner.solve.problem import Problem
 
-CLOSE, WORTH_IT = 0.003, 0.02
-"""A gain that is not worth a search, a further stage or more memory; and one that is worth compressing a cut."""
-BEHIND = 1.1
-"""A plan this much slower than the best is not worth tuning."""
+CLOSE, BEHIND = 0.003, 1.1
+"""A gain that is not worth a search, a stage, memory or rounding; and how far behind a plan is still worth tuning."""
 ACTIONS_PER_LAYOUT = 100
 """Effort is counted in simulated actions and not in seconds, so that the same input gives the same plan."""
 PARTS = (1, 0.7, 0.5, 0.35, 0.25, 0.17, 0.1, 0.05, 0.02, 0)
@@ -87,6 +85,10 @@ class Tuner:
     def late(self) -> bool:
         """Whether there is a plan, and two more simulations could pass the deadline."""
         return self.best.step_s < math.inf and time.monotonic() + 2 * self.longest_s > self.deadline
+
+    def tries(self, layout: Layout) -> int:
+        """How many variants of a layout are worth their time. A long step has few."""
+        return max(60_000 // actions(self.problem, layout), 1)
 
     def leaders(self) -> list[Scored]:
         """The best plan for each size and order of devices, the fastest first."""
@@ -156,19 +158,12 @@ class Tuner:
         self.score(layout, key)
         if self.quick(key).step_s < math.inf and key not in self._tuned:
             self._tuned.add(key)
-            slacks: list[tuple] = [
-                (None, 0, None),
-                (None, 0, 1),
-                (None, 0.3, count),
-                (1.5, 1, count),
-                (1, 1, 0),
-                (1, 0.3, 2),
-            ]
-            slacks += [(None, 1, None), (None, 0, count, 2), (0.7, 1, 0), (None, 0, 2, 1.5), (None, 3, 4 * count)]
-            for slack in slacks[: max(200_000 // actions(self.problem, key), 2)]:
+            slacks: list[tuple] = [(None, 0, None), (None, 0, 1), (None, 0.3, count), (1.5, 1, count), (1, 1, 0)]
+            slacks += [(1, 0.3, 2), (None, 1, None), (None, 0, count, 2), (0.7, 1, 0), (3, 0, 0), (None, 0, 2, 1.5)]
+            for slack in slacks[: self.tries(key)]:
                 if not self.late and (loose := self.loosened(key, Slack(*slack))):
                     self.score(loose, key)
-            if self.problem.options.schedule is None and count > 1 and not self.late:
+            if self.problem.options.schedule is None and count > 1 and self.tries(key) > 1 and not self.late:
                 self.score(replace(key, schedule="gpipe"), key)
         return self.seen[key]
 
@@ -263,7 +258,7 @@ class Tuner:
     def _lacking(self, layout: Layout) -> set[tuple[str, ...]]:
         """The teams that have too little memory."""
         if layout not in self._short:
-            self.effort += 8 * len(layout.stages)
+            self.effort += 8 * sum(len(stage.devices) for stage in layout.stages)
             over, machines = layout_excess(self.problem.setting, layout), self.problem.setting.machines
             names = {n for n in layout.devices if over.keys() & {n, machines[n].pool, f"the host of {n}"}}
             self._short[layout] = {stage.devices for stage in layout.stages if names.intersection(stage.devices)}
@@ -289,8 +284,7 @@ class Tuner:
         sizes, count = stage_windows(problem.setting, layout), split_batch(problem.profile, layout.microbatch_size)[0]
         for size in (sizes[index] + steps * max(sizes[index] // 4, 1) for steps in (1, -1, 2, -2)):
             if 0 < size <= count and (len(sizes) > 1 or problem.gated):
-                moved = [max(own, size) if at < index else min(own, size) for at, own in enumerate(sizes)]
-                moved[index] = size
+                moved = [*sizes[:index], size, *(min(own, size) for own in sizes[index + 1 :])]
                 yield self._fitted(with_windows(problem.setting, layout, moved))
         lags = [None, 0, 1, min(2 * (stage.defer or 0) + 2, count)] if problem.defers else []
         changes: list[dict[str, object]] = [{"defer": lag} for lag in lags if lag != stage.defer]
@@ -313,8 +307,7 @@ class Tuner:
             return min((layout for layout, step_s in self._scores.items() if step_s <= enough_s), key=plainness)
 
         self.tune(plainest())
-        layout = plainest()
-        if plainness(layout)[-1] and not self.late:
+        if plainness(layout := plainest())[-1] and not self.late:
             step, sizes = self.step(layout), stage_windows(setting, layout)
             held = np.where([len(stage.devices) > 1 for stage in layout.stages], sizes, step.most_held).tolist()
             owed = zip(layout.stages, step.most_owed, strict=True)
@@ -333,7 +326,7 @@ class Tuner:
 
     def uncompressed(self, best: Scored) -> Scored:
         """Take compression off each cut where it saves too little time."""
-        enough_s = best.step_s * (1 + WORTH_IT)
+        enough_s = best.step_s * (1 + CLOSE)
         for index, stage in enumerate(best.layout.stages):
             if stage.compress and not self.late:
                 scored = self.score(best.layout.changed(index, compress=None))
