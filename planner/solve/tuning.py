@@ -87,8 +87,8 @@ class Tuner:
         return self.best.step_s < math.inf and time.monotonic() + 2 * self.longest_s > self.deadline
 
     def tries(self, layout: Layout) -> int:
-        """How many variants of a layout are worth their time. A long step has few."""
-        return max(60_000 // actions(self.problem, layout), 1)
+        """How many variants of a layout are worth their time. A very long step has none."""
+        return 60_000 // actions(self.problem, layout)
 
     def leaders(self) -> list[Scored]:
         """The best plan for each size and order of devices, the fastest first."""
@@ -137,7 +137,8 @@ class Tuner:
             for slack in [Slack(None, 0, lag, 3)] * layout.folded + [Slack(1, 1, lag), Slack(0, 1, lag)]:
                 if loose := self.loosened(layout, slack):
                     self.score(loose, layout)
-                if (loose and slack.need and not any(stage.recompute for stage in loose.stages)) or self.late:
+                plain = loose and slack.need and not any(stage.recompute for stage in loose.stages)
+                if plain or self.late or (loose and actions(self.problem, layout) > 60_000):
                     break
         return self.seen[layout]
 
