@@ -38,6 +38,13 @@ def test_custom_functions_in_one_loop(cluster, tmp_path):
     replay(state.Arena(cluster(), tmp_path), actions)
 
 
+def test_an_optimizers_state_is_in_the_order_of_its_parameters_wherever_they_step(cluster, tmp_path):
+    begin = [("start", 52, "adamw", "with_outside", "sgd"), ("parallelize", "2", "1f1b", "first", None)]
+    replay(
+        state.Arena(cluster(), tmp_path), [begin, [("train", "module_before", 2), ("hold_optimizer_state", 0, "rows")]]
+    )
+
+
 def test_stored_numbers_in_one_loop(cluster, tmp_path):
     begin = [("start", 0, "adamw", "all", "sgd"), ("parallelize", "2x2,1", "1f1b", "first", None), ("toggle_log",)]
     calls = [("backward", "sum", 0.25), ("accumulate", 3, "before"), ("evaluate", "no_grad", 5), ("train", "inside", 6)]

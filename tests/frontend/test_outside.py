@@ -165,3 +165,13 @@ def test_the_raw_entries_of_a_summed_sparse_gradient_are_refused(cluster):
         assert table.grad.coalesce()._nnz() == 1
     with pytest.raises(planner.ConfigError, match=r"coalesce\(\)"):
         table.grad._values()
+
+
+@pytest.mark.skipif(ON_A_CARD, reason="An emulated card has no sparse tensors")
+def test_a_sparse_gradient_never_passes_for_a_dense_one_after_a_new_plan(cluster):
+    model = Custom(lambda m, ids: m.chain(m.table(ids)).sum(), table=nn.Embedding(5, 4, sparse=True))
+    with planner.parallelize(model, sgd(model.parameters()), cluster(1)) as pipe:
+        model(torch.tensor([0, 2, 2, 4])).backward()
+        pipe.replan()
+        with pytest.raises(planner.ConfigError, match="has become dense"):
+            assert model.table.weight.grad.is_sparse

@@ -220,7 +220,7 @@ class Stepper:
         job, keys, separable = self._job, self._keys(optimizer), optimizers.is_separable(type(optimizer))
         if not (job.driver.can_undo or separable):
             job.checkpointer.snapshot()  # The step may raise on some workers, and there is no log to go back by.
-        sent, self._has_room = self._states.send(optimizer, keys), True
+        sent, self._has_room, known = self._states.send(optimizer, keys), True, len(optimizer.state)
         with job.weights.changing(weights=keys), self._own_part(optimizer) as own:
             kind = job.driver.step_mark, _without_numbers(description), job.weights.with_grad.intersection(keys)
             awaited, self._went_well = kind != self._went_well, None
@@ -229,6 +229,9 @@ class Stepper:
         only_tensors = separable and _is_torchs(optimizer) and not isinstance(optimizer, torch.optim.SparseAdam)
         repeated, self._last_kind = not sent and kind[1:] == self._last_kind, kind[1:]
         self._states.follow_step(optimizer, keys, same_layout=repeated and only_tensors)
+        if new := set(list(optimizer.state)[known:]):  # Plain PyTorch enters them in the order of the parameters.
+            for parameter in filter(new.__contains__, parameters_of(optimizer)):
+                optimizer.state[parameter] = optimizer.state.pop(parameter)
         # torch's own optimizers raise for what they are given, and never for its values.
         if job.options.overlap and not changes and _is_torchs(optimizer):
             self._went_well = kind
