@@ -121,28 +121,35 @@ class Router(Unwatched):
             except Exception as error:
                 buffers = take_buffers(error)
                 if must_be_repeated(error):
-                    return self._repeat(error, stand_in, args, kwargs)
+                    if outputs := self._repeat(error, stand_in, args, kwargs):
+                        return outputs.pop()  # The error's traceback keeps this frame.
+                    raise
                 for key, value in buffers.items():
                     (stand_in.module if stand_in.module in self._pieces.callers else self._job.model).get_buffer(
                         key
                     ).copy_(value)
                 raise
 
-    def _repeat(self, error: Exception, stand_in: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Run a call that has failed here, for what it stores before its failing line, or does in an `except`."""
+    def _repeat(self, error: Exception, stand_in: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """Run a call that has failed here, for what it stores before its failing line, or does in an `except`.
+
+        Gives its output, if it has one. To raise the error from this frame would keep its graph alive in a cycle.
+        """
         first_line, on_a_gpu = str(error).partition("\n")[0], any(p.is_cuda for p in stand_in.module.parameters())
         if on_a_gpu and not isinstance(error, (CaptureError, torch.linalg.LinAlgError)):
             self._give_up("On a GPU that may be a device-side assert, which ends plain training too.", first_line)
-            raise error
+            return []
         try:
             output = self._job.last_resort.run(stand_in.module, stand_in.__wrapped__, args, kwargs, None)
         except PlannerError as refusal:
             self._give_up(str(refusal).strip(), first_line)
-            raise error from None
+            return []
         except Exception as plain:
-            raise error if class_name(plain) == class_name(error) else plain from None
+            if class_name(plain) != class_name(error):
+                raise
+            return []
         self._job.tell(f"A call has run in the script's own process, since its capture raised {class_name(error)}.")
-        return output
+        return [output]
 
     def _give_up(self, reason: str, error: str) -> None:
         self._spoilt = (
