@@ -361,7 +361,7 @@ class StateSnapshot:
             self._visit_script(label, value)
         elif isinstance(value, nn.Module):
             self._visit_module(label, value)
-        else:
+        elif not torch_internals.is_operator(value):  # Its attributes are torch's caches.
             self._visit_object(label, value, depth)
         if not isinstance(value, type):
             self._waiting.append((label, type(value), 0))
