@@ -172,6 +172,11 @@ class JobDriver(RecoveringDriver):
         self.calls.drain()
         self.flush_edits()
 
+    @property
+    def can_train(self) -> bool:
+        """False once a fault or a late error has ended the training."""
+        return not (self.failure or self.calls.late_error)
+
     def refuse_after_late_error(self) -> None:
         """Raise if an error has come later than its call, so that the loop cannot have skipped what it would have."""
         if self.calls.late_error:

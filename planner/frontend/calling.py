@@ -148,9 +148,8 @@ class Caller:
         self, error: RemoteError, guarded: GuardedGraph, random: torch.Tensor, buffers: dict[str, WeightParts]
     ) -> None:
         """Undo a call that has raised as the model would, if only a plain run can tell what its Python does then."""
-        driver = self._job.driver
-        ends_training = driver.failure or driver.calls.late_error
-        if guarded.is_repeated_on_errors and class_name(error) and not (error.out_of_memory or ends_training):
+        can_go_on = self._job.driver.can_train and not error.out_of_memory
+        if guarded.is_repeated_on_errors and class_name(error) and can_go_on:
             self._undo(random, buffers)
             have_repeated(error)
 

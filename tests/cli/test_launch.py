@@ -137,7 +137,7 @@ def test_copies_as_teachers_and_a_teacher_that_cannot_be_captured(launch):
         """,
     )
     assert ran.err.count("Parallelizing") == 4, "of the copies in the loop, only the first is from before training"
-    assert "Odd runs in this process after all" in ran.err
+    assert "runs in 2 pieces" in ran.err and "torch.from_numpy(super()" in ran.err
     assert json.loads(Path("run/average/plan.json").read_text())["profile"]["mode"] == "inference"
 
 

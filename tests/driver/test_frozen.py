@@ -115,11 +115,16 @@ def test_a_driver_without_memory_compares_trains_evaluates_and_closes(cluster, p
     assert not notes
 
 
+def with_another_gradient_when_traced(x):
+    """It runs the same instructions either way, so only the comparison can tell."""
+    return ((x + x.detach()) / 2, x)[type(x) is not torch.Tensor]
+
+
 @pytest.mark.usefixtures("_short_of_memory")
 def test_a_wrong_gradient_is_found_without_memory_too(cluster):
     def forward(self, x):
         hidden = self.a(x)
-        return self.b(hidden if torch.compiler.is_exporting() else (hidden + hidden.detach()) / 2).sum()
+        return self.b(with_another_gradient_when_traced(hidden)).sum()
 
     with (
         pytest.warns(planner.PlannerWarning, match=r"in 2 pieces.*gradient of a\.weight"),
@@ -132,7 +137,7 @@ def test_a_wrong_gradient_is_found_without_memory_too(cluster):
 def test_a_shortened_comparison_is_not_made_on_padding(cluster):
     def forward(self, x, labels):
         hidden = self.a(x)
-        logits = self.b(hidden if torch.compiler.is_exporting() else (hidden + hidden.detach()) / 2)
+        logits = self.b(with_another_gradient_when_traced(hidden))
         return torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
 
     labels = torch.full([5, 30], -100)

@@ -6,6 +6,7 @@ import io
 import multiprocessing
 import signal
 import sys
+import sysconfig
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -155,6 +156,22 @@ def test_an_operator_is_under_way_until_its_thread_has_left_that_instruction():
         time.sleep(0.01)
     assert not still_at(positions) and not mine(operators_under_way())
     done.set()
+
+
+@pytest.mark.parametrize("given", [None, torch.ones(1)])
+def test_a_librarys_thread_that_waits_in_compiled_code_counts_only_if_it_has_a_tensor(given):
+    library = {"__name__": "library"}
+    path = f"{sysconfig.get_path('purelib')}/library.py"
+    exec(compile("def serve(begin, block, given):\n    begin()\n    block()", path, "exec"), library)
+    begun, lock = threading.Event(), threading.Lock()
+    with lock:
+        (thread := threading.Thread(target=library["serve"], args=(begun.set, lock.acquire, given))).start()
+        deadline = time.monotonic() + 30
+        while (frame := sys._current_frames()[thread.ident]).f_code.co_filename != path or frame.f_lineno != 3:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        assert any(each.thread == thread.ident for each in operators_under_way()) == (given is not None)
+    thread.join(30)
 
 
 def test_a_call_waits_for_another_threads_step_on_the_driver(same):

@@ -9,7 +9,7 @@ import threading
 import traceback
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from types import CodeType, FrameType
+from types import BuiltinFunctionType, CodeType, FrameType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -17,12 +17,14 @@ from torch import nn
 
 from planner import patches
 from planner.capture.on_host import accessor_of
+from planner.capture.source import LIBRARIES
 from planner.frontend.tensors.host_backed import MUST_WAIT, own_class, show, shown_device
 from planner.program.torch_internals import in_backward, unhandled
 
 _NO_TENSORS = frozenset({"planner", "grpc", *sys.stdlib_module_names})
 """The packages that apply no operator to a parameter, or only under its lock."""
-_WAITS = frozenset({"sleep", "wait", "acquire", "select", "poll", "recv", "accept", "readline", "input"})
+_WAITS = frozenset({"sleep", "wait", "acquire", "select", "poll", "recv", "accept", "read", "readline", "input"})
+_POOLS = ("threading", "concurrent.futures.thread")
 _HANDLE_OTHERS = ("has_no_values", "own_class", "__tensor_flatten__")
 """The attributes of the classes of tensors that serve a function first, and call it again."""
 
@@ -44,14 +46,28 @@ def _may_run_an_operator(code: CodeType, line: int) -> bool:
     return calls != 1 or _WAITS.isdisjoint(step.argval for step in steps if step.opcode in dis.hasname)
 
 
+def _is_of_torch(value: object) -> bool:
+    """Whether it is a tensor, a method of one, or one of torch's modules, classes or functions."""
+    if type(value) is ModuleType:
+        return value.__name__.partition(".")[0] == "torch"
+    if type(value) is BuiltinFunctionType or type(value) is MethodType:
+        return str(value.__module__).partition(".")[0] == "torch" or _is_of_torch(value.__self__)
+    return any(cls.__module__.partition(".")[0] == "torch" for cls in type(value).__mro__)
+
+
+def _has_torch_at_hand(frame: FrameType) -> bool:
+    """Whether a frame's module knows torch, or it was given a tensor or an operator, as that of a pool may be."""
+    own = frame.f_locals
+    task = getattr(own.get("self"), "__dict__", {})
+    return any(map(_is_of_torch, (*frame.f_globals.values(), *own.values(), *task.values())))
+
+
 def _may_compute(frame: FrameType) -> bool:
-    if str(frame.f_globals.get("__name__")).partition(".")[0] not in _NO_TENSORS:
-        return _may_run_an_operator(frame.f_code, frame.f_lineno)
-    if frame.f_code.co_name != "run":
-        return False
-    task = getattr(frame.f_locals.get("self"), "__dict__", {})  # A thread or a pool may be given an operator to run.
-    function = task.get("_target", task.get("fn"))
-    return torch.is_tensor(getattr(function, "__self__", None)) or getattr(function, "__module__", None) == "torch"
+    code = frame.f_code
+    if str(frame.f_globals.get("__name__")).partition(".")[0] in _NO_TENSORS:
+        return code.co_name == "run" and frame.f_globals.get("__name__") in _POOLS and _has_torch_at_hand(frame)
+    is_library = code.co_filename.startswith(LIBRARIES)
+    return _may_run_an_operator(code, frame.f_lineno) and (not is_library or _has_torch_at_hand(frame))
 
 
 def operators_under_way() -> set[Position]:
