@@ -131,6 +131,8 @@ class Checkpointer:
 
     def call_begins(self, *, trains: bool, updates: Collection[str], here: Collection[Place] = ()) -> None:
         """Do what is due before a call that `trains`, or that `updates` these buffers, and those `here`."""
+        if self._driver.witness.behind:
+            return
         if trains:
             self._begin()
         if not self.within_step:
@@ -173,6 +175,8 @@ class Checkpointer:
 
         Unless their old values were `kept`, the step cannot be left out of a checkpoint.
         """
+        if self._driver.witness.behind:  # The initial weights must not replace the checkpoint.
+            return
         self._begin()
         self._steps_by_hand += self._stepped_by_hand
         self._trained_at = self._position

@@ -205,13 +205,15 @@ class JobDriver(RecoveringDriver):
     def pieces_begin(self) -> None:
         """Note a call whose steps go to `pieces`."""
         self._latest = None
-        self.recorder.call_begins(as_planned=False)
+        if not self.witness.behind:
+            self.recorder.call_begins(as_planned=False)
 
     def pieces_end(self, *, trains: bool) -> None:
         """Wait for the forwards of such a call, so that it raises its own errors."""
         self._trains |= trains
         self.pieces.wait()
-        self._end_call()
+        if not self.witness.behind:
+            self._end_call()
 
     def weights_of(self, number: int) -> tuple[Collection[str], Collection[str]]:
         """The weights that a program only reads, and those that it changes."""

@@ -96,6 +96,8 @@ class PieceQueue:
     def start(self, origin: Origin, counted: Sequence[str] = ()) -> None:
         """Send a step. A backward adds to the gradients of the `counted` weights. One that changes buffers waits."""
         runner, step = self._runner, origin.step
+        if runner.witness.behind:
+            return runner.calls.with_grad.update(runner.witness.gradients(counted))
         runner.refuse_after_late_error()
         if runner.calls.has_open:
             runner.calls.drain()
@@ -145,6 +147,8 @@ class PieceQueue:
                 self._runner.calls.late_error = str(error).partition("\n")[0]
             if isinstance(error, RemoteError) or self._runner.failure:  # The backwards before it are lost with it.
                 self._open, self._unconfirmed = [each for each in self._open if each.updates], []
+            if isinstance(error, RemoteError):
+                self._runner.witness.give_up("it went on after a call of its model had raised")
             raise
 
     def _due(self, epoch: tuple[Driver, int]) -> list[Origin]:
@@ -294,7 +298,7 @@ class PieceQueue:
 
     def _fetch(self, values: Iterable[tuple[Origin, Made]]) -> None:
         """Bring values to the driver for good. One that is lost raises when it is read."""
-        for origin, made in values:
+        for origin, made in () if self._runner.witness.behind else values:
             if made.name not in origin.fetched:
                 with suppress(ConfigError), torch.inference_mode(False), torch.no_grad():
                     origin.fetched[made.name] = joined(made, *self._parts([(made.step, made.name)])[0])

@@ -24,6 +24,11 @@ class Witness:
         """Whether this thread reads for planner's own use, so that the values do not reach the script."""
         return getattr(self._thread, "inside", False)
 
+    @property
+    def behind(self) -> bool:
+        """Whether it answers in the workers' place, so that they must be given nothing to train on."""
+        return False
+
     @contextmanager
     def own_reads(self) -> Iterator[None]:
         """Surround what fetches values that the script never sees."""
@@ -36,6 +41,21 @@ class Witness:
     def call(self, match: Any, run: Callable[[Any], T]) -> T:
         """Give the outputs of a captured call."""
         return run(match)
+
+    def piece(self, match: Any) -> None:
+        """Hear that a piece is called. Its results are futures, of which the script learns only by a `reader`."""
+
+    def reader(self, label: str, read: Callable[[], T]) -> Callable[[], T]:
+        """Give the function by which the script gets a value that a piece has just made."""
+        return read
+
+    def choice(self, label: str, choose: Callable[[], T]) -> T:
+        """Give a choice that depends on the plan, and that decides which values of pieces are read."""
+        return choose()
+
+    def gradients(self, keys: Collection[str]) -> Collection[str]:
+        """While it is `behind`, give those of a backward's weights that would have a gradient."""
+        return keys
 
     def give_up(self, reason: str, *, now: bool = False) -> None:
         """Hear that the script does what no record could answer in the workers' place."""

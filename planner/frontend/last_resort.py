@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -51,7 +51,8 @@ class LastResort:
         """The modules whose latest training call did. Checkpointing must recompute them here too."""
         self._updated: set[str] = set()
         """The buffers on the workers that a call here has changed."""
-        self._told = {""}
+        self.told = {""}
+        """The causes of graph breaks that the user has heard of."""
         call = weakref.WeakMethod(self._functional_call)  # The patch must keep no job alive.
         patch = around_functional_calls(
             lambda run, module, tensors: own(run, module, tensors) if (own := call()) else run(tensors),
@@ -151,22 +152,24 @@ class LastResort:
         keys = [key for key in keys if key not in job.weights.on_driver and key not in job.weights.lent_keys]
         with unhandled():
             fetched_bytes = size_bytes(job.weights.tensors[key] for key in keys)
-            trained = (each for each in tensors.values() if each.requires_grad)
-            gradients_bytes = _GRADIENT_COPIES * size_bytes(trained) * (torch.is_grad_enabled() or in_backward())
-        if copies * fetched_bytes + gradients_bytes > (room_bytes := free_bytes(torch.device("cpu"))):
-            sizes = copies * fetched_bytes, gradients_bytes, room_bytes
-            raise CaptureError(graph_breaks.no_room(cause or "", name, *sizes, "this machine")) from None
+        _refuse_without_room(copies * fetched_bytes, tensors.values(), name, cause)
         was_busy, self.busy = self.busy, True
         try:
             with job.weights.lent(keys):
                 yield
         finally:
             self.busy = was_busy
-        if cause is not _RECOMPUTED and (reason := str(cause or "")) not in self._told:
-            self._told.add(reason)
+        if cause is not _RECOMPUTED and (reason := str(cause or "")) not in self.told:
+            self.told.add(reason)
             step_s = job.driver.plan.predicted.step_s if job.driver.plan else None
             reason = reason.replace(user_line([]), current_line())  # A module of torch's has no line of the user's.
             job.tell(graph_breaks.on_the_driver(reason, name, time.perf_counter() - began_s, fetched_bytes, step_s))
+
+    def refuse_own_weights(self, module: nn.Module, own: Collection[torch.Tensor], cause: object) -> None:
+        """Raise `CaptureError` unless there is room to train the weights that an opened module computes with itself."""
+        with unhandled():
+            fetched_bytes = size_bytes(each for each in own if self._job.weights.key_of(each))
+        _refuse_without_room(fetched_bytes, own, self._name(module), cause)
 
     def _sparing(self, tensors: Mapping[str, torch.Tensor]) -> AbstractContextManager[Any]:
         """A context that keeps activations off the script's GPU, if a worker may have that."""
@@ -190,6 +193,15 @@ class LastResort:
 
 
 _RECOMPUTED = "Activation checkpointing repeats a call that ran in the script's own process."
+
+
+def _refuse_without_room(fetched_bytes: int, tensors: Iterable[torch.Tensor], name: str, cause: object) -> None:
+    with unhandled():
+        trained = (each for each in tensors if each.requires_grad)
+        gradients_bytes = _GRADIENT_COPIES * size_bytes(trained) * (torch.is_grad_enabled() or in_backward())
+    if fetched_bytes + gradients_bytes > (room_bytes := free_bytes(torch.device("cpu"))):
+        sizes = fetched_bytes, gradients_bytes, room_bytes
+        raise CaptureError(graph_breaks.no_room(cause or "", name, *sizes, "this machine")) from None
 
 
 def _checksums(buffers: Iterable[torch.Tensor]) -> list[int]:

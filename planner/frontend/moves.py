@@ -6,6 +6,7 @@ call's inputs and large outputs.
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -115,6 +116,8 @@ def return_to_gpus(model: nn.Module, optimizers: Iterable[torch.optim.Optimizer]
     """Really put a small model, and its optimizers' state, on the GPUs that they report."""
     backed = [each for each in (*weights_of(model).values(), *_states(optimizers)) if isinstance(each, HostBacked)]
     if backed and may_stay(backed[0].device, size_bytes(backed)):
+        if any(map(in_graph, backed)):
+            gc.collect()  # The graph of a second derivative may be garbage by now.
         held = aliased(dict(enumerate(backed)))
         _enter_gpus(each for number, each in enumerate(backed) if number not in held and not in_graph(each))
     if backed and has_room(backed[0].device, size_bytes(weights_of(model).values())):

@@ -187,6 +187,9 @@ class Router(Unwatched):
                 f"{error} That shows only now that checkpointing repeats the call, whose random numbers a worker has "
                 "drawn. Later calls run that module in the script's process, so repeat this step."
             )
+        if inner := [each for each in module.modules() if each is not module and _is_routable(each)]:
+            sent = {id(parameter) for each in inner for parameter in each.parameters()}
+            job.last_resort.refuse_own_weights(module, [p for p in module.parameters() if id(p) not in sent], error)
         self._breaks.setdefault(module, {})[_circumstances(module)] = error.with_traceback(None)
         error.__cause__ = error.__context__ = None  # They would keep the call's tensors.
         return self._open(stand_in, error, args, kwargs)

@@ -12,11 +12,12 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
 from planner.capture.branches import draw
+from planner.capture.memory import size_bytes
 from planner.capture.source import current_place
 from planner.driver.call import call_settings
 from planner.driver.checkpoint import Checkpoint
@@ -28,6 +29,8 @@ from planner.frontend.tensors.copies import Slot
 from planner.frontend.tensors.future import Future, FutureTensor, ordinary, remote_future
 from planner.launch.history_file import HistoryFile
 from planner.program.files import checksum
+from planner.program.nested import map_tensors
+from planner.program.torch_internals import leaves
 from planner.protocol.job_messages import StepOptimizer
 from planner.spec.units import format_bytes
 
@@ -39,7 +42,10 @@ _SLANT = 1.118
 """Keeps the samples from all falling in one column, such as that of a first token or of an image's corner."""
 _HELD_BYTES = 2**24
 """The most bytes that are held between two steps, as of an evaluation, before they are written."""
+_EVENT_BYTES = 512
+"""About what an event of a piece takes in memory. A generation makes millions between two steps."""
 
+T = TypeVar("T")
 Event = list[Any]
 """One entry of the history: its kind, then what tells it from another, then the answer."""
 
@@ -135,7 +141,7 @@ class History(Witness):
         """Whether the step that is being replayed goes on in the file."""
         self._with_grad: list[str] = []
         """The weights that had a gradient at the last step, or will have at the next one that is replayed."""
-        self._steps = 0
+        self._steps, self._replayed_steps = 0, goal.facts["history"]["steps"] if goal else 0
         self._versions = job.driver.versions
         self._obstacle: str | None = None
         """Why a snapshot that is taken now cannot be resumed."""
@@ -146,6 +152,9 @@ class History(Witness):
         """Whether a training call has been made since the last step."""
         self._after_step: list[Event] = []
         """The norms that were read between the last step and that call."""
+        self._read_late: dict[str, Any] = {}
+        """The activations from before the last step that were read since. No checkpoint could make them again."""
+        self._read_late_before: dict[str, Any] = dict(goal.facts["history"].get("read_late", {})) if goal else {}
         self._used: set[str] = set()
         """The weights whose gradients an optimizer or the script looks at."""
         self._uncleared: set[str] = set()
@@ -189,35 +198,90 @@ class History(Witness):
     def call(self, match: Match, run: Callable[[Match], Any]) -> Any:
         if self._stopped:
             return run(match)
-        job, guarded = self._job, match.guarded
-        self._check_origin()
-        if reason := self._why_not_recorded(match):
-            self.give_up(reason)
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in match.call.tensors):
+            self.give_up("it needs the gradient of an input of its model")
+        self._call_begins(match)
         inputs = [] if self._next_obstacle else list(map(_samples, match.call.tensors))
         if self.behind:
             return self._replay_call(match, self._next("call", inputs, "gives its model other data"))
-        self._to_replay.clear()
-        if guarded.differentiable and job.driver.versions != self._versions and self._next_obstacle:
-            self._stop()  # A loop without an optimizer has taken a step.
         try:
             outputs = run(match)
         except BaseException:
             self.give_up("it went on after a call of its model had raised")
             raise
-        self.has_computed |= guarded.differentiable
-        if guarded.whole.updates and not (guarded.differentiable or self._trains):
-            self._obstacle = self._obstacle or "it changed buffers, in a call without gradients, after its last step"
-        self._trains |= guarded.differentiable
+        self._note_computed(match)
         if not self._next_obstacle:
             nbytes = sum(each.nbytes for each in outputs if torch.is_tensor(each) and each.nbytes <= _OUTPUT_BYTES)
             self._record(["call", inputs, list(map(_described, outputs))], nbytes)
             outputs = [self._watched(each) if torch.is_tensor(each) and _too_large(each) else each for each in outputs]
         return outputs
 
+    def _call_begins(self, match: Match) -> None:
+        self._check_origin()
+        if reason := self._why_not_recorded(match):
+            self.give_up(reason)
+        if not self.behind:
+            self._to_replay.clear()
+            if match.guarded.differentiable and self._job.driver.versions != self._versions and self._next_obstacle:
+                self._stop()  # A loop without an optimizer has taken a step.
+
+    def _note_computed(self, match: Match) -> None:
+        guarded = match.guarded
+        self.has_computed |= guarded.differentiable
+        if guarded.whole.updates and not (guarded.differentiable or self._trains):
+            self._obstacle = self._obstacle or "it changed buffers, in a call without gradients, after its last step"
+        self._trains |= guarded.differentiable
+
+    def piece(self, match: Match) -> None:
+        if self._stopped:
+            return
+        self._call_begins(match)
+        given = () if self._next_obstacle else (each for each in match.call.tensors if not remote_future(each))
+        marks = [min(match.guarded.keys, default=""), *map(_samples, given)]
+        if self.behind:
+            self._next("piece", marks, "calls other modules, or gives them other data")
+            self._trains |= match.guarded.differentiable
+        else:
+            self._note_computed(match)
+            self._record(["piece", marks, None], _EVENT_BYTES)
+
+    def reader(self, label: str, read: Callable[[], T]) -> Callable[[], T]:
+        steps = self._steps
+
+        def recorded() -> T:
+            if self.behind:
+                return self._next("value", label, "reads other activations")
+            value = read() if steps >= self._replayed_steps else self._made_before_resuming(label)
+            nbytes = size_bytes(each for each in leaves(value) if torch.is_tensor(each))
+            if nbytes > _OUTPUT_BYTES and not self._stopped:
+                reason = f"it reads an activation of {format_bytes(nbytes)} at {current_place()}"
+                self.give_up(f"{reason}, which is too large to record", now=steps != self._steps)
+            elif not self._stopped:
+                self._record(["value", label, own := map_tensors(torch.clone, value)], nbytes)
+                self._read_late |= {label: own} if steps != self._steps else {}
+            return value
+
+        return read if self._stopped else recorded
+
+    def _made_before_resuming(self, label: str) -> Any:
+        if label not in self._read_late_before:
+            raise ConfigError(
+                f"The script reads an activation at {current_place()} that is from before the step after which it was "
+                "resumed, and that its first run had not read by then. Read it in the step that makes it."
+            )
+        return self._read_late_before.pop(label)
+
+    def choice(self, label: str, choose: Callable[[], T]) -> T:
+        if self.behind:
+            return self._next("choice", label, "computes otherwise between its model's pieces")
+        self._record(["choice", label, chosen := choose()], _EVENT_BYTES)
+        return chosen
+
+    def gradients(self, keys: Collection[str]) -> Collection[str]:
+        return set(keys).intersection(self._with_grad)
+
     def _why_not_recorded(self, match: Match) -> str | None:
         guarded, updates = match.guarded, match.guarded.whole.updates
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in match.call.tensors):
-            return "it needs the gradient of an input of its model"
         if guarded.branches.late or not updates.keys().isdisjoint(guarded.whole.prologue_weights.values()):
             return "its model branches on what it computes"
         if guarded.resident_results:
@@ -294,7 +358,7 @@ class History(Witness):
         if self._next_obstacle:
             return self._stop()
         self._steps += 1
-        self._after_step, self._uncleared = [], set(with_grad)
+        self._after_step, self._read_late, self._uncleared = [], {}, set(with_grad)
         self._trains, self._obstacle, self._versions = False, None, self._job.driver.versions
 
     def _write(self, facts: dict[str, Any]) -> None:
@@ -317,6 +381,7 @@ class History(Witness):
         else:
             record = {"file": self._file.copy_to(folder), "bytes": self._step_ends_at, "steps": self._steps}
             record |= {"origin": self._origin, "after_step": self._after_step, "within_step": self._trains}
+            record |= {"read_late": self._read_late}
         return {"history": {"version": VERSION} | self._script_facts() | record}
 
     def _check_origin(self) -> None:
@@ -372,7 +437,7 @@ class History(Witness):
                 if not self.behind:
                     self._refuse("it runs the backward of a call from before a step")
                 with weights.changing(grads=keys):
-                    weights.with_grad.update(keys.intersection(self._with_grad))
+                    weights.with_grad.update(self.gradients(keys))
 
             anchor.register_post_accumulate_grad_hook(commit)
             for index, output in zip(places, _Recorded.apply(anchor, [outputs[i] for i in places]), strict=True):
@@ -385,10 +450,10 @@ class History(Witness):
             self._read_step()
         if self._failure or self._to_replay:
             self._refuse("it steps earlier")
-        facts = self._goal.facts["history"]
-        if self._steps + 1 < facts["steps"]:
+        if self._steps + 1 < self._replayed_steps:
             return self._read_step()
-        job, goal = self._job, self._goal
+        job, goal, facts = self._job, self._goal, self._goal.facts["history"]
+        job.driver.pieces.close()  # None of their steps has run, and none may run on the new weights.
         # What is on the driver has been through the same steps again, and the script has made its own settings.
         keys = [key for key in job.weights.tensors if key not in goal.sources]
         with self.own_reads(), job.weights.changing(weights=keys):

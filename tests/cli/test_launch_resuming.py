@@ -13,6 +13,7 @@ import torch
 
 from planner.driver.checkpoint import Checkpoint
 from planner.driver.dispatch import Dispatcher
+from planner.driver.piece_dispatch import PieceDispatcher
 from planner.launch.appends import appending_once
 from tests.support import stopped_scripts
 from tests.support.parity import assert_same
@@ -187,3 +188,60 @@ def test_a_history_of_version_1_resumes(launch):
     assert "after step 2" in launch(None, "--checkpoint checkpoint", "4").err
     resumed = sys.modules["__main__"]
     assert_same((resumed.seen, resumed.model.state_dict()), (plain["seen"], plain["model"].state_dict()))
+
+
+IN_PIECES = """
+import random
+class Dropping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        block = lambda: nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.2), nn.Tanh())
+        self.norm, self.blocks = nn.BatchNorm1d(8), nn.ModuleList(block() for _ in range(3))
+        self.gain, self.head = nn.Parameter(torch.ones(8)), nn.Linear(8, 2)
+
+    def forward(self, x):
+        x = self.norm(x) * self.gain
+        for block in self.blocks:
+            x = x + block(x) if random.random() < 0.6 else x
+        self.features = x.detach()
+        return self.head(x).square().mean()
+
+model, seen = Dropping(), []
+optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+for step in range(6):
+    for _ in range(2):
+        (loss := model(torch.randn(4, 8))).backward()
+        assert sys.argv[1] != str(step)
+    seen += [nn.utils.clip_grad_norm_(model.parameters(), 0.1).item()]
+    optimizer.step()
+    optimizer.zero_grad()
+    seen += [loss.item(), model.features.sum().item()]
+    with torch.no_grad():
+        seen += [model.eval()(torch.ones(2, 8)).item()] if step == 1 else []
+    model.train()
+torch.save([model.state_dict(), seen], "result.pt")
+"""
+
+
+def test_a_model_in_pieces_resumes(launch):
+    with mock.patch("secrets.randbits", return_value=5):
+        ran = launch(IN_PIECES, "--checkpoint whole", "-")
+        assert ran.status == 0 and "pieces" in ran.err and "will not resume" not in ran.err, ran.err
+        expected = torch.load("result.pt")
+        assert launch(None, "--checkpoint parts", "3").status == 1
+    for steps in (3, 0):
+        Path("result.pt").unlink()
+        with mock.patch.object(PieceDispatcher, "finish", autospec=True, side_effect=PieceDispatcher.finish) as finish:
+            ran = launch(None, "--checkpoint parts", "-")
+        assert ran.status == 0 and f"after step {6 - steps}" in ran.err, ran.err
+        assert bool(finish.call_count) == bool(steps)
+        assert_same(torch.load("result.pt"), expected, 1e-6)
+    ran = launch(IN_PIECES.replace("< 0.6", "< 0.3"), "--checkpoint parts", "-")
+    assert ran.status == 1 and "does not repeat" in ran.err and "stays as it was" in ran.err
+
+
+def test_an_activation_that_is_too_large_to_record_is_not_resumed(launch, monkeypatch):
+    monkeypatch.setattr("planner.launch.history._OUTPUT_BYTES", 16)
+    ran = launch(IN_PIECES.replace("range(6)", "range(1)"), "--checkpoint kept", "-")
+    assert ran.status == 0 and re.search(r"an activation of 128 B at .*train\.py:", ran.err), ran.err
+    assert "It was not started" in launch(None, "--checkpoint kept", "-").err

@@ -426,3 +426,34 @@ def test_a_piece_that_cuts_a_table_to_its_rows_gives_each_its_own_entry(same):
         return blocks[2](blocks[1](blocks[0](x), mask))
 
     same(Stack(run, lambda: [Block(), Masking(), Block()]), lambda *pair: fit(*pair, steps=1, rows=8))
+
+
+def test_a_module_that_runs_here_among_pieces_is_named_once(cluster):
+    class Reading(nn.Linear):
+        def forward(self, x):
+            return (y := super().forward(x)) * y.detach().cpu().numpy().any().item()
+
+    model = Whole(blocks=lambda: [Block(), Reading(4, 4)])
+    _, [note] = compare(model, lambda *pair: fit(*pair, steps=2), cluster(1), on_driver="blocks.1")
+    assert note.startswith("Module blocks.1 runs in the script's own process")
+
+
+def test_the_first_step_runs_the_scripts_python_and_changes_buffers_once(cluster):
+    def loop(model, optimizer):
+        np.random.seed(0)
+        calls = []
+        model.blocks[0].up.register_forward_hook(lambda *_: calls.append(np.random.rand()))
+        return fit(model, optimizer, steps=1), calls, np.random.rand()
+
+    compare(Stack(blocks=lambda: [Block(), nn.BatchNorm1d(4)]), loop, cluster(1))
+
+
+def test_an_opened_module_whose_own_weights_do_not_fit_here_is_refused(cluster):
+    model = Stack(lambda blocks, x: blocks[0](x) @ model.table)
+    model.table = nn.Parameter(torch.ones(4, 2**10, dtype=torch.float64, device=DEVICE))
+    with (
+        planner.parallelize(model, sgd(model.parameters()), cluster(1)),
+        mock.patch("planner.frontend.last_resort.free_bytes", return_value=2**15),
+        pytest.raises(planner.CaptureError, match=r"64\.0 KiB for gradients, and this machine has 32\.0 KiB free"),
+    ):
+        model(numbers(4, 4))

@@ -93,6 +93,7 @@ class PieceCaller(Caller):
         guarded, _, symbols, values = match
         assert isinstance(guarded, PieceGraph)
         self.drew = guarded.whole.random
+        self._job.driver.witness.piece(match)
         self._pieces.piece_begins(guarded)
         self._draw_branches(guarded)
         queue, job = self._job.driver.pieces, self._job

@@ -32,6 +32,12 @@ class _PieceFuture(Future):
         super().__init__(owner.job.tape, lambda: queue.read(made).contiguous())
         self.owner, self.made, self.is_cached = owner, made, False
         weakref.finalize(self.compute, queue.release, made.step, made.name).atexit = False
+        assert self.compute is not None
+        self._read = owner.job.driver.witness.reader(f"{made.step} {made.name} {list(made.shape)}", self.compute)
+
+    def _for_the_script(self, compute: Callable[[], Any]) -> Any:
+        value, self._read = self._read(), lambda: None  # The workers keep the value for as long as `compute` lives.
+        return value
 
     def apply(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         with self.tape.lock:
@@ -85,7 +91,9 @@ class PieceFutures:
         )
         queue, dtype = self.job.driver.pieces, func(*blanks, **options).dtype
         made = Made(next(queue.numbers), str(func), shape, dtype)
-        if queue.operator_bytes() + made.nbytes > self._room_bytes() / 2:
+        if self.job.driver.witness.choice(
+            "full", lambda: queue.operator_bytes() + made.nbytes > self._room_bytes() / 2
+        ):
             return None
         with torch.inference_mode(False), torch.no_grad(), handled():
             inputs = {str(at): self.given(each) if torch.is_tensor(each) else each for at, each in enumerate(args)}
@@ -103,9 +111,10 @@ class PieceFutures:
 
     def make_room(self, planned_bytes: float) -> None:
         """Read what the script holds of earlier calls, if that has outgrown the free memory and the planned."""
-        if self.job.driver.pieces.wanted_bytes() > planned_bytes + self._room_bytes() / 2:
-            for future in list(self._futures):
-                if self.job.driver.pieces.is_usable(future.made):
+        driver = self.job.driver
+        if driver.witness.choice("read", lambda: driver.pieces.wanted_bytes() > planned_bytes + self._room_bytes() / 2):
+            for future in sorted(self._futures, key=lambda each: (each.made.step, each.made.name)):
+                if driver.pieces.is_usable(future.made):
                     future.get()
 
 

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -64,7 +65,8 @@ class PieceCall(CallNode):
         settings = call_settings(guarded.number, program, guarded.trainable, ())
         changing = [program.stages[0].weights[name] for name in program.stages[0].once] if program.stateful else []
         buffers = {key: entry["weight"] for key, entry in job.driver.read(changing, ["weight"]).items()}
-        batch = Batch(program, values, symbols, pieces.planner.parts(guarded, symbols, settings.seed))
+        parts = job.driver.witness.choice("parts", partial(pieces.planner.parts, guarded, symbols, settings.seed))
+        batch = Batch(program, values, symbols, parts)
         call = _Description(guarded.pre_post, batch, replace(settings, buffers=buffers), "outputs", buffers=buffers)
         call.versions, call.plan = job.driver.versions, job.driver.plan
         super().__init__(job.driver, call)
@@ -111,7 +113,8 @@ class PieceCall(CallNode):
             with job.weights.changing(weights=guarded.whole.updates) if guarded.whole.updates else nullcontext():
                 queue.start(self._forward)
         if others:
-            results |= {name: batch.merge(name, parts) for name, parts in queue.parts(number, others).items()}
+            found = job.driver.witness.reader(str(number), partial(queue.parts, number, others))()
+            results |= {name: batch.merge(name, parts) for name, parts in found.items()}
         if guarded.branches.late:
             queue.wait()
         return results
@@ -138,6 +141,7 @@ class PieceCall(CallNode):
             )
         inputs = {name: self._gradient(name, gradient) for name, gradient in gradients.items()}
         number, reached = next(queue.numbers), self._guarded.reached_from(gradients)
+        job.driver.witness.choice(f"backward {self._forward.number}", bool)  # autograd's threads may change the order.
         made = {n: Made(number, n, tuple(values[n].shape), values[n].dtype) for n in self.leaves if n in reached}
         settings = replace(self.call.settings, wanted=list(made), trainable=[], buffers={})
         self._backward = queue.add(PieceBackward(number, inputs, settings, self._forward.number), made.values())

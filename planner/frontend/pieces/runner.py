@@ -45,7 +45,6 @@ class Pieces:
         """Whether a call of the script's is under way."""
         self.cause: CaptureError | str | None = None
         """Why that runs in pieces, until the user has been told."""
-        self._told: set[str] = set()
         self._began = self._trains = False
 
     def caller(self, module: nn.Module) -> PieceCaller:
@@ -83,7 +82,6 @@ class Pieces:
         job, updates = self.job, guarded.whole.updates
         trains = guarded.differentiable and (self.whole_planner.trains or job.model.training) and not in_backward()
         if not self._began:
-            job.driver.witness.give_up("its model runs in pieces")
             job.tape.play()
             if not in_backward():
                 self.futures.make_room(self.planner.planned_bytes())
@@ -112,9 +110,9 @@ class Pieces:
 
     def _tell(self) -> None:
         cause, self.cause, plan = self.cause, None, self.job.driver.plan
-        if cause is None or str(cause) in self._told:
+        if cause is None or str(cause) in self.job.last_resort.told:
             return
-        self._told.add(str(cause))
+        self.job.last_resort.told.add(str(cause))
         if plan is None or not self._began:
             return self.job.tell(graph_breaks.without_pieces(cause))
         # Whole, a micro-batch's backward need not wait for the other forwards, and only a loss comes back.

@@ -91,8 +91,12 @@ class Future:
         """Compute the value, unless that has been done."""
         if self.compute:
             with torch.inference_mode(False), torch.no_grad(), torch_internals.handled():
-                self.value = self.compute()
+                self.value = self._for_the_script(self.compute)
             self.compute, self.ready = None, lambda: True
+
+    def _for_the_script(self, compute: Callable[[], Any]) -> Any:
+        """The value that is kept. A capture calls `compute` by itself, and what it gets reaches nobody."""
+        return compute()
 
     def get(self) -> Tensor:
         """Wait for the value."""
