@@ -85,14 +85,8 @@ def least_steps_s(program: PathProgram, enough: int, deadline: float) -> Floats:
         alive = np.flatnonzero(least <= limit)
         (paths := PricedPaths(program, alive)).price(prices)
         least[alive] = np.maximum(least[alive], through := paths.through())
-        if (least <= limit).sum() <= enough:
-            break
-        if (
-            settled
-            or number >= PASSES - 2 * (len(alive) > 15 * WORKING_SET)
-            or time.monotonic() > deadline
-            or not has_ortools()
-        ):
+        last = settled or number >= PASSES - 2 * (len(alive) > 15 * WORKING_SET)
+        if last or (least <= limit).sum() <= enough or time.monotonic() > deadline or not has_ortools():
             break
         master = master or _master(program)
         paths = PricedPaths(program, alive[np.argsort(through, kind="stable")[:WORKING_SET]])

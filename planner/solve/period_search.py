@@ -41,9 +41,8 @@ def search_periods(problem: Problem, candidates: Sequence[Candidate], tuner: Tun
         narrowed = problem.with_groups_of(other.layout for other in candidates)
         with contextlib.suppress(TimeoutError):
             graph = StageGraph(narrowed, layout.microbatch_size, best_s, deadline, periodic=True)
-            for other in _quickest(graph, least_s * (1 + WORTH_IT / 2), best_s, deadline)[
-                : min(KEPT, tuner.tries(layout) + 1)
-            ]:
+            found = _quickest(graph, least_s * (1 + WORTH_IT / 2), best_s, deadline)
+            for other in found[: min(KEPT, tuner.tries(layout) + 1)]:
                 if not tuner.late:
                     tuner.quick(bare(problem, tuner.score(other).layout))
 

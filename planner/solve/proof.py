@@ -7,13 +7,14 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from planner.cost.layout import Layout
 from planner.schedule.topology import Floats, Ints
-from planner.solve.backends import Model, solve_model
+from planner.solve.backends import Model, Solution, Variable, solve_model
 from planner.solve.path_prices import least_steps_s
 from planner.solve.problem import Problem
 from planner.solve.program import PathProgram
@@ -30,10 +31,10 @@ MARGIN = 2e-6
 
 
 class Part(NamedTuple):
-    """Some plans: none is below `bound_s`. `model` makes the program that shows it, and its unit of time."""
+    """Some plans: none is below `bound_s`. `size` has the program that shows it; without one, their work does."""
 
     bound_s: float
-    model: Callable[[], tuple[Model, float]] | None = None
+    size: _Size | None = None
 
 
 @dataclass
@@ -48,16 +49,23 @@ class _Size:
     bound_s: float | None = None
     """The same for all plans, once the program has been solved without cuts."""
     stuck: bool = False
+    exact: bool = False
 
     def lowest(self, count: int) -> Ints:
         """The stages with the lowest bounds."""
         order = np.argsort(self.least_s, kind="stable")[:count]
         return order[self.least_s[order] <= min(self.program.cutoff_s, 1e29)]
 
-    def written(self) -> tuple[Model, float]:
-        """The program, and its unit of time."""
-        program = self.program
-        return program.model(program.with_links(self.lowest(int(WRITTEN * program.problem.patience)))), program.scale_s
+    def written(self) -> tuple[Model, Solution]:
+        """The program, or its relaxation if the solver has not finished it. Stages left out cost their lowest bound."""
+        program, options = self.program, self.program.problem.options
+        chosen = self.lowest(int(WRITTEN * program.problem.patience))
+        others_s = np.delete(self.least_s, chosen).min(initial=program.cutoff_s)
+        model = program.model(program.with_links(chosen), min(others_s / program.scale_s, 1e3))
+        solved = partial(solve_model, backend=options.solver, seconds=max(options.time_limit / 4, 5), nodes=10**5)
+        if self.exact and (found := solved(model)).finished:
+            return model, found
+        return (model := Model([Variable(cost, False) for cost, _ in model.variables], model.rows)), solved(model)
 
 
 def has_program(problem: Problem) -> bool:
@@ -81,17 +89,15 @@ class Proof:
             # A large program takes seconds to build, so there is none for a size that cannot lower the bound.
             large = [size.open_s for size in sizes if len(size.least_s) > LARGE]
             sizes += filter(None, [self._open(microbatch_size, min(large, default=math.inf))])
-        unopened_s, self._left = (
-            [part.bound_s for part in self.parts],
-            COLUMNS * len(problem.devices) * problem.patience,
-        )
+        unopened_s = [part.bound_s for part in self.parts]
+        self._left = COLUMNS * len(problem.devices) * problem.patience
         while True:
             hopeful = [s for s in sizes if s.open_s < self._wanted_s and (self._left > 0 or s.bound_s is None)]
             hopeful = [size for size in hopeful if not size.stuck]
             if not hopeful or tuner.late:
                 break
             self._solve(min(hopeful, key=lambda size: size.open_s))
-        self.parts += (Part(min(s.bound_s or s.open_s, s.program.cutoff_s), s.written) for s in sizes)
+        self.parts += (Part(min(s.bound_s or s.open_s, s.program.cutoff_s), s) for s in sizes)
         self.finished = min([s.open_s for s in sizes] + unopened_s) >= self._wanted_s
 
     @property
@@ -129,7 +135,7 @@ class Proof:
         self._left -= len(columns) + 10
         if whole:
             size.open_s = max(size.open_s, limit_s if found.bound > 999 else found.bound * program.scale_s * (1 + 1e-9))
-            size.bound_s = size.bound_s or size.open_s
+            size.bound_s, size.exact = size.bound_s or size.open_s, size.exact if size.bound_s else found.finished
         paths = (columns[np.array(values[: len(columns)]) > 0.5] for values in found.solutions)
         for layout in filter(None, (program.layout(path) for path in paths if len(path))):
             self._improve(layout)
@@ -143,16 +149,20 @@ class Proof:
                 model.require(dict.fromkeys(at.tolist(), 1), upper=len(layout.stages) - 1)  # (12)
 
 
-def whole_model(parts: list[Part], bound_s: float) -> Model:
-    """One program for all parts, in seconds. A binary variable picks a part, and another all plans that none has."""
-    whole = Model()
-    picks = [whole.variable(bound_s, binary=True)]
-    for model, scale_s in (part.model() for part in parts if part.model):
+def whole_model(parts: list[Part]) -> tuple[Model, float]:
+    """One program for all parts, in seconds, and its optimum. A binary variable picks a part."""
+    whole, picks, optima_s = Model(), [], []
+    for bound_s, size in parts:
+        model, found = size.written() if size else (Model(), None)
+        if not (size and found and found.finished):
+            picks.append(whole.variable(min(bound_s, 1e9), binary=True))
+            optima_s.append(bound_s)
+            continue
         picks.append(whole.variable(0, binary=True))
-        for cost, binary in model.variables:
-            whole.variable(cost * scale_s, binary=binary)
+        optima_s.append(found.bound * size.program.scale_s)
+        whole.variables += (Variable(cost * size.program.scale_s, binary) for cost, binary in model.variables)
         for terms, lower, upper in model.rows:
             moved = {picks[-1] + 1 + key: value for key, value in terms.items()}
             whole.require(moved | {picks[-1]: -upper}, 0 if lower == upper else -math.inf, 0)
     whole.require(dict.fromkeys(picks, 1), 1, 1)
-    return whole
+    return whole, min(optima_s)

@@ -80,16 +80,18 @@ def solve(
         helpful = [name for name in freed if isinstance(best_plan(measured, machines, freed[name], search), Plan)]
         raise diagnose(found.problem, deadline, cause, [f"drop the option {name}" for name in helpful])
     plan = found.model_copy(update={"options": chosen.model_copy(update={"kept_size": None})})
-    result = _bounded(plan.solver, parts, chosen.offload is not False and any(d.backing for d in measured.devices))
+    least_s = min(part.bound_s for part in parts)
     if write_model is not None:
-        write_text(write_model, whole_model(parts, result.bound_s or 0.0).mps())
+        model, least_s = whole_model(parts)
+        write_text(write_model, model.mps())
+    result = _bounded(plan.solver, least_s, chosen.offload is not False and any(d.backing for d in measured.devices))
     stamp = {"fingerprint": fingerprint(plan), "seconds": time.monotonic() - began}
     return plan.model_copy(update={"solver": result.model_copy(update=stamp)})
 
 
-def _bounded(result: SolverResult, parts: Sequence[Part], offloads: bool) -> SolverResult:
+def _bounded(result: SolverResult, least_s: float, offloads: bool) -> SolverResult:
     """Add the bound, which is the lowest of all forms and sizes."""
-    value_s, least_s = result.value_s or 0.0, min(part.bound_s for part in parts)
+    value_s = result.value_s or 0.0
     proved = least_s >= value_s * (1 - 5 * MARGIN)
     bound_s = value_s if proved else least_s * (1 - MARGIN * (result.objective == "step"))
     status = "optimal" if proved and not offloads and "restricted" not in str(result.covers) else result.status

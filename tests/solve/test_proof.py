@@ -56,13 +56,27 @@ def test_another_solver_finds_the_bound_in_the_written_program(case, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_the_written_program_would_refute_a_bound_that_is_too_high(tmp_path, monkeypatch):
-    whole = proof.whole_model
-    monkeypatch.setitem(solve.__globals__, "whole_model", lambda parts, bound_s: whole(parts, 2 * bound_s))
-    plan = solve(tied(4), even_cluster(), write_model=tmp_path / "plan.mps")
-    assert optimum_s(tmp_path / "plan.mps") == pytest.approx(plan.solver.bound_s, rel=1e-5)
+@pytest.mark.parametrize("relaxed", [False, True])
+def test_the_written_rows_give_the_bound_and_no_constant_does(relaxed, tmp_path, monkeypatch):
+    pulp = pytest.importorskip("pulp")
+    if relaxed:
+        monkeypatch.setattr(proof.Proof, "_solve", lambda self, size: setattr(size, "stuck", True))
+    solver = solve(tied(4), even_cluster(), write_model=tmp_path / "plan.mps").solver
+    assert solver.gap > 0.01 and optimum_s(tmp_path / "plan.mps") == pytest.approx(solver.bound_s, rel=1e-5)
+    costs = pulp.LpProblem.fromMPS(str(tmp_path / "plan.mps"))[1].objective.values()
+    assert min(filter(None, costs)) > solver.bound_s * 1.01
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_stages_that_are_left_out_of_the_file_cost_only_what_was_proved_of_them(tmp_path, monkeypatch):
+    case = small_problem(1010, layers=6, devices=3)[:2]
+    whole_s = solve(*case, write_model=tmp_path / "plan.mps").solver.bound_s
+    monkeypatch.setattr(proof, "WRITTEN", 2)
+    bound_s = solve(*case, write_model=tmp_path / "plan.mps").solver.bound_s
+    assert bound_s <= whole_s * (1 + 1e-5) and optimum_s(tmp_path / "plan.mps") == pytest.approx(bound_s, rel=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_the_command_writes_the_program_and_refuses_what_it_cannot_write(tmp_path):
     toy_profile(4).save(profile := tmp_path / "profile.json")
     toy_cluster("ab").save(cluster := tmp_path / "cluster.json")
@@ -73,7 +87,7 @@ def test_the_command_writes_the_program_and_refuses_what_it_cannot_write(tmp_pat
         return ended.value.code
 
     assert run("--write-model", tmp_path / "a.mps", "-o", tmp_path / "plan.json") in (0, None)
-    assert f"COST      {Plan.load(tmp_path / 'plan.json').solver.bound_s!r}" in (tmp_path / "a.mps").read_text()
+    assert optimum_s(tmp_path / "a.mps") == pytest.approx(Plan.load(tmp_path / "plan.json").solver.bound_s, rel=1e-5)
     assert run("--write-model", profile) and run("--write-model", tmp_path)
     with pytest.raises(ConfigError, match="no integer program to write"):
         solve(profile, cluster, objective="bottleneck", write_model=tmp_path / "b.mps")
