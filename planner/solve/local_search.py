@@ -25,9 +25,9 @@ class LocalSearch:
         """The teams are the lone devices, and those of the `known` layouts."""
         self._problem, self._random = problem, np.random.default_rng(0)
         self._known = [bare(problem, layout) for layout in known]
-        self._few = len(problem.devices) <= MOST_DEVICES
-        self._slots = min(len(problem.devices) * problem.stack, len(problem.profile.layers)) * self._few + 1
-        lone: list[tuple[str, ...]] = [(name,) for name in problem.devices if self._few]
+        self.few = len(problem.devices) <= MOST_DEVICES
+        self._slots = min(len(problem.devices) * problem.stack, len(problem.profile.layers)) * self.few + 1
+        lone: list[tuple[str, ...]] = [(name,) for name in problem.devices if self.few]
         self._teams = list(dict.fromkeys([*lone, *(s.devices for each in self._known for s in each.stages)]))
         self._estimate = Estimate(problem, self._teams)
 
@@ -122,7 +122,7 @@ class LocalSearch:
 
     def guesses(self, tuner: Tuner) -> list[Layout]:
         """Plans that the estimate finds good, the best first. The worse climbers of each family drop out."""
-        if not self._few:
+        if not self.few:
             return []
         problem, plans = self._problem, (starts := self._starts())
         caution, plans = np.repeat(CAUTIONS, len(plans.size)), plans.take(np.tile(range(len(plans.size)), 3))
@@ -146,16 +146,17 @@ class LocalSearch:
         found = [self._layout(plans, row) for row in np.argsort(self._estimate(plans, CAUTIONS[1]), kind="stable")]
         return list(dict.fromkeys(filter(None, [*found[:3], *(self._layout(starts, row) for row in even), *found])))
 
-    def climb(self, tuner: Tuner, until: float, orders: int = 4) -> None:
-        """Simulate the most promising neighbours of the best plans, until none is left or up to a total effort."""
+    def climb(self, tuner: Tuner, until: float, stages: float = math.inf) -> None:
+        """Simulate promising neighbours of the best plans with at most so many stages, up to a total effort."""
         spent: set[Layout] = set()
         while tuner.effort < until and not tuner.late:
-            leaders = [s for s in tuner.leaders()[:orders] if s.step_s < tuner.best.step_s * BEHIND]
+            leaders = [s for s in tuner.leaders() if len(s.layout.stages) <= stages][:4]
+            leaders = [s for s in leaders if s.step_s < tuner.best.step_s * BEHIND and tuner.tries(s.layout) > 1]
             if not (start := next((s for s in leaders if bare(self._problem, s.layout) not in spent), None)):
                 return
             spent.add(key := bare(self._problem, start.layout))
             own = self._sketches([key])
-            moved = self._moved(own.take(np.zeros(min(NEIGHBOURS * len(key.stages), 400), dtype=int)), 0.3 * self._few)
+            moved = self._moved(own.take(np.zeros(min(NEIGHBOURS * len(key.stages), 400), dtype=int)), 0.3 * self.few)
             moved = moved.take(np.unique(np.column_stack(moved), axis=0, return_index=True)[1])
             hopeful, guessed = self._estimate(moved, 0.0), self._estimate(moved, CAUTIONS[1])
             wanted_s = tuner.best.step_s * max(self._estimate(own, 0.0)[0] / start.step_s, 1) * 1.02

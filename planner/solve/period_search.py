@@ -43,8 +43,8 @@ def search_periods(problem: Problem, candidates: Sequence[Candidate], tuner: Tun
             graph = StageGraph(narrowed, layout.microbatch_size, best_s, deadline, periodic=True)
             found = _quickest(graph, least_s * (1 + WORTH_IT / 2), best_s, deadline)
             for other in found[: min(KEPT, tuner.tries(layout) + 1)]:
-                if not tuner.late:
-                    tuner.quick(bare(problem, tuner.score(other).layout))
+                if not tuner.late and (tuner.score(other).step_s == np.inf or tuner.tries(other)):
+                    tuner.quick(bare(problem, other))
 
 
 def _quickest(graph: StageGraph, enough_s: float, cutoff_s: float, deadline: float) -> list[Layout]:

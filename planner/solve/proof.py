@@ -120,7 +120,7 @@ class Proof:
         program, tuner, problem, best = size.program, self._tuner, self._problem, self._tuner.best
         limit_s = min(best.step_s if size.bound_s is None else self._wanted_s, 1e29)
         # A model of a real size is worth a second, where the devices are few enough for the solver to get anywhere.
-        effort = problem.patience * (WRITTEN / KERNEL if program.layers >= 16 and program.devices <= 3 else 1)
+        effort = problem.patience * (WRITTEN / KERNEL if program.layers >= 10 and program.devices <= 3 else 1)
         most, chosen = int(KERNEL * effort), np.flatnonzero(size.least_s <= limit_s)
         if not (whole := len(chosen) <= most):
             leaders = [each.layout for each in tuner.leaders()[:4] if each.step_s < best.step_s * BEHIND]
@@ -130,8 +130,8 @@ class Proof:
         if size.bound_s is not None or not whole:
             self._cut(program, columns, model)
         seconds = max((tuner.deadline - time.monotonic()) / 2, 0.1)
-        nodes = int(NODES * effort * (1 if len(columns) > FEW_COLUMNS and best.step_s < math.inf else 5))
-        found = solve_model(model, problem.options.solver, seconds, nodes)
+        few = len(columns) <= FEW_COLUMNS * (1 + effort) / 2 or best.step_s == math.inf
+        found = solve_model(model, problem.options.solver, seconds, int(NODES * effort * (5 if few else 1)))
         self._left -= len(columns) + 10
         if whole:
             size.open_s = max(size.open_s, limit_s if found.bound > 999 else found.bound * program.scale_s * (1 + 1e-9))

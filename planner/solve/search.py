@@ -109,7 +109,8 @@ def _solve(problem: Problem, parts: list[Part]) -> Plan | NoPlan:
     chains_end, periods_end, deadline = (began + part * chosen.time_limit for part in PARTS)
     trials, tuner, exact = baseline_trials(problem), Tuner(problem, deadline), has_program(problem)
     seeds = [t.layout for tried in trials.values() for t in tried if t.layout and not t.reason]
-    visits = 0 if exact else VISITS * problem.patience if chosen.objective == "step" else math.inf
+    effort = VISITS * problem.patience * (2 if problem.largest == 1 else 1)
+    visits = 0 if exact else effort if chosen.objective == "step" else math.inf
     search = Search(problem.narrowed(problem.largest, 15) if exact else problem, filter(problem.allows, seeds))
     chains = search.run(chains_end, visits=visits)
     plan_s = layout_value(problem.setting, chains.candidates[0].layout, "step") if chains.candidates else math.inf
@@ -173,8 +174,10 @@ def _search(problem: Problem, chains: Found, tuner: Tuner, parts: list[Part], pe
             if scored.step_s < tuner.best.step_s * BEHIND and tuner.effort < spent + budget * 0.7:
                 tuner.tune(scored.layout)
         local.climb(tuner, tuner.effort + budget * part)
-        if tuner.best.step_s < math.inf:
-            tuner.polish(tuner.tune(tuner.best.layout), tuner.effort + budget * part / 2)
+        # Plans of many stages have more neighbours, and would crowd out those of few.
+        local.climb(tuner, tuner.effort + budget * part / 3 * local.few, len(tuner.best.layout.stages) // 2 + 1)
+        if tuner.best.step_s < math.inf and tuner.tries(tuner.best.layout) > 1:
+            tuner.polish(tuner.tune(tuner.best.layout), tuner.effort + max(budget * part / 2, 3000))
 
     def improve(layout: Layout) -> None:
         best_s, (step_s, tried) = tuner.best.step_s, tuner.quick(layout)

@@ -279,14 +279,20 @@ class Tuner:
 
     def _changes(self, layout: Layout, index: int) -> Iterator[Layout | None]:
         problem, stage = self.problem, layout.stages[index]
-        for layers in {0, len(stage.recomputed) - 1} if stage.recompute and len(problem.recomputes) > 1 else ():
+        optional = stage.recompute and len(problem.recomputes) > 1
+        for layers in {0, len(stage.recomputed) - 1} if optional else ():
             # Another stage of the device, or of its pool, may recompute more cheaply.
             yield least_recomputation(problem.setting, with_recomputed(thrifty(layout), index, layers))
         sizes, count = stage_windows(problem.setting, layout), split_batch(problem.profile, layout.microbatch_size)[0]
         for size in (sizes[index] + steps * max(sizes[index] // 4, 1) for steps in (1, -1, 2, -2)):
             if 0 < size <= count and (len(sizes) > 1 or problem.gated):
                 moved = [*sizes[:index], size, *(min(own, size) for own in sizes[index + 1 :])]
-                yield self._fitted(with_windows(problem.setting, layout, moved))
+                yield self._fitted(other := with_windows(problem.setting, layout, moved))
+                if optional and size < sizes[index]:
+                    yield least_recomputation(problem.setting, with_recomputed(thrifty(other), index, 0))
+        if problem.defers and not index:
+            stages = tuple(each.model_copy(update={"defer": each.defer or 0}) for each in layout.stages)
+            yield self._fitted(replace(layout, stages=stages))
         lags = [None, 0, 1, min(2 * (stage.defer or 0) + 2, count)] if problem.defers else []
         changes: list[dict[str, object]] = [{"defer": lag} for lag in lags if lag != stage.defer]
         if len(stage.devices) > 1 and problem.row_shares(layout.microbatch_size) == 1:
@@ -308,7 +314,7 @@ class Tuner:
             return min((layout for layout, step_s in self._scores.items() if step_s <= enough_s), key=plainness)
 
         self.tune(plainest())
-        if plainness(layout := plainest())[-1] and not self.late:
+        if plainness(layout := plainest())[-1] and self.tries(layout) and not self.late:
             step, sizes = self.step(layout), stage_windows(setting, layout)
             held = np.where([len(stage.devices) > 1 for stage in layout.stages], sizes, step.most_held).tolist()
             owed = zip(layout.stages, step.most_owed, strict=True)
