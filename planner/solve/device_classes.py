@@ -75,13 +75,11 @@ class DeviceClasses:
         units_on = Counter(machines[unit[0]].host for unit in units)
         alike: dict[Hashable, list[list[int]]] = {}
         for index, (unit, inside) in enumerate(zip(units, members, strict=True)):
-            host, ends = machines[unit[0]].host, [*inside, net.driver]
+            host, ends, own = machines[unit[0]].host, [*inside, net.driver], [machines[name] for name in unit]
             key = (
                 unit[0] if unit[0] in self._apart else None,
                 host if units_on[host] > 1 else net.interface_byte_s[net.host[inside[0]]],
-                tuple(
-                    (m.kind, m.memory_bytes, m.pool in self._pools and m.pool) for m in map(machines.__getitem__, unit)
-                ),
+                tuple((m.kind, m.memory_bytes, m.pool in self._pools and m.pool) for m in own),
                 tuple(net.cpu_figures[member] for member in inside),
                 figures[:, ends][:, :, ends].tobytes(),
                 hash(np.sort(links[index]).tobytes()),

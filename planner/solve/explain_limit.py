@@ -39,9 +39,8 @@ def find_limit(problem: Problem, layout: Layout, step: SimulatedStep) -> Limit:
         return Limit(kind="device", devices=(name,), text=f"{name} computes for {busy_s / total_s:.0%} of the step.")
     if sync_s > (step.step_s - busy_s) / 2:
         names = tuple(net.names[member] for member, seconds in step.sync_s.items() if seconds)
-        text = (
-            f"Summing gradients over {len(names)} devices takes {sync_s / total_s:.0%} of the step, after the backward."
-        )
+        part = sync_s / total_s
+        text = f"Summing gradients over {len(names)} devices takes {part:.0%} of the step, after the backward."
         return Limit(kind="sync", devices=names, text=text)
     count, _ = split_batch(problem.profile, layout.microbatch_size)
     first = [event for event in step.events if event.microbatch == 0]
@@ -67,10 +66,8 @@ def _waiting_limit(problem: Problem, layout: Layout, step: SimulatedStep) -> str
     step_s = SimulatedStep(eager, layout).step_s
     if step_s > step.step_s * (1 - NOTABLE):
         return None
-    what = "loss" if problem.profile.mode == "loss" else "outputs"
-    return (
-        f"each call waits for the {what} of the one before, without which the step would take {format_seconds(step_s)}"
-    )
+    what, taken = "loss" if problem.profile.mode == "loss" else "outputs", format_seconds(step_s)
+    return f"each call waits for the {what} of the one before, without which the step would take {taken}"
 
 
 def _busiest_wire(problem: Problem, layout: Layout, step: SimulatedStep) -> tuple[float, Limit]:
@@ -78,9 +75,8 @@ def _busiest_wire(problem: Problem, layout: Layout, step: SimulatedStep) -> tupl
     pair, wire_s = max(step.wire_s.items(), key=lambda item: item[1])
     queue, queue_s = max(step.queue_s.items(), key=lambda item: item[1])
     if queue_s > wire_s * 1.2:
-        names = tuple(
-            name for name in layout.devices if isinstance(queue, tuple) and net.host[net.index[name]] == queue[0]
-        )
+        host = queue[0] if isinstance(queue, tuple) else None
+        names = tuple(name for name in layout.devices if net.host[net.index[name]] == host)
         wire_s, subject = queue_s, f"The network interface of {', '.join(names) or 'the driver'}"
     else:
         source, target = ([*net.names, "the driver"][end] for end in pair)
@@ -104,11 +100,8 @@ def _memory_limit(problem: Problem, layout: Layout, step: SimulatedStep) -> Limi
     limits = []
     for ideal, subject in ideals:
         over = excess(setting.machines, layout_memory(setting, ideal))
-        if (
-            over
-            and problem.allows(ideal)
-            and (step_s := SimulatedStep(setting, ideal).step_s) < step.step_s * (1 - NOTABLE)
-        ):
+        step_s = SimulatedStep(setting, ideal).step_s if over and problem.allows(ideal) else step.step_s
+        if step_s < step.step_s * (1 - NOTABLE):
             name, (needed, offered) = max(over.items(), key=lambda item: item[1][0] - item[1][1])
             text = (
                 f"{subject} would take {format_seconds(step_s)}, not {format_seconds(step.step_s)}, "

@@ -121,9 +121,8 @@ class _Labelling:
         # The units that are left must carry the layers that are left, however evenly they share them.
         forced_s = np.minimum(load_s, 1e200) / np.maximum(left[3], 1e-30) * (1 - 1e-12)
         steady_s = np.maximum(np.maximum(steady_s, self.box.least_steady_s), forced_s)
-        bound_s = (
-            paid_s - left[0] + steady_s * (1 - left[1]) + np.maximum(tail_s, self.box.least_tail_s) * (1 - left[2])
-        )
+        tail_s = np.maximum(tail_s, self.box.least_tail_s)
+        bound_s = paid_s - left[0] + steady_s * (1 - left[1]) + tail_s * (1 - left[2])
         return np.where(forced_s > min(self.box.most_steady_s, self.cutoff_s, 1e20), np.inf, bound_s)
 
     def _stages_left_s(self, placed: int) -> float:

@@ -121,9 +121,8 @@ class _Master:
             return None
         value, values, duals = solution
         prices = -duals[:-1] * self._scale_s / self._units
-        unit, steady, tail, pool, stage = np.split(
-            np.where(self._signed, np.maximum(prices, 0), prices) * ~self._free, self._splits
-        )
+        prices = np.where(self._signed, np.maximum(prices, 0), prices) * ~self._free
+        unit, steady, tail, pool, stage = np.split(prices, self._splits)
         steady, tail = (weights / max(weights @ self._counts, 1) for weights in (steady, tail))
         mean_s = (values[0] * self._scale_s, values[1] * self._scale_s)
         return value * self._scale_s, Prices(unit, steady, tail, pool, stage), values[self._fixed :], mean_s

@@ -23,10 +23,8 @@ def smaller_problems(problem: Problem) -> Iterator[Ladder]:
     frozen = sum(map(_quantizable_bytes, profile.layers))
     if frozen > _MOSTLY * sum(layer.parameter_bytes for layer in profile.layers):
         sizes = {2: "half their size, as from 16 bits to 8", 4: "a quarter of their size, as from 16 bits to 4"}
-        yield _ladder(
-            problem,
-            {f"quantize the frozen weights to {w}": (_quantized(profile, by), cluster) for by, w in sizes.items()},
-        )
+        changes = {f"quantize the frozen weights to {w}": (_quantized(profile, by), cluster) for by, w in sizes.items()}
+        yield _ladder(problem, changes)
     lengths = {2: "half", 4: "a quarter"}
     # Activations are taken to be in proportion to the length. Temporaries, which may be of weights, stay.
     shorter = {w: enlarged(profile, 1 / by, temporaries=False) for by, w in lengths.items()}
@@ -34,9 +32,8 @@ def smaller_problems(problem: Problem) -> Iterator[Ladder]:
     largest = max((problem.setting.machines[name] for name in problem.devices), key=lambda each: each.memory_bytes)
     if largest.memory_bytes < float("inf"):
         name = "+".join(["one", *(device.name[:1] for device in cluster.devices)])[:90]
-        twin = DeviceSpec(name="more").model_copy(
-            update={"name": name, "kind": largest.hardware, "memory_bytes": int(largest.memory_bytes)}
-        )
+        figures = {"name": name, "kind": largest.hardware, "memory_bytes": int(largest.memory_bytes)}
+        twin = DeviceSpec(name="more").model_copy(update=figures)
         link = LinkSpeed(kind="1GbE")  # Whether a plan fits does not depend on its speed.
         larger = cluster.model_copy(update={"devices": (*cluster.devices, twin), "default_link": link})
         yield _ladder(problem, {f"add one more device like {largest.name}": (profile, larger)})

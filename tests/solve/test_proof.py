@@ -4,12 +4,14 @@ import math
 
 import pytest
 
+from benchmarks.solver_problems import generated
 from planner import ConfigError, InfeasibleError, Plan, solve
 from planner.cli.main import main
+from planner.cost.memory import with_windows
 from planner.solve import proof
 from planner.solve.local_search import LocalSearch
 from tests.solve.cases import even_cluster, even_profile, make_problem
-from tests.solve.random_plans import fastest_s, small_problem
+from tests.solve.random_plans import fastest_s, small_problem, step_s
 from tests.solve.test_folds import order, tied
 from tests.solve.test_forms import chunked, frozen
 from tests.support.plans import toy_cluster, toy_profile
@@ -23,7 +25,7 @@ def optimum_s(path):
     return pulp.value(program.objective)
 
 
-@pytest.mark.parametrize("seed", [1002, 1004, 1005, 1007, 1008, 1010, 1011, 1012, 1018, 1025])
+@pytest.mark.parametrize("seed", [1002, 1004, 1005, 1007, 1008, 1010, 1011, 1012, 1018, 1025, 1072])
 def test_brute_force_beats_neither_the_bound_nor_the_plan(seed):
     profile, cluster, options = small_problem(seed)
     problem = make_problem(profile, cluster, **options)
@@ -35,6 +37,13 @@ def test_brute_force_beats_neither_the_bound_nor_the_plan(seed):
     best_s = fastest_s(problem, plan.predicted.step_s)
     assert plan.solver.bound_s <= best_s * (1 + 1e-5) and plan.predicted.step_s <= best_s * 1.01
     assert plan.solver.gap == pytest.approx(1 - plan.solver.bound_s / plan.predicted.step_s)
+
+
+def test_folded_plans_do_not_crowd_out_a_short_chain_of_replicas():
+    profile, cluster, _ = generated(1010)
+    problem = make_problem(profile, cluster)
+    chain = with_windows(problem.setting, problem.layout([("d1", "d3"), ("d0", "d2")], [0, 20, 50], 1), [8, 5])
+    assert solve(profile, cluster).predicted.step_s <= step_s(problem, chain) * 1.01 < math.inf
 
 
 @pytest.mark.parametrize("solver", ["ortools", "cbc"])
