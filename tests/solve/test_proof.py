@@ -70,7 +70,7 @@ def test_the_written_rows_give_the_bound_and_no_constant_does(relaxed, tmp_path,
     pulp = pytest.importorskip("pulp")
     if relaxed:
         monkeypatch.setattr(proof.Proof, "_solve", lambda self, size: setattr(size, "stuck", True))
-    solver = solve(tied(4), even_cluster(), write_model=tmp_path / "plan.mps").solver
+    solver = solve(*small_problem(1072)[:2], write_model=tmp_path / "plan.mps").solver
     assert solver.gap > 0.01 and optimum_s(tmp_path / "plan.mps") == pytest.approx(solver.bound_s, rel=1e-5)
     costs = pulp.LpProblem.fromMPS(str(tmp_path / "plan.mps"))[1].objective.values()
     assert min(filter(None, costs)) > solver.bound_s * 1.01
