@@ -164,11 +164,6 @@ class _Place:
                 self.slot(key).put(self.saved.get(key, ABSENT))
 
 
-def _unwritten(a: Any, b: Any) -> bool:
-    """Whether a slot is as it was. A float that was computed again may be equal by chance."""
-    return a is b or (not isinstance(a, float) and _same(a, b))
-
-
 class StateSnapshot:
     """The state of a model at one moment. The values of its own parameters and buffers are not part of it.
 
@@ -466,8 +461,18 @@ class StateSnapshot:
         found: dict[StateSlot, Any] = {}
         yield found
         for place, old in zip(self._places, before, strict=True):
-            same = _same if isinstance(place.holder, (torch.jit.ScriptModule, type(os.environ))) else _unwritten
+            same = _same if isinstance(place.holder, (torch.jit.ScriptModule, type(os.environ))) else self._unwritten
             found |= {place.slot(key): old.get(key, ABSENT) for key in place.changed(old, same)}
+
+    def _unwritten(self, a: Any, b: Any) -> bool:
+        """Whether a slot is as it was. A float that was computed again may be equal by chance."""
+        return a is b or (not isinstance(a, float) and _same(a, b)) or self._refers_alike(a, b)
+
+    def _refers_alike(self, a: Any, b: Any) -> bool:
+        """Whether weak references were only made anew for a trace's stand-ins, as an RNN's to its weights are."""
+        if type(a) is type(b) is list:
+            return len(a) == len(b) and all(map(self._refers_alike, a, b))
+        return a is b or (type(a) is type(b) is weakref.ref and a() is not None and self.original(b()) is a())
 
     def original(self, value: Any) -> Any:
         """The part of the state that an object is, or that it stands for in a trace. None for a new object."""
