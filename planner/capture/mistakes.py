@@ -10,7 +10,7 @@ import torch
 
 from planner.capture import tree
 from planner.capture.call import ModuleCall, untouched, weights_of
-from planner.capture.effects import Effects
+from planner.capture.effects import Effects, lent, tracked
 from planner.capture.export import ExportFailed
 from planner.capture.indices import IndexCheck
 from planner.capture.instructions import has_handler
@@ -35,11 +35,14 @@ def _plain_error(call: ModuleCall, failure: Exception) -> Exception | None:
     raised = None
     with untouched(call) as state, torch.no_grad(), state.writes() as written:
         before = {key: buffer.clone() for key, buffer in call.model.named_buffers()}
-        try:
-            call.run([tensor.detach().clone() for tensor in call.tensors])
-        except Exception as error:
-            raised, vars(failure)[_BUFFERS] = error, _changed_buffers(call.model, before)
-    if raised and (written or call.kept):
+        args, kwargs, values = arguments = tree.unflatten(call.shape, [each.detach().clone() for each in call.tensors])
+        with tracked(tree.containers(arguments)) as in_arguments:
+            try:
+                with lent(call.kept, values):
+                    call.forward(*args, **kwargs)
+            except Exception as error:
+                raised, vars(failure)[_BUFFERS] = error, _changed_buffers(call.model, before)
+    if raised and (written or in_arguments or call.kept):
         vars(failure)[_STORES] = True
     return raised
 
@@ -55,9 +58,8 @@ def storing(trace: Trace) -> Iterator[None]:
 
 
 def stores_state(trace: Trace) -> bool:
-    """Whether a forward writes to attributes, containers or globals."""
-    output = tree.unflatten(trace.output_shape, trace.outputs) if trace.output_shape.cls is Effects else None
-    return output is not None and any(target.kind in ("state", "append") for target in output.changes)
+    """Whether a forward writes to attributes, containers, globals or its arguments."""
+    return trace.output_shape.cls is Effects and bool(tree.unflatten(trace.output_shape, trace.outputs).changes)
 
 
 def catches(trace: Trace) -> bool:
@@ -108,6 +110,6 @@ def checking_the_batch(call: ModuleCall, trace: Trace, symbols: dict[str, int]) 
     except (RuntimeError, IndexError, ValueError) as failure:
         if writes:
             _plain_error(call, failure)
-        if catches(trace):
+        if catches(trace) or stores_state(trace):
             have_repeated(failure)
         raise

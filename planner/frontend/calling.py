@@ -123,8 +123,14 @@ class Caller:
             if len(chance := guarded.branches.by_chance) > _MAX_CHANCES:
                 self._give_up(f"It takes ever new ways at {guarded.branches.lines[chance[0]]}")
             if not guarded.branches.late:  # The call is kept, to be measured with.
-                guarded.indices.run(guarded.example, guarded.captured.symbols, self._buffer)
-            return self.capturer.send(guarded, describe(), part=part)
+                with storing(guarded.trace):
+                    guarded.indices.run(guarded.example, guarded.captured.symbols, self._buffer)
+            try:
+                return self.capturer.send(guarded, describe(), part=part)
+            except RemoteError as error:  # Profiling and proofs run this very batch.
+                if self._needs_a_plain_run(error, guarded):
+                    have_repeated(error)
+                raise
 
     def _give_up(self, cause: str) -> None:
         """Leave a call that would be captured again and again to its modules, if it has any."""
@@ -148,10 +154,13 @@ class Caller:
         self, error: RemoteError, guarded: GuardedGraph, random: torch.Tensor, buffers: dict[str, WeightParts]
     ) -> None:
         """Undo a call that has raised as the model would, if only a plain run can tell what its Python does then."""
-        can_go_on = self._job.driver.can_train and not error.out_of_memory
-        if guarded.is_repeated_on_errors and class_name(error) and can_go_on:
+        if self._needs_a_plain_run(error, guarded):
             self._undo(random, buffers)
             have_repeated(error)
+
+    def _needs_a_plain_run(self, error: RemoteError, guarded: GuardedGraph) -> bool:
+        can_go_on = self._job.driver.can_train and not error.out_of_memory
+        return bool(guarded.is_repeated_on_errors and class_name(error) and can_go_on)
 
     def _undo(self, random: torch.Tensor, buffers: dict[str, WeightParts]) -> None:
         """Take back a call that went the wrong way. Its gradients are only pending, and the next call drops them."""

@@ -1,5 +1,6 @@
 """A forward that reaches beyond Python's objects, or stores and then raises, trains as it does plainly."""
 
+import contextlib
 import functools
 import os
 import warnings
@@ -107,6 +108,36 @@ def test_an_error_on_a_worker_leaves_what_was_stored_before_the_failing_line(nor
 
     model = Custom(forward, norm=norm(4), solve=Custom(solved), begun=0, ended=0)
     captures(model, functools.partial(skipping, bad=bad), cluster)
+
+
+@pytest.mark.skipif(ON_A_CARD, reason="A bad index would end this process's use of the card")
+@pytest.mark.parametrize("bad", [0, 1])
+def test_a_bad_label_leaves_the_arguments_as_they_are_at_the_failing_line(bad, cluster):
+    def forward(m, x, labels, log):
+        log["features"] = (y := m.chain(x)).detach()
+        log["loss"] = (loss := nn.functional.cross_entropy(y, labels)).detach()
+        return loss
+
+    def loop(model, optimizer):
+        logs = [{} for _ in range(3)]
+        for step, log in enumerate(logs):
+            with contextlib.suppress(IndexError):
+                model(numbers(4, 4, seed=step), torch.full([4], 9 * (step == bad)), log).backward()
+                optimizer.step()
+        assert list(logs[bad]) == ["features"]
+        return logs
+
+    captures(Custom(forward), loop, cluster)
+
+
+def test_an_rnn_is_captured_once(cluster):
+    def loop(model, optimizer):
+        for step in range(3):
+            model(numbers(4, 3, 4, seed=step)).backward()
+            optimizer.step()
+
+    model = Custom(lambda m, x: m.chain(m.rnn(x)[0]).sum(), rnn=nn.GRU(4, 4, batch_first=True))
+    assert captures(model, loop, cluster) == (1, [])
 
 
 @pytest.mark.parametrize("bad", [(0, 2), (1, 3)])
