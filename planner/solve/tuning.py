@@ -279,16 +279,16 @@ class Tuner:
 
     def _changes(self, layout: Layout, index: int) -> Iterator[Layout | None]:
         problem, stage = self.problem, layout.stages[index]
-        optional = stage.recompute and len(problem.recomputes) > 1
-        for layers in {0, len(stage.recomputed) - 1} if optional else ():
+        optional = len(problem.recomputes) > 1
+        for layers in {0, len(stage.recomputed) - 1} if optional and stage.recompute else ():
             # Another stage of the device, or of its pool, may recompute more cheaply.
             yield least_recomputation(problem.setting, with_recomputed(thrifty(layout), index, layers))
         sizes, count = stage_windows(problem.setting, layout), split_batch(problem.profile, layout.microbatch_size)[0]
-        for size in (sizes[index] + steps * max(sizes[index] // 4, 1) for steps in (1, -1, 2, -2)):
+        for size in (*(sizes[index] + steps * max(sizes[index] // 4, 1) for steps in (1, -1, 2, -2)), count):
             if 0 < size <= count and (len(sizes) > 1 or problem.gated):
                 moved = [*sizes[:index], size, *(min(own, size) for own in sizes[index + 1 :])]
-                yield self._fitted(other := with_windows(problem.setting, layout, moved))
-                if optional and size < sizes[index]:
+                yield (fitted := self._fitted(other := with_windows(problem.setting, layout, moved)))
+                if optional and fitted and fitted.stages[index].recompute:
                     yield least_recomputation(problem.setting, with_recomputed(thrifty(other), index, 0))
         if problem.defers and not index:
             stages = tuple(each.model_copy(update={"defer": each.defer or 0}) for each in layout.stages)

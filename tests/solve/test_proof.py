@@ -25,7 +25,7 @@ def optimum_s(path):
     return pulp.value(program.objective)
 
 
-@pytest.mark.parametrize("seed", [1002, 1004, 1005, 1007, 1008, 1010, 1011, 1012, 1018, 1025, 1072])
+@pytest.mark.parametrize("seed", [1002, 1004, 1005, 1007, 1008, 1010, 1011, 1012, 1018, 1025, 1072, 1132, 1180])
 def test_brute_force_beats_neither_the_bound_nor_the_plan(seed):
     profile, cluster, options = small_problem(seed)
     problem = make_problem(profile, cluster, **options)
