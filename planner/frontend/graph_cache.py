@@ -50,7 +50,9 @@ class GraphCache:
             calls = self._new_states.setdefault(name := re.sub(r"\.\d+$", "", changes[0]), deque(maxlen=_NEW_STATES))
             calls.append(self._calls)
             often = len(calls) == _NEW_STATES and calls[-1] - calls[0] < _NEW_STATES * _WORTH_A_CAPTURE
-            if often or (in_a_row > 1 and len(calls) > 1 and calls[-1] - calls[-2] == 1):
+            # One change makes captures of several signatures stale, such as those for training and for generating.
+            at_once = in_a_row > 1 and len(calls) > 1 and calls[-1] - calls[-2] == 1
+            if often or (at_once and self._graphs[0].signature == wanted):
                 return f"`{name}` keeps changing. To avoid that, pass it as a tensor, or keep it in a buffer"
         if in_a_row < _MISSES_IN_A_ROW or not self._graphs:
             return None

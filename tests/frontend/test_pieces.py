@@ -351,7 +351,7 @@ def test_a_counter_that_is_branched_on_is_captured_only_a_few_times(same):
     for model, loop in (Counting(), lambda *pair: fit(*pair, steps=8)), (Scheduled(), scheduled):
         with counted_traces() as traces:
             same(model, loop)
-        assert traces.call_count <= 5
+        assert traces.call_count <= 5 + ON_A_CARD  # What fails on the host is tried on the card too.
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

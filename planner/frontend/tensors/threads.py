@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.autograd.graph import get_gradient_edge
 
 from planner import patches
 from planner.capture.on_host import accessor_of
@@ -137,6 +138,11 @@ class Turns:
                     return func(*args, **kwargs or {})
             if any(hasattr(each, name) for each in types for name in _HANDLE_OTHERS):
                 return NotImplemented
+            if func is torch.autograd.grad and not kwargs.get("materialize_grads"):
+                # Checkpoints run forwards in it, in which a library's tensors must still serve their functions.
+                outputs = [each.view_as(each) if hasattr(each, MUST_WAIT) else each for each in args[0]]
+                inputs = [get_gradient_edge(each) if hasattr(each, MUST_WAIT) else each for each in args[1]]
+                return func(outputs, inputs, **kwargs)
             with unhandled():
                 return func(*args, **kwargs or {})
 
