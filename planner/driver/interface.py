@@ -77,11 +77,16 @@ class JobDriver(RecoveringDriver):
 
     # Calls
 
+    def follow(self, call: Call) -> None:
+        """Keep a call's `versions` current for as long as nothing that it reads is changed."""
+        call.versions = self.versions
+        self._submitted.add(call)
+
     def submit(self, call: Call, *, wait: bool) -> None:
         """Start a call. Unless the script is to `wait` here, an error of it may come late, and end the training."""
         self.refuse_after_late_error()
-        call.versions, self._latest = self.versions, call
-        self._submitted.add(call)
+        self.follow(call)
+        self._latest = call
         self.recorder.call_begins(as_planned=call.as_planned)
         try:
             self.calls.submit(call)

@@ -59,6 +59,12 @@ def test_batch_norm_and_a_router_loss_in_one_loop(cluster, tmp_path, layout):
     replay(state.Arena(cluster(), tmp_path), [begin, calls, [("toggle_batch_norm",), *calls]])
 
 
+def test_a_second_derivative_of_pieces_whose_model_writes_to_other_buffers(cluster, tmp_path):
+    begin = [("start", 0, "sgd", "all", "sgd"), ("toggle_pieces", "touches"), ("toggle_batch_norm",)]
+    begin += [("parallelize", "2", "1f1b", "first", None), ("train", "inside", 6)]
+    replay(state.Arena(cluster(), tmp_path), [begin, [("gradient_penalty", "parameters", 4)]])
+
+
 def test_what_needs_no_graph_break_in_one_loop(cluster, tmp_path):
     begin = [("start", 0, "adamw", "all", "sgd"), ("parallelize", "split and chunked", "1f1b", "first", None)]
     hooks = [("backward_with_hook", name, 5) for name in OPERATIONS["backward_with_hook"].choices[0]]

@@ -36,7 +36,7 @@ JOBS = {
     "seq2seq": Job("seq2seq.py", captures=11),
     "peft-generate": Job("peft_generate.py", ("model",), "for step", captures=5),
     "sentence-transformers": Job("embeddings.py", ("model",), "trainer = ", captures=3),
-    "detr": Job("detr.py"),
+    "detr": Job("detr.py", told=("runs in 3 pieces",), captures=3),
     "graph-nodes": Job("graph.py nodes", ("model",), "model.train()", told=WHOLE_GRAPH, captures=2),
     "graph-batches": Job("graph.py graphs", ("model",), "model.train()", told=WHOLE_GRAPH, captures=2),
     # The first call sets `config.problem_type`, which costs a capture.

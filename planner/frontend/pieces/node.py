@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from planner.capture.source import current_place
-from planner.driver.call import Call, Gradients, call_settings
+from planner.driver.call import Call, CallState, Gradients, call_settings
 from planner.driver.entries import ACTIVATIONS, Made, PieceBackward, PieceForward, RunCall
 from planner.driver.piece_queue import Origin
 from planner.errors import CaptureError
@@ -51,7 +51,7 @@ class _Description(Call):
     def __post_init__(self) -> None:
         feeds: Any = {name: _Feed(self.batch, name) for name in self.pre_post.program.stages[0].feeds}
         self.entry = RunCall(self.settings, self.mode, len(self.batch.parts), feeds, {})
-        self.error = None
+        self.state, self.error = CallState.NEW, None
 
 
 class PieceCall(CallNode):
@@ -68,7 +68,8 @@ class PieceCall(CallNode):
         parts = job.driver.witness.choice("parts", partial(pieces.planner.parts, guarded, symbols, settings.seed))
         batch = Batch(program, values, symbols, parts)
         call = _Description(guarded.pre_post, batch, replace(settings, buffers=buffers), "outputs", buffers=buffers)
-        call.versions, call.plan = job.driver.versions, job.driver.plan
+        call.plan = job.driver.plan
+        job.driver.follow(call)
         super().__init__(job.driver, call)
         self.origin = guarded.call.forward, current_place() if guarded.differentiable else ""
         self.inlines_checkpoints = guarded.trace.recomputes
