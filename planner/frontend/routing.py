@@ -8,6 +8,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -113,6 +114,9 @@ class Router(Unwatched):
         return weight_bytes(module) / self._total_bytes
 
     def _route(self, stand_in: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._job.capturing and in_backward() and threading.get_ident() not in self._job.driver.lock.threads:
+            # A checkpoint recomputes on a GPU's autograd thread, for which the capture waits with the lock.
+            return stand_in.__wrapped__(*args, **kwargs)
         with self._job.driver.lock, self._job.driver.trying():
             if self._spoilt:
                 raise WorkerError(self._spoilt)

@@ -61,7 +61,7 @@ def accumulate_past_an_error(side, count, read):
     def bad_call():
         x, labels = side.next_batch(2)
         labels[-1] = 99
-        if ON_A_CARD and not side.pipe:  # A device-side assert would end this process's use of the card.
+        if ON_A_CARD and (side.model.may_store or not side.pipe):  # A device-side assert ends the use of a card.
             return
         with contextlib.suppress(IndexError):
             side.model(x, labels).backward()

@@ -320,7 +320,7 @@ def copy_model(side, how):
 
 @operation(4, ROWS)
 def bad_label(side, rows):
-    if ON_A_CARD and side.model.normalises:  # The plain side cannot run as far as the error, and update its statistics.
+    if ON_A_CARD and (side.model.normalises or side.model.may_store):  # The plain side cannot run as far as the error.
         return SKIPPED
     x, labels = side.next_batch(rows)
     labels[-1] = 99

@@ -83,6 +83,11 @@ class Net(nn.Module):
         """The name of a custom autograd Function to apply between the layers."""
         self.to(DEVICE, torch.float64)
 
+    @property
+    def may_store(self):
+        """Whether a call that raises may have to be repeated in the script's process, for what it stores."""
+        return self.logs or self.counts
+
     def forward(self, x, labels=None):
         hidden = self.b(self.a(x).tanh())
         if self.function:
