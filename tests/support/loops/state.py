@@ -75,7 +75,7 @@ class Net(nn.Module):
         self.register_buffer("calls", torch.zeros(1))
         self.register_buffer("mean", torch.zeros(1))
         self.register_buffer("variance", torch.ones(1))
-        self.counts = self.balances = self.logs = self.reports = False
+        self.counts = self.balances = self.logs = self.reports = self.has_summed = False
         self.size, self.log = 0.0, {"total": 0.0, "sizes": []}
         self.normalises = normalises
         """Whether it has a BatchNorm. All of a row is one channel, so that a single row has statistics too."""
@@ -86,7 +86,7 @@ class Net(nn.Module):
     @property
     def may_store(self):
         """Whether a call that raises may have to be repeated in the script's process, for what it stores."""
-        return self.logs or self.counts
+        return self.logs or self.counts or self.has_summed
 
     def forward(self, x, labels=None):
         hidden = self.b(self.a(x).tanh())

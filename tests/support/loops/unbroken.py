@@ -43,6 +43,7 @@ def sum_into_buffer(side, rows):
 
     side.losses.clear()
     model = side.model
+    model.has_summed = True  # From now on that buffer stays on the driver.
     with model.b.register_forward_hook(add):
         return _backward(side, rows)
 
