@@ -35,9 +35,10 @@ class TorchGlobals:
         """The packages' modules that code may reach, if it has `used` these globals and `named` these attributes."""
         waiting, seen = [scope.get(name) for name in used], set()
         while waiting:
-            module = waiting.pop()
-            package = str(vars(module).get("__name__")).partition(".")[0] if isinstance(module, ModuleType) else None
-            if module and package in self._packages and package != "planner" and id(module) not in seen:
+            if not isinstance(module := waiting.pop(), ModuleType):
+                continue
+            package = str(vars(module).get("__name__")).partition(".")[0]
+            if package in self._packages and package != "planner" and id(module) not in seen:
                 seen.add(id(module))
                 yield module
                 waiting += [vars(module)[name] for name in named & vars(module).keys()]

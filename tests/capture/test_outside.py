@@ -231,3 +231,8 @@ def test_a_question_that_has_one_answer_in_both_runs_keeps_a_model_whole():
     tracer = sys.gettrace()
     assert_exact(Custom(lambda m, x: m.chain(x) if isinstance(x, torch.Tensor) and x.size(0) > 1 else x), X)
     assert sys.gettrace() is tracer
+
+
+def test_a_global_is_not_asked_for_its_truth():
+    scope = {"table": torch.ones(2), "torch": torch}
+    assert list(TorchGlobals({"torch"}).modules(scope, scope.keys(), frozenset())) == [torch]
