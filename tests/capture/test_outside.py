@@ -26,6 +26,7 @@ from torch.nn import functional as F
 from planner import CaptureError
 from planner.capture.call import call_of
 from planner.capture.capture import capture
+from planner.capture.torch_globals import TorchGlobals
 from tests.capture.test_capture import X, assert_exact, captured
 from tests.support import extras
 from tests.support.tiny import Custom
