@@ -28,7 +28,7 @@ from planner.spec.plan import Plan, PlannedStage, Predicted, SolverResult
 from planner.spec.profile import Layer, Profile, Timing
 
 MICROBATCH_SIZE = 2
-TOLERANCE = 1e-3
+TOLERANCE, _WIDE_TOLERANCE = 1e-3, 1e-6
 _NOISE_FLOOR = 1e-3
 """A gradient that is zero in theory is rounding noise, so each counts as at least this share of the largest."""
 _STEP_LENGTH = 0.05
@@ -110,10 +110,14 @@ def _words(error):
     return " ".join(text.split())[:700]
 
 
-def _plainly(name, task, level):
+def _plainly(name, task, level, dtype):
     """A fresh model, its batches, a learning rate, the parameter to cut at, and what plain training gives."""
     model = build(name, task, level)
-    steps, probe = batches(model, task), copy.deepcopy(model)
+    steps = [
+        {key: value.to(dtype) if value.is_floating_point() else value for key, value in batch.items()}
+        for batch in batches(model, task)
+    ]
+    probe = copy.deepcopy(model.to(dtype))
     with _WeightsInUse(probe) as used:
         loss = getattr(probe(**copy.deepcopy(steps[0])), "loss", None)
     if loss is None:
@@ -161,12 +165,12 @@ def _ran_on_two_stages(programs, gradients):
     return bool(first - second and second - first) and 2 * sent > total
 
 
-def trial(name, task, cluster):
+def trial(name, task, cluster, dtype=torch.float32):
     """The fields of a model's result. Without a cluster, it is only trained plainly."""
     failures = []
     for level in LEVELS:
         try:
-            model, steps, rate, anchor, expected = _plainly(name, task, level)
+            model, steps, rate, anchor, expected = _plainly(name, task, level, dtype)
             break
         except Exception as error:
             failures.append(_words(error))
@@ -190,6 +194,10 @@ def trial(name, task, cluster):
     result = {"outcome": MATCH, "level": level, "error": error, "notes": notes}
     result |= {"pieces": any(" pieces, " in note for note in notes)}
     result |= {"captures": len(programs), "split": all(program.interface.batch_symbols for program in programs)}
+    if not error <= TOLERANCE and dtype == torch.float32:  # Rounding alone would shrink with the precision.
+        wide = trial(name, task, cluster, torch.float64)
+        if wide["outcome"] == MATCH and wide["error"] <= _WIDE_TOLERANCE:
+            return wide | {"error in float32": error}
     if not error <= TOLERANCE:
         return result | {"outcome": WRONG, "cause": f"The {tensor} differs by {error:.1e} of its norm."}
     if not _ran_on_two_stages(programs, expected["gradient of step 1"]):
