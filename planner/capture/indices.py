@@ -107,6 +107,7 @@ class IndexCheck:
         if not self._ranges:
             return
         trace, known = self._trace, {}
+        values = {**trace.constants, **values}
         with torch.no_grad(), autocast(_CPU, trace.autocast):
             for name in self._interpreter.graph.inputs:
                 if name in trace.sizes:

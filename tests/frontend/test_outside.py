@@ -130,6 +130,16 @@ def test_a_bad_label_leaves_the_arguments_as_they_are_at_the_failing_line(bad, c
     captures(Custom(forward), loop, cluster)
 
 
+def test_a_constant_index_in_a_call_that_updates_buffers(cluster):
+    def forward(m, x):
+        return m.chain(m.norm(x)).index_select(1, torch.tensor([2, 0], device=x.device)).square().sum()
+
+    def loop(model, _):
+        model(numbers(4, 4)).backward()
+
+    assert captures(Custom(forward, norm=nn.BatchNorm1d(4)), loop, cluster) == (1, [])
+
+
 def test_an_rnn_is_captured_once(cluster):
     def loop(model, optimizer):
         for step in range(3):
