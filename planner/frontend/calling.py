@@ -13,7 +13,7 @@ from planner.capture import tree
 from planner.capture.branches import draw
 from planner.capture.call import BranchGuesses, ModuleCall, call_of, weights_of
 from planner.capture.effects import carry_out, counters_in, kept_values, refuse_aliases
-from planner.capture.mistakes import have_repeated, stores_state, storing
+from planner.capture.mistakes import have_repeated, storing
 from planner.capture.observer import CHOOSE
 from planner.errors import CaptureError, WorkerError
 from planner.frontend.budget import Need
@@ -76,7 +76,7 @@ class Caller:
                 places = self._places(match, (args, kwargs))
                 try:
                     # A call that updates buffers waits, and fails at the right node.
-                    if not guarded.branches.late and (not guarded.whole.updates or stores_state(guarded.trace)):
+                    if not guarded.branches.late and (not guarded.whole.updates or guarded.changes):
                         with storing(guarded.trace):
                             guarded.indices.run(match.values, match.symbols, self._buffer)
                     outputs = self._outputs(match)
