@@ -61,7 +61,9 @@ def trace_branches(call: ModuleCall, *, symbolic_len: bool) -> Trace:
                 # The first failure is the likeliest cause: later ones follow guesses made to avoid it.
                 raise failure[0] from failure[0].__cause__
             continue
-        trace = replace(convert(exported, call), verdicts=verdicts, instructions=exported.instructions)
+        trace = replace(
+            convert(exported, call), verdicts=verdicts, instructions=exported.instructions, handovers=exported.handovers
+        )
         if exported.functions:
             trace = with_habits(trace, differentiable_values(trace), _symbols(call, trace))
         names, lines = list(trace.conditions), [line for _, line in exported.branches]

@@ -18,6 +18,7 @@ from planner.capture.call import ModuleCall, untouched, weights_of
 from planner.capture.cuts import Chain
 from planner.capture.divide import SamplesDepend, lowest_precision
 from planner.capture.effects import STATE_REMEDY, Effects, KeptSlot, WritesState, kept_buffer, texts_in
+from planner.capture.handovers import HandoverLog, Handovers
 from planner.capture.instructions import Instructions, first_divergence, noting_instructions
 from planner.capture.memory import size_bytes
 from planner.capture.on_host import libraries_see_the_gpu, refuse_unknown_kernel, stands_for_a_gpu
@@ -258,13 +259,14 @@ class Checker:
             second = self._observe(partial(self._eager, state), backward if with_backward else None)
             seen.update({f"second {name}": value for name, value in second.items() if not name.startswith("gradient")})
 
-        leaves, executed = self.weights | self._inputs, Instructions()
+        leaves, executed, handed = self.weights | self._inputs, Instructions(), Handovers()
         recomputing = recomputed(leaves.values()) if self.trace.recomputes else contextlib.nullcontext()
         with untouched(self.call) as state, self._arithmetic.run(), recomputing:
-            with self.call.reads.noting_functions(), noting_instructions(executed):
+            log = HandoverLog(handed, self.call.model, self.tensors)
+            with self.call.reads.noting_functions(), noting_instructions(executed, log):
                 seen = self._observe(partial(self._eager, state), backward)
             refuse_lasting_state(self.call, self.trace, again)
-        if line := first_divergence(executed, self.trace.instructions):
+        if line := first_divergence(executed, self.trace.instructions) or handed.first_difference(self.trace.handovers):
             raise ComputesOtherwise(
                 f"The code at {line} takes another way when it is traced than in a plain run, as after "
                 "`type(x) is torch.Tensor` or `isinstance(size, int)`. Write it so that both take the same way."

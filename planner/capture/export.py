@@ -23,6 +23,7 @@ from planner.capture.derived import copied_to_buffers, derived_weights
 from planner.capture.floats import FloatArguments, counts_as_floats
 from planner.capture.functions.intercept import CallByName, Interceptor
 from planner.capture.functions.outputs import SignatureInference
+from planner.capture.handovers import HandoverLog
 from planner.capture.instructions import UnwatchedOperators, noting_instructions
 from planner.capture.integers import conversions, symbolic_numbers
 from planner.capture.observer import Exported, Observer, TangledImage, image_dims, refuse_seeding
@@ -90,6 +91,7 @@ class _TensorsOnly(nn.Module):
             exported.branches.clear()
             exported.functions.clear()
             functions = Interceptor(exported.functions, by_name, SignatureInference(tensors, call.tensors))
+            log = HandoverLog(exported.handovers, call.model, tensors)
 
             def apply(cls: Any, args: tuple[Any, ...], plain: Callable[[], Any]) -> Any:
                 if cls is not CheckpointFunction:
@@ -108,7 +110,7 @@ class _TensorsOnly(nn.Module):
                 copied_to_buffers(derived, self.inner.stand_in),
                 UnwatchedOperators(),
                 watching_calls(),
-                noting_instructions(exported.instructions),
+                noting_instructions(exported.instructions, log),
             ):
                 leaves, exported.output_shape = tree.flatten(call.run(tensors, state), numbers=True)
             _refuse_custom_backward(leaves)

@@ -19,6 +19,7 @@ from typing import Any
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from planner.capture.handovers import HandoverLog
 from planner.capture.source import LIBRARIES
 from planner.program.known_libraries import is_known_library
 
@@ -30,16 +31,20 @@ _ACCESSORS = ("__getattr__", "__getattribute__", "__setattr__")
 
 
 @contextmanager
-def noting_instructions(executed: Instructions) -> Iterator[None]:
+def noting_instructions(executed: Instructions, log: HandoverLog) -> Iterator[None]:
     """Note what the user's code executes in the block, and the modules of packages that are not known libraries."""
     trusted: dict[int, CodeType] = {}
 
-    def step(frame: FrameType, event: str, _: Any) -> Any:
+    def step(frame: FrameType, event: str, result: Any) -> Any:
         if event == "opcode":
             executed[frame.f_code].add(frame.f_lasti)
+            log.step(frame.f_lasti)
+        elif event == "return":
+            log.leave(result)
         return step
 
     def enter(frame: FrameType, *_: Any) -> Any:
+        log.called(frame)
         if id(code := frame.f_code) in trusted:
             return None
         module, installed = str(frame.f_globals.get("__name__")), code.co_filename.startswith(LIBRARIES)
@@ -52,6 +57,7 @@ def noting_instructions(executed: Instructions) -> Iterator[None]:
             if code.co_name in _ACCESSORS or (installed and not of_a_module):
                 return None
         executed.setdefault(code, set())
+        log.enter(frame)
         frame.f_trace, frame.f_trace_lines, frame.f_trace_opcodes = step, False, True
         return step
 

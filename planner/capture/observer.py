@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from planner.capture import tree
 from planner.capture.functions.intercept import FunctionCall, Interceptor
+from planner.capture.handovers import Handovers
 from planner.capture.instructions import Instructions
 from planner.capture.on_host import accessor_of
 from planner.capture.source import LIBRARIES, current_line, user_line
@@ -57,6 +58,7 @@ class Exported:
     draws_anew: bool = False
     """It has asked that not to restore the random state."""
     instructions: Instructions = field(default_factory=dict)
+    handovers: Handovers = field(default_factory=Handovers)
 
 
 class TangledImage(BaseException):

@@ -10,20 +10,23 @@ import builtins
 import functools
 import gc
 import io
+import itertools
 import logging
 import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
 from typing import Any, NoReturn
+
+from torch import nn
 
 from planner import patches
 from planner.capture.source import LIBRARIES
 from planner.errors import CaptureError
 from planner.program.known_libraries import is_known_library
-from planner.program.torch_internals import OPERATORS_MODULE
+from planner.program.torch_internals import OPERATORS_MODULE, compiled_namespace
 
 _PURE = frozenset(
     {"builtins", "math", "cmath", "operator", "itertools", "functools", "collections", "heapq", "bisect", "struct"}
@@ -55,6 +58,7 @@ _CALL_KERNELS = ("torch.autograd.function", OPERATORS_MODULE)
 """The callers of custom Functions and operators, whose kernels a worker calls too."""
 _RUN_THE_MODEL = tuple(f"planner.capture.{name}" for name in ("call", "check", "functions.outputs", "functions.probe"))
 _PASSING_ON = frozenset({"numpy", *sys.stdlib_module_names})
+_PURE_KERNELS = "PLANNER_PURE_KERNELS"
 
 
 def refuse_outside(what: str, line: str) -> NoReturn:
@@ -160,25 +164,77 @@ def watching_calls(functions: dict[CodeType, dict[str, Any]] | None = None) -> I
     """
     is_first, ran = functions is None, {} if functions is None else functions
     trusted: dict[int, CodeType] = {}  # A code object's hash is computed anew each time.
-    found: list[tuple[str, str]] = []
+    found: list[CaptureError] = []
+    looked_at: set[int] = set()
+    vouched = {name.strip() for name in os.environ.get(_PURE_KERNELS, "").split(",")}
+
+    def refuse(how: Callable[[str, str], NoReturn], what: str, own: FrameType) -> None:
+        try:
+            how(what, _line(own))
+        except CaptureError as error:
+            found.append(error)
+            raise
+
+    def hear_of_kernel(package: str, frame: FrameType) -> None:
+        """A backward has no module around it, so what a library's forward has chosen is remembered."""
+        if package not in vouched and not is_known_library(package) and (own := _kernel_caller(frame)):
+            if is_known_library(_module(own)):
+                vouched.add(package)
+            else:
+                refuse(_refuse_kernel, package, own)
 
     def hear(frame: FrameType, event: str, function: Any) -> None:
         if event == "call":
             if id(code := frame.f_code) not in trusted and code.co_name != "<module>":
+                if (
+                    not (is_first or id(code) in looked_at or is_known_library(_module(frame)))
+                    and model_frame(frame) is frame
+                ):
+                    looked_at.add(id(code))
+                    for package in _unheard_packages(frame):
+                        hear_of_kernel(package, frame)
                 ran[code] = frame.f_globals
                 if _keeps_house(_module(frame)):
                     trusted[id(code)] = code
+        elif event == "c_call" and not is_first and _module(frame) == OPERATORS_MODULE:
+            if namespace := compiled_namespace(frame):
+                hear_of_kernel(namespace, frame)
         elif event == "c_call" and id(frame.f_code) not in trusted:
             reaches_out = _module(frame) in _TORCHS_FILES or not is_pure(function)
             own = model_frame(frame) if reaches_out else None
             if own and not (_is_excused(function, own) or (is_first and is_known_library(_module(own)))):
-                found.append((function.__qualname__, _line(own)))
-                refuse_outside(*found[0])
+                refuse(refuse_outside, function.__qualname__, own)
+            if own and not is_first and is_extension(function) and not is_known_library(_module(own)):
+                hear_of_kernel(compiled_package(function), frame)
 
     with profiled(hear):
         yield
-    for each in found:  # The forward has caught the error.
-        refuse_outside(*each)
+    for error in found:  # The forward has caught it.
+        raise error
+
+
+def _unheard_packages(frame: FrameType) -> set[str]:
+    """The packages of the Cython and nanobind functions that a function names. No hook hears of their calls."""
+    names = frame.f_code.co_names
+    named = [frame.f_globals.get(name) for name in names]
+    for _ in range(2):
+        named += [vars(each).get(name) for each in named if type(each) is ModuleType for name in names]
+    kinds = ("cython_function_or_method", "fused_cython_function", "nb_func")
+    return {_package(str(each.__module__)) for each in named if type(each).__name__ in kinds} - _PURE
+
+
+def _kernel_caller(innermost: FrameType) -> FrameType | None:
+    """The forward of the innermost module, which has chosen a kernel; or else the outermost function that has."""
+    frames = itertools.takewhile(lambda f: _module(f) != nn.Module.__module__, _frames_of_the_forward(innermost))
+    callers = [frame for frame in frames if not _keeps_house(_module(frame))]
+    return callers[-1] if callers else None
+
+
+def _refuse_kernel(package: str, line: str) -> NoReturn:
+    raise CaptureError(
+        f"The code at {line} calls compiled code of `{package}`, which may keep state that no worker would have. If "
+        f"its results depend on its arguments alone, set the environment variable {_PURE_KERNELS}={package}."
+    )
 
 
 def _is_excused(function: Any, frame: FrameType) -> bool:

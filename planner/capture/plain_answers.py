@@ -16,21 +16,28 @@ from planner.program import torch_internals
 from planner.program.known_libraries import is_known_library
 
 _PASSES_THE_QUESTION_ON = re.compile(r"is_\w*(compiling|exporting|tracing)")
+_MAY_KNOW = re.compile(
+    r"(torch|torch_geometric|bitsandbytes)(\.|$)|diffusers\.utils\."
+    r"|transformers\.(utils\.|integrations\.|activations|(cache|masking|modeling\w*|pytorch)_utils)"
+)
+"""The modules that are told of an export. With that they make a mask that hides nothing, leave out a cache or a
+message, or pick another kernel for the same function. A model's own file may do more: CSM's would read positions that
+it otherwise ignores."""
 
 
 def _library_asks() -> bool:
-    """Whether the answer is for a known library's own use."""
+    """Whether the answer is for the own use of a module that may know."""
     for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe(1)), 1, None):
         module = str(frame.f_globals.get("__name__"))
         if not is_known_library(module):
             return False
         if module != patches.__name__ and not _PASSES_THE_QUESTION_ON.search(frame.f_code.co_name):
-            return True
+            return bool(_MAY_KNOW.match(module)) or module.startswith("planner.")
     return False
 
 
 def plain_answers() -> AbstractContextManager[Any]:
-    """A context within an export in which only known libraries hear of it."""
+    """A context within an export in which only the helpers of known libraries hear of it."""
 
     def flag(_plain: Any) -> bool:
         return _library_asks()

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from planner.capture.handovers import Handovers
 from planner.capture.instructions import Instructions
 from planner.capture.tree import TreeSpec
 from planner.program.graph import Graph, Node, references
@@ -104,6 +105,8 @@ class Trace:
     """Whether the model's own backward would run some of its Python again, under reentrant checkpointing."""
     instructions: Instructions = field(default_factory=dict)
     """What the model's own Python executed in the export."""
+    handovers: Handovers = field(default_factory=Handovers)
+    """What it handed to torch and to libraries there."""
 
     @cached_property
     def by_name(self) -> dict[str, Node]:

@@ -606,6 +606,21 @@ def custom_operator_module(name: str) -> str | None:
     return definition._init_fn.__module__ if definition else None
 
 
+def compiled_namespace(frame: FrameType) -> str | None:
+    """The namespace of the operator that a frame of `OPERATORS_MODULE` calls, if it is another package's than torch's,
+    and has a kernel that is not Python's."""
+    operator = frame.f_locals.get("self") if frame.f_code.co_name == "__call__" else None
+    packet = getattr(operator, "overloadpacket", operator) if isinstance(operator, torch._ops.OpOverload) else operator
+    if not isinstance(packet, torch._ops.OpOverloadPacket):
+        return None
+    namespace, name = packet._qualified_op_name.split("::")
+    if namespace in ("aten", "prims", "prim", "profiler", "quantized") or custom_operator_module(
+        f"{namespace}::{name}"
+    ):
+        return None
+    return None if any(key.startswith(f"{namespace}/{name}") for key in torch.library._impls) else namespace
+
+
 def custom_operator_functions(name: str) -> tuple[Any, ...]:
     """The Python functions that compute a `torch.library.custom_op` and its gradients. Another operator has none."""
     if custom_operator_module(name) is None:

@@ -245,7 +245,7 @@ NUMERICAL = {
     "the size of the batch as a value": (lambda m, x: m.chain(x) + x.shape[0], "rest of the batch"),
     "another path under export": (
         lambda m, x: m.chain(x) * (1 + is_fake(x)),
-        "does not compute what",
+        "another way when it is traced",
     ),
     "a test of the batch size": (
         lambda m, x: m.chain(x) if x.shape[0] > 5 else x,
@@ -372,7 +372,9 @@ def test_the_globals_of_a_library_s_function_that_has_run_are_watched():
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-def test_half_precision_hides_no_small_difference(autocast):
+def test_half_precision_hides_no_small_difference(autocast, monkeypatch):
+    monkeypatch.setattr("planner.capture.handovers.Handovers.first_difference", lambda *_: None)  # By values alone.
+
     def half(forward):
         model = Custom(forward, norm=nn.LayerNorm(4)).to(torch.float32 if autocast else torch.bfloat16)
         with torch.autocast("cpu", enabled=autocast):

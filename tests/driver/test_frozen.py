@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 import planner
 from planner.capture import check, sample
+from planner.capture.handovers import Handovers
 from planner.driver.checkpoint import Checkpoint
 from planner.program.mapped import MappedMemory, borrowed
 from tests.support import tiny
@@ -115,12 +116,16 @@ def test_a_driver_without_memory_compares_trains_evaluates_and_closes(cluster, p
     assert not notes
 
 
+@pytest.fixture
+def _by_values_alone(monkeypatch):
+    monkeypatch.setattr(Handovers, "first_difference", lambda *_: None)
+
+
 def with_another_gradient_when_traced(x):
-    """It runs the same instructions either way, so only the comparison can tell."""
     return ((x + x.detach()) / 2, x)[type(x) is not torch.Tensor]
 
 
-@pytest.mark.usefixtures("_short_of_memory")
+@pytest.mark.usefixtures("_short_of_memory", "_by_values_alone")
 def test_a_wrong_gradient_is_found_without_memory_too(cluster):
     def forward(self, x):
         hidden = self.a(x)
@@ -133,7 +138,7 @@ def test_a_wrong_gradient_is_found_without_memory_too(cluster):
         model(tiny.numbers(4, 20, 4))
 
 
-@pytest.mark.usefixtures("_short_of_memory")
+@pytest.mark.usefixtures("_short_of_memory", "_by_values_alone")
 def test_a_shortened_comparison_is_not_made_on_padding(cluster):
     def forward(self, x, labels):
         hidden = self.a(x)
