@@ -38,6 +38,11 @@ __all__ = [
     "solve",
 ]
 
+TOO_OLD_TO_DRIVE = sys.version_info < (3, 10) and (
+    f"Python {sys.version.split()[0]} can only run `planner worker`. All else needs Python 3.10 or later: run it on "
+    "another machine, and join this one from there with `planner up`."
+)
+
 _HOMES = {
     "Cluster": "planner.spec.cluster",
     "Pipeline": "planner.frontend.pipeline",
@@ -54,6 +59,8 @@ class _Package(types.ModuleType):
     def __getattr__(self, name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module 'planner' has no attribute {name!r}")
+        if TOO_OLD_TO_DRIVE:
+            raise ConfigError(TOO_OLD_TO_DRIVE)
         return getattr(importlib.import_module(_HOMES[name]), name)
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -5,7 +5,7 @@ import shlex
 
 from tests.support.workers import ROOT
 
-NOT_IN_THE_RECIPE = ("ortools", "safetensors", "torch")
+NOT_IN_THE_RECIPE = ("eval-type-backport", "ortools", "safetensors", "torch")
 
 
 def test_the_recipe_is_in_step_with_the_package():

@@ -1,4 +1,4 @@
-"""`planner worker`"""
+"""`planner worker`. typer evaluates the annotations, so they are written as for Python 3.8."""
 
 import contextlib
 import json
@@ -7,9 +7,10 @@ import re
 import signal
 import socket
 from pathlib import Path
-from typing import Annotated
+from typing import List, Optional, Tuple
 
 import typer
+from typing_extensions import Annotated
 
 from planner.errors import ConfigError
 from planner.spec.folders import cache_folder
@@ -20,29 +21,30 @@ _EVERYWHERE = ("0.0.0.0", "::")
 
 def worker(
     listen: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help=f"Where to listen. Default: {_LISTEN}, on every interface.")
+        Optional[str],
+        typer.Option(metavar="HOST:PORT", help=f"Where to listen. Default: {_LISTEN}, on every interface."),
     ] = None,
     key: Annotated[Path, typer.Option(help="The cluster's key, from `planner keygen`.")] = Path("cluster.key"),
     device: Annotated[
-        str | None, typer.Option(help="cpu or cuda:N, unless the cluster says. Default: the first GPU, else cpu.")
+        Optional[str], typer.Option(help="cpu or cuda:N, unless the cluster says. Default: the first GPU, else cpu.")
     ] = None,
     threads: Annotated[
-        int | None, typer.Option(min=1, help="CPU threads, unless the cluster says. Default: one for each core.")
+        Optional[int], typer.Option(min=1, help="CPU threads, unless the cluster says. Default: one for each core.")
     ] = None,
     allow_import: Annotated[
-        list[str] | None,
+        Optional[List[str]],
         typer.Option(metavar="PKG", help="Let jobs import this package, for the operators it adds. Repeatable."),
     ] = None,
     cache_dir: Annotated[
-        Path | None, typer.Option(help="Where to keep weights between jobs. Default: the user's cache folder.")
+        Optional[Path], typer.Option(help="Where to keep weights between jobs. Default: the user's cache folder.")
     ] = None,
     cache_limit: Annotated[
         str, typer.Option(metavar="SIZE", help="The most that cached weights may take. 0 keeps none.")
     ] = "10GiB",
     connect: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Call the driver there, and open no port.")
+        Optional[str], typer.Option(metavar="HOST:PORT", help="Call the driver there, and open no port.")
     ] = None,
-    name: Annotated[str | None, typer.Option(help="With --connect, this device's name in the cluster.")] = None,
+    name: Annotated[Optional[str], typer.Option(help="With --connect, this device's name in the cluster.")] = None,
 ) -> None:
     """Serve jobs on this machine, one after another."""
     from planner.protocol.credentials import Credentials
@@ -80,14 +82,14 @@ def worker(
         supervise(settings, lambda port, device: _announce(host, port, device, credentials.fingerprint, name))
 
 
-def _parse_listen(text: str) -> tuple[str, int]:
+def _parse_listen(text: str) -> Tuple[str, int]:
     match = re.fullmatch(r"(?:\[([0-9A-Za-z:.%]+)\]|([\w.-]+)):([0-9]{1,5})", text)
     if not match or int(match[3]) > 65535:
         raise ConfigError(f"--listen {text} is not HOST:PORT. Write, for example, 0.0.0.0:7070 or [::1]:7070.")
     return match[1] or match[2], int(match[3])
 
 
-def _parse_connect(address: str, name: str | None) -> tuple[str, int, str]:
+def _parse_connect(address: str, name: Optional[str]) -> Tuple[str, int, str]:
     from planner.spec.cluster import Cluster
 
     try:
@@ -95,7 +97,7 @@ def _parse_connect(address: str, name: str | None) -> tuple[str, int, str]:
     except ConfigError as error:
         raise ConfigError(f"--connect {address} --name {name} cannot be used. {error}") from None
     assert device.endpoint is not None
-    return *device.endpoint, device.name
+    return (*device.endpoint, device.name)
 
 
 def _parse_cache_limit(text: str) -> int:
@@ -107,7 +109,7 @@ def _parse_cache_limit(text: str) -> int:
         raise ConfigError(f"--cache-limit {text} is not a size. Write, for example, 10GiB, or 0 for none.") from None
 
 
-def _make_cache_dir(folder: Path | None) -> Path:
+def _make_cache_dir(folder: Optional[Path]) -> Path:
 
     folder = folder or cache_folder("weights")
     try:
@@ -119,7 +121,7 @@ def _make_cache_dir(folder: Path | None) -> Path:
     return folder.resolve()
 
 
-def _announce(host: str, port: int, device: str, fingerprint: str, calls_as: str | None) -> None:
+def _announce(host: str, port: int, device: str, fingerprint: str, calls_as: Optional[str]) -> None:
     if calls_as:
         entries = f'"listen": "0.0.0.0:{port}" at its top, and this in "devices"'
         typer.echo(f"Calling {host} with key {fingerprint}. The driver's cluster.json needs {entries}:", err=True)

@@ -217,7 +217,7 @@ class Installation:
                 by_name[_name(each)] = each
         wanted = [each for each in libraries if _name(each) not in by_name]
         new: dict[str, Any] = {"base": base, "requirements": requirements, "extras": sorted(by_name.values())}
-        new |= {"drivers": libraries, "libraries": wanted}
+        new.update(drivers=libraries, libraries=wanted)
         refused: dict[str, str] = {}
         if "imports" not in old or any(old.get(name) != new[name] for name in new):
             (kept := self._env / "constraints.txt").write_text(torch["requirement"])  # No package may replace it.
@@ -234,9 +234,9 @@ class Installation:
             distributions = [*by_name, *map(_name, new["libraries"])]
             names = _run([self._python, "-c", _IMPORT_NAMES, *distributions], _QUICK_S, "Its environment is damaged.")
             old["imports"] = [name for name in json.loads(names) if name.isidentifier()]
-        new |= {"imports": old["imports"], "release": hashlib.sha256(release.encode()).hexdigest()}
+        new.update(imports=old["imports"], release=hashlib.sha256(release.encode()).hexdigest())
         if old.get("release") != new["release"]:
-            _write(record, new | {"release": None})
+            _write(record, {**new, "release": None})
             shutil.rmtree(self._packages() / "planner", ignore_errors=True)
             zipfile.ZipFile(io.BytesIO(base64.b64decode(release))).extractall(self._packages())
         _write(record, new)

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, Dict
 
 import torch
 
+from planner.compat import zip_strict
 from planner.program.graph import Graph
 from planner.program.interpret import Interpreter, autocast
 from planner.program.model import Program
 from planner.program.sizes import evaluate
 
-Values = dict[str, Any]
+Values = Dict[str, Any]
 
 
 def _leading_to(graph: Graph, output: str) -> Graph:
@@ -39,17 +40,19 @@ class PrePostGraph:
     ) -> Values | None:
         """All that is known before any stage runs, or None if the model would now take another branch."""
         program = self.program
-        values: Values = {**self.constants, **dict(zip(program.interface.inputs, inputs, strict=True))}
-        values |= {name: evaluate(size, symbols) for name, size in (program.sizes | program.whole_sizes).items()}
+        values: Values = {**self.constants, **dict(zip_strict(program.interface.inputs, inputs))}
+        values.update(
+            {name: evaluate(size, symbols) for name, size in ({**program.sizes, **program.whole_sizes}).items()}
+        )
         weights = {name: read(key).to(self.device) for name, key in program.prologue_weights.items()}
         with torch.no_grad(), autocast(self.device, program.autocast):
-            values |= self._prologue.run(values | weights)
+            values.update(self._prologue.run({**values, **weights}))
         return values if all(bool(values[name]) == taken for name, taken in program.conditions.items()) else None
 
     def finish(self, values: Values) -> list[Any]:
         """The outputs, from `values` and the results among them. None stands for a result that was not fetched."""
         with autocast(self.device, self.program.autocast):
-            values = values | self._epilogue.run(values)
+            values = {**values, **self._epilogue.run(values)}
         return [values.get(name) for name in self.program.outputs]
 
     def loss_seeds(self, values: Values) -> dict[str, torch.Tensor]:
@@ -66,12 +69,12 @@ class PrePostGraph:
         }
         leaves = {name: one for name, one in ones.items() if one.requires_grad}
         try:
-            loss = self._loss.run(values | {name: one.clone() for name, one in ones.items()})[program.loss]
+            loss = self._loss.run({**values, **{name: one.clone() for name, one in ones.items()}})[program.loss]
             seeds = torch.autograd.grad(loss, list(leaves.values()))
         except (RuntimeError, TypeError):  # The stand-ins did not suit the epilogue; any guess is a valid one.
             seeds = tuple(one.detach() for one in leaves.values())
         usable = all(seed.isfinite() and seed != 0 for seed in seeds)
-        return {name: seed if usable else torch.ones_like(seed) for name, seed in zip(leaves, seeds, strict=True)}
+        return {name: seed if usable else torch.ones_like(seed) for name, seed in zip_strict(leaves, seeds)}
 
 
 class Batch:
@@ -93,7 +96,7 @@ class Batch:
         """The batch that gave `feeds`, in other micro-batches. No result's size may depend on the data."""
         dims = self.program.split_dims
         whole = {name: torch.cat(list(each), dims[name]) if name in dims else each[0] for name, each in feeds.items()}
-        batch = Batch(self.program, self.values | whole, self.symbols, parts)
+        batch = Batch(self.program, {**self.values, **whole}, self.symbols, parts)
         batch._lengths = {name: [sum(old) // self._rows * n for n in parts] for name, old in self._lengths.items()}
         return batch
 
@@ -122,7 +125,7 @@ class Batch:
         if not isinstance(pieces[0], torch.Tensor):
             return sum(pieces)
         if result.merge == "mean":
-            pieces = [piece * (rows / self._rows) for piece, rows in zip(pieces, self.parts, strict=True)]
+            pieces = [piece * (rows / self._rows) for piece, rows in zip_strict(pieces, self.parts)]
         return torch.stack(list(pieces)).sum(0)
 
     def share_gradient(self, name: str, gradient: torch.Tensor) -> list[torch.Tensor | None]:
@@ -162,14 +165,14 @@ def run_in_process(
     before = {name: weights[stage.weights[name]].clone() for stage in program.stages for name in stage.once}
     for microbatch in range(len(parts)):
         crossing: Values = {}
-        for stage, interpreter in zip(program.stages, interpreters, strict=True):
+        for stage, interpreter in zip_strict(program.stages, interpreters):
             inputs = {**pre_post.constants, **{name: weights[key] for name, key in stage.weights.items()}, **crossing}
-            inputs |= {name: before[name].clone() for name in stage.once if microbatch}
+            inputs.update({name: before[name].clone() for name in stage.once if microbatch})
             with autocast(pre_post.device, program.autocast):
                 feeds = {name: batch.feed(name, microbatch) for name in stage.feeds}
-                made = interpreter.run(inputs | feeds, operators=operators)
+                made = interpreter.run({**inputs, **feeds}, operators=operators)
             made = {name: value.clone() if torch.is_tensor(value) else value for name, value in made.items()}
             crossing = {name: made[name] for name in stage.sends}
             for name in stage.results:
                 pieces[name].append(made[name])
-    return pre_post.finish(values | {name: batch.merge(name, each) for name, each in pieces.items()})
+    return pre_post.finish({**values, **{name: batch.merge(name, each) for name, each in pieces.items()}})

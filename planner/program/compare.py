@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from planner.compat import zip_strict
 from planner.program.nested import map_tensors
 from planner.program.torch_internals import TorchDispatchMode, schema
 
@@ -61,7 +62,7 @@ class NoRandomness(TorchDispatchMode):
             return args[0] * (1 / (1 - args[1]) if args[1] < 1 else 0), torch.ones_like(args[0], dtype=torch.bool)
         for switch, off in (("dropout_p", 0.0), ("dropout", 0.0), ("training", False)):
             if switch in names:
-                args = tuple(off if key == switch else value for key, value in zip(names, args, strict=False))
+                args = tuple(off if key == switch else value for key, value in zip(names, args))
                 return func(*args, **{key: off if key == switch else value for key, value in kwargs.items()})
         drawn = func(*args, **kwargs)
         if name == "randperm":
@@ -77,7 +78,7 @@ class NoRandomness(TorchDispatchMode):
             torch.ops.aten.normal_.default,
         ):  # Their arguments may be computed.
             given = {argument.name: argument.default_value for argument in schema(func).arguments}
-            given |= dict(zip(names, args, strict=False)) | kwargs
+            given.update({**dict(zip(names, args)), **kwargs})
             start, end = given[names[1]], given[names[2]]
             return drawn.fill_(start + 0.75 * (end - start if name == "uniform" else end))
         return drawn.fill_(1 if name == "bernoulli" else 0.75 if drawn.is_floating_point() else 0)
@@ -122,7 +123,7 @@ def probe_gradients(
             hook.remove()
     if condense:
         return {name: sums.get(name) for name in leaves}
-    return {name: None if grad is None else grad.to_dense() for name, grad in zip(leaves, gradients, strict=True)}
+    return {name: None if grad is None else grad.to_dense() for name, grad in zip_strict(leaves, gradients)}
 
 
 def _pieces(tensor: torch.Tensor) -> Sequence[torch.Tensor]:

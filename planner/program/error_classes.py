@@ -30,7 +30,7 @@ def also(error: E, name: str) -> E:
     return error
 
 
-@functools.cache
+@functools.lru_cache(maxsize=None)
 def _both(own: type[Exception], name: str) -> Any:
     def reduce(error: Exception) -> Any:
         """A pool of processes hands its errors on, and could not find this class by its name."""

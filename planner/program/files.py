@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, List, Tuple
 
 import torch
 
@@ -19,7 +19,7 @@ from planner.program.nested import map_tensors
 from planner.program.tagged import torch_name, torch_value
 from planner.spec.files import replacing
 
-TensorType = tuple[torch.dtype, list[int]]
+TensorType = Tuple[torch.dtype, List[int]]
 
 _CODES = {
     "float64": "F64",
@@ -115,7 +115,7 @@ class TensorFiles:
         """Each open file, with the names that it has given. Opening takes as long as there are names."""
         for path in paths:
             self._mappings[path] = (file := self._open(path)), set()
-            self.metadata |= file.metadata() or {}
+            self.metadata.update(file.metadata() or {})
             for name in file.keys():  # noqa: SIM118
                 self._paths[name], self.shapes[name] = path, file.get_slice(name).get_shape()
 

@@ -44,7 +44,13 @@ def _is_users(value: Any) -> bool:
     """Whether a Python module, a class, a function or an object's class comes from no installed package."""
     file = getattr(sys.modules.get(_package(value)), "__file__", None)
     installed = file is None or not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
-    return not installed and _package(value) not in (*sys.stdlib_module_names, "planner", "torch")
+    return not (installed or _package(value) in ("planner", "torch") or _is_standard(Path(str(file))))
+
+
+def _is_standard(file: Path) -> bool:
+    """Whether a file that lies in no folder of packages is of the standard library."""
+    home = Path(os.__file__).parent
+    return home in file.parents or home.parent / "DLLs" in file.parents
 
 
 def _assigned(table: Mapping[str, Any]) -> set[str]:
@@ -53,7 +59,7 @@ def _assigned(table: Mapping[str, Any]) -> set[str]:
     return {step.argval for f in own for step in _instructions(f.__code__) if step.opname == "STORE_GLOBAL"}
 
 
-@functools.cache
+@functools.lru_cache(maxsize=None)
 def _places(roots: tuple[Any, ...]) -> dict[str, tuple[Mapping[str, Any], str]]:
     """The globals and attributes that these functions name, and the functions that they call: those of their package,
     and the user's own. So too with the environment variables that the user's name.
@@ -74,12 +80,12 @@ def _places(roots: tuple[Any, ...]) -> dict[str, tuple[Mapping[str, Any], str]]:
         attributes = {step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD")}
         if _is_users(function) and not {"environ", "getenv"}.isdisjoint(function.__code__.co_names):
             texts = (each for each in function.__code__.co_consts if isinstance(each, str) and each.isidentifier())
-            places |= {f"os.environ.{text}": (os.environ, text) for text in texts}
+            places.update({f"os.environ.{text}": (os.environ, text) for text in texts})
         for name in {step.argval for step in steps if step.opname == "LOAD_GLOBAL"} & table.keys():
             named = {f"{module}.{name}": (table, name)}
             value = table[name]
             if (_package(value) == _package(function) or _is_users(value)) and hasattr(value, "__dict__"):
-                named |= {f"{module}.{name}.{key}": (vars(value), key) for key in attributes & vars(value).keys()}
+                named.update({f"{module}.{name}.{key}": (vars(value), key) for key in attributes & vars(value).keys()})
             for label, (holder, key) in named.items():
                 setting = not key.startswith("_") or key in assigned[module] or type(holder[key]) in (int, float)
                 if setting or isinstance(value, type) or _is_users(function):

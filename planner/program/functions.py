@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import prod
-from typing import Any
+from typing import Any, Callable, Dict
 
 import torch
 from torch import Tensor
 
+from planner.compat import zip_strict
 from planner.errors import ConfigError
 from planner.program import tagged
 from planner.program.function_state import function_state
 from planner.program.graph import Function, Graph, Named, Size, Traced
 from planner.program.operators import IMPORT_REMEDY, MayImport, import_allowed
 
-Run = Callable[[dict[str, Any]], dict[str, Any]]
+Run = Callable[[Dict[str, Any]], Dict[str, Any]]
 
 
 def argument_name(position: int) -> str:
@@ -104,7 +105,7 @@ class _Operators(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, traced: Traced, forward: Run, backward: Run, *args: Any) -> tuple[Tensor, ...]:
         values = {argument_name(position): value for position, value in enumerate(args)}
-        values |= forward(values)
+        values.update(forward(values))
         kept = {name: values[name] for name in traced.backward.inputs if name in values}
         ctx.names = [name for name, value in kept.items() if torch.is_tensor(value)]
         ctx.save_for_backward(*map(kept.pop, ctx.names))
@@ -113,8 +114,8 @@ class _Operators(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        values = ctx.others | dict(zip(ctx.names, ctx.saved_tensors, strict=True))
-        found = ctx.run(values | {gradient_name(position): value for position, value in enumerate(gradients)})
+        values = {**ctx.others, **dict(zip_strict(ctx.names, ctx.saved_tensors))}
+        found = ctx.run({**values, **{gradient_name(position): value for position, value in enumerate(gradients)}})
         return None, None, None, *(None if name is None else found[name] for name in ctx.traced.gradients)
 
 

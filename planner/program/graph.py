@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import Annotated, Any
+from typing import Any
 
 import torch
 from pydantic import Field, StringConstraints
+from typing_extensions import Annotated
 
 from planner.errors import ConfigError
 from planner.program import tagged
@@ -49,7 +50,7 @@ class Node(Record):
 
     def replace(self, **changes: Any) -> Node:
         """Copy the node with other fields. Unlike `model_copy`, this does not carry `reads` over."""
-        return Node(**{field: getattr(self, field) for field in Node.model_fields} | changes)
+        return Node(**{**{field: getattr(self, field) for field in Node.model_fields}, **changes})
 
 
 class Graph(Record):

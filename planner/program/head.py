@@ -9,8 +9,8 @@ nearly equal numbers, which half precision would lose.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Sequence
 
 import torch
 from torch import Tensor

@@ -15,6 +15,7 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from planner.compat import zip_strict
 from planner.program.graph import Graph, Name
 from planner.program.operators import takes_batch_statistics
 from planner.program.sizes import Expression, holds
@@ -46,8 +47,8 @@ class Interface(Record):
     def bind(self, shapes: Sequence[Sequence[int]]) -> dict[str, int] | None:
         """The symbols' values for inputs of these shapes, or None where the capture is not valid for them."""
         symbols: dict[str, int] = {}
-        for expected, actual in zip(self.shapes, shapes, strict=True):
-            for dimension, size in zip(expected, actual, strict=True):
+        for expected, actual in zip_strict(self.shapes, shapes):
+            for dimension, size in zip_strict(expected, actual):
                 if not isinstance(dimension, str):
                     if dimension != size:
                         return None
@@ -67,7 +68,7 @@ class Interface(Record):
 
     def with_rows(self, symbols: dict[str, int], rows: int) -> dict[str, int]:
         """The symbols of a micro-batch of so many rows."""
-        return symbols | dict.fromkeys(self.batch_symbols, rows)
+        return {**symbols, **dict.fromkeys(self.batch_symbols, rows)}
 
     def split(self, symbols: dict[str, int], microbatch_size: int) -> list[int]:
         """The rows of each micro-batch. A remainder too small to run alone joins its neighbour."""
@@ -163,7 +164,7 @@ class Program(Document):
     def with_logits(self) -> Program:
         """The program that gives all results."""
         fields = {field: getattr(self, field) for field in Program.model_fields}
-        return Program(**fields | {"stages": tuple(stage.with_logits or stage for stage in self.stages)})
+        return Program(**{**fields, "stages": tuple(stage.with_logits or stage for stage in self.stages)})
 
     @cached_property
     def weights(self) -> frozenset[str]:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import importlib
 import math
 import operator
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Callable
 
 import torch
 
@@ -91,7 +90,7 @@ def named_arguments(node: Node) -> dict[str, Any]:
         return {}
     schema = torch_internals.schema(resolve(node))
     defaults = {item.name: item.default_value for item in schema.arguments if item.has_default_value()}
-    return defaults | dict(zip((item.name for item in schema.arguments), node.args, strict=False)) | node.kwargs
+    return {**defaults, **dict(zip((item.name for item in schema.arguments), node.args)), **node.kwargs}
 
 
 def normalises_over_batch(node: Node) -> bool:
@@ -115,7 +114,7 @@ def with_argument(node: Node, name: str, value: Any) -> Node:
     position = [item.name for item in torch_internals.schema(resolve(node)).arguments].index(name)
     if position < len(node.args):
         return node.replace(args=(*node.args[:position], value, *node.args[position + 1 :]))
-    return node.replace(kwargs=node.kwargs | {name: value})
+    return node.replace(kwargs={**node.kwargs, name: value})
 
 
 def base_name(node: Node) -> str:

@@ -5,20 +5,21 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal
+from typing import Any, Dict, List, Literal, Optional, Tuple
 
 import numpy as np
 import torch
 from torch.optim import Optimizer
 
+from planner.compat import zip_strict
 from planner.errors import ConfigError
 from planner.program.files import to_json
 from planner.program.integrations import bitsandbytes
 from planner.program.operators import MayImport, anything, import_allowed
 
-StepOn = Literal["workers", "driver"] | None
-Description = dict[str, Any]
-Changes = list[tuple[int | None, str, Any]]
+StepOn = Optional[Literal["workers", "driver"]]
+Description = Dict[str, Any]
+Changes = List[Tuple[Optional[int], str, Any]]
 """What a step wrote outside its state: the index of a group, or None for the optimizer itself; a name; the value."""
 
 _SEPARABLE = (
@@ -113,7 +114,7 @@ def describe(optimizer: Optimizer, key_of: Callable[[torch.Tensor], str | None])
         "name": cls.__qualname__,
         "defaults": _settings(cls.__name__, optimizer.defaults),
         "attributes": _settings(cls.__name__, attributes),
-        "groups": [settings | {"params": own} for settings, own in zip(_group_settings(optimizer), keys, strict=True)],
+        "groups": [{**settings, "params": own} for settings, own in zip_strict(_group_settings(optimizer), keys)],
     }
 
 
@@ -138,7 +139,7 @@ def find_class(description: Description, may_import: MayImport = anything) -> ty
 def rebuild(cls: type[Optimizer], description: Description, weights: Mapping[str, torch.Tensor]) -> Optimizer:
     """An optimizer without state, over those of `weights` that the description names."""
     groups = [
-        plain(group) | {"params": [weights[key] for key in group["params"] if key in weights]}
+        {**plain(group), "params": [weights[key] for key in group["params"] if key in weights]}
         for group in description["groups"]
     ]
     # The constructor's arguments are not known, and it has already done its work on the original.
@@ -198,7 +199,7 @@ def _in_parts(group: dict[str, Any]) -> list[dict[str, Any]]:
             room_bytes = part_bytes
         parts[-1].append(weight)
         room_bytes -= weight.nbytes
-    return [group | {"params": part} for part in parts]
+    return [{**group, "params": part} for part in parts]
 
 
 def _differ(one: Any, other: Any) -> bool:
@@ -207,7 +208,7 @@ def _differ(one: Any, other: Any) -> bool:
 
 def _changes(before: Description, after: Description) -> Changes:
     tables: list[tuple[int | None, Any, Any]] = [(None, before["attributes"], after["attributes"])]
-    tables += [(index, *pair) for index, pair in enumerate(zip(before["groups"], after["groups"], strict=True))]
+    tables += [(index, *pair) for index, pair in enumerate(zip_strict(before["groups"], after["groups"]))]
     return [
         (index, name, value)
         for index, old, new in tables
@@ -247,4 +248,4 @@ def _fused(cls: type[Optimizer], group: dict[str, Any], state: Mapping[Any, Any]
             for t in (weight, weight.grad, *moments)
         ):
             return group
-    return group | {"fused": True} if all(weight.is_cpu for weight in stepped) else group
+    return {**group, "fused": True} if all(weight.is_cpu for weight in stepped) else group

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial, reduce
-from typing import Any
+from typing import Any, Callable, Tuple
 
 import torch
 
 _UNKNOWN = (AttributeError, AssertionError)
 """What a torch without some switch raises."""
-_Switch = tuple[Callable[[], Any], Callable[[Any], Any]]
+_Switch = Tuple[Callable[[], Any], Callable[[Any], Any]]
 
 
 def _attribute(path: str) -> _Switch:

@@ -7,9 +7,8 @@ its tag, such as `{"tuple": [1, 2]}` or `{"dtype": "float32"}`. Each use adds ta
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, Callable, Mapping, Tuple
 
 import torch
 
@@ -17,9 +16,9 @@ from planner.errors import ConfigError
 
 MAX_DEPTH = 100
 
-Writers = Mapping[type, tuple[str, Callable[[Any], Any]]]
+Writers = Mapping[type, Tuple[str, Callable[[Any], Any]]]
 """For a type, its tag and a function that gives the content."""
-Readers = Mapping[str, tuple[type, Callable[[Any], Any]]]
+Readers = Mapping[str, Tuple[type, Callable[[Any], Any]]]
 """For a tag, the type of its content and a function that makes the value from that."""
 
 _PLAIN = frozenset({type(None), bool, str})
@@ -29,7 +28,7 @@ _ENUMS: dict[str, type] = {"dtype": torch.dtype, "layout": torch.layout, "memory
 
 def torch_name(value: torch.dtype | torch.layout | torch.memory_format) -> str:
     """`float32` for `torch.float32`."""
-    return str(value).removeprefix("torch.")
+    return str(value).rpartition(".")[2]
 
 
 def torch_value(kind: str, name: object) -> Any:

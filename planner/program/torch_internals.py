@@ -23,6 +23,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 from planner import patches
+from planner.compat import zip_strict
 
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
@@ -516,11 +517,9 @@ def unbatched_vmap() -> AbstractContextManager[Any]:
         mode = proxies.get_proxy_mode()
         if mode is None or not mode.pre_dispatch:
             return plain(*args, **kwargs)
-        with (
-            patches.replace(utils, "_maybe_find_pre_dispatch_tf_mode_for_export", lambda: None, "thread", reason),
-            proxies.disable_proxy_modes_tracing(),
-            proxies.ProxyTorchDispatchMode(mode.tracer, mode.tracing_mode, False, mode._allow_fake_constant, False),
-        ):
+        hidden = patches.replace(utils, "_maybe_find_pre_dispatch_tf_mode_for_export", lambda: None, "thread", reason)
+        settings = mode.tracer, mode.tracing_mode, False, mode._allow_fake_constant, False
+        with hidden, proxies.disable_proxy_modes_tracing(), proxies.ProxyTorchDispatchMode(*settings):
             return plain(*args, **kwargs)
 
     return patches.wrap(apis, "vmap_impl", vmap, "thread", reason)
@@ -565,7 +564,7 @@ def call_script_operator(node: Any, inputs: list[Any]) -> Any:
     known = torch._C.parse_schema(node.schema())
     namespace, name = known.name.split("::")
     operator = getattr(getattr(getattr(torch.ops, namespace), name), known.overload_name or "default")
-    named = {each.name: value for each, value in zip(known.arguments, inputs, strict=True) if each.kwarg_only}
+    named = {each.name: value for each, value in zip_strict(known.arguments, inputs) if each.kwarg_only}
     return operator(*inputs[: len(inputs) - len(named)], **named)
 
 
@@ -712,7 +711,7 @@ def _intercepts_functions() -> bool:
 
 def _holds_hook(table: str) -> bool:
     module = nn.Module()
-    getattr(module, "register" + table.replace("_backward", "_full_backward").removesuffix("s"))(lambda *_: None)
+    getattr(module, "register" + table.replace("_backward", "_full_backward").rstrip("s"))(lambda *_: None)
     return len(vars(module)[table]) == 1
 
 

@@ -87,7 +87,8 @@ class WeightGradients:
         self._separable = {each.node.name: each for each in separable}
         self._defers, self._least_flops = defers, least_flops
         self._pieces: deque[deque[Piece]] = deque()
-        self._lookups_last, self._last = lookups_last, deque[Piece]()
+        self._lookups_last = lookups_last
+        self._last: deque[Piece] = deque()
         self._owed: Counter[int] = Counter()
 
     def operators(self, among: Sequence[Separable] | None = None) -> dict[str, Callable[..., Tensor]]:

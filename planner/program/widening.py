@@ -137,7 +137,7 @@ class Float32Arithmetic(TorchDispatchMode):
 
         wide_args, wide_kwargs = _mapped(widen, args), _mapped(widen, kwargs)
         arguments = schema(func).arguments
-        named = dict(zip((each.name for each in arguments), wide_args, strict=False)) | wide_kwargs
+        named = {**dict(zip((each.name for each in arguments), wide_args)), **wide_kwargs}
         if named.get("half_to_float"):
             wide_args[-1] = False
         result = func(*wide_args, **wide_kwargs)

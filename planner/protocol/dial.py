@@ -45,14 +45,14 @@ def greet(link: Link, hello: Hello, where: str, wait_s: float, answer: Callable[
     link.set_timeouts(Timeouts(hello.timeout_s))
     link.send(hello)
     try:
-        match answer():
-            case Welcome() as welcome:
-                link.patience_s, link.deadline = link.timeouts.silence_s, float("inf")
-                return welcome
-            case Busy(reason):
-                raise BusyError(f"{where} is busy: {reason}", device=hello.name)
-            case Refused(reason):
-                raise WorkerError(f"{where} refused the job: {reason}", device=hello.name)
+        said = answer()
+        if isinstance(said, Welcome):
+            link.patience_s, link.deadline = link.timeouts.silence_s, float("inf")
+            return said
+        if isinstance(said, Busy):
+            raise BusyError(f"{where} is busy: {said.reason}", device=hello.name)
+        if isinstance(said, Refused):
+            raise WorkerError(f"{where} refused the job: {said.reason}", device=hello.name)
         raise WireError("Its answer is not understood. Install the same version of planner on both machines.")
     except BaseException as error:
         link.close()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Dict
 
 import torch
 
@@ -15,7 +15,7 @@ from planner.schedule.actions import Action
 from planner.schedule.reduction import Step
 from planner.spec.compression import Compression
 
-WeightParts = dict[str, Any]
+WeightParts = Dict[str, Any]
 """Any of a weight's parts: `weight`, `grad` (a tensor or None) and `state` (the optimizer's dict for it).
 
 A gradient travels dense. The `sparse_indices` of one that is sparse go beside it. With a `start`, a `weight` that

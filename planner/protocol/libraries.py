@@ -11,7 +11,7 @@ from importlib import metadata
 from planner.protocol.link_messages import WorkerInfo
 
 
-@functools.cache
+@functools.lru_cache(maxsize=None)
 def version_of(package: str) -> str:
     """The version of the distribution that is named like a package, or "" if there is none."""
     try:

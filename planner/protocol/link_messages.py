@@ -5,17 +5,18 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Tuple
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
-from typing_extensions import dataclass_transform
+from typing_extensions import Annotated, dataclass_transform
 
+from planner.compat import zip_strict
 from planner.spec.files import Record
 
 PROTOCOL_VERSION = 8
 JOB_MODULE = "planner.worker.job"
 
-Endpoint = tuple[str, int]
+Endpoint = Tuple[str, int]
 
 
 @dataclass_transform(frozen_default=True)
@@ -41,12 +42,12 @@ class Message:
             raise ValueError(f"{name!r:.40} is not a message")
         names, adapter = _fields(name)
         try:
-            return adapter.validate_python(dict(zip(names, values, strict=True)))
+            return adapter.validate_python(dict(zip_strict(names, values)))
         except ValidationError as error:
             raise ValueError(f"the `{error.errors()[0]['loc'][0]}` in {name} is not valid") from None
 
 
-@functools.cache
+@functools.lru_cache(maxsize=None)
 def _fields(name: str) -> tuple[list[str], TypeAdapter[Message]]:
     cls: Any = Message._classes[name]
     return [field.name for field in dataclasses.fields(cls)], TypeAdapter(cls)

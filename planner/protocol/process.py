@@ -12,7 +12,7 @@ import subprocess
 import sys
 import threading
 from concurrent import futures
-from typing import IO
+from typing import IO, Union
 
 from pydantic import TypeAdapter
 
@@ -71,7 +71,7 @@ class Heartbeat(Record):
     patience_s: float
 
 
-_FROM_CHILD: TypeAdapter[Record] = TypeAdapter(Listening | StartFailed | Heartbeat)
+_FROM_CHILD: TypeAdapter[Record] = TypeAdapter(Union[Listening, StartFailed, Heartbeat])
 
 
 class WorkerProcess:
@@ -156,12 +156,12 @@ class WorkerProcess:
 
     def _hear(self, line: bytes) -> None:
         with contextlib.suppress(ValueError):  # A site hook may print before the child can redirect its output.
-            match _FROM_CHILD.validate_json(line):
-                case Listening(port=port, device=device):
-                    self.port, self.device = port, device
-                    self._settled.set()
-                case StartFailed(error=message):
-                    self._error = message
-                case Heartbeat(patience_s=patience_s):
-                    self.patience_s = patience_s
-                    self.heartbeats += 1
+            said = _FROM_CHILD.validate_json(line)
+            if isinstance(said, Listening):
+                self.port, self.device = said.port, said.device
+                self._settled.set()
+            elif isinstance(said, StartFailed):
+                self._error = said.error
+            elif isinstance(said, Heartbeat):
+                self.patience_s = said.patience_s
+                self.heartbeats += 1

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import os
 import socket
-from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
 from functools import partial
-from typing import Any
+from typing import Any, Callable, Iterator
 
 from planner.errors import ConfigError
 from planner.protocol.credentials import SERVER_NAME, Credentials

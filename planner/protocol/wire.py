@@ -16,6 +16,7 @@ from typing import IO, Any
 
 import torch
 
+from planner.compat import zip_strict
 from planner.errors import ConfigError
 from planner.program import tagged
 from planner.protocol.errors import WireError
@@ -123,7 +124,7 @@ def _is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
     if 0 in shape:
         return True
     expected = 1
-    for stride, size in sorted(zip(strides, shape, strict=True)):
+    for stride, size in sorted(zip_strict(strides, shape)):
         if size > 1:
             if stride != expected:
                 return False

@@ -22,6 +22,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from planner.compat import zip_strict
 from planner.errors import ConfigError
 from planner.schedule.actions import Mode, Schedule
 from planner.spec.plan import Plan, PlannedStage
@@ -40,11 +41,11 @@ def order_stages(
         raise ConfigError(f"A schedule cannot have {microbatches} micro-batches. Pass a batch with at least one row.")
     owners: list[tuple[str, ...]] = []
     held: dict[tuple[str, int], int] = {}
-    for at, (stage, size) in enumerate(zip(stages, windows(stages, schedule, microbatches, mode, calls), strict=True)):
+    for at, (stage, size) in enumerate(zip_strict(stages, windows(stages, schedule, microbatches, mode, calls))):
         dealt = deal(shares_of(stage), microbatches)
         owners.append(tuple(stage.devices[replica] for replica in dealt))
         most = in_flight(dealt, len(stage.devices), [size])[0].tolist()
-        held |= {(device, at): own for device, own in zip(stage.devices, most, strict=True)}
+        held.update({(device, at): own for device, own in zip_strict(stage.devices, most)})
     together = -(-microbatches // calls) if mode == "outputs" else 1
     return Schedule(tuple(owners), held, tuple(stage.defer for stage in stages), mode != "inference", together)
 

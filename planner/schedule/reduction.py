@@ -14,19 +14,20 @@ Two members need no way down. They exchange their buffers and both add, which gi
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Callable, Literal, NamedTuple, Optional, Tuple
 
 import numpy as np
 
+from planner.compat import zip_strict
 from planner.errors import ConfigError
 from planner.schedule.topology import TIER, Floats, Ints, find_sites, tour
 
 BUCKET_BYTES = 8 * 2**20
 """Large enough to fill a link between two latencies, small enough to start early in the last backward."""
 
-LinkLookup = Callable[[str, str], tuple[float, float] | None]
+LinkLookup = Callable[[str, str], Optional[Tuple[float, float]]]
 """From source and target to latency and bytes for each second, or None where they cannot connect."""
 
 
@@ -73,7 +74,7 @@ def plan_reduction(devices: Sequence[str], nbytes: int, link: LinkLookup) -> Red
             "Let them connect, or solve again so that the plan avoids those links."
         )
     if pattern.shape == "exchange":
-        pairs = zip(devices, reversed(devices), strict=True)
+        pairs = zip_strict(devices, reversed(devices))
         both: dict[str, tuple[Step, ...]] = {
             name: (Step("send", peer, 0), Step("join", peer, 0)) for name, peer in pairs
         }
@@ -86,7 +87,7 @@ def plan_reduction(devices: Sequence[str], nbytes: int, link: LinkLookup) -> Red
             steps[sender].append(Step("send", devices[receiver], part))
         for sender, receiver, part in edges:
             steps[receiver].append(Step("add" if index < len(up) else "copy", devices[sender], part))
-    return Reduction(pattern.parts, dict(zip(devices, map(tuple, steps), strict=True)), pattern.shape, seconds)
+    return Reduction(pattern.parts, dict(zip_strict(devices, map(tuple, steps))), pattern.shape, seconds)
 
 
 def reduction_seconds(latency_s: Floats, byte_s: Floats, nbytes: float) -> float:

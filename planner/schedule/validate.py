@@ -14,7 +14,8 @@ def validate(schedule: Schedule) -> dict[str, list[Action]]:
 
     Other speeds give other orders, but no deadlock: an action that has become ready stays so.
     """
-    queues, done, last = _queues(schedule), set[Action](), len(schedule.owners) - 1
+    queues, last = _queues(schedule), len(schedule.owners) - 1
+    done: set[Action] = set()
 
     def has_input(action: Action) -> bool:
         stage, kind, microbatch = action

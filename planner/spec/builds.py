@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from typing import Tuple
 
-Capability = tuple[int, int]
+Capability = Tuple[int, int]
 
 _ARCHITECTURE = re.compile(r"(?P<form>sm|compute)_(?P<major>\d+)(?P<minor>\d)(?P<suffix>[a-z]?)")
 _OWN_KERNELS = {(5, 3), (6, 2), (7, 2), (8, 7), (10, 1)}

@@ -8,9 +8,10 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import TypeVar
 
 from pydantic import ConfigDict, Field, field_validator
+from typing_extensions import Annotated
 
 from planner.spec.files import Document, Record
 from planner.spec.mistakes import MistakeError, suggest
@@ -82,7 +83,7 @@ class Catalogue(Document):
 S = TypeVar("S", bound=Sheet)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=None)
 def catalogue() -> Catalogue:
     """Load the catalogue that ships with the package, once."""
     package = Path(__file__).parents[1]

@@ -10,7 +10,7 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import (
     AfterValidator,
@@ -23,6 +23,7 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from typing_extensions import Annotated
 
 from planner.errors import ConfigError
 from planner.spec.catalogue import link_sheet
@@ -181,7 +182,7 @@ class LinkSpeed(Record):
         for key, short, unit in (("bandwidth_bytes_per_s", "bandwidth", "B/s"), ("latency_s", "latency", "s")):
             if key in data and short not in data:
                 value = data.pop(key)
-                data[short] = f"{value}{unit}" if isinstance(value, int | float) else value
+                data[short] = f"{value}{unit}" if isinstance(value, (int, float)) else value
         if isinstance(data.get("kind"), str):
             sheet = link_sheet(data["kind"])
             data = {"bandwidth": sheet.bandwidth, "latency": sheet.latency, **data}
@@ -216,7 +217,7 @@ class Cluster(Document):
     def load(cls, source: str | os.PathLike[str] | Mapping[str, Any] | Cluster) -> Cluster:
         """Read a path or a dict; a cluster is returned as it is. Any fault raises `ConfigError`."""
         cluster = super().load(source)
-        return cluster.kept_in(source) if isinstance(source, str | os.PathLike) else cluster
+        return cluster.kept_in(source) if isinstance(source, (str, os.PathLike)) else cluster
 
     @cached_property
     def file(self) -> Path | None:

@@ -39,7 +39,7 @@ class Document(Record):
         noun = cls._noun()
         if isinstance(source, Mapping):
             file, data, label = None, source, f"The {noun}"
-        elif isinstance(source, str | os.PathLike):
+        elif isinstance(source, (str, os.PathLike)):
             file = JsonFile.read(Path(os.path.expanduser(source)), cls.max_file_bytes)
             data, label = file.parse(), str(file.path)
         else:
@@ -55,7 +55,7 @@ class Document(Record):
     @classmethod
     def _noun(cls) -> str:
         field = cls.model_fields.get("format")
-        return field.default.removeprefix("planner-") if field else cls.__name__.lower()
+        return field.default.partition("-")[2] if field else cls.__name__.lower()
 
     @classmethod
     def _check_header(cls, data: Mapping[str, Any], label: str) -> None:
@@ -64,11 +64,11 @@ class Document(Record):
         if claimed is None and "devices" in data and "layers" not in data:
             claimed = "planner-cluster"
         if isinstance(claimed, str) and claimed.startswith("planner-") and claimed != f"planner-{noun}":
-            found = claimed.removeprefix("planner-")[:40]
+            found = claimed.partition("-")[2][:40]
             raise ConfigError(f"{label} holds a {found}, where a {noun} is needed. Check the order of the arguments.")
         known = cls.model_fields["version"].default if "version" in cls.model_fields else 1
         version = data.get("version")
-        if isinstance(version, int | float) and version > known:
+        if isinstance(version, (int, float)) and version > known:
             raise ConfigError(
                 f"{label} is of version {version}, and this planner reads up to version {known}. "
                 "Upgrade the planner, or make the file again with this one."

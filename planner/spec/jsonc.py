@@ -7,14 +7,14 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Tuple, Union
 
 from planner.errors import ConfigError
 from planner.spec.units import format_bytes
 
 MAX_DEPTH = 32
 
-Place = tuple[str | int, ...]
+Place = Tuple[Union[str, int], ...]
 """The keys and indices that lead to a value."""
 
 _STRING = r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"?'

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any, NamedTuple
 
+from planner.compat import zip_strict
 from planner.spec.jsonc import blanked, tokens, value_of
 
 
@@ -41,7 +42,7 @@ def _dump(value: Any) -> str:
 
 def _erased(text: str, start: int, end: int) -> str:
     """The text with only the comments of a stretch, and without a line that this leaves empty."""
-    rest = "".join(char for char, seen in zip(text[start:end], blanked(text)[start:end], strict=True) if seen.isspace())
+    rest = "".join(char for char, seen in zip_strict(text[start:end], blanked(text)[start:end]) if seen.isspace())
     before, after = text[:start] + rest * bool(rest.strip()), text[end:]
     if before.rstrip(" \t").endswith("\n") and after.lstrip(" \t\r").startswith("\n"):
         return before.rstrip(" \t") + after.partition("\n")[2]
@@ -78,12 +79,12 @@ def _one_edit(text: str, node: _Node, old: Any, new: Any) -> str:
         names = [each.get("name") for each in new if isinstance(each, dict)]
         gone = [index for index, each in enumerate(old) if isinstance(each, dict) and each.get("name") not in names]
         gone += range(len(new), len(old))
-        pairs, added = list(zip(old, new, strict=False)), list(map(_dump, new[len(old) :]))
+        pairs, added = list(zip(old, new)), list(map(_dump, new[len(old) :]))
     else:
         return text[: node.start] + _dump(new) + text[node.end :]
     if gone:
         return _without(text, node, gone[0])
-    for member, (one, other) in zip(node.members, pairs, strict=True):
+    for member, (one, other) in zip_strict(node.members, pairs):
         if one != other:
             return _one_edit(text, member.value, one, other)
     return _with(text, node, added[0])

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import BeforeValidator, Field, PositiveFloat, ValidationError
+from typing_extensions import Annotated
 
 from planner.errors import ConfigError
 from planner.spec.cluster import no_flag

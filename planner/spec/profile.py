@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import pairwise
-from typing import Annotated, Literal
+from typing import Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from typing_extensions import Annotated
 
+from planner.compat import pairwise
 from planner.spec.files import Document, Record
 
 MAX_LAYERS = 10_000
@@ -104,7 +105,7 @@ class Timing(Record):
         """Copy the timing with every time multiplied by the factor."""
         rows = {name: getattr(self, name) for name in ("forward_s", "backward_s", "weight_s", "optimizer_s")}
         scaled = {name: row and tuple(seconds * factor for seconds in row) for name, row in rows.items()}
-        return self.model_copy(update=scaled | {"call_s": self.call_s * factor})
+        return self.model_copy(update={**scaled, "call_s": self.call_s * factor})
 
 
 class Backing(Record):
@@ -232,7 +233,7 @@ class Profile(Document):
         """This profile, and one for each other form, which has the rest as its others."""
         forms = [self._own_form(), *self.other_forms]
         return [
-            self.model_copy(update=dict(form) | {"other_forms": (*forms[:at], *forms[at + 1 :])})
+            self.model_copy(update={**dict(form), "other_forms": (*forms[:at], *forms[at + 1 :])})
             for at, form in enumerate(forms)
         ]
 

@@ -28,7 +28,7 @@ def _split(value: object, example: str) -> tuple[Decimal, str]:
     if isinstance(value, float) and not math.isfinite(value):
         raise ValueError(f"{value} is not a finite number. Write one such as {example}")
     text = unicodedata.normalize("NFKC", str(value)).replace("\N{MINUS SIGN}", "-").strip()
-    match = _QUANTITY.fullmatch(text) if isinstance(value, str | int | float) and len(text) < 100 else None
+    match = _QUANTITY.fullmatch(text) if isinstance(value, (str, int, float)) and len(text) < 100 else None
     digits = match["number"] if match else ""
     if _GROUPED.fullmatch(digits):
         digits = re.sub("[_ ']", "", digits)

@@ -1,1 +1,1 @@
-"""All that runs in a worker's process. It must work on torch 2.1."""
+"""All that runs in a worker's process. It must work on Python 3.8 and torch 2.1."""

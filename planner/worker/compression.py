@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Dict, Tuple
 
 import torch
 
 from planner.protocol.wire import dense
 from planner.spec.compression import BLOCK, Compression, packed_bytes
 
-Packed = tuple[dict[str, Any], dict[str, Any]]
+Packed = Tuple[Dict[str, Any], Dict[str, Any]]
 """The values that travel as they are, and the packed ones."""
 
 _MASK_SIZE = 1e4
@@ -27,7 +27,7 @@ def pack(values: dict[str, Any], how: Compression, *, gradients: bool) -> Packed
 def unpack(message: Packed) -> dict[str, Any]:
     """The values that `pack` was given, up to rounding."""
     exact, packed = message
-    return exact | {name: _unpack(parts) for name, parts in packed.items()}
+    return {**exact, **{name: _unpack(parts) for name, parts in packed.items()}}
 
 
 def _shrinks(value: Any, how: Compression) -> bool:

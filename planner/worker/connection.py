@@ -189,27 +189,26 @@ class Connection:
         )
 
     def _hear(self, message: Any) -> None:
-        match message:
-            case messages.Request():
-                with self._changed:
-                    self._requests.append(message)
-                    self._changed.notify()
-                self.peers.wake()
-            case messages.Abort(_, epoch):
-                with self._changed:
-                    self._requests.clear()
-                    self.peers.abort(epoch)
-                    self._requests.append(message)
-                    self._changed.notify()
-            case messages.Relayed(peer, mail):
-                self.peers.deliver(peer, mail)
-            case messages.Close(returns):
-                self.retained.wanted = returns
-                self.end("the driver closed it")
-            case messages.Fatal(reason):
-                self.end(reason)
-            case _:
-                raise WireError("It is not one that a driver sends.")
+        if isinstance(message, messages.Request):
+            with self._changed:
+                self._requests.append(message)
+                self._changed.notify()
+            self.peers.wake()
+        elif isinstance(message, messages.Abort):
+            with self._changed:
+                self._requests.clear()
+                self.peers.abort(message.epoch)
+                self._requests.append(message)
+                self._changed.notify()
+        elif isinstance(message, messages.Relayed):
+            self.peers.deliver(message.peer, message.mail)
+        elif isinstance(message, messages.Close):
+            self.retained.wanted = message.returns
+            self.end("the driver closed it")
+        elif isinstance(message, messages.Fatal):
+            self.end(message.reason)
+        else:
+            raise WireError("It is not one that a driver sends.")
 
     def _serve_next(self) -> bool:
         with self._changed:
@@ -249,33 +248,33 @@ class Connection:
         # What follows from an abort or a lost link is no cause; the driver hears of those by other means.
         if failure or not self.peers.interrupted:
             error = error if failure is None or str(failure).partition("\n")[0] in str(error) else failure
-            text, lacking = "".join(traceback.format_exception(error)), self.device.is_out_of_memory(error)
+            text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
+            lacking = self.device.is_out_of_memory(error)
             self.link.send(messages.Raised(type(error).__name__, lacking, text, failure is not None, class_name(error)))
 
     def _handle(self, body: Message) -> Any:
-        match body:
-            case _QueuedActions():
-                return self._job.advance(lambda: bool(self._requests))
-            case messages.DialPeers(endpoints):
-                attempts = {name: in_thread("dial", self._dial, name, at) for name, at in endpoints.items()}
-                return {name: attempt.result() for name, attempt in attempts.items()}
-            case messages.UsePeers(names, relayed):
-                return self.peers.start(names, {name: Relay(name, self.link) for name in relayed})
-            case messages.DropPeers(names):
-                return self.peers.drop(names)
-            case messages.HostMeetings(endpoints):
-                return self._introductions.host(endpoints)
-            case messages.JoinMeetings(meetings):
-                return self._introductions.meet(meetings)
-            case messages.UseDirect(names):
-                return self.peers.switch(self._introductions.take(names))
-            case messages.Echo(_, size):
-                self._loads = None if size is None else self._loads or probes.Loads()
-                return self._loads and (time.process_time(), self._loads(size or 0))
-            case messages.ProbePeer(target):
-                return self.peers.probe(target)
-            case messages.AnswerProbe(source):
-                return self.peers.answer_probe(source)
+        if isinstance(body, _QueuedActions):
+            return self._job.advance(lambda: bool(self._requests))
+        elif isinstance(body, messages.DialPeers):
+            attempts = {name: in_thread("dial", self._dial, name, at) for name, at in body.endpoints.items()}
+            return {name: attempt.result() for name, attempt in attempts.items()}
+        elif isinstance(body, messages.UsePeers):
+            return self.peers.start(body.names, {name: Relay(name, self.link) for name in body.relayed})
+        elif isinstance(body, messages.DropPeers):
+            return self.peers.drop(body.names)
+        elif isinstance(body, messages.HostMeetings):
+            return self._introductions.host(body.endpoints)
+        elif isinstance(body, messages.JoinMeetings):
+            return self._introductions.meet(body.meetings)
+        elif isinstance(body, messages.UseDirect):
+            return self.peers.switch(self._introductions.take(body.names))
+        elif isinstance(body, messages.Echo):
+            self._loads = None if body.reply_bytes is None else self._loads or probes.Loads()
+            return self._loads and (time.process_time(), self._loads(body.reply_bytes or 0))
+        elif isinstance(body, messages.ProbePeer):
+            return self.peers.probe(body.target)
+        elif isinstance(body, messages.AnswerProbe):
+            return self.peers.answer_probe(body.source)
         return self._job.handle(body)
 
     def _dial(self, name: str, endpoint: tuple[str, int]) -> bool:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, Callable, Dict
 
 import torch
 
@@ -24,7 +24,7 @@ from planner.worker.recomputation import LayerActivations, forward_by_layer
 from planner.worker.stage import Activation, LoadedStage
 from planner.worker.store import Store
 
-Downloads = dict[int, Callable[[], Values]]
+Downloads = Dict[int, Callable[[], Values]]
 """For each micro-batch, a function that waits for values on their way to the host."""
 
 
@@ -97,9 +97,11 @@ class Execution:
         here = {name: self._store.resident[v.number] for name, v in feeds.items() if isinstance(v, OnDevice)}
         sent = {name: value for name, value in feeds.items() if name not in here}
         received = self._receive(Kind.FORWARD, microbatch)
-        outputs = self.compute_forward(microbatch, here | self._device.upload(sent | received))
+        outputs = self.compute_forward(microbatch, {**here, **self._device.upload({**sent, **received})})
         self._send(Kind.FORWARD, microbatch, {name: outputs[name] for name in self._stage.sends})
-        self._store.resident |= {program.resident[n]: outputs[n] for n in self._stage.results if n in program.resident}
+        self._store.resident.update(
+            {program.resident[n]: outputs[n] for n in self._stage.results if n in program.resident}
+        )
         if (kept := self._store.kept.get(program.call.number)) is not None:
             kept.setdefault(microbatch, {}).update({n: outputs[n] for n in self._stage.results if n in program.kept})
         if results := {name: outputs[name] for name in self._stage.results if name in program.call.wanted}:
@@ -108,7 +110,7 @@ class Execution:
     def compute_forward(self, microbatch: int, inputs: Values) -> Values:
         """Run a micro-batch's forward on inputs that are on the device, and give its outputs."""
         with self._meter.timing("forward", self.own.index, self.program.first + microbatch):
-            weights = self._weights | {name: value.clone() for name, value in self._before.items() if microbatch}
+            weights = {**self._weights, **{name: value.clone() for name, value in self._before.items() if microbatch}}
             try:
                 outputs, activation = self._run(inputs, weights, Draws(self.program.call.seed, microbatch))
             except Exception:  # The buffers are left as far as this forward got, not as an earlier one left them.

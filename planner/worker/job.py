@@ -118,84 +118,85 @@ class Job:
             self._pieces.catch_up()
         if self._stages and not isinstance(command, _BESIDE_QUEUED_WORK):
             self._calls.catch_up()
-        match command:
-            case messages.Act():
-                self._calls.add(command)
-            case messages.DeviceProgram():
-                self._calls.begin(command, self._stages[command.call.program])
-            case messages.TakeResults(call):
-                return self._calls.take_results(call)
-            case messages.ReadKept(number):
-                return store.kept.get(number, {})
-            case messages.FinishBackward():
-                return self._calls.finish_backward(command)
-            case messages.RestoreBuffers(call, after):
-                return self._calls.restore_buffers(call, after)
-            case piece_messages.PieceWork():
-                if command.fresh:
-                    self._calls.end()
-                    store.drop_pending()
-                self._pieces.add(command)
-            case piece_messages.ReadValues(numbers):
-                return self._pieces.read(numbers)
-            case messages.OnDevice(number):
-                return store.resident[number]
-            case messages.SelectOnDevice(number, source, dim, index):
-                store.resident[number] = store.resident[source].index_select(dim, device.upload(index))
-            case messages.DropOnDevice(numbers):
-                for number in numbers:
-                    store.resident.pop(number, None)
-            case messages.CommitGradients(scale, keys):
-                store.commit(scale, keys)
-            case messages.EditGradients(operator, arguments, keys):
-                store.edit_grads(operator, arguments, keys)
-            case messages.MeasureNorms(order, keys):
-                return store.norms(order, keys)
-            case messages.StepOptimizer():
-                self._step(command)
-            case messages.TakeReport():
-                return self._report()
-            case messages.ExpectMemory(pool_bytes, own_bytes):
-                device.expect(pool_bytes, own_bytes)
-            case messages.LoadStage(program, stage, constants, autocast, index):
-                loaded = LoadedStage(stage, constants, autocast, device.torch, may_import)
-                if command.compiled:
-                    loaded.compile(self._compiler)
-                self._stages.setdefault(program, {})[index] = loaded
-                self._meter.take()
-            case messages.Offload(share, trainable, anchored):
-                store.offloader.expect(share, trainable, anchored)
-                store.bring_back(anchored)
-            case messages.UnloadStage(program):
-                self._stages.pop(program, None)
-            case messages.KeepRetained(keys):
-                return self._context.retained.keep_only(keys)
-            case messages.ReuseRetained(wanted):
-                store.write(found := {key: self._context.retained.take(key, own) for key, own in wanted.items()})
-                return {key: list(parts) for key, parts in found.items()}
-            case messages.LoadCachedWeights(digests):
-                return [key for key, digest in digests.items() if not self._load_cached(key, digest)]
-            case messages.WriteWeights(entries, digests):
-                store.write(entries)
-                for key, digest in digests.items():
-                    self._cache.put(digest, entries[key]["weight"])
-            case messages.ReadWeights(keys, parts):
-                return outline(store.read(keys, parts)) if command.outline else store.read(keys, parts)
-            case messages.ForgetWeights(keys):
-                store.forget(keys)
-            case messages.MeasureSpeed():
-                return stopwatch.speed(device)
-            case messages.MeasureBacking():
-                return store.offloader.measure()
-            case messages.AddLayer():
-                self._context.retained.make_room(ROOM_TO_SPARE * command.estimated_bytes)
-                return self._timer.add(command)
-            case messages.TimeLayers(seconds):
-                return self._timer.time(seconds)
-            case messages.ProveLayer(layer):
-                return sketch_beside(layer, [store.weights, store.grads, store.states], self._context, self._folder)
-            case _:
-                raise ConfigError(f"A job cannot carry out a {type(command).__name__}. Use one release everywhere.")
+        if isinstance(command, messages.Act):
+            self._calls.add(command)
+        elif isinstance(command, messages.DeviceProgram):
+            self._calls.begin(command, self._stages[command.call.program])
+        elif isinstance(command, messages.TakeResults):
+            return self._calls.take_results(command.call)
+        elif isinstance(command, messages.ReadKept):
+            return store.kept.get(command.number, {})
+        elif isinstance(command, messages.FinishBackward):
+            return self._calls.finish_backward(command)
+        elif isinstance(command, messages.RestoreBuffers):
+            return self._calls.restore_buffers(command.call, command.after)
+        elif isinstance(command, piece_messages.PieceWork):
+            if command.fresh:
+                self._calls.end()
+                store.drop_pending()
+            self._pieces.add(command)
+        elif isinstance(command, piece_messages.ReadValues):
+            return self._pieces.read(command.numbers)
+        elif isinstance(command, messages.OnDevice):
+            return store.resident[command.number]
+        elif isinstance(command, messages.SelectOnDevice):
+            source = store.resident[command.source]
+            store.resident[command.number] = source.index_select(command.dim, device.upload(command.index))
+        elif isinstance(command, messages.DropOnDevice):
+            for number in command.numbers:
+                store.resident.pop(number, None)
+        elif isinstance(command, messages.CommitGradients):
+            store.commit(command.scale, command.keys)
+        elif isinstance(command, messages.EditGradients):
+            store.edit_grads(command.operator, command.arguments, command.keys)
+        elif isinstance(command, messages.MeasureNorms):
+            return store.norms(command.order, command.keys)
+        elif isinstance(command, messages.StepOptimizer):
+            self._step(command)
+        elif isinstance(command, messages.TakeReport):
+            return self._report()
+        elif isinstance(command, messages.ExpectMemory):
+            device.expect(command.pool_bytes, command.own_bytes)
+        elif isinstance(command, messages.LoadStage):
+            loaded = LoadedStage(command.stage, command.constants, command.autocast, device.torch, may_import)
+            if command.compiled:
+                loaded.compile(self._compiler)
+            self._stages.setdefault(command.program, {})[command.index] = loaded
+            self._meter.take()
+        elif isinstance(command, messages.Offload):
+            store.offloader.expect(command.share, command.trainable, command.anchored)
+            store.bring_back(command.anchored)
+        elif isinstance(command, messages.UnloadStage):
+            self._stages.pop(command.program, None)
+        elif isinstance(command, messages.KeepRetained):
+            return self._context.retained.keep_only(command.keys)
+        elif isinstance(command, messages.ReuseRetained):
+            store.write(found := {key: self._context.retained.take(key, own) for key, own in command.digests.items()})
+            return {key: list(parts) for key, parts in found.items()}
+        elif isinstance(command, messages.LoadCachedWeights):
+            return [key for key, digest in command.digests.items() if not self._load_cached(key, digest)]
+        elif isinstance(command, messages.WriteWeights):
+            store.write(command.entries)
+            for key, digest in command.digests.items():
+                self._cache.put(digest, command.entries[key]["weight"])
+        elif isinstance(command, messages.ReadWeights):
+            read = store.read(command.keys, command.parts)
+            return outline(read) if command.outline else read
+        elif isinstance(command, messages.ForgetWeights):
+            store.forget(command.keys)
+        elif isinstance(command, messages.MeasureSpeed):
+            return stopwatch.speed(device)
+        elif isinstance(command, messages.MeasureBacking):
+            return store.offloader.measure()
+        elif isinstance(command, messages.AddLayer):
+            self._context.retained.make_room(ROOM_TO_SPARE * command.estimated_bytes)
+            return self._timer.add(command)
+        elif isinstance(command, messages.TimeLayers):
+            return self._timer.time(command.seconds)
+        elif isinstance(command, messages.ProveLayer):
+            return sketch_beside(command.layer, [store.weights, store.grads, store.states], self._context, self._folder)
+        else:
+            raise ConfigError(f"A job cannot carry out a {type(command).__name__}. Use one release everywhere.")
         return None
 
     def _load_cached(self, key: str, digest: str) -> bool:

@@ -39,7 +39,8 @@ class Offloader:
     def __init__(self, device: Device, folder: Path) -> None:
         self.device, self._folder, self._memory = device, folder, MappedMemory(folder)
         self.reader = TaskThread("read-ahead")
-        self.share, self._trainable = 0.0, set[str]()
+        self.share = 0.0
+        self._trainable: set[str] = set()
         self._anchored: set[str] = set()
         self._owed_bytes: Counter[bool] = Counter()
         """The bytes that are still to be offloaded, for the weights that train and for those that do not."""

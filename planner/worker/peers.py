@@ -271,21 +271,20 @@ class Peers:
 
     def deliver(self, sender: str, message: Any) -> None:
         """Take what has come from a peer."""
-        match message:
-            case Mail(epoch, tag, sent_at, value):
-                with self._changed:
-                    if epoch == self._epoch:
-                        self._mailboxes.setdefault((sender, tag), deque()).append(value)
-                        self._transfers.append(Transfer(sender, tag, sent_at, time.perf_counter()))
-                        self._changed.notify_all()
-            case DirectMail() | Turn() if sender in self._direct:
-                self._direct[sender].expect(message)
-            case MemoryError():  # A direct way has found no room for what it was to receive.
-                self._fail(message)
-            case Fatal(reason):
-                self._lose(sender, reason)
-            case _:
-                raise WireError("It is not one that workers send to each other.")
+        if isinstance(message, Mail):
+            with self._changed:
+                if message.epoch == self._epoch:
+                    self._mailboxes.setdefault((sender, message.tag), deque()).append(message.value)
+                    self._transfers.append(Transfer(sender, message.tag, message.sent_at, time.perf_counter()))
+                    self._changed.notify_all()
+        elif isinstance(message, (DirectMail, Turn)) and sender in self._direct:
+            self._direct[sender].expect(message)
+        elif isinstance(message, MemoryError):  # A direct way has found no room for what it was to receive.
+            self._fail(message)
+        elif isinstance(message, Fatal):
+            self._lose(sender, message.reason)
+        else:
+            raise WireError("It is not one that workers send to each other.")
 
     def _lose(self, name: str, reason: str) -> None:
         with self._changed:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from planner.compat import zip_strict
 from planner.errors import ConfigError
 from planner.program.graph import Node
 from planner.program.operators import resolve
@@ -116,21 +117,24 @@ class PieceTasks:
         return self._values[value.number] if isinstance(value, OnDevice) else self._context.device.upload(value)
 
     def _tasks(self, turn: int, message: Message) -> Iterator[_Task]:
-        match message:
-            case messages.ForwardPiece(program, passes):
-                yield from self._in_order(passes, partial(self._forward, program, []), needs_activation=False)
-            case messages.BackwardPiece(counted, passes):
-                yield from self._in_order(passes, partial(self._backward, set(counted)), needs_activation=True)
-            case messages.MoveValue():
-                yield self._move(turn, message)
-            case messages.JoinValues(number, sources):
-                yield _Task(turn, sources, lambda: {number: _joined([self._values[n] for n in sources], message)})
-            case messages.SliceValue(number, source):
-                yield _Task(turn, [source], lambda: {number: _sliced(self._values[source], message)})
-            case messages.ComputeValue(number, _, args):
-                yield _Task(turn, _numbers(args), lambda: {number: self._compute(message)})
-            case _:
-                raise ConfigError(f"A {type(message).__name__} is no task of a piece. Use one release everywhere.")
+        if isinstance(message, messages.ForwardPiece):
+            forward = partial(self._forward, message.program, [])
+            yield from self._in_order(message.passes, forward, needs_activation=False)
+        elif isinstance(message, messages.BackwardPiece):
+            backward = partial(self._backward, set(message.counted))
+            yield from self._in_order(message.passes, backward, needs_activation=True)
+        elif isinstance(message, messages.MoveValue):
+            yield self._move(turn, message)
+        elif isinstance(message, messages.JoinValues):
+            number, sources = message.number, message.sources
+            yield _Task(turn, sources, lambda: {number: _joined([self._values[n] for n in sources], message)})
+        elif isinstance(message, messages.SliceValue):
+            number, source = message.number, message.source
+            yield _Task(turn, [source], lambda: {number: _sliced(self._values[source], message)})
+        elif isinstance(message, messages.ComputeValue):
+            yield _Task(turn, _numbers(message.args), lambda: {message.number: self._compute(message)})
+        else:
+            raise ConfigError(f"A {type(message).__name__} is no task of a piece. Use one release everywhere.")
 
     def _move(self, turn: int, move: messages.MoveValue) -> _Task:
         peers, number, mail = self._context.peers, move.number, (move.source, CutTag(move.number, -1, turn, False))
@@ -172,7 +176,7 @@ class PieceTasks:
         with execution.placing_errors(Action(own.index, Kind.FORWARD, each.microbatch)):
             outputs = execution.compute_forward(each.microbatch, inputs)
         held = {} if each.activation is None else {each.activation: execution}
-        return held | {number: outputs[name] for name, number in each.outputs.items()}
+        return {**held, **{number: outputs[name] for name, number in each.outputs.items()}}
 
     def _backward(self, counted: set[str], each: messages.StagePass) -> dict[int, Any]:
         assert each.activation is not None
@@ -193,7 +197,7 @@ class PieceTasks:
         (shape, dtype), device = message.blank, self._context.device.torch
         args = [
             torch.zeros(shape, dtype=dtype, device=device) if value is None and each is not None else value
-            for each, value in zip(message.args, map(self._given, message.args), strict=True)
+            for each, value in zip_strict(message.args, map(self._given, message.args))
         ]
         with torch.no_grad():
             return resolve(Node(name="value", op=message.op), self._context.may_import)(*args, **message.kwargs)
@@ -205,7 +209,7 @@ def _joined(values: Sequence[torch.Tensor | None], message: messages.JoinValues)
     if (dim := message.dim) is None:
         return reduce(torch.add, known)
     blanks = ([*known[0].shape[:dim], length, *known[0].shape[dim + 1 :]] for length in message.lengths)
-    return torch.cat([known[0].new_zeros(s) if v is None else v for v, s in zip(values, blanks, strict=True)], dim)
+    return torch.cat([known[0].new_zeros(s) if v is None else v for v, s in zip_strict(values, blanks)], dim)
 
 
 def _sliced(value: torch.Tensor | None, message: messages.SliceValue) -> torch.Tensor | None:

@@ -52,7 +52,7 @@ class LayerActivations:
             own = [each for each in gradients if each[0] in layer.stage.graph.outputs]
             gradients = [each for each in gradients if each[0] not in layer.stage.graph.outputs]
             if on_host and own:
-                activation.inputs = layer.as_leaves(activation.inputs | self.device.upload(on_host()))
+                activation.inputs = layer.as_leaves({**activation.inputs, **self.device.upload(on_host())})
             gradients += layer.propagate(activation, own, summed_meanwhile=summed_meanwhile).items()
             del activation, on_host, own
         totals: dict[str, torch.Tensor] = {}
@@ -84,7 +84,7 @@ def forward_by_layer(
         if not (stage.graph.nodes or stage.results):  # It is the layer of another piece.
             continue
         outputs, activation = layer.forward(
-            crossing | {name: inputs[name] for name in stage.feeds},
+            {**crossing, **{name: inputs[name] for name in stage.feeds}},
             {name: weights[name] for name in stage.weights},
             draws,
             train=True,
@@ -98,5 +98,5 @@ def forward_by_layer(
             on_host = device.download({name: activation.inputs.pop(name) for name in stage.receives})
         passes.append(_Pass(layer, activation, on_host))
         crossing = {name: outputs[name] for name in stage.sends}
-        results |= {name: outputs[name] for name in stage.results}
-    return results | crossing, LayerActivations(passes, weight_gradients, device)
+        results.update({name: outputs[name] for name in stage.results})
+    return {**results, **crossing}, LayerActivations(passes, weight_gradients, device)

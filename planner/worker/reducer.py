@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from planner.compat import zip_strict
 from planner.protocol.job_messages import Bucket, FinishBackward
 from planner.protocol.link_messages import SumTag
 from planner.worker.context import JobContext
@@ -117,6 +118,6 @@ class Reducer:
                 take = parts[part].add_ if kind == "add" else parts[part].copy_
                 take(self._device.upload(self._peers.receive(peer, tag)))
         anyones = own if all(own) else self._device.download(counts)().tolist()
-        for (key, start, stop), segment, count in zip(pieces, segments, anyones, strict=True):
+        for (key, start, stop), segment, count in zip_strict(pieces, segments, anyones):
             if count and not self._cancelled:
                 self._flat_gradient(key)[start:stop].copy_(segment)

@@ -21,7 +21,7 @@ class RetainedWeights:
 
     def leave(self, entries: Mapping[str, WeightParts], device: Device) -> None:
         """Keep these for the next session, if there is to be one."""
-        self._entries, self._device = self._entries | dict(entries) if self.wanted else {}, device
+        self._entries, self._device = {**self._entries, **dict(entries)} if self.wanted else {}, device
 
     @property
     def nbytes(self) -> int:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Callable, Dict
 
 import torch
 
@@ -25,7 +25,7 @@ from planner.worker.compiling.regions import find_regions
 from planner.worker.offload import Fetcher, Offloader
 
 _EMBEDDING = "aten.embedding.default"
-Operators = dict[str, Callable[..., torch.Tensor]]
+Operators = Dict[str, Callable[..., torch.Tensor]]
 
 
 @dataclass
@@ -52,7 +52,9 @@ def _unshared(gradient: torch.Tensor | None) -> torch.Tensor | None:
 def _may_share(stage: Stage, separable: list[Separable]) -> set[str]:
     """All weights but those whose gradients only products and embeddings make, which are new tensors."""
     own = {operator.node.name: operator.weight for operator in separable}
-    own |= {node.name: next(iter(references(node.args)), "") for node in stage.graph.nodes if node.op == _EMBEDDING}
+    own.update(
+        {node.name: next(iter(references(node.args)), "") for node in stage.graph.nodes if node.op == _EMBEDDING}
+    )
     return {name for node in stage.graph.nodes for name in node.reads if name != own.get(node.name)} & {*stage.weights}
 
 
@@ -99,18 +101,18 @@ class LoadedStage:
         self._compiler = compiler
         graph, regions = find_regions(self.stage, self._may_import)
         self._interpreter = Interpreter(graph, self.device, self._may_import)
-        self._operators |= {name: compiler.operator(region) for name, region in regions.items()}
+        self._operators.update({name: compiler.operator(region) for name, region in regions.items()})
 
     def with_buffers_copied(self, weights: Values) -> Values:
         """Copy the buffers that the stage changes, for a run that must not move BatchNorm's statistics or the like."""
-        return weights | {name: weights[name].clone() for name in self.stage.overwrites if name in weights}
+        return {**weights, **{name: weights[name].clone() for name in self.stage.overwrites if name in weights}}
 
     def _run(self, activation: Activation) -> Values:
         inputs = activation.inputs
         copies = {name: inputs[name].clone() for name in self.stage.overwrites if name in inputs}
         values = {**self._constants, **activation.weights, **inputs, **copies}
         operators = activation.weight_gradients.operators(self.separable) if activation.weight_gradients else {}
-        operators, saving = operators | self._operators | (activation.operators or {}), nullcontext()
+        operators, saving = {**operators, **self._operators, **(activation.operators or {})}, nullcontext()
         if activation.offloader:
             saving = self._fetching(activation.offloader, activation.weights, operators)
         with autocast(self.device, self._precision), saving:

@@ -137,7 +137,7 @@ class Store:
     def _step(self, description: optimizers.Description, keys: list[str], may_import: MayImport) -> optimizers.Changes:
         offloaded = self.offloader.offloaded_state.intersection(keys)
         states = {key: self.states[key] for key in keys if key in self.states}
-        states |= {key: self.offloader.fetch_state(states[key]) for key in offloaded & states.keys()}
+        states.update({key: self.offloader.fetch_state(states[key]) for key in offloaded & states.keys()})
         if any(group.get("fused") or group.get("capturable") for group in description["groups"]):
             states, description = self._put((states, description))
         changes = optimizers.step(description, {key: self.weights[key] for key in keys}, states, may_import)

@@ -23,7 +23,7 @@ PACKED_IN_SETTINGS = "nested_offset"
 def _places(state: Any) -> dict[str, tuple[Any, str]]:
     places = {name: (state, attribute) for name, attribute in _OWN.items()}
     if state.nested:
-        places |= {f"nested_{name}": (state.state2, attribute) for name, attribute in _OWN.items()}
+        places.update({f"nested_{name}": (state.state2, attribute) for name, attribute in _OWN.items()})
         places[PACKED_IN_SETTINGS] = state, "offset"
     return places
 
@@ -95,7 +95,7 @@ def attributes(optimizer: Any, key_of: Callable[[Tensor], str | None]) -> dict[s
     by_module = {id(getattr(module, name)): config for module, name, config in waiting}
     for number, group in enumerate(optimizer.param_groups):
         for place, p in enumerate(group["params"]):
-            config = manager.index2config.get((number, place), {}) | manager.pid2config.get(id(p), {})
+            config = {**manager.index2config.get((number, place), {}), **manager.pid2config.get(id(p), {})}
             if (config := by_module.get(id(p), config)) and (key := key_of(p)) is not None:
                 overrides[key] = config
     return {"optimizer_name": optimizer.optimizer_name, "args": dict(vars(optimizer.args)), "overrides": overrides}

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from planner.compat import zip_strict
 from planner.program.compare import first_difference, probe_gradients
 from planner.program.graph import Graph, decode_argument
 from planner.program.interpret import Interpreter
@@ -119,7 +120,7 @@ class _CompiledRegion:
         return output
 
     def _interpret(self, *inputs: Any) -> Tensor:
-        [output] = self._interpreter.run(dict(zip(self._region.graph.inputs, inputs, strict=True))).values()
+        [output] = self._interpreter.run(dict(zip_strict(self._region.graph.inputs, inputs))).values()
         return output
 
     def _try(self, kind: Hashable, inputs: Sequence[Any]) -> Callable[..., Tensor] | None:
@@ -169,7 +170,7 @@ def _observe(function: Callable[..., Tensor], inputs: Sequence[Any]) -> dict[str
     own = {id(x): x.detach().requires_grad_(x.requires_grad) for x in inputs if type(x) is not int}
     output = function(*(own.get(id(x), x) for x in inputs))
     leaves = {f"gradient {number}": leaf for number, leaf in enumerate(own.values())}
-    strides = [stride for stride, size in zip(output.stride(), output.shape, strict=True) if size > 1]
+    strides = [stride for stride, size in zip_strict(output.stride(), output.shape) if size > 1]
     return {"output": output.detach(), "layout": strides, **probe_gradients([output], leaves)}
 
 

@@ -103,7 +103,7 @@ def _written(stage: Stage, may_import: MayImport) -> set[str]:
     for node in stage.graph.nodes:
         if not (node.function or node.op.startswith("python.")):
             arguments = schema(resolve(node, may_import)).arguments
-            given = dict(zip((each.name for each in arguments), node.args, strict=False)) | node.kwargs
+            given = {**dict(zip((each.name for each in arguments), node.args)), **node.kwargs}
             changed = [given.get(each.name) for each in arguments if each.alias_info and each.alias_info.is_write]
             todo += references(changed)
         if not (_is_arithmetic(node) or (node.op.startswith("aten.") and base_name(node) in _NEW_MEMORY)):

@@ -52,12 +52,13 @@ def _new_bytes(func: Any, args: Any, kwargs: dict[str, Any]) -> int:
     def hollow(tensor: torch.Tensor) -> torch.Tensor:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
-    schema, sizes = torch_internals.schema(func), list[int]()
+    schema = torch_internals.schema(func)
+    sizes: list[int] = []
     if any(output.alias_info for output in schema.returns):
         return 0
     elsewhere = {"device": "meta"} if any(each.name == "device" for each in schema.arguments) else {}
     try:
-        outputs = func(*map_tensors(hollow, args), **map_tensors(hollow, kwargs) | elsewhere)
+        outputs = func(*map_tensors(hollow, args), **{**map_tensors(hollow, kwargs), **elsewhere})
         map_tensors(lambda tensor: sizes.append(tensor.nbytes), outputs)
     except Exception:
         return 0

@@ -13,10 +13,11 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Dict
 
 import torch
 
+from planner.compat import zip_strict
 from planner.program import optimizers
 from planner.program.integrations import bitsandbytes
 from planner.program.settings import apply_settings
@@ -30,7 +31,7 @@ from planner.worker.measuring.footprint import layer_bytes, storages
 from planner.worker.measuring.stopwatch import Stopwatch, sustained, typical
 from planner.worker.measuring.trial import Trial, idle_layer, import_libraries, in_words
 
-Figures = dict[str, Any]
+Figures = Dict[str, Any]
 
 _MOST_TURNS = 30
 
@@ -70,7 +71,7 @@ class LayerTimer:
                 if request.optimizer and any(weight.grad is not None for weight in trial.weights.values()):
                     device.wait()
                     stepping = True
-                    figures |= self._step_figures(trial, request.optimizer)
+                    figures.update(self._step_figures(trial, request.optimizer))
                     stepping = False
                     figures["temporary_bytes"] = max(figures["temporary_bytes"], figures.pop("step_bytes", 0))
                 if request.estimated_bytes > device.room_bytes():  # Timing holds more, and nothing stops a CPU then.
@@ -78,7 +79,7 @@ class LayerTimer:
             if request.compiled:  # Its memory was counted uncompiled, since a kernel's allocations cannot be seen.
                 trial.loaded.compile(self._compiler)
                 self._turn([_Timed(trial, {})])
-                figures |= {"fell_back": True} if self._compiler.fell_back else {}
+                figures.update({"fell_back": True} if self._compiler.fell_back else {})
             device.wait()
             self._entries[request.microbatch_size][request.key], self._weights = _Timed(trial, figures), weights
             self._largest_bytes = max(self._largest_bytes, request.estimated_bytes)
@@ -120,7 +121,7 @@ class LayerTimer:
             if reason := _why_unfit(partial(self._turn, [*groups[at].values(), calls[at]]), self._context.device):
                 failed, groups[at] = groups[at], {}
                 if len(failed) == 1:
-                    found |= {key: {"unfit": reason} for key in failed}
+                    found.update({key: {"unfit": reason} for key in failed})
                 else:  # Each is tried alone, to find the one to blame.
                     groups += [{key: _Timed(entry.trial, entry.figures)} for key, entry in failed.items()]
                     calls += [_Timed(idle, {}) for _ in failed]
@@ -131,8 +132,8 @@ class LayerTimer:
             turns[at] += 1
             self._context.tick()
         stretch = watch.stop()
-        for group, call in zip(groups, calls, strict=True):
-            found |= {key: entry.figures | _seconds(entry, call, stretch) for key, entry in group.items()}
+        for group, call in zip_strict(groups, calls):
+            found.update({key: {**entry.figures, **_seconds(entry, call, stretch)} for key, entry in group.items()})
         return found
 
     def _turn(self, entries: list[_Timed]) -> None:
@@ -194,7 +195,7 @@ def _suits(description: optimizers.Description, weights: dict[str, torch.Tensor]
 
 def _optimizer(trial: Trial, description: optimizers.Description, context: JobContext) -> Figures:
     weights = {name: weight for name, weight in trial.weights.items() if weight.grad is not None}
-    description = description | {"groups": [description["groups"][0] | {"params": list(weights)}]}
+    description = {**description, "groups": [{**description["groups"][0], "params": list(weights)}]}
     states: dict[str, dict[str, Any]] = {}
     idle = {name: weight.detach() for name, weight in weights.items()}
     try:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from itertools import pairwise
 
 import torch
 
+from planner.compat import pairwise, zip_strict
 from planner.worker.devices.base import Device, Mark
 
 _WINDOW_S = 0.012
@@ -37,7 +37,7 @@ class Stopwatch:
         """Wait for the device, hand the laps out, and tell how many times as long as they say the work took."""
         self.lap([])
         times = self._device.seconds(self._marks)
-        for samples, (start_s, end_s) in zip(self._lists, pairwise(times), strict=True):
+        for samples, (start_s, end_s) in zip_strict(self._lists, pairwise(times)):
             samples.append(end_s - start_s)
         return (time.perf_counter() - self._began_s) / max(times[-1] - times[0], 1e-9)
 

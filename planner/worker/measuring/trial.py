@@ -36,7 +36,7 @@ def in_words(error: Exception) -> str:
         return " ".join(str(error).split())
     first, *rest = [line.strip() for line in str(error).splitlines() if line.strip(" ^")] or [""]
     words = " ".join([first, *rest[-1:]]) if first.endswith(":") else first
-    return f"{type(error).__name__}: {words[:_MOST_CHARACTERS]}".removesuffix(": ")
+    return f"{type(error).__name__}: {words[:_MOST_CHARACTERS]}" if words else type(error).__name__
 
 
 def made_up(shape: list[int], dtype: torch.dtype, device: torch.device, scale: float = 1.0) -> torch.Tensor:
@@ -68,7 +68,7 @@ class Trial:
             if name in stage.weights:
                 known[layout] = values[name]
         with torch.no_grad(), autocast(device, layer.autocast):
-            values |= Interpreter(layer.prepares, device, may_import).run(values)
+            values.update(Interpreter(layer.prepares, device, may_import).run(values))
         self.weights = {name: values[name].requires_grad_(name in layer.trainable) for name in stage.weights}
         self.inputs = {name: values[name] for name in (*stage.feeds, *stage.receives)}
         self._seeds: list[tuple[str, torch.Tensor]] | None = None
@@ -118,8 +118,8 @@ def sketch(
                 deferred = _sketch_run(trial, WeightGradients(trial.loaded.separable, defers=True))
     except Exception as error:
         return LACKS_MEMORY if Device.is_out_of_memory(error) else in_words(error)
-    found = plain | {f"{name}, with weight gradients deferred,": value for name, value in deferred.items()}
-    return found | _operators_state(layer.stage.graph)
+    found = {**plain, **{f"{name}, with weight gradients deferred,": value for name, value in deferred.items()}}
+    return {**found, **_operators_state(layer.stage.graph)}
 
 
 def _operators_state(graph: Graph) -> Values:
@@ -127,9 +127,11 @@ def _operators_state(graph: Graph) -> Values:
     found: Values = {}
     for node in filter(runs_unknown_code, graph.nodes):
         if node.function is None:
-            found |= {f"`{label}`, which {node.op} reads,": text for label, text in operator_state(node.op).items()}
+            found.update(
+                {f"`{label}`, which {node.op} reads,": text for label, text in operator_state(node.op).items()}
+            )
         elif isinstance(body := node.function.body, Traced):
-            found |= _operators_state(body.forward) | _operators_state(body.backward)
+            found.update({**_operators_state(body.forward), **_operators_state(body.backward)})
     return found
 
 
@@ -154,7 +156,9 @@ def _sketch_run(trial: Trial, deferred: WeightGradients | None) -> Values:
         if weight.grad is not None:
             gradients[name], weight.grad = weight.grad, None
     found = {f"output {index}": value for index, value in enumerate(outputs.values())}
-    found |= {f"gradient {index}": gradients.get(name) for index, name in enumerate([*trial.inputs, *trial.weights])}
+    found.update(
+        {f"gradient {index}": gradients.get(name) for index, name in enumerate([*trial.inputs, *trial.weights])}
+    )
     return map_tensors(_spread, found)
 
 
