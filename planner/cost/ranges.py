@@ -273,19 +273,23 @@ def wire_bytes(layer: Layer, compress: Compression | None) -> float:
 
 
 def split_batch(profile: Profile, microbatch_size: int) -> tuple[int, int]:
-    """The number of a step's micro-batches, and the size of all but perhaps the last of each call."""
+    """The number of a step's micro-batches, and the size of all but perhaps the last of a call, or of the step."""
+    if (merged := profile.calls_in(microbatch_size)) > 1:
+        return -(-profile.calls // merged), merged * profile.batch_size
     return profile.calls * -(-profile.batch_size // microbatch_size), min(microbatch_size, profile.batch_size)
 
 
 def microbatch_sizes(profile: Profile, microbatch_size: int) -> list[int]:
     """The rows of each micro-batch of a step."""
-    if (count := split_batch(profile, microbatch_size)[0]) > MAX_MICROBATCHES:
+    count, size = split_batch(profile, microbatch_size)
+    if count > MAX_MICROBATCHES:
         raise ConfigError(
             f"The plan's step has {count:,} micro-batches, and the limit is {MAX_MICROBATCHES:,}. Raise its "
             "`microbatch_size`, or lower the profile's `batch_size`."
         )
-    whole, rest = divmod(profile.batch_size, microbatch_size)
-    return ([microbatch_size] * whole + [rest] * (rest > 0)) * profile.calls
+    rows = profile.rows_per_step if size > profile.batch_size else profile.batch_size
+    whole, rest = divmod(rows, size)
+    return ([size] * whole + [rest] * (rest > 0)) * (profile.rows_per_step // rows)
 
 
 def _interpolate(profile: Profile, kind: str, size: int) -> Floats:

@@ -82,7 +82,7 @@ class SimulatedStep:
         self._setting, self._layout, self._net = setting, layout, setting.network
         self._ranges, self._profile = setting.ranges(layout), setting.profile
         self._sizes = microbatch_sizes(self._profile, layout.microbatch_size)
-        self._per_call = len(self._sizes) // self._profile.calls
+        self._per_call = max(len(self._sizes) // self._profile.calls, 1)
         self._sent, self._results = setting.sent_bytes(layout), self._ranges.result_bytes.tolist()
         self._last = len(layout.stages) - 1
         self._inputs = {at: nbytes for at, nbytes in enumerate(self._ranges.input_bytes.tolist()) if nbytes or not at}

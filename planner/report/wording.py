@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from planner.cost.memory import offloaded_bytes
+from planner.cost.ranges import split_batch
 from planner.spec.plan import Limit, Plan, PlannedStage
 from planner.spec.profile import Profile
 from planner.spec.units import format_bytes, format_seconds
@@ -55,7 +56,7 @@ def counted(count: int, noun: str) -> str:
 def overview(plan: Plan) -> str:
     """Sum up the plan's stages, devices, micro-batches and schedule in one line."""
     calls = plan.profile.calls
-    microbatches = counted(calls * -(-plan.profile.batch_size // plan.microbatch_size), "micro-batch")
+    microbatches = counted(split_batch(plan.profile, plan.microbatch_size)[0], "micro-batch")
     devices = counted(len(plan.cluster.devices), "device")
     if len(plan.devices) < len(plan.cluster.devices):
         devices = f"{len(plan.devices)} of {devices}"

@@ -189,7 +189,7 @@ class Problem:
                 raise ConfigError(f"The model cannot run at microbatch_size={asked}. Use one of: {sizes}.")
             return [asked]
         kinds = {self.setting.machines[name].hardware for name in self.devices}
-        timed = {min(timing.microbatch_size, batch) for timing in self.profile.timings if timing.kind in kinds}
+        timed = {split_batch(self.profile, t.microbatch_size)[1] for t in self.profile.timings if t.kind in kinds}
         return sorted(timed & set(self.admitted) or set(self.admitted)) if self.admitted else sorted(timed)
 
     def _shared_sizes(self) -> list[int]:
@@ -207,7 +207,7 @@ class Problem:
 
     def layer_s(self, kind: str, microbatch_size: int) -> Floats:
         """The time of each layer's forward and backward; infinite where the kind cannot run it."""
-        work = self.setting.tables.work(kind, min(microbatch_size, self.profile.batch_size))
+        work = self.setting.tables.work(kind, split_batch(self.profile, microbatch_size)[1])
         return np.where(work[4] > 0, np.inf, work[0] + work[1] * (self.profile.mode != "inference"))
 
     def speed(self, name: str, microbatch_size: int) -> float:
@@ -231,11 +231,13 @@ class Problem:
         _, work, speed = self.least_work(microbatch_size)
         if self.options.objective != "step":
             return float(work.sum() / speed)
-        whole, rest = divmod(self.profile.batch_size, min(microbatch_size, self.profile.batch_size))
+        size = split_batch(self.profile, microbatch_size)[1]
+        rows = self.profile.rows_per_step if size > self.profile.batch_size else self.profile.batch_size
+        whole, rest = divmod(rows, size)
         kinds = {self.setting.machines[name].kind: self.speed(name, microbatch_size) for name in self.devices}
         short = (speed * self.layer_s(kind, rest) for kind, speed in kinds.items())
         rest_s = np.nan_to_num(np.min(list(short), axis=0), posinf=0).sum() if rest else 0
-        return float((work.sum() * whole + rest_s) / speed * self.profile.calls)
+        return float((work.sum() * whole + rest_s) / speed * (self.profile.rows_per_step // rows))
 
     def narrowed(self, largest: int, most_groups: int = MOST_GROUPS) -> Problem:
         """Copy the problem with smaller replica groups, or fewer. What has been derived so far is shared."""

@@ -203,7 +203,9 @@ class Profile(Document):
     batch_size: PositiveInt
     """The rows of one call."""
     calls_per_step: PositiveInt = 1
-    """The calls whose gradients add up to one optimizer step. A micro-batch never spans calls."""
+    """The calls whose gradients add up to one optimizer step."""
+    calls_alike: bool = False
+    """Whether they have equal sizes, and can be merged. Timings above `batch_size` are those of merged calls."""
     reads_loss: bool = False
     """Whether the loop reads each call's loss before it makes the next call."""
     driver_s_per_call: NonNegativeFloat = 0
@@ -272,6 +274,17 @@ class Profile(Document):
     def waits_for_calls(self) -> bool:
         """Whether the loop makes no call until it has the results of the one before."""
         return self.reads_loss or self.mode != "loss"
+
+    @property
+    def times_merged_calls(self) -> bool:
+        """Whether it has timings of micro-batches that hold several calls."""
+        return any(timing.microbatch_size > self.batch_size for timing in self.timings)
+
+    def calls_in(self, microbatch_size: int) -> int:
+        """How many calls are merged into one micro-batch of this size. Only those that wait in the queue can be."""
+        if not self.calls_alike or self.waits_for_calls:
+            return 1
+        return max(min(microbatch_size // self.batch_size, self.calls), 1)
 
     @model_validator(mode="after")
     def _consistent(self) -> Profile:
