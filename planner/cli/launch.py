@@ -17,6 +17,7 @@ import typer
 from planner.cli.options import CLUSTER, WAIT_S, Compile, Overlap, WaitForDevices, with_solver_flags
 from planner.cli.output import say
 from planner.cli.recording import RECORDED_STEPS, typical_step, write_record
+from planner.cli.tasks import as_task
 from planner.errors import ConfigError, PlannerWarning
 
 SETTINGS = {"allow_interspersed_args": False}
@@ -29,6 +30,7 @@ _BOOTSTRAP = (
 )
 
 
+@as_task
 @with_solver_flags
 def launch(
     script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A training script that need not mention planner.")],

@@ -66,11 +66,15 @@ def with_solver_flags(command: Callable[..., None]) -> Callable[..., None]:
         command(**arguments, options=options)
 
     own = [p for p in inspect.signature(command, eval_str=True).parameters.values() if p.name != "options"]
-    parameters = [*own, *(_flag(name, *details) for name, details in _SOLVER_FLAGS.items())]
+    set_parameters(wrapper, [*own, *(_flag(name, *details) for name, details in _SOLVER_FLAGS.items())])
+    return wrapper
+
+
+def set_parameters(wrapper: Callable[..., None], parameters: list[inspect.Parameter]) -> None:
+    """Have typer take these for the parameters of a function that wraps a command."""
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    del wrapper.__wrapped__
-    return wrapper
+    del wrapper.__wrapped__  # type: ignore[attr-defined]
 
 
 def _flag(name: str, kind: Any, metavar: str, help_text: str) -> inspect.Parameter:

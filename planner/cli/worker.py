@@ -59,9 +59,7 @@ def worker(
         host, port = _parse_listen(listen or _LISTEN)
     else:
         host, port, name = _parse_connect(connect, name)
-    for package in allow_import or ():
-        if not all(part.isidentifier() for part in package.split(".")):
-            raise ConfigError(f"--allow-import {package} names no package. Write one name as `import` takes it.")
+    check_packages(allow_import or [])
     cache_bytes = _parse_cache_limit(cache_limit)
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("planner").setLevel(logging.INFO)
@@ -80,6 +78,13 @@ def worker(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
         supervise(settings, lambda port, device: _announce(host, port, device, credentials.fingerprint, name))
+
+
+def check_packages(packages: List[str]) -> None:
+    """Raise unless these can be the values of --allow-import."""
+    for package in packages:
+        if not all(part.isidentifier() for part in package.split(".")):
+            raise ConfigError(f"--allow-import {package} names no package. Write one name as `import` takes it.")
 
 
 def _parse_listen(text: str) -> Tuple[str, int]:

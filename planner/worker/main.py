@@ -22,7 +22,9 @@ _PR_SET_PDEATHSIG = 1
 
 def main() -> NoReturn:
     """Read the settings from the parent, and serve."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # A terminal or a scheduler signals all processes at once, and the driver then needs its workers to save.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
     _die_with(int(sys.argv[2]))
     parent = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)

@@ -23,6 +23,8 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 from planner.protocol.credentials import Credentials
 from tests.support.workers import ROOT, Worker, until
 
@@ -142,6 +144,20 @@ class Testbed:
             raise RuntimeError(f"The command on {name} exited with {process.returncode}:\n{output}{errors}")
         return output
 
+    def processes(self, name):
+        """All that run on a host."""
+        found = []
+        for pid in _run("ip", "netns", "pids", self._namespace(name)).split():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found.append(psutil.Process(int(pid)))
+        return found
+
+    def _end_processes(self, name):
+        """What torchrun and Slurm start has a session of its own, and would outlive them."""
+        for process in self.processes(name):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+
     def start_workers(self, names=None, *, options=(), **device_fields):
         """Start a worker on each host, listening on the host's name. Returns the path of their cluster.json."""
         names = list(names or self.hosts)
@@ -253,6 +269,7 @@ class Testbed:
     def _add_host(self, host):
         name, port = host.name, self._port(host.name)
         self._add_namespace(name)
+        self._cleanup.callback(self._end_processes, name)
         if host.delay_s:
             self._lay_long_wire(port, host.delay_s)
         else:
