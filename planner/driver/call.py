@@ -67,6 +67,8 @@ class Call:
     recompute: Recomputation | None = None
     overlaps: int = 0
     """There is memory for it to overlap as in a step of so many calls like it. With 0, it runs alone."""
+    merges: int = 1
+    """There is memory for so many calls like it to share a micro-batch."""
     as_planned: bool = False
     """Whether it is as much work as the plan's times are for."""
     scale_matters: bool = False
@@ -101,6 +103,10 @@ class Call:
         """The plan that it was fitted to."""
         self.sent: Sent | None = None
         self.backward_sent = False
+        self.is_merged = False
+        """Whether it shares the micro-batch of the call before it."""
+        self.place: int | None = None
+        """Its place among the calls with which it was sent as one."""
         self.left: Callable[[], object] = lambda: None
         """Gives its `LeftOutputs` while the script could read them. Until then the call does not expire."""
 
@@ -144,7 +150,7 @@ class Call:
 
     def refit(self, parts: Sequence[int], recompute: Recomputation | None) -> None:
         """Have it run in micro-batches of so many rows, and recompute so much."""
-        feeds = self.entry.feeds
+        feeds, self.merges, self.is_merged = self.entry.feeds, 1, False
         if parts != self.batch.parts:
             self.batch = self.batch.resplit(feeds, parts)
             feeds = {name: [self.batch.feed(name, index) for index in range(len(parts))] for name in feeds}
@@ -158,6 +164,7 @@ class Call:
         mode: Mode = "inference" if wanted else "loss"
         again.entry = replace(entry, call=again.settings, mode=mode, calls=entry.calls if entry.mode == "loss" else 1)
         again.state, again.returned, again.arrived, again.sent = CallState.NEW, False, False, None
+        again.is_merged, again.merges = False, self.merges if entry.mode == mode == "loss" else 1
         again.splits_freely &= not wanted  # This call's gradients are split as those results are.
         again.set_gradients(gradients)
         return again

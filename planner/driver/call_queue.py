@@ -4,7 +4,7 @@
 loop gives their gradient. The gradients of all open calls gather as one pending gradient, which `settle` sums among
 its holders, logs and commits. Until then the calls have left no trace, so after a fault or Ctrl-C they are sent again.
 A call of several micro-batches that returns a loss has no memory to run all forwards first, and is sent whole when its
-gradient comes.
+gradient comes. Where the plan merges calls, one waits for the next to share its micro-batch, unless the loop needs it.
 
 **A call runs alone** if it may not overlap, or if its loss is needed before that gradient has come. Its backward then
 runs at once, from a guess. If the real gradient is a multiple of the guess, the commit only scales it. In every other
@@ -16,6 +16,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Collection
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -24,8 +25,9 @@ import torch
 from planner.driver.call import Call, CallState, Gradients
 from planner.driver.dispatch import gather_results
 from planner.driver.driver import Driver, Outcome
-from planner.driver.entries import Recomputation, RunBackward, RunCall, RunCalls
+from planner.driver.entries import Recomputation, RunBackward, RunCall, RunCalls, layout_of, merged
 from planner.driver.interrupts import uninterrupted
+from planner.driver.merged_calls import Gathering, are_alike, microbatches_of
 from planner.driver.piece_queue import PieceQueue
 from planner.driver.recovery import RecoveringDriver
 from planner.errors import CaptureError, WorkerError
@@ -54,7 +56,10 @@ class CallQueue:
         """The call whose results the loop waits for, if it has done nothing else since. Its error is not late."""
         self.waited_at_s = 0.0
         """When the loop last got values that it had to wait for."""
+        self.alike = 0
+        """How many calls were like the open one before them."""
         self._open: list[Call] = []
+        self._gathering = Gathering()
         self._held: Call | None = None
         self._bytes, self._loss_scale = 0, 1.0
         self._epoch: tuple[Driver, int] | None = None
@@ -161,6 +166,7 @@ class CallQueue:
             with uninterrupted():
                 call.set_gradients(uncommitted)
                 call.state = CallState.BACKWARD
+                self._gathering.note_backward(call)
             self._bytes += call.nbytes
             self._guarded(self._send)
 
@@ -202,6 +208,8 @@ class CallQueue:
             call.state, call.sent = CallState.CLOSED, None
         self._open = [call for call in self._open if call.state is not CallState.CLOSED]
         self._bytes = sum(call.nbytes for call in self._open)
+        if any(call.state is CallState.CLOSED for call in self._gathering.calls):
+            self._gathering.end()
 
     # Calls that overlap
 
@@ -215,8 +223,13 @@ class CallQueue:
             elif last.state is CallState.FORWARD and not last.runs_ahead:
                 self._hold(last)
         self.release()
-        call.state = state
-        self._open.append(call)
+        self.alike += bool(self._open) and are_alike(self._open[-1], call)
+        with uninterrupted() if call.merges > 1 else nullcontext():
+            call.state = state
+            self._gathering.add(call)
+            self._open.append(call)
+            if state is CallState.BACKWARD:
+                self._gathering.note_backward(call)
         self._bytes += call.nbytes
         # While the workers are behind, a forward waits to go in one message with its backward, which halves the cost.
         earlier = [each.sent for each in self._open[-1 - _BACKLOG : -_BACKLOG] if each.sent]
@@ -228,7 +241,12 @@ class CallQueue:
             self._runner.attempt(action)
         except RemoteError as error:
             self._epoch = None
-            self._blame(error)
+            if not any(call.is_merged for call in self._open):
+                self._blame(error)
+            self._gathering.end()
+            for call in self._open:  # Each is to raise its own error, when it would have without the others.
+                call.is_merged = False
+            self._guarded(action)
 
     def _send(self, driver: Driver) -> None:
         if self._epoch != (epoch := (driver, driver.queue.aborts())):
@@ -236,19 +254,24 @@ class CallQueue:
                 call.sent = None
             self._epoch = epoch
         try:
+            ready = self._open[: len(self._open) - len(self._gathering.calls)]
+            due = {c for c in ready if not c.sent and (c.state is CallState.BACKWARD or (c.runs_ahead and not c.done))}
+            for call in due:
+                self.follow_plan(call)
             counted: list[RunCall] = []
-            for index, call in enumerate(self._open):
-                both = call.state is CallState.BACKWARD
-                if call.sent is None and (both or (call.runs_ahead and not call.done)):
-                    self.follow_plan(call)
-                    program = driver.programs[call.settings.program]
-                    joins = any(each.sent and each.entry.mode != "inference" for each in self._open[:index])
-                    call.sent = driver.dispatcher.forwards(
-                        call.entry, program, both=both, after=counted, joins=joins, answered=True
+            joins = False
+            for group in microbatches_of(ready):
+                both = (call := group[0]).state is CallState.BACKWARD
+                if call in due:
+                    run, program = merged([each.entry for each in group]), driver.programs[call.settings.program]
+                    sent = driver.dispatcher.forwards(
+                        run, program, both=both, after=counted, joins=joins, answered=True
                     )
+                    for place, each in enumerate(group):
+                        each.sent, each.place = sent, place if run.seeds else None
                 elif call.sent is not None and both and not call.backward_sent:
                     driver.dispatcher.backwards(call.sent, call.entry.gradients)
-                call.backward_sent = both
+                call.backward_sent, joins = both, joins or bool(call.sent and call.entry.mode != "inference")
                 counted += [call.entry] * both
             driver.queue.send_all()
         except BaseException:
@@ -256,15 +279,20 @@ class CallQueue:
             raise
 
     def _collect(self, driver: Driver, calls: Collection[Call]) -> None:
+        if any(call in calls for call in self._gathering.calls):
+            self._gathering.end()
         self._send(driver)
         for call in calls:
             if not call.done and call.sent is not None:
-                call.deliver(gather_results(call.entry, driver.queue.wait(call.sent.replies).values()))
+                call.deliver(gather_results(call.entry, driver.queue.wait(call.sent.replies).values(), call.place))
 
     def _finish(self, driver: Driver) -> None:
+        self._gathering.end()
         self._send(driver)
-        runs, journal = [call.entry for call in self._open if call.state is CallState.BACKWARD], self._runner.journal
-        journal.write(RunCalls([replace(run, mode="loss", call=replace(run.call, wanted=[])) for run in runs]))
+        calls, journal = [call for call in self._open if call.state is CallState.BACKWARD], self._runner.journal
+        runs, counts = [call.entry for call in calls], tuple(map(len, microbatches_of(calls)))
+        logged = [replace(run, mode="loss", call=replace(run.call, wanted=[])) for run in runs]
+        journal.write(RunCalls(logged, counts, layout_of(driver.plan)) if len(counts) < len(runs) else RunCalls(logged))
         ending = self._open[: -1 if self._open[-1].state is CallState.FORWARD else None]
         try:
             keys = list(driver.finish_backward(runs).pending)

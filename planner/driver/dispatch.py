@@ -42,13 +42,15 @@ class Sent(NamedTuple):
     """Where they were asked for, the results of each device that has any."""
 
 
-def gather_results(run: RunCall, answers: Iterable[Mapping[int, Mapping[str, Any]]]) -> Pieces:
-    """Put the devices' results in the order of the micro-batches."""
+def gather_results(
+    run: RunCall, answers: Iterable[Mapping[int, Mapping[str, Any]]], place: int | None = None
+) -> Pieces:
+    """Put the devices' results in the order of the micro-batches. A merged call takes those at its `place`."""
     results: Pieces = {name: [None] * run.microbatches for name in run.call.wanted}
     for made in answers:
         for microbatch, values in made.items():
             for name, value in values.items():
-                results[name][microbatch] = value
+                results[name][microbatch] = value if place is None else value[place]
     return results
 
 
@@ -146,7 +148,7 @@ class Dispatcher:
                     each.microbatches and wanted & {*program.stages[each.index].results} for each in own
                 ):
                     reply, sent.replies[device] = self._queue.session.expect(device)
-                how = joins, first, reply, with_logits, tuple(self.kept.get(call.number, ()))
+                how = joins, first, reply, with_logits, tuple(self.kept.get(call.number, ())), run.seeds
                 self._queue.add(device, DeviceProgram(sent.number, call, train, own, {**resident}, *how))
             self._add(sent, {Kind.FORWARD: run.feeds} | ({Kind.BACKWARD: run.gradients} if both else {}))
         return sent

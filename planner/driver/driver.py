@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from typing_extensions import assert_never
 
 from planner.driver.command_queue import CommandQueue
 from planner.driver.dispatch import Dispatcher, Sent, gather_results
-from planner.driver.entries import JournalEntry, Pieces, RunBackward, RunCall, RunCalls, RunPieces
+from planner.driver.entries import JournalEntry, Pieces, RunBackward, RunCall, RunCalls, RunPieces, layout_of, merged
 from planner.driver.piece_dispatch import PieceDispatcher, ValueKey
 from planner.driver.placement import Placement
 from planner.driver.recorder import Reports
@@ -108,8 +109,8 @@ class Driver:
                 shares, sent = self._held
                 self.dispatcher.backwards(sent, shares.gradients(gradients))
                 return _joined(self.finish_backward([shares.run]), shares)
-            case RunCalls(calls):
-                self._run_together(calls)
+            case RunCalls():
+                self._run_together(entry)
             case RunPieces(steps):
                 self.pieces.replay(steps)
             case messages.CommitGradients() | messages.EditGradients():
@@ -145,9 +146,11 @@ class Driver:
         """Wait for the backwards of these calls, and for the sums of their gradients."""
         return self.outcome({}, self.queue.ask_one(self._finishes(runs)).values())
 
-    def _run_together(self, calls: Sequence[RunCall]) -> None:
+    def _run_together(self, entry: RunCalls) -> None:
         """The plan may be another than they first ran under, so they overlap no further than it has memory for."""
-        calls = [replace(run, calls=min(run.calls, self.plan.profile.calls_per_step)) for run in calls]
+        calls = [replace(run, calls=min(run.calls, self.plan.profile.calls_per_step)) for run in entry.calls]
+        if entry.layout == layout_of(self.plan):
+            calls = [merged(calls[start:end]) for start, end in pairwise([0, *accumulate(entry.merged)])]
         for turn, run in enumerate(calls):
             program = self.programs[run.call.program]
             self.dispatcher.forwards(run, program, both=True, after=calls[:turn], joins=turn > 0)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from planner.protocol.job_messages import (
 )
 from planner.protocol.link_messages import Message
 from planner.schedule.actions import Mode
+from planner.spec.plan import Plan
 
 Pieces = dict[str, list[Any]]
 """For each value, its part in each micro-batch."""
@@ -46,12 +49,32 @@ class RunCall(Message):
     """There is memory for it to overlap as it would in a step of so many like it."""
     symbols: dict[str, int] | None = None
     """The sizes of its inputs, by which replicas that sum batch statistics share its one micro-batch."""
+    seeds: tuple[int, ...] = ()
+    """The seed of each call, if it stands for several that are `merged`. The journal has no such entry."""
+
+
+def merged(runs: Sequence[RunCall]) -> RunCall:
+    """Like calls of one micro-batch each, as one. Its feeds, gradients and results are lists, with each call's own."""
+    if len(runs) == 1:
+        return runs[0]
+    feeds = {name: [[run.feeds[name][0] for run in runs]] for name in runs[0].feeds}
+    gradients = {name: [[run.gradients[name][0] for run in runs]] for name in runs[0].gradients}
+    return replace(runs[0], feeds=feeds, gradients=gradients, seeds=tuple(run.call.seed for run in runs))
+
+
+def layout_of(plan: Plan) -> str:
+    """A text that is equal for plans under which a micro-batch takes the same memory."""
+    return repr((plan.stages, plan.microbatch_size))
 
 
 class RunCalls(Message):
     """Runs calls in mode `loss` together, and commits their gradients."""
 
     calls: list[RunCall]
+    merged: tuple[int, ...] = ()
+    """How many of them ran as one, in turn. That changes only the rounding."""
+    layout: str = ""
+    """The `layout_of` their plan, if any were merged. Under another, each runs by itself."""
 
 
 class RunBackward(Message):

@@ -38,6 +38,8 @@ class Fit(NamedTuple):
     """There is memory for it to overlap as it would in a step of so many like it."""
     keeps: bool = False
     """Whether there is also memory for the results that it does not bring back, until the next call."""
+    merges: int = 1
+    """There is memory for so many like it to share a micro-batch. `calls` then counts those micro-batches."""
 
 
 class Need(NamedTuple):
@@ -127,9 +129,11 @@ def _fit(need: Need, plan: Plan, accumulating: bool, floor: Stages | None) -> Fi
     setting, usual = Setting(profile, plan.cluster, plan.devices), Layout.of(plan)
     least = replace(usual, stages=floor) if floor else None
     layouts = [least if least and _recomputes_more(least.stages, plan.stages) else usual, thrifty(usual)]
-    ways: list[tuple[Mode, Mode, Layout]] = [(mode, mode, layout) for layout in layouts[: 1 + trains]]
+    ways: list[tuple[Mode, Mode, Layout, int]] = [(mode, mode, layout, 1) for layout in layouts[: 1 + trains]]
     if mode == "outputs" and not guarded.whole.stateful:
-        ways += [("inference", "loss", layout) for layout in layouts]
+        ways += [("inference", "loss", layout, 1) for layout in layouts]
+    if guarded.may_overlap and profile.batch_size == plan.profile.batch_size and not profile.batch_statistics:
+        ways = [(mode, mode, layouts[0], n) for n in [profile.calls_in(plan.microbatch_size)] if n > 1] + ways
     fixed = guarded.whole.required_size(symbols, plan.consented_size) or only_size
     planned = fixed or max(plan.microbatch_size, interface.least_rows)
     if not (fixed or all(interface.admits(symbols, rows) for rows in interface.split(symbols, planned))):
@@ -147,9 +151,10 @@ def _fit(need: Need, plan: Plan, accumulating: bool, floor: Stages | None) -> Fi
                 )
             continue
         largest = max(guarded.whole.shares(symbols, plan.row_shares)) if len(parts) == 1 else parts[0]
-        for runs, costs, most in ways:
-            layout = replace(most, microbatch_size=largest)
-            for calls in _overlaps(plan, len(parts)) if runs != "inference" else [1]:
+        for runs, costs, most, merges in (way for way in ways if way[3] == 1 or len(parts) == 1):
+            layout = replace(most, microbatch_size=largest * merges)
+            planned_calls = profile.calls if merges > 1 else 1
+            for calls in _overlaps(plan, len(parts)) if runs != "inference" and merges == 1 else [planned_calls]:
                 given = setting.with_loop(mode=costs, calls_per_step=calls)
                 if not (excess := layout_excess(given, layout)):
                     break
@@ -162,8 +167,9 @@ def _fit(need: Need, plan: Plan, accumulating: bool, floor: Stages | None) -> Fi
                 note = f"A call outgrows the planned memory, so it runs more slowly, with {' and '.join(changes)}."
                 own = _recomputation(plan, given, layout) if trains else None
                 same = same and not changes and layout.stages == plan.stages
-                told, keeps = note if changes else None, _has_room_to_keep(need, plan, given, layout)
-                return Fit(parts, runs, own, layout.stages, told, same, computed_bytes(profile), calls, keeps)
+                told, keeps = note if changes else None, merges == 1 and _has_room_to_keep(need, plan, given, layout)
+                calls = -(-calls // merges)
+                return Fit(parts, runs, own, layout.stages, told, same, computed_bytes(profile), calls, keeps, merges)
     device, (needed, offered) = max(excess.items(), key=lambda item: item[1][0] - item[1][1])
     consent = " Its BatchNorm sees the whole batch at once; a `microbatch_size` below the batch size would need less."
     raise InfeasibleError(

@@ -26,6 +26,7 @@ from planner.capture.trace import DATA_DEPENDENT
 from planner.driver.command_queue import CommandQueue
 from planner.errors import WorkerError
 from planner.profiling.layers import Layers
+from planner.profiling.merged import ready_to_merge
 from planner.profiling.proof import Prover, has_unknown_code, is_foreign
 from planner.program.batch import PrePostGraph, Values
 from planner.program.model import Program
@@ -229,7 +230,9 @@ class GuardedGraph:
         program = self._chain(plan.profile.form).program([positions[stage.layers[0] - 1] for stage in plan.stages[1:]])
         if not self.differentiable:
             return program
-        return self.layers(plan.profile).put_into(program, [stage.layers for stage in plan.stages])
+        program = self.layers(plan.profile).put_into(program, [stage.layers for stage in plan.stages])
+        merges = self.may_overlap and plan.profile.times_merged_calls
+        return ready_to_merge(program, self._chain(plan.profile.form).trace) if merges else program
 
     def vet(self, plan: Plan, queue: CommandQueue, read: Callable[[str], torch.Tensor]) -> None:
         """Raise unless each worker that is unlike the driver computes its stage as the driver does."""

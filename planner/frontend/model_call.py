@@ -55,6 +55,7 @@ class ModelCall(CallNode):
             way.mode,
             way.recompute,
             overlaps=way.calls if overlaps else 0,
+            merges=way.merges if overlaps else 1,
             as_planned=way.as_planned,
             scale_matters=guarded.scale_matters,
             splits_freely=guarded.splits_freely,

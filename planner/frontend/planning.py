@@ -86,12 +86,14 @@ class CapturedWorkload:
             unwanted = guarded.unwanted(self.example[1]) if trains and not given.keep_outputs else frozenset()
             target = replace(target.at(*self.example), unwanted=unwanted)
         unwanted = target.unwanted if self.unwanted is None else self.unwanted
-        target = replace(target, unwanted=unwanted, short_of_memory=self.short_of_memory)
+        merges = given.overlap and guarded.may_overlap and options.microbatch_size is None
+        target = replace(target, unwanted=unwanted, short_of_memory=self.short_of_memory, merges=merges)
         with job.display.phase("Profiling") as bar:
             refresh, progress = refresh or given.refresh, given.progress or bar
             profile = measure_target(target, queue, options, refresh=refresh, progress=progress)
         if trains and given.overlap and guarded.may_overlap:
             profile = profile.model_copy(update=job.driver.replanner.measured_loop() or loop_of_trainer())
+            profile = profile.model_copy(update={"calls_alike": profile.calls_alike and profile.times_merged_calls})
         # The real optimizer may have no state, and can step on the driver if it has.
         return [profile] if known or not trains else [profile, profile.model_copy(update={"optimizer_state_ratio": 0})]
 

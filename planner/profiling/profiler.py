@@ -10,6 +10,7 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ from planner.profiling.devices import DeviceKind, find_kinds, measured_devices, 
 from planner.profiling.forms import is_tight, other_forms
 from planner.profiling.layers import Layers, offered_layers
 from planner.profiling.links import measure_links
+from planner.profiling.merged import merged_sizes, merged_trial
 from planner.profiling.proof import Prover
 from planner.profiling.timing import Figures, LayerAtSize, Progress, measure_items, warn_of_unfit
 from planner.program.batch import Batch, Values
@@ -56,6 +58,8 @@ class ProfileTarget:
     """The values and symbols of a smaller call, which is enough for a proof."""
     short_of_memory: bool = False
     """Whether a call has outgrown a plan, so that all is worth measuring that might save memory."""
+    merges: bool = False
+    """Whether calls like it may share a micro-batch."""
 
     def at(self, values: Values, symbols: dict[str, int]) -> ProfileTarget:
         """The same capture, with another call's inputs."""
@@ -157,14 +161,16 @@ def measure(
                 "which it emulates that. Use fp16 with a `GradScaler`, or fp32, to get more out of it."
             )
 
-    def in_form(form: GraphRewrite) -> _Measured:
+    def in_form(form: GraphRewrite, timed: Sequence[int] = ()) -> _Measured:
         layers, bare = unmeasured(target, form)
-        [figures] = measure_layers([(target, layers, sizes)], queue, prover, kinds, refresh=refresh, progress=progress)
+        timed = timed or [*sizes, *(merged_sizes(bare) if target.merges else ())]
+        [figures] = measure_layers([(target, layers, timed)], queue, prover, kinds, refresh=refresh, progress=progress)
         devices = {"devices": measured_devices(session, kinds)}
         return _Measured(layers, with_figures(bare, figures).model_copy(update=devices), figures)
 
     plain = in_form(GraphRewrite())
-    others = list(map(in_form, target.other_forms(plain.layers, plain.profile, session.cluster, options)))
+    forms = target.other_forms(plain.layers, plain.profile, session.cluster, options)
+    others = [in_form(form, sorted({size for _, size in plain.figures})) for form in forms]
     thriftiest = [plain, *others][-1]
     for kind in kinds:
         warn_of_unfit(kind, thriftiest.profile.layers, thriftiest.figures)
@@ -255,6 +261,10 @@ def measure_layers(
     return measured
 
 
+def _calls_in(target: ProfileTarget, size: int) -> int:
+    return size if target.merges and target.rows == 1 else 1
+
+
 def _add_items(
     target: ProfileTarget, layers: Layers, sizes: Sequence[int], items: dict[str, LayerAtSize], start: int
 ) -> dict[int, list[str]]:
@@ -263,17 +273,23 @@ def _add_items(
     flavour = (
         "" if optimizer is None else repr([optimizer["module"], optimizer["name"], _switches(optimizer["groups"][0])])
     )
-    batches = {size: target.batch(layers, size) for size in sizes}
+    batches = {size: target.batch(layers, 1 if _calls_in(target, size) > 1 else size) for size in sizes}
     keys: dict[int, list[str]] = {size: [] for size in sizes}
     for index, size in itertools.product(range(len(layers.program.stages)), sizes):
         own = interface.with_rows(symbols, size)
         key, make_request = layers.trial(index, batches[size], own, target.read, train=optimizer is not None)
+        if (calls := _calls_in(target, size)) > 1:
+            key, make_request = (
+                f"{key} of {calls}",
+                partial(merged_trial, make_request, calls, layers.trace, layers.program),
+            )
         key += " compiled" * target.compiled
         steps = optimizer if size == min(sizes) else None  # The optimizer's work does not depend on the batch.
         keys[size].append(key + flavour if steps else key)
         if keys[size][-1] not in items:
             estimated = layers.estimated_bytes(index, own, usual_state_ratio(steps) if steps else 0)
             shared = layers.weight_bytes(index)
+            estimated += (calls - 1) * (estimated - shared)
             items[keys[size][-1]] = LayerAtSize(
                 make_request, size, steps, estimated, target.compiled, start + index, shared
             )
@@ -294,9 +310,11 @@ def _figures(
         rows = {size: [found[kind.name][key] for key in keys[size]] for size in sizes}
         for size, row in rows.items():
             for index, layer in enumerate(row):
-                measured = interface.with_rows(symbols, size), layer.get("temporary_bytes", 0), _saved_bytes(row, index)
+                calls, own = _calls_in(target, size), interface.with_rows(symbols, size)
+                measured = own, layer.get("temporary_bytes", 0) / calls, _saved_bytes(row, index) / calls
                 summing_bytes = layers.summing_bytes(index, measured[0]) if size < target.rows else 0
-                row[index] = layer | {"temporary_bytes": layers.with_rebuilt_bytes(index, *measured) + summing_bytes}
+                temporary_bytes = calls * layers.with_rebuilt_bytes(index, *measured) + summing_bytes
+                row[index] = layer | {"temporary_bytes": temporary_bytes}
         steps_s = [{"optimizer_s": layer.get("optimizer_s", 0.0)} for layer in rows[min(sizes)]]
         figures |= {(kind.name, size): [a | b for a, b in zip(row, steps_s, strict=True)] for size, row in rows.items()}
     return figures

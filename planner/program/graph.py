@@ -40,6 +40,8 @@ class Node(Record):
     """Numbers the operators that draw random values. A seed depends on this, and so on no cut."""
     shared_draw: bool = False
     """The value has no batch dimension, so every micro-batch must draw the same."""
+    call: int = 0
+    """In a stage of merged calls, the one whose seed it draws from."""
     package: str | None = None
     """The module that registers an operator from outside torch."""
     function: Function | None = None

@@ -22,6 +22,8 @@ class Draws(NamedTuple):
 
     seed: int
     microbatch: int
+    seeds: tuple[int, ...] = ()
+    """In the place of `seed`, that of each of several calls that are merged."""
 
 
 class _Step(NamedTuple):
@@ -116,7 +118,8 @@ class Interpreter:
                 kwargs = {k: decode_argument(v, self.device, values.__getitem__) for k, v in node.kwargs.items()}
             try:
                 if draws is not None and node.draw is not None:
-                    self._seed(_mix(draws.seed, 0 if node.shared_draw else draws.microbatch, node.draw))
+                    seed = draws.seeds[node.call] if draws.seeds else draws.seed
+                    self._seed(_mix(seed, 0 if node.shared_draw else draws.microbatch, node.draw))
                 if plain:
                     values[node.name] = function(*args, **kwargs)
                 else:

@@ -120,6 +120,10 @@ class Stage(Record):
     """Where the loss needs no whole logits, the stage for a call that does."""
     layers: tuple[Stage, ...] = ()
     """The same work as a stage for each layer, so that they can recompute one at a time."""
+    shapes: dict[Name, tuple[Expression, ...]] = Field(default_factory=dict)
+    """Where calls may be merged, the tensors that nothing writes to and whose sizes follow from the inputs'."""
+    sizes: tuple[Name, ...] = ()
+    """Where calls may be merged, the feeds that follow from the inputs' sizes alone."""
 
     @cached_property
     def anchored(self) -> frozenset[str]:

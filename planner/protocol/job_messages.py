@@ -236,6 +236,8 @@ class DeviceProgram(Message):
     """Whether the call needs results that only its stages' `with_logits` give."""
     kept: tuple[str, ...] = ()
     """The results that stay on the device until the next call, in case the loop reads them."""
+    seeds: tuple[int, ...] = ()
+    """The seeds of several calls that are merged. Each value of an `Act`, and each result, is then a list of theirs."""
 
 
 class Act(Message):

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from planner.program.batch import Values
+from planner.program.merging import in_model, of_call
 from planner.program.settings import apply_settings
 from planner.protocol.job_messages import Act, DeviceProgram, FinishBackward
 from planner.schedule.actions import Kind
@@ -39,6 +40,18 @@ def _arrived(downloads: list[Downloads]) -> dict[int, Values]:
     return values
 
 
+def _separated(values: Values) -> Values:
+    return {of_call(name, call): own for name, each in values.items() for call, own in enumerate(each)}
+
+
+def _listed(results: Values) -> Values:
+    """Undo `_separated`. A merged stage has each result's in the order of the calls."""
+    lists: Values = {}
+    for name, own in results.items():
+        lists.setdefault(in_model(name), []).append(own)
+    return lists
+
+
 class Calls:
     """One call without gradients at a time, and beside it the training calls whose gradients add up."""
 
@@ -66,7 +79,10 @@ class Calls:
             self._store.bring_back(trainable if self._store.offloader.share else ())
             for key, weight in self._store.weights.items():
                 weight.requires_grad_(key in trainable)
-        if program.with_logits:
+        if calls := range(len(program.seeds)):
+            wanted = [of_call(name, call) for name in program.call.wanted for call in calls]
+            program = replace(program, call=replace(program.call, wanted=wanted))
+        elif program.with_logits:
             stages = {index: loaded.with_logits for index, loaded in stages.items()}
         uses = Counter(key for own in program.stages for key in set(stages[own.index].stage.weights.values()))
         parts = self._store, self._context, self._meter, {key for key, count in uses.items() if count > 1}
@@ -88,7 +104,8 @@ class Calls:
         """Queue an action."""
         call = self._calls[act.call]
         call.has_backward |= act.action.kind is Kind.BACKWARD
-        self.scheduler.add(call.executions[act.action.stage], act.action, act.values)
+        values = _separated(act.values) if call.program.seeds else act.values
+        self.scheduler.add(call.executions[act.action.stage], act.action, values)
 
     @property
     def busy(self) -> bool:
@@ -107,7 +124,8 @@ class Calls:
         while self._to_answer and self._to_answer[0].forwards_done():
             call = self._to_answer.pop(0)
             assert call.program.reply is not None
-            self._context.reply(call.program.reply, _arrived([each.results for each in call.executions.values()]))
+            results = _arrived([each.results for each in call.executions.values()])
+            self._context.reply(call.program.reply, {0: _listed(results[0])} if call.program.seeds else results)
 
     def _run_until(self, done: Callable[[], bool]) -> None:
         while self.scheduler.queued and not done():

@@ -112,7 +112,8 @@ class Execution:
         with self._meter.timing("forward", self.own.index, self.program.first + microbatch):
             weights = {**self._weights, **{name: value.clone() for name, value in self._before.items() if microbatch}}
             try:
-                outputs, activation = self._run(inputs, weights, Draws(self.program.call.seed, microbatch))
+                draws = Draws(self.program.call.seed, microbatch, self.program.seeds)
+                outputs, activation = self._run(inputs, weights, draws)
             except Exception:  # The buffers are left as far as this forward got, not as an earlier one left them.
                 for name in self._before:
                     self._weights[name].copy_(weights[name])

@@ -10,6 +10,8 @@ import torch
 
 from planner.errors import ConfigError
 from planner.program.mapped import is_mapped
+from planner.program.merging import merge_calls
+from planner.program.model import Stage
 from planner.program.nested import outline
 from planner.program.optimizers import Changes
 from planner.program.settings import apply_settings, current_settings
@@ -57,6 +59,9 @@ class Job:
         self._settings = current_settings()
         self._stages: dict[int, dict[int, LoadedStage]] = {}
         """The loaded stages, by program and index."""
+        self._sources: dict[int, dict[int, messages.LoadStage]] = {}
+        self._merged_stages: dict[int, dict[tuple[int, bool], dict[int, LoadedStage]]] = {}
+        """Those that were made from them, by program, number of calls and `with_logits`, and index."""
         self._failed_step: Exception | None = None
         self._applied = 0
         self._changes: Changes = []
@@ -113,7 +118,7 @@ class Job:
         return answers
 
     def _carry_out(self, command: Message) -> Any:
-        store, device, may_import = self._store, self._context.device, self._context.may_import
+        store, device = self._store, self._context.device
         if self._stages and not isinstance(command, (piece_messages.PieceWork, messages.EditGradients)):
             self._pieces.catch_up()
         if self._stages and not isinstance(command, _BESIDE_QUEUED_WORK):
@@ -121,7 +126,7 @@ class Job:
         if isinstance(command, messages.Act):
             self._calls.add(command)
         elif isinstance(command, messages.DeviceProgram):
-            self._calls.begin(command, self._stages[command.call.program])
+            self._calls.begin(command, self._merged(command) if command.seeds else self._stages[command.call.program])
         elif isinstance(command, messages.TakeResults):
             return self._calls.take_results(command.call)
         elif isinstance(command, messages.ReadKept):
@@ -158,16 +163,15 @@ class Job:
         elif isinstance(command, messages.ExpectMemory):
             device.expect(command.pool_bytes, command.own_bytes)
         elif isinstance(command, messages.LoadStage):
-            loaded = LoadedStage(command.stage, command.constants, command.autocast, device.torch, may_import)
-            if command.compiled:
-                loaded.compile(self._compiler)
-            self._stages.setdefault(command.program, {})[command.index] = loaded
+            self._stages.setdefault(command.program, {})[command.index] = self._loaded(command, command.stage)
+            self._sources.setdefault(command.program, {})[command.index] = command
             self._meter.take()
         elif isinstance(command, messages.Offload):
             store.offloader.expect(command.share, command.trainable, command.anchored)
             store.bring_back(command.anchored)
         elif isinstance(command, messages.UnloadStage):
-            self._stages.pop(command.program, None)
+            for table in (self._stages, self._sources, self._merged_stages):
+                table.pop(command.program, None)
         elif isinstance(command, messages.KeepRetained):
             return self._context.retained.keep_only(command.keys)
         elif isinstance(command, messages.ReuseRetained):
@@ -198,6 +202,25 @@ class Job:
         else:
             raise ConfigError(f"A job cannot carry out a {type(command).__name__}. Use one release everywhere.")
         return None
+
+    def _loaded(self, source: messages.LoadStage, stage: Stage) -> LoadedStage:
+        device, may_import = self._context.device.torch, self._context.may_import
+        loaded = LoadedStage(stage, source.constants, source.autocast, device, may_import)
+        if source.compiled:
+            loaded.compile(self._compiler)
+        return loaded
+
+    def _merged(self, program: messages.DeviceProgram) -> dict[int, LoadedStage]:
+        """The stages for merged calls, which are made when they are first needed."""
+        known, count = self._merged_stages.setdefault(program.call.program, {}), len(program.seeds)
+        if (way := (count, program.with_logits)) not in known:
+            known[way] = {
+                index: self._loaded(
+                    own, merge_calls((program.with_logits and own.stage.with_logits) or own.stage, count)
+                )
+                for index, own in self._sources[program.call.program].items()
+            }
+        return known[way]
 
     def _load_cached(self, key: str, digest: str) -> bool:
         if (weight := self._cache.get(digest)) is not None:

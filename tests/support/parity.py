@@ -70,6 +70,12 @@ def hand_plan(
     )
 
 
+def merging(plan, calls_per_step=8):
+    """A plan that was made for calls of one row, as if its profile had said to merge them into its micro-batches."""
+    profile = plan.profile.model_copy(update={"calls_alike": True, "calls_per_step": calls_per_step})
+    return plan.model_copy(update={"profile": profile})
+
+
 def tight(plan, factor=1.1):
     """The plan, as if its devices had only so many times the memory that it needs. The cluster has more."""
     cap = {"memory_bytes": int(factor * max(plan_memory(plan).values()))}

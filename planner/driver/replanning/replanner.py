@@ -127,7 +127,8 @@ class Replanner:
         """What the steps so far have shown of the loop, as fields of a profile."""
         if self.driver.plan is None or not self.driver.recorder.steps:
             return {}
-        return self.driver.plan.profile.model_dump(include={"calls_per_step", "reads_loss", "driver_s_per_call"})
+        fields = {"calls_per_step", "calls_alike", "reads_loss", "driver_s_per_call"}
+        return self.driver.plan.profile.model_dump(include=fields)
 
     def follow(self, cluster_file: Path | None) -> None:
         """From now on, take in the devices that are added to this file, or to none."""

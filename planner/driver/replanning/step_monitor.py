@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 _TIMED_STEPS = 4
 _MAX_MOVES = 3
+_ALIKE = 0.9
+"""The share of a step's calls that must be like the one before, for a plan to count on merging them."""
 
 
 @dataclass
@@ -31,6 +33,8 @@ class _LoopStep:
     together: int = 1
     """The most calls that overlapped."""
     run: int = 0
+    alike: int = 0
+    """How many calls were like the one before them."""
     gaps_s: list[float] = field(default_factory=list)
     """From each reading of a loss to the next call."""
     began_s: float = 0.0
@@ -71,6 +75,7 @@ class StepMonitor:
 
     def _end_step(self, job: Replanner) -> None:
         step, self._step, self._steps = self._step, _LoopStep(), job.driver.recorder.steps
+        step.alike, job.driver.calls.alike = job.driver.calls.alike, 0
         if job.claim.plan is not self._plan:
             self._plan, self._seen, self._event = job.claim.plan, [], None
         drift = job.driver.recorder.drift
@@ -97,10 +102,11 @@ class StepMonitor:
         loop = {
             "calls_per_step": plan.options.calls_per_step or usual.together,
             "reads_loss": reads,
+            "calls_alike": plan.profile.times_merged_calls and 0 < _ALIKE * (usual.together - 1) <= usual.alike,
             "driver_s_per_call": statistics.median(usual.gaps_s) if reads else 0,
         }
         timed = [timeline for _, timeline in self._seen if timeline]
-        if not timed and (loop["calls_per_step"], reads) == (plan.profile.calls_per_step, plan.profile.reads_loss):
+        if not timed and all(loop[name] == getattr(plan.profile, name) for name in loop.keys() - {"driver_s_per_call"}):
             return
         factors = slowdowns(plan, timed) if timed else {}
         own, alone = (

@@ -14,7 +14,7 @@ import planner
 from planner.spec.profile import GraphRewrite
 from tests.support import functions
 from tests.support.device import DEVICE
-from tests.support.parity import hand_plan, tight
+from tests.support.parity import hand_plan, merging, tight
 
 WIDTH = 3
 TOLERANCE = 1e-8
@@ -35,6 +35,15 @@ LAYOUTS = {
     "summing": [["w0", "w1"]],
     "summing, recomputed": [["w2", "w0", "w1"]],
 }
+MERGING = {
+    "merging": ([["w0"], ["w1"], ["w0"]], {"microbatch_size": 2, "defer": 1}),
+    "merging on replicas": ([["w0", "w1"], ["w2"]], {"microbatch_size": 4, "recompute": True}),
+    "merging, split": (
+        [["w2"], ["w1"]],
+        {"microbatch_size": 3, "form": GraphRewrite(split={"a.weight": (0, 1, WIDTH)})},
+    ),
+}
+"""The layouts of plans for calls of one row."""
 SHARDS = {"a.weight": (0, 1, WIDTH), "b.weight": (0, 2, WIDTH)}
 REWRITES = {
     "chunked": {"form": GraphRewrite(chunk_loss=True)},
@@ -123,6 +132,11 @@ class Arena:
         self._rewritten = {}
 
     def plan(self, layout, schedule):
+        if layout in MERGING:
+            if layout not in self._rewritten:
+                groups, fields = MERGING[layout]
+                self._rewritten[layout] = merging(hand_plan(Net(), batch(0, 1), self.cluster, groups, **fields))
+            return self._rewritten[layout]
         if layout in REWRITES:
             if layout not in self._rewritten:
                 model = Net(normalises=layout.startswith("summing"))
