@@ -17,7 +17,7 @@ from torch import nn
 from planner.capture import effects, tree
 from planner.capture.derived import DerivedWeight, derived_weights
 from planner.capture.memory import device_of
-from planner.capture.quantized import inner_tensors
+from planner.capture.quantized import InnerTensorWatch, inner_tensors
 from planner.capture.reads import Reads
 from planner.capture.slots import StateSlot
 from planner.capture.state import StateSnapshot
@@ -52,14 +52,12 @@ class _WiderWatch(StateSnapshot):
         carried = [slot for slot in call.carried() if not any(slot.get() is each for each in outside)]
         super().__init__(call.model, others, call.reads, carried, only_read=only_read)
         functions = [each for each in outside if isinstance(each, type)]
-        self._inner = inner_tensors(call.model)
+        self._inner = InnerTensorWatch(call.model)
         self._function_states = {cls: function_state(cls) for cls in functions}
 
     def change(self) -> str | None:
         changed = (function_state(cls).items() ^ state.items() for cls, state in self._function_states.items())
-        inner = inner_tensors(self._model) if self._inner else {}
-        replaced = next((key for key, tensor in self._inner.items() if inner.get(key) is not tensor), None)
-        return super().change() or replaced or next((min(each)[0] for each in changed if each), None)
+        return super().change() or self._inner.replaced() or next((min(each)[0] for each in changed if each), None)
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,13 @@ from contextlib import contextmanager
 
 from torch import Tensor, nn
 
+from planner.capture.dict_watch import DictWatch
 from planner.errors import CaptureError
 from planner.program.integrations import bitsandbytes
 from planner.program.torch_internals import inside, own_tensors, rewrapper
+
+_STATES = ("quant_state", "state2")
+"""The attributes that lead from a 4-bit weight to its state, and from that to the nested one."""
 
 
 def wrappers(model: nn.Module) -> dict[str, Tensor]:
@@ -27,6 +31,29 @@ def inner_tensors(model: nn.Module) -> dict[str, Tensor]:
         for name, tensor in (bitsandbytes.state_tensors(parameter) | inside(parameter)).items():
             found.setdefault(id(tensor), (f"{key}.{name}", tensor))
     return dict(found.values())
+
+
+class InnerTensorWatch:
+    """Tells when a model's quantized parameters, which stay the same objects, have other inner tensors."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._tensors = model, inner_tensors(model)
+        tables = [vars(parameter) for parameter in model.parameters()] if self._tensors else []
+        for name in _STATES:
+            tables += [vars(each[name]) for each in tables if hasattr(each.get(name), "__dict__")]
+        self._watch = DictWatch(tables)
+        self._sees_all = {id(value) for each in tables for value in each.values()} >= {*map(id, self._tensors.values())}
+        self._holders = [(each, name, each[name]) for each in tables for name in _STATES if name in each]
+
+    def replaced(self) -> str | None:
+        """The name of an inner tensor that is another one now."""
+        if not self._tensors or (not (suspects := self._watch.suspects()) and self._sees_all):
+            return None
+        now = inner_tensors(self._model)
+        replaced = next((key for key, tensor in self._tensors.items() if now.get(key) is not tensor), None)
+        if replaced is None and all(table.get(name) is state for table, name, state in self._holders):
+            self._watch.clear(suspects)
+        return replaced
 
 
 def unwatched_tensors(model: nn.Module) -> list[Tensor]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import builtins
 import dis
-import enum
 import functools
 import gc
 import logging
@@ -14,10 +13,10 @@ import sys
 import types
 import weakref
 import zlib
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import chain
+from itertools import chain, compress
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +26,7 @@ from torch import nn
 
 from planner.capture import opaque
 from planner.capture.outside import refuse_outside
+from planner.capture.places import SIMPLE, Place, PlaceWatch, same_value
 from planner.capture.quantized import unwatched_tensors
 from planner.capture.reads import Reads
 from planner.capture.slots import ABSENT, StateSlot
@@ -36,7 +36,6 @@ from planner.errors import CaptureError
 from planner.program import torch_internals
 from planner.program.compare import condensed
 
-_SIMPLE = (bool, int, float, str, bytes, type(None), enum.Enum, torch.dtype, torch.device)
 _PLAIN_DATA = (list, dict, deque, set, tuple, torch.Tensor, np.ndarray)
 _VIEWS: tuple[type, ...] = (
     weakref.ref,
@@ -51,25 +50,7 @@ _MAX_COPIED_ELEMENTS = 2**24
 _MACHINERY = frozenset({"torch", "planner", "numpy", "sympy", *sys.stdlib_module_names})
 """The packages whose globals are not followed, apart from those that the model's code names."""
 _INTERNAL = frozenset(vars(nn.Module())) - {"training"}
-
-
-def _same(a: Any, b: Any) -> bool:
-    if a is b:
-        return True
-    if type(a) is not type(b):
-        return False
-    if isinstance(a, (tuple, list)):  # `save_pretrained` puts an equal list in the config.
-        return len(a) == len(b) and all(map(_same, a, b))
-    if isinstance(a, functools.partial):
-        return _same((a.func, a.args, *a.keywords.items()), (b.func, b.args, *b.keywords.items()))
-    return isinstance(a, _SIMPLE) and a == b
-
-
-def _frozen(value: Any) -> Any:
-    """TorchScript gives a new copy of a list or a dict at each reading, so they are compared as tuples."""
-    if isinstance(value, (list, tuple, dict)):
-        return tuple(map(_frozen, value.items() if isinstance(value, dict) else value))
-    return value
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -108,62 +89,6 @@ def _slot_names(cls: type) -> list[str]:
     return [name for name, member in chain.from_iterable(own) if isinstance(member, types.MemberDescriptorType)]
 
 
-class _Place:
-    """A container, a closure's cell, or some names of a dict, a class or an object, with what it held."""
-
-    __slots__ = ("holder", "ignored", "keys", "label", "module", "saved", "unread")
-
-    def __init__(self, label: str, holder: Any, keys: Collection[str] | None = None) -> None:
-        self.label, self.holder, self.keys = label, holder, keys
-        self.ignored: Collection[Any] = ()
-        self.module: nn.Module | None = None
-        self.unread: Callable[[Any], bool] = lambda key: False
-        self.saved = dict(self.contents())
-
-    @property
-    def is_whole_dict(self) -> bool:
-        return type(self.holder) in (dict, OrderedDict) and self.keys is None and not self.ignored
-
-    def slot(self, key: Any) -> StateSlot:
-        return StateSlot(self.holder, key, f"{self.label}.{key}".strip("."), self.module)
-
-    def contents(self) -> dict[Any, Any]:
-        holder = self.holder
-        if self.keys is not None:
-            if not isinstance(holder, (dict, type, type(os.environ))):
-                return {key: getattr(holder, key) for key in self.keys if hasattr(holder, key)}
-            table = vars(holder) if isinstance(holder, type) else holder
-            return {key: table[key] for key in self.keys if key in table}
-        if isinstance(holder, torch.jit.ScriptModule):
-            return {key: _frozen(value) for key, value in torch_internals.script_attributes(holder).items()}
-        if isinstance(holder, set):
-            return dict.fromkeys(holder)
-        if isinstance(holder, types.CellType):
-            return {} if (value := self.slot("").get()) is ABSENT else {"": value}
-        if type(holder) in (dict, OrderedDict):
-            return holder
-        if isinstance(holder, dict):  # A subclass may make a new value at each lookup.
-            return dict((OrderedDict if isinstance(holder, OrderedDict) else dict).items(holder))
-        return dict(enumerate(holder))
-
-    def changed(self, before: dict[Any, Any], same: Callable[[Any, Any], bool] = _same) -> list[Any]:
-        """The keys that hold something else than `before`."""
-        now = self.contents()
-        if len(now) == len(before) and all(map(operator.is_, now.values(), before.values())) and [*now] == [*before]:
-            return []
-        return [key for key in before | now if not same(before.get(key, ABSENT), now.get(key, ABSENT))]
-
-    def change(self) -> str | None:
-        keys = (key for key in self.changed(self.saved) if key not in self.ignored and not self.unread(key))
-        return next((self.slot(key).label for key in keys), None)
-
-    def restore(self) -> None:
-        """Put back the very objects that it held. Export leaves equal copies of lists, which no alias follows."""
-        if not isinstance(self.holder, (torch.jit.ScriptModule, type(os.environ))):
-            for key in self.changed(self.saved, operator.is_):
-                self.slot(key).put(self.saved.get(key, ABSENT))
-
-
 class StateSnapshot:
     """The state of a model at one moment. The values of its own parameters and buffers are not part of it.
 
@@ -187,19 +112,20 @@ class StateSnapshot:
         for slot in carried:
             self._carried.setdefault(id(slot.holder), set()).add(slot.key)
         self._stand_ins: dict[int, tuple[torch.Tensor, Any]] = {}
-        self._places: list[_Place] = []
-        self._found_in: dict[int, tuple[_Place, Any]] = {}
+        self._places: list[Place] = []
+        self._found_in: dict[int, tuple[Place, Any]] = {}
         """For each list, deque and dict, the place and the key under which it was found."""
         self._tensors: list[tuple[str, torch.Tensor, int, torch.Tensor | None]] = []
         self._arrays: list[tuple[str, np.ndarray, bytes | int]] = []
         self._readings: list[tuple[str, Callable[[], Any], Any]] = []
         self._caches: list[tuple[str, Any, dict[Any, Any]]] = []
-        self._opaque: list[tuple[_Place, Any]] = []
+        self._opaque: list[tuple[Place, Any]] = []
         self._unstoppable: list[str] = []
         """The iterators and random generators that are in no slot, such as a function's defaults."""
         self._globals = TorchGlobals(_MACHINERY)
-        self._trainable = [(name, p, p.requires_grad) for name, p in model.named_parameters()]
-        own = (*model.parameters(), *model.buffers(), *unwatched_tensors(model))
+        self._parameters = dict(model.named_parameters())
+        self._trainable = self._trainable_now()
+        own = (*self._parameters.values(), *model.buffers(), *unwatched_tensors(model))
         self._seen: dict[int, Any] = {id(item): item for item in own}
         self._mentioned = {"forward", "__call__", "backward", "vjp", "setup_context"}
         self._namespaces: list[tuple[str, Any, set[str], int]] = []
@@ -212,13 +138,11 @@ class StateSnapshot:
             variables.update(filter(str.isupper, self._mentioned))
         if None in reads.variables:
             self._readings.append(("os.environ", lambda: [*os.environ.items()], [*os.environ.items()]))
-        self._places += [_Place("os.environ", os.environ, variables)] if variables else []
-        self._sizes = [len(_table(holder)) for _, holder, _, _ in self._namespaces]
+        self._places += [Place("os.environ", os.environ, variables)] if variables else []
+        self._tables = [_table(holder) for _, holder, _, _ in self._namespaces]
+        self._sizes = list(map(len, self._tables))
         if only_read:
             self._globals.note_modules(model)
-        self._dicts = [place for place in self._places if place.is_whole_dict]
-        self._others = [place for place in self._places if not place.is_whole_dict]
-        self._held = _flat([place.saved for place in self._dicts])
 
     def _walk(self) -> None:
         while True:
@@ -227,7 +151,7 @@ class StateSnapshot:
             for label, holder, taken, depth in self._namespaces:
                 if names := (self._mentioned & _table(holder).keys()) - taken:
                     taken |= names
-                    self._add(_Place(label, holder, names), depth)
+                    self._add(Place(label, holder, names), depth)
             if not self._waiting:
                 return
 
@@ -245,17 +169,17 @@ class StateSnapshot:
                 used.setdefault(id(table), (table, set()))[1].update(own)
                 self._mentioned |= named
         for table, names in used.values():
-            self._add(_Place(str(table.get("__name__")), table, names), _WHOLE_DEPTH + 1)
+            self._add(Place(str(table.get("__name__")), table, names), _WHOLE_DEPTH + 1)
 
-    def _add(self, place: _Place, depth: int) -> None:
+    def _add(self, place: Place, depth: int) -> None:
         self._places.append(place)
         place.ignored = self._carried.get(id(place.holder), ())
-        if not all(issubclass(cls, _SIMPLE) for cls in set(map(type, place.saved.values()))):
+        if not all(issubclass(cls, SIMPLE) for cls in set(map(type, place.saved.values()))):
             for key in place.saved:
                 self._follow(place, key, depth)
 
-    def _follow(self, place: _Place, key: Any, depth: int) -> None:
-        if not isinstance(value := place.saved[key], _SIMPLE) and key not in place.ignored:
+    def _follow(self, place: Place, key: Any, depth: int) -> None:
+        if not isinstance(value := place.saved[key], SIMPLE) and key not in place.ignored:
             if opaque.is_opaque(value) and opaque.reader_of(value) is None:
                 self._opaque += [(place, key)] if depth <= _WHOLE_DEPTH and not isinstance(place.holder, set) else []
                 return
@@ -264,18 +188,18 @@ class StateSnapshot:
                 self._found_in.setdefault(id(value), (place, key))
 
     def _visit_script(self, label: str, module: torch.jit.ScriptModule) -> None:
-        self._add(_Place(label, module), 0)
-        self._add(_Place(label, vars(module), torch_internals.MODULE_HOOKS * (module is not self._model)), 0)
+        self._add(Place(label, module), 0)
+        self._add(Place(label, vars(module), torch_internals.MODULE_HOOKS * (module is not self._model)), 0)
         self._waiting += [(f"{label}.{key}", child, 0) for key, child in module.named_children()]
 
     def _visit_module(self, label: str, module: nn.Module) -> None:
         own = vars(module)
-        self._places.append(place := _Place(label, own))
+        self._places.append(place := Place(label, own))
         place.module, place.ignored = module, self._carried.get(id(own), ())
         if self._reads:
             place.unread = functools.partial(self._reads.unread, module)
         for key in torch_internals.MODULE_MEMBERS:
-            self._add(_Place(label, own[key]), 0)
+            self._add(Place(label, own[key]), 0)
         for key, value in own.items():
             # The wrapped model's own hooks run on the driver, as they always did.
             hooks = key in torch_internals.MODULE_HOOKS and module is not self._model
@@ -292,7 +216,7 @@ class StateSnapshot:
             self._visit_code(code, function.__globals__)
             self._namespaces.append((function.__name__, vars(function), set(), 0))
             self._waiting.append((function.__name__, (function.__defaults__, function.__kwdefaults__), 0))
-            for place in map(_Place, code.co_freevars, function.__closure__ or ()):
+            for place in map(Place, code.co_freevars, function.__closure__ or ()):
                 self._add(place, 0)
 
     def _visit_code(self, code: types.CodeType, table: dict[str, Any]) -> None:
@@ -301,14 +225,14 @@ class StateSnapshot:
             return
         self._seen[id(code)], (used, named) = code, _names(code)
         self._mentioned |= named
-        self._add(_Place("", table, used), 0)
+        self._add(Place("", table, used), 0)
         imported = {name: sys.modules[name] for name in _imports(code) & sys.modules.keys()}
         self._waiting += [(name, module, 0) for name, module in imported.items()]
         scope = {name: table[name] for name in used & table.keys()} | imported | {"__builtins__": builtins}
         for module in self._globals.modules(scope, scope.keys(), named):
             data = [name for name in named & vars(module).keys() if _is_a_setting(module, name)]
             if data:
-                self._add(_Place(module.__name__, vars(module), data), 0)
+                self._add(Place(module.__name__, vars(module), data), 0)
             if self._reads:
                 self._globals.note_all(module, named)
 
@@ -322,7 +246,7 @@ class StateSnapshot:
             self._tensors.append((label, tensor, torch_internals.version(tensor), _fingerprint(tensor, copy=True)))
 
     def _visit(self, label: str, value: Any, depth: int) -> None:
-        if isinstance(value, (*_SIMPLE, logging.Logger, Unwatched, opaque.Tripwire)) or id(value) in self._seen:
+        if isinstance(value, (*SIMPLE, logging.Logger, Unwatched, opaque.Tripwire)) or id(value) in self._seen:
             return
         self._seen[id(value)] = value
         if type(value) is opaque.CACHED:
@@ -351,7 +275,7 @@ class StateSnapshot:
         elif isinstance(value, tuple):
             self._waiting += [(f"{label}.{index}", item, depth + 1) for index, item in enumerate(value)]
         elif isinstance(value, (dict, list, deque, set)):
-            self._add(_Place(label, value), depth + 1)
+            self._add(Place(label, value), depth + 1)
         elif isinstance(value, torch.jit.ScriptModule):
             self._visit_script(label, value)
         elif isinstance(value, nn.Module):
@@ -368,38 +292,41 @@ class StateSnapshot:
         elif depth <= 2 and opaque.is_opaque(value) and (opaque.draws(value) or isinstance(value, Iterator)):
             self._unstoppable.append(label)
         if names := _slot_names(type(value)):
-            self._add(_Place(label, value, names), depth + 1)
+            self._add(Place(label, value, names), depth + 1)
         if isinstance(attributes := getattr(value, "__dict__", None), dict):
             if depth <= _WHOLE_DEPTH:
-                self._add(_Place(label, attributes), depth + 1)
+                self._add(Place(label, attributes), depth + 1)
             elif _package(type(value)) not in _MACHINERY or isinstance(value, types.SimpleNamespace):
                 self._namespaces.append((label, attributes, set(), depth))
 
+    @functools.cached_property
+    def _watch(self) -> PlaceWatch:
+        return PlaceWatch(self._places)
+
+    def _trainable_now(self) -> list[bool]:
+        with torch_internals.unhandled():
+            return list(map(_REQUIRES_GRAD, self._parameters.values()))
+
     def change(self) -> str | None:
         """The name of something that is no longer as it was."""
-        # Every call asks, so the thousands of dicts are first compared all at once.
-        lengths, items = _flat([place.holder for place in self._dicts])
-        untouched = lengths == self._held[0] and all(map(operator.is_, items, self._held[1]))
-        for place in self._others if untouched else self._places:
-            if (changed := place.change()) is not None:
-                return changed
-        with torch_internals.unhandled():
-            for name, parameter, trainable in self._trainable:
-                if parameter.requires_grad != trainable:
-                    return f"{name}.requires_grad"
+        if (changed := self._watch.change()) is not None:
+            return changed
+        if (trainable := self._trainable_now()) != self._trainable:
+            return f"{next(compress(self._parameters, map(operator.ne, trainable, self._trainable)))}.requires_grad"
         return self._new_name() or self._cleared_cache() or self._globals.change() or self.changed_memory()
 
     def _new_name(self) -> str | None:
         """A name that the code mentions, and that a class, a Python module or a distant object has gained."""
-        for (label, holder, taken, _), size in zip(self._namespaces, self._sizes, strict=True):
-            if len(table := _table(holder)) != size and (names := (table.keys() & self._mentioned) - taken):
+        resized = map(operator.ne, map(len, self._tables), self._sizes)
+        for label, holder, taken, _ in compress(self._namespaces, resized):
+            if names := (_table(holder).keys() & self._mentioned) - taken:
                 return f"{label}.{min(names)}"
         return None
 
     def _cleared_cache(self) -> str | None:
         for label, function, results in self._caches:
             now = opaque.cached_results(function) if results else {}
-            if not all(key in now and _same(result, now[key]) for key, result in results.items()):
+            if not all(key in now and same_value(result, now[key]) for key, result in results.items()):
                 return f"{label}()"
         return None
 
@@ -442,7 +369,7 @@ class StateSnapshot:
             if now is not None and before is not None and not _equal(now, before):
                 return label
         for label, read, state in self._readings:
-            if not _same(read(), state):
+            if not same_value(read(), state):
                 return label
         return next((label for label, array, data in self._arrays if _array_fingerprint(array) != data), None)
 
@@ -461,12 +388,14 @@ class StateSnapshot:
         found: dict[StateSlot, Any] = {}
         yield found
         for place, old in zip(self._places, before, strict=True):
-            same = _same if isinstance(place.holder, (torch.jit.ScriptModule, type(os.environ))) else self._unwritten
+            same = (
+                same_value if isinstance(place.holder, (torch.jit.ScriptModule, type(os.environ))) else self._unwritten
+            )
             found |= {place.slot(key): old.get(key, ABSENT) for key in place.changed(old, same)}
 
     def _unwritten(self, a: Any, b: Any) -> bool:
         """Whether a slot is as it was. A float that was computed again may be equal by chance."""
-        return a is b or (not isinstance(a, float) and _same(a, b)) or self._refers_alike(a, b)
+        return a is b or (not isinstance(a, float) and same_value(a, b)) or self._refers_alike(a, b)
 
     def _refers_alike(self, a: Any, b: Any) -> bool:
         """Whether weak references were only made anew for a trace's stand-ins, as an RNN's to its weights are."""
@@ -498,7 +427,7 @@ class StateSnapshot:
 def _is_a_setting(module: types.ModuleType, name: str) -> bool:
     """Whether a global of torch, NumPy or the standard library is data that a script may have put there."""
     value = vars(module)[name]
-    data = isinstance(value, (*_SIMPLE, *_PLAIN_DATA, types.SimpleNamespace)) or _is_users(type(value))
+    data = isinstance(value, (*SIMPLE, *_PLAIN_DATA, types.SimpleNamespace)) or _is_users(type(value))
     return data and not name.startswith("_") and (module is not sys or name not in ("modules", "path", "stdout"))
 
 
@@ -520,11 +449,6 @@ def _array_fingerprint(array: np.ndarray) -> bytes | int:
     if array.size <= _MAX_COPIED_ELEMENTS or array.dtype.hasobject:
         return array.tobytes()
     return zlib.crc32(np.ascontiguousarray(array).data)
-
-
-def _flat(dicts: list[dict[Any, Any]]) -> tuple[list[int], list[Any]]:
-    filled = list(filter(None, dicts))
-    return list(map(len, dicts)), [*chain.from_iterable(filled), *chain.from_iterable(d.values() for d in filled)]
 
 
 def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -9,13 +9,14 @@ import contextlib
 import re
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
-from functools import partial
+from functools import cached_property, partial
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import nn
 
+from planner.capture.dict_watch import DictWatch, dict_behind
 from planner.capture.slots import ABSENT
 
 _GETTER = re.compile(r"(get|is|are)_(?!grad_enabled|autocast|rng_state|device_module)|initial_seed")
@@ -72,12 +73,24 @@ class TorchGlobals:
         with contextlib.suppress(TypeError, RuntimeError):  # It tells of its argument, or of what this build lacks.
             self._switches[label] = read, read()
 
+    @cached_property
+    def _watch(self) -> tuple[DictWatch, list[list[tuple[str, str, Mapping[str, Any], Any]]]]:
+        """A watch on the tables, and the names in each. All must have been noted by now."""
+        groups: dict[int, list[tuple[str, str, Mapping[str, Any], Any]]] = {}
+        for (number, name), (label, table, value) in self._names.items():
+            groups.setdefault(number, []).append((name, label, table, value))
+        tables: list[Any] = [dict_behind(group[0][2]) for group in groups.values()]
+        return DictWatch(tables), list(groups.values())
+
     def change(self) -> str | None:
         """The name of something that is no longer as it was. A module that has been imported since is no change."""
-        for (_, name), (label, table, value) in self._names.items():
-            now = table.get(name, ABSENT)
-            if now is not value and not isinstance(now, (ModuleType, *[type(value)] * _is_data(value))):
-                return f"{label}.{name}"
+        watch, groups = self._watch
+        for index in watch.suspects():
+            for name, label, table, value in groups[index]:
+                now = table.get(name, ABSENT)
+                if now is not value and not isinstance(now, (ModuleType, *[type(value)] * _is_data(value))):
+                    return f"{label}.{name}"
+            watch.clear(index)
         return next((label for label, (read, value) in self._switches.items() if read() != value), None)
 
 

@@ -344,15 +344,15 @@ class JobDriver(RecoveringDriver):
                 group = {}
                 sizes.clear()
 
-    def edit(self, operator: str | None, arguments: tuple[Any, ...], key: str) -> None:
-        """Queue an edit of a gradient. The loop makes them one by one, and the workers hear of a run at once."""
+    def edit(self, operator: str | None, arguments: tuple[Any, ...], keys: Collection[str]) -> None:
+        """Queue an edit of gradients. The loop may make them one by one, and the workers hear of a run at once."""
         self.calls.settle()
-        if not self.witness.lets_edit(operator, key):
+        if not (edited := {key: None for key in keys if self.witness.lets_edit(operator, key)}):
             return
         self._latest = None
-        if not self._edits or self._edits[-1][:2] != (operator, arguments) or key in self._edits[-1][2]:
+        if not self._edits or self._edits[-1][:2] != (operator, arguments) or self._edits[-1][2].keys() & edited:
             self._edits.append((operator, arguments, {}))
-        self._edits[-1][2][key] = None
+        self._edits[-1][2].update(edited)
 
     def forget(self, keys: list[str]) -> None:
         """Have the workers drop these weights."""

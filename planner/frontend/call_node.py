@@ -51,7 +51,8 @@ class CallNode:
 
     def trainable(self) -> list[str]:
         """The call's weights that get a gradient."""
-        return [key for key in self.call.settings.trainable if self.chosen is None or key in self.chosen]
+        keys = self.call.settings.trainable
+        return list(keys if self.chosen is None else filter(self.chosen.__contains__, keys))
 
     def inputs_changed(self) -> bool:
         """Whether the script has written to an input that needs a gradient, since the call."""

@@ -61,7 +61,7 @@ class Caller:
         """Do what the forward of the model, or of a `part` of it, would."""
         job, grad = self._job, torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(grad), job.driver.witness.own_reads():
-            drop_repeated_hooks(module := self.capturer.module)
+            module = self.capturer.module
             job.weights.take_from_driver()  # One of them may have been resized.
             batches, guesses, random = self._mover(), BranchGuesses(), torch.get_rng_state()
 
@@ -70,7 +70,7 @@ class Caller:
                 return replace(call, guesses=guesses)
 
             for _ in range(_MAX_MISSES):
-                match = self.capturer.graphs.find(describe(), job.weights.buffer) or self._add(describe, part)
+                match = self._find(describe) or self._add(describe, part)
                 self._refuse_hooks_under_checkpoints(match.guarded)
                 guarded, buffers = match.guarded, self._buffers_for_an_undo(match.guarded)
                 places = self._places(match, (args, kwargs))
@@ -96,6 +96,12 @@ class Caller:
                 guesses = missed
                 self._undo(random, buffers)
             raise CaptureError(f"The branch at {guarded.branches.lines[0]} or a later one never settles. {CHOOSE}")
+
+    def _find(self, describe: Callable[[], ModuleCall]) -> Match | None:
+        graphs, module, read = self.capturer.graphs, self.capturer.module, self._job.weights.buffer
+        if match := graphs.find(describe(), read):
+            return match
+        return graphs.find(describe(), read) if drop_repeated_hooks(module) else None
 
     def _refuse_hooks_under_checkpoints(self, guarded: GuardedGraph) -> None:
         weights = self._job.weights

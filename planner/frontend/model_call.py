@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from contextlib import nullcontext
 from functools import partial
+from itertools import compress
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -26,6 +28,7 @@ from planner.program.torch_internals import unhandled
 from planner.schedule.actions import Mode
 
 _REPEATABLE_ELEMENTS = 2**18
+_REQUIRES_GRAD = attrgetter("requires_grad")
 
 
 class ModelCall(CallNode):
@@ -78,7 +81,7 @@ class ModelCall(CallNode):
         early = call.overlaps and call.mode == "loss" and guarded.are_small(call.settings.wanted, self._symbols)
         early = early and not guarded.is_repeated_on_errors
         if self._unwanted:
-            job.weights.flush()
+            job.weights.flush_copies()
             has_room = self._way.keeps and not job.driver.replanner.neighbours()
             left = job.driver.leave(call, self._unwanted, has_room=has_room)
         with nullcontext() if call.overlaps else job.weights.changing(weights=guarded.whole.updates):
@@ -134,7 +137,7 @@ class ModelCall(CallNode):
 
     def backward(self, gradients: Gradients) -> Gradients:
         job, call, guarded = self._job, self.call, self._guarded
-        job.weights.flush()
+        job.weights.flush_copies()
         if call.versions[0] == self.driver.versions[0]:  # Otherwise the driver refuses.
             job.graphs.numbered(guarded.number)
             if self._refits:
@@ -146,8 +149,9 @@ class ModelCall(CallNode):
     def trainable(self) -> list[str]:
         """The call's weights that get a gradient. Some may have been frozen since."""
         tensors = self._job.weights.tensors
+        keys = list(filter(tensors.__contains__, super().trainable()))
         with unhandled():
-            return [key for key in super().trainable() if key in tensors and tensors[key].requires_grad]
+            return list(compress(keys, map(_REQUIRES_GRAD, map(tensors.__getitem__, keys))))
 
     def _may_return_early(self) -> bool:
         # A gradient whose memory the loop holds is filled at once. If that wait raised, the backward would count.

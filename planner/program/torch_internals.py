@@ -27,6 +27,7 @@ from planner.compat import zip_strict
 
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
+MODULE_MEMBER_WALK = "_named_members"
 OWN_CLASS = "planner_own_class"
 """On a class that stands in for a wrapper subclass, the attribute that has that subclass."""
 ALL_TRUE = "_is_all_true"
@@ -292,6 +293,27 @@ def around_functional_calls(handler: Callable[[Any, nn.Module, Any], Any], reaso
 def own_tensors(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """The live tables of a module's own parameters and buffers."""
     return module._parameters, module._buffers
+
+
+def member_tables(attributes: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The live tables of a module's own parameters and sub-modules, from its `vars`. TorchScript's are no dicts."""
+    return attributes["_parameters"], attributes["_modules"]
+
+
+def around_clipping(handler: Callable[..., Any], reason: str) -> AbstractContextManager[Any]:
+    """Have `clip_grad_norm_` be `handler(plain, *args, **kwargs)`, also where the script has imported it by name.
+
+    The function is a wrapper that switches gradients off, and its closure has the code.
+    """
+
+    def replace(cell: Any) -> patches.Patch:
+        plain = cell.cell_contents
+        cell.cell_contents = functools.partial(handler, plain)
+        return patches.register("clip_grad_norm_", lambda: setattr(cell, "cell_contents", plain), "pipeline", reason)
+
+    wrapper: Any = nn.utils.clip_grad.clip_grad_norm_
+    inner = getattr(wrapper, "__wrapped__", None)
+    return patches.together(replace(cell) for cell in wrapper.__closure__ or () if cell.cell_contents is inner)
 
 
 def convert_module(module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from planner.capture.dict_watch import DictWatch
 from planner.driver.interface import JobDriver
 from planner.driver.interrupts import uninterrupted
 from planner.errors import ConfigError
@@ -138,12 +139,28 @@ class _Mirror:
                 self.signature, self.memory = self.fetched, {}
 
 
+class SentState:
+    """Tells that an optimizer's table still is as a step has left it: all handles, of which none was read."""
+
+    def __init__(self, optimizer: Optimizer, keys: Collection[str], touches: int) -> None:
+        self._table, self._keys, self._touches = optimizer.state, keys, touches
+        self._watch = DictWatch([optimizer.state, *optimizer.state.values()])
+        self._watch.clear(self._watch.suspects())
+
+    def holds(self, optimizer: Optimizer, keys: Collection[str], touches: int) -> bool:
+        """Whether that is so, after this many `touches` of the job's mirrors."""
+        same = optimizer.state is self._table and (keys, touches) == (self._keys, self._touches)
+        return same and not self._watch.suspects()
+
+
 class RemoteStates:
     """The optimizer state on the workers of one job. They have room for one state of each parameter."""
 
     def __init__(self, weights: Weights, driver: JobDriver) -> None:
         self._weights, self._driver, self.lock = weights, driver, driver.lock
         self._mirrors: dict[str, _Mirror] = {}
+        self.touches = 0
+        """Counts the times that a mirror was made, filled, reshaped or dropped."""
 
     def _entry(self, optimizer: Optimizer, key: str) -> State:
         return optimizer.state.get(self._weights.tensors[key], {})
@@ -177,6 +194,7 @@ class RemoteStates:
     def _receive(self, key: str, state: State, *, stepped: bool = False) -> None:
         """What the script may have written to memory stays, unless the workers have `stepped` since it was sent."""
         mirror, parameter = self._mirrors[key], self._weights.tensors[key]
+        self.touches += 1
         with uninterrupted(), torch.inference_mode(False):
             for place, value in _tensors(state).items():
                 if place not in mirror.memory:
@@ -208,8 +226,19 @@ class RemoteStates:
             del self._mirrors[key].memory[place]
         return bool(changed)
 
+    def as_sent(self, optimizer: Optimizer, keys: Collection[str]) -> SentState | None:
+        """Right after a step, a way to tell that the next `send` would do nothing, unless a write could go unseen."""
+        if not isinstance(optimizer.state, dict) or any(type(entry) is not dict for entry in optimizer.state.values()):
+            return None
+        values = (value for key in keys for value in self._entry(optimizer, key).values())
+        only_handles = all(type(value) in (StateHandle, int, float, bool, type(None)) for value in values)
+        if not only_handles or any(self._mirrors[key].memory for key in keys):
+            return None
+        return SentState(optimizer, keys, self.touches)
+
     def _mirror(self, key: str, entry: State) -> None:
         """Make handles of the ordinary tensors in an entry, whose values the workers have."""
+        self.touches += 1
         self._mirrors[key] = mirror = _Mirror()
         for place, tensor in _tensors(entry).items():
             mirror.memory[place], mirror.checksums[place] = beside(tensor, tensor), checksum(on_host(tensor))
@@ -244,6 +273,7 @@ class RemoteStates:
     def _reshape(self, entry: State, key: str, outline: State) -> None:
         """`outline` has a tensor without elements, and of one more dimension, for each tensor of the state."""
         parameter, before, tensors = self._weights.tensors[key], _tensors(entry), {}
+        self.touches += 1
         for place, empty in _tensors(outline).items():
             like = empty.new_empty(()).expand(empty.shape[1:])
             tensor = before.get(place)

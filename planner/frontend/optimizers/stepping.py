@@ -21,7 +21,7 @@ from planner.driver.interrupts import InterruptHold
 from planner.errors import ConfigError
 from planner.frontend.budget import has_room_for_state
 from planner.frontend.job import JobState
-from planner.frontend.optimizers.state import RemoteStates, place_steps, put_state
+from planner.frontend.optimizers.state import RemoteStates, SentState, place_steps, put_state
 from planner.program import optimizers
 from planner.program.nested import map_tensors
 from planner.program.optimizers import Changes, Description, StepOn
@@ -65,7 +65,7 @@ def _is_torchs(optimizer: Optimizer) -> bool:
 def _without_numbers(value: Any) -> Any:
     """A description without the values that a scheduler changes. A 0 stays, since it may switch some state off."""
     if isinstance(value, dict):
-        return {name: _without_numbers(each) for name, each in value.items()}
+        return {name: each if name == "params" else _without_numbers(each) for name, each in value.items()}
     if isinstance(value, (list, tuple)):
         return [_without_numbers(each) for each in value]
     if isinstance(value, torch.Tensor):
@@ -87,6 +87,7 @@ class Stepper:
         self._hold: InterruptHold | None = None
         self._description: Description | None = None
         self._last_kind: object = None
+        self._sent: SentState | None = None
         self._went_well: object = None
         """The kind of the last step, if another like it cannot raise, and so needs no waiting for."""
         self._hooks = optimizer.register_step_pre_hook(self._before), optimizer.register_step_post_hook(self._after)
@@ -98,7 +99,7 @@ class Stepper:
         after.move_to_end(self._hooks[1].id, last=False)
 
     def _keys(self, optimizer: Optimizer) -> list[str]:
-        return [key for key in map(self._job.weights.key_of, parameters_of(optimizer)) if key is not None]
+        return self._job.weights.keys_of(parameters_of(optimizer))
 
     def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         lock, step_frame = self._job.driver.lock, sys._getframe(1)
@@ -123,7 +124,8 @@ class Stepper:
             lock.reserve(step_frame)
         if reason is None:
             assert self._description is not None
-            return (optimizers.rebuild(type(optimizer), self._description, {}), *args[1:]), kwargs
+            empty = self._description | {"groups": [group | {"params": []} for group in self._description["groups"]]}
+            return (optimizers.rebuild(type(optimizer), empty, {}), *args[1:]), kwargs
 
         def wrapped(value: Any) -> Any:
             is_closure = inspect.isroutine(value) or isinstance(value, functools.partial)
@@ -220,32 +222,38 @@ class Stepper:
         job, keys, separable = self._job, self._keys(optimizer), optimizers.is_separable(type(optimizer))
         if not (job.driver.can_undo or separable):
             job.checkpointer.snapshot()  # The step may raise on some workers, and there is no log to go back by.
-        sent, self._has_room, known = self._states.send(optimizer, keys), True, len(optimizer.state)
-        with job.weights.changing(weights=keys), self._own_part(optimizer) as own:
+        states = self._states
+        if self._sent and not self._sent.holds(optimizer, keys, states.touches):
+            self._sent = None
+        sent, self._has_room, known = not self._sent and states.send(optimizer, keys), True, len(optimizer.state)
+        with job.weights.changing(weights=keys), self._own_part(optimizer, keys) as own:
             kind = job.driver.step_mark, _without_numbers(description), job.weights.with_grad.intersection(keys)
             awaited, self._went_well = kind != self._went_well, None
             reports, changes = job.driver.step(StepOptimizer(description, own, awaited))
         # Those of torch's that have nothing but tensors make them at the first step of a kind, and then keep them.
         only_tensors = separable and _is_torchs(optimizer) and not isinstance(optimizer, torch.optim.SparseAdam)
         repeated, self._last_kind = not sent and kind[1:] == self._last_kind, kind[1:]
-        self._states.follow_step(optimizer, keys, same_layout=repeated and only_tensors)
+        states.follow_step(optimizer, keys, same_layout=repeated and only_tensors)
         if new := set(list(optimizer.state)[known:]):  # Plain PyTorch enters them in the order of the parameters.
             for parameter in filter(new.__contains__, parameters_of(optimizer)):
                 optimizer.state[parameter] = optimizer.state.pop(parameter)
         # torch's own optimizers raise for what they are given, and never for its values.
         if job.options.overlap and not changes and _is_torchs(optimizer):
             self._went_well = kind
+        if self._sent is None and repeated and only_tensors:
+            self._sent = states.as_sent(optimizer, keys)
         for index, name, value in changes:
             (vars(optimizer) if index is None else optimizer.param_groups[index])[name] = value
         self._job.driver.end_step(reports)
 
     @contextmanager
-    def _own_part(self, optimizer: Optimizer) -> Iterator[Changes]:
+    def _own_part(self, optimizer: Optimizer, keys: list[str]) -> Iterator[Changes]:
         """Step the parameters that no worker has, and take that back if the block raises."""
         separable, key_of = optimizers.is_separable(type(optimizer)), self._job.weights.key_of
+        parameters = parameters_of(optimizer)
         own = {
             str(id(p)): p
-            for p in parameters_of(optimizer)
+            for p in (parameters if len(parameters) > len(keys) else ())
             if key_of(p) is None and (p.grad is not None or not separable)
         }
         if not own:
@@ -266,5 +274,6 @@ class Stepper:
         """Leave an ordinary optimizer."""
         for hook in self._hooks:
             hook.remove()
+        self._sent = None
         place_steps(optimizer)
         self._release()

@@ -84,6 +84,9 @@ class Copies:
     def __contains__(self, slot: Slot) -> bool:
         return slot in self._copies
 
+    def __iter__(self) -> Iterator[Slot]:
+        return iter(self._copies)
+
     def __len__(self) -> int:
         return len(self._copies)
 
@@ -156,6 +159,9 @@ class Copies:
 
     def settle(self) -> None:
         """Send what was written, and drop the copies that nothing needs."""
+        if not self._copies:
+            self._added_bytes = 0
+            return
         for copy in self._copies.values():
             copy.lent, copy.idle = [reference for reference in copy.lent if reference() is not None], False
         if sum(copy.value.nbytes for copy in self._copies.values() if copy.lent) >= _NOTABLE_BYTES:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import operator
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from itertools import chain, compress, repeat
 from typing import Any
 
 import torch
@@ -17,10 +19,12 @@ from planner.driver.interface import JobDriver
 from planner.driver.interrupts import uninterrupted
 from planner.errors import ConfigError
 from planner.frontend.tensors.aliases import aliased
+from planner.frontend.tensors.bulk import ParameterListing, gradients_in_bulk
 from planner.frontend.tensors.copies import Copies, Slot
 from planner.frontend.tensors.derived import BEFORE_CHANGE
 from planner.frontend.tensors.handles import (
     Handle,
+    ParameterHandle,
     Target,
     fill,
     guard_handles,
@@ -64,7 +68,7 @@ class Weights:
     ) -> None:
         """`changed` is called after a write, with whether it was to a parameter, and with its key."""
         self._driver, self.tell, self._changed = driver, tell, changed
-        self.copies, self.patches = Copies(self), patches.together([guard_handles()])
+        self.copies, self.patches = Copies(self), patches.together([guard_handles(), gradients_in_bulk()])
         """The holds on patches, which last until this is closed or dropped."""
         self.lock: AbstractContextManager[None] = driver.lock
         self.tensors: dict[str, torch.Tensor] = {}
@@ -78,6 +82,8 @@ class Weights:
         """The handles that may have gradient hooks."""
         self.is_choosing = False
         """Whether a backward pass is running whose `inputs` have parameters."""
+        self.listing: ParameterListing | None = None
+        """That of the module whose gradients were last clipped or dropped."""
         self._keys: dict[int, str] = {}
         self._classes: dict[str, type[torch.Tensor]] = {}
         self._placeholders: dict[str, torch.Tensor] = {}
@@ -90,6 +96,8 @@ class Weights:
         self._unchanged: dict[str, torch.Tensor] = {}
         """Small buffers and frozen weights, whose values are known here until they next change."""
         self._norms: dict[float, dict[str, float]] = {}
+        self._computes_grads = False
+        """Whether autograd has ever left a gradient on a handle. Sent before a call's, it saves fetching the sum."""
         self._sparse = SparseGradients()
         self.patches.enter_context(self._sparse.guard())
 
@@ -112,6 +120,10 @@ class Weights:
     def key_of(self, tensor: torch.Tensor) -> str | None:
         """The name under which the workers hold this parameter or buffer, if they do."""
         return self._keys.get(id(tensor))
+
+    def keys_of(self, tensors: Iterable[torch.Tensor]) -> list[str]:
+        """The names of those tensors that the workers hold."""
+        return list(filter(None, map(self._keys.get, map(id, tensors))))
 
     def class_of(self, key: str) -> type[torch.Tensor]:
         """The class that a handle had as an ordinary tensor."""
@@ -202,6 +214,7 @@ class Weights:
         self.hooked.discard(key)
         self.with_grad.discard(key)
         self._unchanged.pop(key, None)
+        self.listing = None
 
     @contextmanager
     def to_ourselves(self, model: nn.Module) -> Iterator[Turns]:
@@ -313,26 +326,41 @@ class Weights:
         """Send the workers what was changed here. Without `all_of_them`, parameters on the driver stay there."""
         if all_of_them:
             self.take_from_driver()
-        self._collect_driver_grads(self.tensors)
+        self._collect_driver_grads()
         self.copies.settle()
+
+    def flush_copies(self) -> None:
+        """Flush within a call or its backward. Gradients that autograd has left on handles need not go with that.
+
+        The call only adds to them, and whatever reads, edits or uses a gradient collects them first.
+        """
+        if self._computes_grads or self.copies or self.on_driver or self._held_grads or self._sparse.indices:
+            self.flush()
 
     @contextmanager
     def changing(self, *, weights: Collection[str] = (), grads: Collection[str] = ()) -> Iterator[None]:
         """Surround a command that changes these on the workers. A step may also rescale its weights' gradients."""
-        self.flush()
+        self.flush() if weights else self.flush_copies()
         self._norms.clear()
         for key in weights:
             if key in self.tensors and (keep := vars(self.tensors[key]).pop(BEFORE_CHANGE, None)):
                 keep()
             self._forget_value(key)
         slots = (Slot(key, part) for part, keys in (("weight", weights), ("grad", grads)) for key in keys)
-        self._sparse.forget([*weights, *grads])
+        self._sparse.forget(chain(weights, grads))
         with self.copies.changing(slots, perhaps=(Slot(key, "grad") for key in weights)):
             yield
 
-    def _collect_driver_grads(self, keys: Iterable[str]) -> None:
-        """Add in the gradients of what was computed on the driver, which autograd has left on the handles."""
-        keys = [key for key in keys if key not in self.lent_keys] if self.lent_keys else list(keys)
+    def _with_grads_here(self) -> list[str]:
+        """The weights whose gradient the driver may have added to or replaced."""
+        with unhandled():
+            left = map(operator.is_not, map(_GRAD.__get__, self.tensors.values()), repeat(None))
+            keys = dict.fromkeys([*compress(self.tensors, left), *self._sparse.indices, *(self._held_grads or ())])
+        return [key for key in keys if key in self.tensors]
+
+    def _collect_driver_grads(self, keys: Iterable[str] | None = None) -> None:
+        """Add in the gradients of what was computed on the driver, which autograd has left on these handles, or any."""
+        keys = [key for key in (self._with_grads_here() if keys is None else keys) if key not in self.lent_keys]
         for key in keys if self._held_grads else ():
             held, slot = self._held_grads.get(key), Slot(key, "grad")
             if held is not None and not held.is_set_to(self.copies.fetch([slot])[slot]):  # Its `.data` was assigned.
@@ -342,6 +370,7 @@ class Weights:
             self.copies.update(Slot(key, "grad"), grad.to_dense())
         with unhandled():
             found = {key: grad for key in keys if (grad := _GRAD.__get__(self.tensors[key])) is not None}
+        self._computes_grads |= not self.on_driver.issuperset(found)
         for key, grad in found.items():
             if key not in self.on_driver and grad.requires_grad:
                 with torch.enable_grad(), unhandled():
@@ -377,7 +406,7 @@ class Weights:
     def _forget_value(self, key: str) -> None:
         """Drop what is known here of a weight that is about to change."""
         self._unchanged.pop(key, None)
-        for alias in list(self._aliases.get(Slot(key, "weight"), {}).values()):
+        for alias in list(self._aliases.get(Slot(key, "weight"), {}).values()) if self._aliases else ():
             if target_of(alias):
                 self.empty(alias, key)
 
@@ -460,7 +489,7 @@ class Weights:
             self.with_grad.add(key)
         elif key in self.with_grad:
             self.copies.pop(Slot(key, "grad"))
-            self._driver.edit(None, (), key)
+            self._driver.edit(None, (), [key])
             self.with_grad.remove(key)
 
     def _refuse_conversion(self, key: str, value: torch.Tensor) -> None:
@@ -572,16 +601,46 @@ class Weights:
         elif slot in self.copies:
             self.copies.update(slot, GRADIENT_EDITS[edit](self.copies.fetch([slot])[slot], *arguments))
         else:
-            self._sparse.forget([key])
-            self._driver.edit(edit, arguments, key)
+            self.edit_remote_grads(edit, arguments, [key])
+
+    def with_remote_grads(self, parameters: list[torch.Tensor]) -> tuple[list[str], list[torch.Tensor]]:
+        """The keys of those parameters whose gradients are dense ones that nothing here refers to, and the other
+        parameters that may have a gradient."""
+        self._driver.refuse_after_late_error()
+        self._collect_driver_grads()
+        keys: list[Any] = list(map(self._keys.get, map(id, parameters)))
+        with_grad = self.with_grad  # Only after that wait is it known which are sparse.
+        for slot in [slot for slot, aliases in self._aliases.items() if not aliases]:
+            del self._aliases[slot]
+        here = {None, *self.on_driver, *self.lent_keys, *self._driver.sparse_keys, *self._sparse.indices}
+        here.update((key for key, part in (*self.copies, *self._aliases) if part == "grad"), self._held_grads)
+        here.update(compress(keys, map(operator.not_, map(isinstance, parameters, repeat(ParameterHandle)))))
+        remote = with_grad - here
+        return list(filter(remote.__contains__, keys)), list(compress(parameters, map(here.__contains__, keys)))
+
+    def edit_remote_grads(self, edit: str, arguments: tuple[Any, ...], keys: list[str]) -> None:
+        """Apply an in-place method to gradients that have no copy here. No key may come twice."""
+        self._norms.clear()
+        self._sparse.forget(keys)
+        self._driver.edit(edit, arguments, keys)
+
+    def drop_grads(self, keys: list[str]) -> None:
+        """Set gradients that `with_remote_grads` has given to None."""
+        with uninterrupted():
+            self._sparse.made_dense.difference_update(keys)
+            self._driver.edit(None, (), keys)
+            self.with_grad.difference_update(keys)
 
     def grad_norm(self, key: str, order: float) -> float:
         """A gradient's norm. Whoever asks for one is about to ask for all, so all are fetched together."""
         self._collect_driver_grads([key])
         if (slot := Slot(key, "grad")) in self.copies:
             return torch.linalg.vector_norm(self.copies.fetch([slot])[slot], order).item()
-        if key not in self._norms.get(order, ()):
-            self._norms[order] = self._driver.norms(
-                order, [key for key in self.with_grad - self.on_driver if Slot(key, "grad") not in self.copies]
-            )
-        return self._norms[order][key]
+        return self.grad_norms([key], order)[0]
+
+    def grad_norms(self, keys: list[str], order: float) -> list[float]:
+        """The norms of gradients that have no copy here."""
+        if not all(map(self._norms.get(order, {}).__contains__, keys)):
+            copied = (key for key, part in self.copies if part == "grad")
+            self._norms[order] = self._driver.norms(order, list(self.with_grad.difference(self.on_driver, copied)))
+        return list(map(self._norms[order].__getitem__, keys))

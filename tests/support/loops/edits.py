@@ -85,6 +85,11 @@ def clip(side, by, foreach):
     return function(side.parameters("with_outside"), 0.1, foreach=foreach)
 
 
+@operation(8, [0.1, 1e3], [1, 2, float("inf")])
+def clip_the_model(side, max_norm, order):
+    return nn.utils.clip_grad_norm_(side.model.parameters(), max_norm, order)
+
+
 @operation(15, [*REFERENCES, "state_dict"], TARGETS, WHICH)
 def hold(side, form, target, which):
     if form == "state_dict":
