@@ -21,7 +21,7 @@ def main():
     parser.add_argument("--beds", nargs="+", default=list(BEDS))
     parser.add_argument("--loops", nargs="+", choices=["batch", "calls", "reads", "trainer"], help="all by default")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--compile", action="store_true", help="for planner and the rivals alike")
+    parser.add_argument("--compile", action="store_true", help="give the rivals torch.compile")
     parser.add_argument("--chart", type=Path, help="draw the first workload over the link speeds among the beds")
     parser.add_argument("--record", type=Path, help="write each plan and measured step here, for `planner report`")
     options = parser.parse_args()

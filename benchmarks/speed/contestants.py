@@ -26,7 +26,7 @@ def main(workload, rank, size, first_host, cluster, compiles=False):
     dist.init_process_group("gloo", f"tcp://{first_host}:29500", patience, int(size), int(rank))
     makers = {each.__name__: each for each in (rivals.alone, rivals.unit_by_unit, rivals.ddp, rivals.fsdp)}
     makers["pipeline"] = rivals.pipeline
-    makers["planner"] = functools.partial(loops.planned, cluster=cluster, **{"compile": True} if compiles else {})
+    makers["planner"] = functools.partial(loops.planned, cluster=cluster)
     prepared = {}
     print(json.dumps({}), flush=True)
     for line in sys.stdin:

@@ -14,7 +14,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from planner.cli.options import CLUSTER, WAIT_S, Compile, Overlap, WaitForDevices, with_solver_flags
+from planner.cli.options import CLUSTER, WAIT_S, Overlap, WaitForDevices, with_solver_flags
 from planner.cli.output import say
 from planner.cli.recording import RECORDED_STEPS, typical_step, write_record
 from planner.cli.tasks import as_task
@@ -56,7 +56,6 @@ def launch(
         typer.Option(metavar="NAME", help="Parallelize only this class, attribute or variable. It may be repeated."),
     ] = None,
     overlap: Overlap = True,
-    compile: Compile = False,
     *,
     options: dict[str, Any],
 ) -> None:
@@ -82,7 +81,7 @@ def launch(
     if machines is None:
         say(f"There is no {CLUSTER}, so the cluster is this machine's GPUs, or two CPU workers.")
     check_folders(record, checkpoint)
-    options |= {"overlap": overlap, "compile": compile, "wait_for_devices": wait_for_devices}
+    options |= {"overlap": overlap, "wait_for_devices": wait_for_devices}
     if verify:
         status = _verify(script, arguments or [], verify, model or [], options | {"cluster": cluster and str(cluster)})
     else:

@@ -17,7 +17,6 @@ SourcePath = Annotated[Path, typer.Argument(metavar="MODEL", help="A model.py, o
 ClusterPath = Annotated[Path, typer.Argument(metavar="CLUSTER", help="A cluster.json.")]
 PlanPath = Annotated[Path, typer.Argument(metavar="PLAN", help="A plan.json.")]
 Refresh = Annotated[bool, typer.Option("--refresh", help="Measure again, whatever the cache holds.")]
-Compile = Annotated[bool, typer.Option("--compile", help="Have the workers fuse what they can with torch.compile.")]
 Overlap = Annotated[bool, typer.Option(help="Let a training call return before it has run, so that calls overlap.")]
 WaitForDevices = Annotated[
     float, typer.Option(min=0, metavar="SECONDS", help="How long to wait for lost devices that the job needs.")

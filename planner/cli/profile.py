@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from planner.cli.options import CLUSTER, MODEL, Compile, Refresh, check_output
+from planner.cli.options import CLUSTER, MODEL, Refresh, check_output
 from planner.cli.output import AsJson, ProgressBars, deliver, results
 from planner.errors import ConfigError
 
@@ -20,7 +20,6 @@ def profile(
     calls_per_step: Annotated[
         int | None, typer.Option(min=1, help="The calls of the model whose gradients add up to one optimizer step.")
     ] = None,
-    compile: Compile = False,
     refresh: Refresh = False,
     as_json: AsJson = False,
 ) -> None:
@@ -44,5 +43,5 @@ def profile(
             with ProgressBars() as progress:
                 result = profile_cluster(machines, progress=progress)
         else:
-            result = measured(model, machines, refresh, microbatch_size, calls_per_step=calls_per_step, compile=compile)
+            result = measured(model, machines, refresh, microbatch_size, calls_per_step=calls_per_step)
         deliver(console, result, profile_view(result), output, as_json)

@@ -26,7 +26,6 @@ def obtain(
     estimate: bool = False,
     figures: Path | None = None,
     refresh: bool = False,
-    compile: bool = False,
     options: dict[str, Any] | None = None,
 ) -> tuple[Profile, Cluster]:
     """Get a profile, and the cluster with any links that an estimate filled in. Only a `model.py` imports torch.
@@ -36,17 +35,15 @@ def obtain(
     asked = Options.of(**options or {})
     if figures and not estimate:
         raise ConfigError("--figures gives the figures for an estimate. Add --estimate, or leave it out.")
-    if compile and estimate:
-        raise ConfigError("What compiling gains can only be measured. Leave --compile or --estimate out.")
     if not is_script(source):
-        if estimate or refresh or compile:
-            flag = "--estimate" if estimate else "--refresh" if refresh else "--compile"
+        if estimate or refresh:
+            flag = "--estimate" if estimate else "--refresh"
             raise ConfigError(f"{flag} needs the model itself. Give the model.py in place of {source}.")
         return Profile.load(source), cluster
     if estimate:
         return _estimated(source, cluster, asked, figures_by_kind(cluster, figures))
     levers = asked.model_dump(include={"chunk_loss", "split", "offload"})
-    return measured(source, cluster, refresh, asked.microbatch_size, compile=compile, **levers), cluster
+    return measured(source, cluster, refresh, asked.microbatch_size, **levers), cluster
 
 
 def measured(
@@ -56,7 +53,6 @@ def measured(
     microbatch_size: int | None,
     *,
     calls_per_step: int | None = None,
-    compile: bool = False,
     **levers: Any,
 ) -> Profile:
     """Profile a `model.py` on the cluster."""
@@ -79,7 +75,6 @@ def measured(
             microbatch_size=microbatch_size,
             progress=progress,
             calls_per_step=calls_per_step,
-            compile=compile,
             **levers,
         )
 

@@ -54,10 +54,6 @@ def run(
         str | None, typer.Option(help="Where the optimizer steps: workers or driver. By default, by its class.")
     ] = None,
     overlap: Overlap = True,
-    compile: Annotated[
-        bool | None,
-        typer.Option(help="Have the workers fuse what they can with torch.compile. By default, as --plan was made."),
-    ] = None,
     refresh: Refresh = False,
     as_json: AsJson = False,
     *,
@@ -87,7 +83,7 @@ def run(
         if batches is None:
             batches, steps = itertools.repeat(script.example_batch()), steps or _EXAMPLE_STEPS
             say(f"{model} defines no batches(), so every step repeats the example batch.")
-        options.update(overlap=overlap, compile=compile, wait_for_devices=wait_for_devices)
+        options.update(overlap=overlap, wait_for_devices=wait_for_devices)
         options.update(
             plan=given, recover=recover, timeout=timeout, step_on=step_on, refresh=refresh, progress=progress
         )

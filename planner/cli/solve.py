@@ -12,7 +12,6 @@ from planner.cli.options import (
     MODEL,
     PLAN,
     ClusterPath,
-    Compile,
     Estimate,
     FiguresPath,
     Refresh,
@@ -34,7 +33,6 @@ def solve(
     ] = None,
     estimate: Estimate = False,
     figures: FiguresPath = None,
-    compile: Compile = False,
     refresh: Refresh = False,
     as_json: AsJson = False,
     *,
@@ -56,7 +54,7 @@ def solve(
         if is_script(model) and not estimate:  # An excluded machine may well be switched off.
             machines, options["exclude"] = machines.without_excluded(options["exclude"]), None
         profile, machines = obtain(
-            model, machines, estimate=estimate, figures=figures, refresh=refresh, compile=compile, options=options
+            model, machines, estimate=estimate, figures=figures, refresh=refresh, options=options
         )
         with ProgressBars() as progress:
             progress("Solving", 0, 0)

@@ -74,11 +74,10 @@ class Driver:
         loads: dict[str, list[Message]] = {
             device: [] if self.programs else [self._expectation(device)] for device in self.plan.devices
         }
-        compiled = self.plan.profile.compiled
         for index, (stage, placed) in enumerate(zip(program.stages, self.plan.stages, strict=True)):
             own = {name: constants[name] for name in (stage.with_logits or stage).constants}
             for device in placed.devices:
-                loads[device].append(messages.LoadStage(number, stage, own, program.autocast, index, compiled))
+                loads[device].append(messages.LoadStage(number, stage, own, program.autocast, index))
         anchored = [stage.weights[name] for stage in program.stages for name in stage.anchored]
         for device in loads.keys() & self.plan.profile.offloaded.keys():
             share = self.plan.profile.offloaded[device].share

@@ -48,8 +48,6 @@ _MAX_ATTEMPTS = 6
 """The most recoveries in a row with no command getting through."""
 _LEAST_SETUP_S = 5.0
 """The time that a move is taken to need for a snapshot, and for starting and calling the workers."""
-_COMPILING_S = 30.0
-"""A guess, for compiling the stages again."""
 _RETURN_S = 8.0
 """How long a lost worker gets to come back before the job goes on without it."""
 WAIT_S = 1800.0
@@ -179,7 +177,6 @@ class Reconnecting:
                 raise WorkerError(f"{faults[0]}\n{_NO_ROOM.capitalize()}. {error}", device=faults[0].device) from error
             raise
         plan = self._driver.plan
-        self.setup_s += _COMPILING_S * plan.profile.compiled
         self._publisher = Publisher(self.journal.status_path, self._series, self.recorder, self._running)
         if faults:
             warn(_recovery_message(faults[0], plan, plan))
@@ -237,7 +234,6 @@ class Reconnecting:
         news, self._news = self._news, None
         if news is not None:
             warn(news)
-        self.session.tell_notices()
 
     def _do(self, action: Callable[[Driver], T]) -> T:
         if self.failure is not None:

@@ -9,7 +9,6 @@ import os
 import threading
 import time
 import uuid
-from collections import deque
 from collections.abc import Collection, Mapping
 from concurrent.futures import as_completed
 from contextlib import ExitStack
@@ -74,7 +73,6 @@ class Session:
         self._suspect: tuple[float, LostError] | None = None
         self._faulty: set[str | None] = set()
         """The workers whose process can serve no job any more."""
-        self._notices: deque[str] = deque()
         self._aborting = False
         self.closed = False
 
@@ -137,11 +135,6 @@ class Session:
     def clock_offset_s(self, device: str) -> float:
         """The worker's `time.perf_counter()` minus the driver's."""
         return self._links[device].clock_offset_s
-
-    def tell_notices(self) -> None:
-        """Warn of what workers have had to say. Call it where a warning that raises does no harm."""
-        while self._notices:
-            warn(self._notices.popleft())
 
     def request(self, device: str, body: Message) -> PendingReply:
         """Queue a request. Its tensors are not copied, and must not change until it is answered."""
@@ -356,8 +349,6 @@ class Session:
                 case messages.PeerLost(peer, reason) if peer in self._links:
                     one, other = sorted((device, peer), key=list(self.workers).index)
                     self._suspect = self._suspect or (time.monotonic(), failures.lost_link(one, other, reason))
-                case messages.Notice(text):
-                    self._notices.append(f"{device} {text}")
                 case messages.Fatal(reason):
                     self._record_loss(device, reason)
                 case _:

@@ -22,7 +22,7 @@ from planner.frontend.integrations.accelerate import undispatch
 from planner.frontend.meta import hollow
 from planner.frontend.moves import BatchMover, off_the_gpu
 from planner.frontend.optimizers.adoption import find_optimizers, planned_for
-from planner.frontend.solving import check_switches, default_cluster, measure_target, target_of
+from planner.frontend.solving import default_cluster, measure_target, target_of
 from planner.frontend.tensors.hooks import muted
 from planner.frontend.tensors.usable import refuse_foreign_tensors
 from planner.profiling.profiler import ProfileTarget, measure_cluster
@@ -74,7 +74,6 @@ def profile(
     microbatch_size: int | None = None,
     progress: Progress | None = None,
     calls_per_step: int | None = None,
-    compile: bool = False,
     chunk_loss: bool | None = None,
     split: bool | None = None,
     offload: bool | None = None,
@@ -82,14 +81,12 @@ def profile(
     """Measure `model(*args, **kwargs)` layer by layer on each kind of device, and every link.
 
     With an optimizer the profile is for training, and with none for inference. The model is left as it was.
-    `calls_per_step` such calls make one optimizer step. With `compile`, the layers are timed compiled, and so they run
-    under any plan that is made from this profile. `chunk_loss`, `split` and `offload` are measured where they might
-    help; True measures one in any case, and False never.
+    `calls_per_step` such calls make one optimizer step. `chunk_loss`, `split` and `offload` are measured where they
+    might help; True measures one in any case, and False never.
     """
     levers = {"chunk_loss": chunk_loss, "split": split, "offload": offload}
     options = Options.of(microbatch_size=microbatch_size, calls_per_step=calls_per_step, **levers)
     microbatch_size = options.microbatch_size
-    check_switches(compile=compile)
     machines = default_cluster() if cluster is None else Cluster.load(cluster)
     stepping = _planned_for(optimizer)
     with start_early(machines), muted(model.parameters()):
@@ -98,7 +95,7 @@ def profile(
         )
         for note in guarded.captured.notes:
             warn(note)
-        target = target_of(model, stepping, guarded, read, name=name, compiled=compile)
+        target = target_of(model, stepping, guarded, read, name=name)
         with off_the_gpu(model), Session.open(machines) as session:
             found = measure_target(target, CommandQueue(session), options, refresh=refresh, progress=progress)
     return found.model_copy(update={"calls_per_step": options.calls_per_step or 1})

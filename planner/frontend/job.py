@@ -35,7 +35,6 @@ class JobOptions:
     progress: Progress | None = None
     step_on: StepOn = None
     overlap: bool = False
-    compile: bool = False
 
 
 class JobState:

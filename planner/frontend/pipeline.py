@@ -178,7 +178,6 @@ def parallelize(
     progress: Progress | bool | None = None,
     step_on: StepOn = None,
     overlap: bool = True,
-    compile: bool | None = None,
     checkpoint: PathLike | None = None,
     **options: Any,
 ) -> Pipeline:
@@ -200,7 +199,6 @@ def parallelize(
             is called with a label, a count and a total while profiling.
         step_on: "workers" or "driver". By default torch's own optimizers step on the workers, and others here.
         overlap: let a training call return before it has run. With False, each waits, and raises its own errors.
-        compile: have the workers fuse what they can with `torch.compile`. By default only if `plan` was made so.
         checkpoint: a folder in which to keep the latest snapshot, and the last step at the end, for `load`.
         options: the solver's: `calls_per_step`, `stages_per_device`,
             `stages`, `microbatch_size`, `schedule`, `max_replicas`, `use_all_devices`, `objective`,
@@ -212,7 +210,7 @@ def parallelize(
     check_option("step_on", step_on, step_on in (None, "workers", "driver"), "'workers' or 'driver', or leave it out")
     check_option("timeout", timeout, is_seconds(timeout) and timeout, "a number of seconds above 0")
     check_wait(wait_for_devices)
-    check_switches(recover=recover, overlap=overlap, compile=False if compile is None else compile)
+    check_switches(recover=recover, overlap=overlap)
     shows = progress is None or isinstance(progress, bool) or callable(progress)
     check_option("progress", progress, shows, "False or a function, or leave it out")
     folder = _path(checkpoint)
@@ -226,11 +224,8 @@ def parallelize(
     checked = Options.of(**options)
     given = None if plan is None else Plan.load(plan)
     machines = Cluster.load(cluster) if cluster is not None else given.cluster if given else default_cluster()
-    compile = bool(given and given.profile.compiled) if compile is None else compile
     if given is not None:
         _refuse_unusable_plan(given, model, machines, checked)
-        if compile != given.profile.compiled:
-            given = given.model_copy(update={"profile": given.profile.model_copy(update={"compiled": compile})})
     undispatch(model)
     if weights is not None:
         map_weights(model, weights)
@@ -247,7 +242,7 @@ def parallelize(
             given = given.model_copy(update={"options": asked})
     driver = JobDriver(machines, asked, recover=recover, timeout_s=timeout, wait_s=wait_for_devices)
     on_progress = progress if callable(progress) else None
-    settings = JobOptions(given, keep_outputs, refresh, on_progress, step_on, overlap, compile)
+    settings = JobOptions(given, keep_outputs, refresh, on_progress, step_on, overlap)
     job = JobState(model, driver, settings, Display(wanted=progress in (None, True)))
     driver.replanner.name = type(model).__name__
     driver.replanner.follow(_path(cluster))

@@ -81,7 +81,7 @@ class CapturedWorkload:
         snapshot = job.driver.last_snapshot
         read: Any = (lambda key: snapshot.entry(key)["weight"]) if snapshot else weights_of(job.model).__getitem__
         stepping = planned_for(known, given.step_on) if trains else None
-        target = target_of(job.model, stepping, guarded, read, keep_outputs=given.keep_outputs, compiled=given.compile)
+        target = target_of(job.model, stepping, guarded, read, keep_outputs=given.keep_outputs)
         if self.example:
             unwanted = guarded.unwanted(self.example[1]) if trains and not given.keep_outputs else frozenset()
             target = replace(target.at(*self.example), unwanted=unwanted)

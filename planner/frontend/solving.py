@@ -58,7 +58,6 @@ def target_of(
     *,
     name: str | None = None,
     keep_outputs: bool = False,
-    compiled: bool = False,
 ) -> ProfileTarget:
     """What the profiler needs of a capture. Without an optimizer, it is for inference."""
     return ProfileTarget(
@@ -69,7 +68,6 @@ def target_of(
         optimizer,
         frozenset() if keep_outputs or optimizer is None else guarded.unwanted(guarded.captured.symbols),
         model_digest(model),
-        compiled,
     )
 
 

@@ -53,7 +53,6 @@ class ProfileTarget:
     optimizer: Description | None
     unwanted: frozenset[str]
     model_digest: str
-    compiled: bool = False
     example: tuple[Values, dict[str, int]] | None = None
     """The values and symbols of a smaller call, which is enough for a proof."""
     short_of_memory: bool = False
@@ -120,7 +119,6 @@ def unmeasured(target: ProfileTarget, form: GraphRewrite | None = None) -> tuple
         optimizer_state_ratio=usual_state_ratio(target.optimizer) if target.optimizer else 0,
         mode=target.mode,
         batch_statistics="summed" if program.sums_statistics else "whole" if program.batch_statistics else None,
-        compiled=target.compiled,
         layers=tuple(described),
         timings=(),
         shared_weights=layers.shared_weights(),
@@ -283,16 +281,13 @@ def _add_items(
                 f"{key} of {calls}",
                 partial(merged_trial, make_request, calls, layers.trace, layers.program),
             )
-        key += " compiled" * target.compiled
         steps = optimizer if size == min(sizes) else None  # The optimizer's work does not depend on the batch.
         keys[size].append(key + flavour if steps else key)
         if keys[size][-1] not in items:
             estimated = layers.estimated_bytes(index, own, usual_state_ratio(steps) if steps else 0)
             shared = layers.weight_bytes(index)
             estimated += (calls - 1) * (estimated - shared)
-            items[keys[size][-1]] = LayerAtSize(
-                make_request, size, steps, estimated, target.compiled, start + index, shared
-            )
+            items[keys[size][-1]] = LayerAtSize(make_request, size, steps, estimated, start + index, shared)
     return keys
 
 

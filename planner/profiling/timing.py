@@ -37,7 +37,6 @@ class LayerAtSize(NamedTuple):
     size: int
     optimizer: dict[str, Any] | None
     estimated_bytes: int
-    compiled: bool
     layer: int
     weight_bytes: int
     """The part of `estimated_bytes` that all sizes of its layer share."""
@@ -68,9 +67,8 @@ def measure_items(
             for device, timed in queue.ask_one(dict.fromkeys(group, timing)).items():
                 found[device] |= timed
                 for key, figures in timed.items():
-                    if not figures.keys() & {"unfit", "fell_back"}:
+                    if "unfit" not in figures:
                         caches[device].put(key, figures)
-        session.tell_notices()
         done += len(keys)
         if progress:
             progress("Layers", done, len(items))
@@ -91,7 +89,7 @@ def _add_layers(
         if not (devices := [device for device in found if key not in found[device]]):
             continue
         item = items[key]
-        request = AddLayer(item.make_request(), key, item.size, item.optimizer, item.estimated_bytes, item.compiled)
+        request = AddLayer(item.make_request(), key, item.size, item.optimizer, item.estimated_bytes)
         try:
             reasons = queue.ask_one(dict.fromkeys(devices, request))
         except (RemoteError, LostError) as error:

@@ -69,7 +69,6 @@ class AddLayer(Message):
     microbatch_size: int
     optimizer: Description | None
     estimated_bytes: int
-    compiled: bool = False
 
 
 class TimeLayers(Message):
@@ -103,7 +102,6 @@ class LoadStage(Message):
     constants: dict[str, torch.Tensor]
     autocast: str | None
     index: int = 0
-    compiled: bool = False
 
 
 class Offload(Message):

@@ -256,12 +256,6 @@ class PeerLost(Message):
     reason: str
 
 
-class Notice(Message):
-    """Tells what the user should know of a worker. The text follows the worker's name."""
-
-    text: str
-
-
 # Between workers
 
 

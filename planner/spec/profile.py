@@ -218,7 +218,7 @@ class Profile(Document):
     """Set where layers such as BatchNorm take statistics over the batch. `whole`: a call is one micro-batch. `summed`:
     it may also be shared among replicas that sum those statistics. Only the option `microbatch_size` allows others."""
     compiled: bool = False
-    """Whether the layers were timed compiled. Under a plan that is made from it, the workers compile their stages."""
+    """Whether an earlier release timed the layers under `torch.compile`. It changes no plan."""
     layers: Annotated[tuple[Layer, ...], Field(max_length=MAX_LAYERS)]
     timings: tuple[Timing, ...]
     shared_weights: tuple[SharedWeight, ...] = ()

@@ -156,7 +156,6 @@ class Connection:
             settings.cache_bytes,
             self.slot.on_switch,
             lambda number, value: self.link.send(messages.Reply(number, value)),
-            lambda text: self.link.send(messages.Notice(text)),
             self.retained,
         )
 

@@ -33,8 +33,6 @@ class JobContext:
     """What is put here is called with False before another job of the worker computes, and with True after it has."""
     reply: Callable[[int, Any], None] = lambda number, value: None
     """Sends the driver a value that it expects under a number."""
-    tell: Callable[[str], None] = lambda text: None
-    """Has the driver warn the user, with the worker's name before the text."""
     retained: RetainedWeights = field(default_factory=RetainedWeights)
 
     def may_import(self, module_name: str) -> bool:

@@ -21,7 +21,6 @@ from planner.protocol.errors import UnfinishedStep
 from planner.protocol.link_messages import CutTag, Message
 from planner.spec.folders import cache_folder
 from planner.worker.calls import Calls
-from planner.worker.compiling.compiler import Compiler
 from planner.worker.context import JobContext
 from planner.worker.measuring import stopwatch
 from planner.worker.measuring.footprint import storages
@@ -50,8 +49,7 @@ class Job:
     def __init__(self, context: JobContext) -> None:
         # The first step imports torch's compiler, whose memory must not be offered to the plan.
         torch.optim.SGD([torch.zeros(1)], lr=1).step()
-        self._compiler = Compiler(context.device.torch, context.tick, context.tell)
-        self._context, self._timer = context, LayerTimer(context, self._compiler)
+        self._context, self._timer = context, LayerTimer(context)
         self._folder = context.cache_dir or cache_folder("offload")
         self._store = Store(Offloader(context.device, self._folder))
         context.device.limit.holders.append(self._held_bytes)
@@ -205,10 +203,7 @@ class Job:
 
     def _loaded(self, source: messages.LoadStage, stage: Stage) -> LoadedStage:
         device, may_import = self._context.device.torch, self._context.may_import
-        loaded = LoadedStage(stage, source.constants, source.autocast, device, may_import)
-        if source.compiled:
-            loaded.compile(self._compiler)
-        return loaded
+        return LoadedStage(stage, source.constants, source.autocast, device, may_import)
 
     def _merged(self, program: messages.DeviceProgram) -> dict[int, LoadedStage]:
         """The stages for merged calls, which are made when they are first needed."""

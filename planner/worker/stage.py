@@ -20,8 +20,6 @@ from planner.program.operators import MayImport, anything
 from planner.program.torch_internals import counts_storage_users, storage_users
 from planner.program.weight_gradients import Separable, WeightGradients, separable_operators
 from planner.worker.attention import ATTENTION, attend
-from planner.worker.compiling.compiler import Compiler
-from planner.worker.compiling.regions import find_regions
 from planner.worker.offload import Fetcher, Offloader
 
 _EMBEDDING = "aten.embedding.default"
@@ -78,7 +76,6 @@ class LoadedStage:
         attending = [node.name for node in stage.graph.nodes if node.op == ATTENTION and device.type == "cuda"]
         self._operators: Operators = dict.fromkeys(attending, attend)
         """What runs in the place of some nodes' own."""
-        self._compiler: Compiler | None = None
         self._full = stage.with_logits and LoadedStage(stage.with_logits, constants, precision, device, may_import)
 
     @property
@@ -90,18 +87,7 @@ class LoadedStage:
     def layers(self) -> list[LoadedStage]:
         """The stage's layers, each loaded by itself."""
         parts = self._constants, self._precision, self.device, self._may_import
-        layers = [LoadedStage(layer, *parts) for layer in self.stage.layers]
-        for layer in layers:
-            if self._compiler:
-                layer.compile(self._compiler)
-        return layers
-
-    def compile(self, compiler: Compiler) -> None:
-        """From now on run the stage's regions compiled. Each is compiled when it first runs."""
-        self._compiler = compiler
-        graph, regions = find_regions(self.stage, self._may_import)
-        self._interpreter = Interpreter(graph, self.device, self._may_import)
-        self._operators.update({name: compiler.operator(region) for name, region in regions.items()})
+        return [LoadedStage(layer, *parts) for layer in self.stage.layers]
 
     def with_buffers_copied(self, weights: Values) -> Values:
         """Copy the buffers that the stage changes, for a run that must not move BatchNorm's statistics or the like."""

@@ -44,8 +44,8 @@ def test_solve_shows_and_writes_the_plan(planner):
     assert Plan.load(planner("solve profile.json --json").json).profile == toy_profile()
 
 
-def test_compiling_needs_a_model_to_measure(planner):
-    assert "--compile needs the model itself" in planner("solve profile.json --compile").err
+def test_refreshing_needs_a_model_to_measure(planner):
+    assert "--refresh needs the model itself" in planner("solve profile.json --refresh").err
 
 
 def test_simulate_scores_an_edited_plan(planner):

@@ -63,13 +63,12 @@ def test_a_convolutions_temporary_memory_has_its_new_gradient_and_the_kernels_co
     assert profile.timings[0].temporary_bytes[0] / model.weight.nbytes == pytest.approx(2, abs=0.1)
 
 
-def test_compiled_timings_are_cached_apart_and_the_profile_keeps_its_options(cluster, measured):
+def test_a_profile_keeps_its_calls_per_step(cluster):
     arguments = blocks(1), torch.ones(4, 32), None, cluster(1)
     plain = planner.profile(*arguments, microbatch_size=2)
-    compiled = planner.profile(*arguments, microbatch_size=2, compile=True, calls_per_step=3)
-    assert [request.compiled for request in measured] == [False, True]
-    assert [(each.compiled, each.calls_per_step) for each in (plain, compiled)] == [(False, 1), (True, 3)]
-    assert planner.solve(compiled, cluster(1)).profile.compiled
+    accumulating = planner.profile(*arguments, microbatch_size=2, calls_per_step=3)
+    assert (plain.calls_per_step, accumulating.calls_per_step) == (1, 3)
+    assert planner.solve(accumulating, cluster(1)).profile.calls_per_step == 3
 
 
 def test_identical_layers_are_measured_once_and_cached(cluster, measured):

@@ -148,7 +148,7 @@ class PiecesWorkload:
         def read(key: str) -> torch.Tensor:
             return snapshot.entry(key)["weight"] if snapshot and job.weights.key_of(tensors[key]) else tensors[key]
 
-        return target_of(job.model, stepping, guarded, read, keep_outputs=True, compiled=job.options.compile)
+        return target_of(job.model, stepping, guarded, read, keep_outputs=True)
 
     @torch.enable_grad()
     def measure(self, queue: CommandQueue, options: Options, *, refresh: bool) -> list[Profile]:

@@ -24,7 +24,6 @@ from planner.program.settings import apply_settings
 from planner.program.weight_gradients import WeightGradients
 from planner.protocol.errors import LACKS_MEMORY, STEP_FAILS, Aborted
 from planner.protocol.job_messages import AddLayer
-from planner.worker.compiling.compiler import Compiler
 from planner.worker.context import JobContext
 from planner.worker.devices import Device
 from planner.worker.measuring.footprint import layer_bytes, storages
@@ -46,8 +45,8 @@ class _Timed:
 class LayerTimer:
     """Collects layers, and then times them together."""
 
-    def __init__(self, context: JobContext, compiler: Compiler) -> None:
-        self._context, self._compiler = context, compiler
+    def __init__(self, context: JobContext) -> None:
+        self._context = context
         self._entries: dict[int, dict[str, _Timed]] = defaultdict(dict)
         """The layers to time, by micro-batch size and key."""
         self._weights: dict[Any, torch.Tensor] = {}
@@ -76,10 +75,6 @@ class LayerTimer:
                     figures["temporary_bytes"] = max(figures["temporary_bytes"], figures.pop("step_bytes", 0))
                 if request.estimated_bytes > device.room_bytes():  # Timing holds more, and nothing stops a CPU then.
                     self._turn([_Timed(trial, {})])
-            if request.compiled:  # Its memory was counted uncompiled, since a kernel's allocations cannot be seen.
-                trial.loaded.compile(self._compiler)
-                self._turn([_Timed(trial, {})])
-                figures.update({"fell_back": True} if self._compiler.fell_back else {})
             device.wait()
             self._entries[request.microbatch_size][request.key], self._weights = _Timed(trial, figures), weights
             self._largest_bytes = max(self._largest_bytes, request.estimated_bytes)

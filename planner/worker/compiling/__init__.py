@@ -1,1 +1,0 @@
-"""Runs parts of a stage through `torch.compile`: `regions` finds them, and `compiler` compiles and checks them."""
