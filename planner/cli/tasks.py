@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 import re
 import shutil
 import signal
@@ -102,7 +103,7 @@ def _cluster_of(task: EngineTask | None, key: Path, timeout_s: float) -> Iterato
     from planner.protocol.credentials import Credentials
 
     credentials, status = Credentials.load(key), 1
-    file = Path(tempfile.mkdtemp(prefix="planner-tasks-"), CLUSTER.name)
+    file = _new_folder() / CLUSTER.name
     exiting.register(lambda: shutil.rmtree(file.parent, ignore_errors=True))
     unused = f" {CLUSTER} is not used." * CLUSTER.exists()
     if task is None or task.size == 1:
@@ -121,6 +122,19 @@ def _cluster_of(task: EngineTask | None, key: Path, timeout_s: float) -> Iterato
     except typer.Exit as ended:
         status = ended.exit_code % 256
         raise
+
+
+def _new_folder() -> Path:
+    """A temporary folder of this process. Those of jobs that a signal has ended are removed."""
+    import psutil
+
+    from planner.protocol.machine import host_id
+
+    prefix = f"planner-tasks-{host_id()}-"
+    for folder in Path(tempfile.gettempdir()).glob(f"{prefix}*"):
+        if (owner := re.match(rf"{prefix}([0-9]{{1,9}})-", folder.name)) and not psutil.pid_exists(int(owner[1])):
+            shutil.rmtree(folder, ignore_errors=True)
+    return Path(tempfile.mkdtemp(prefix=f"{prefix}{os.getpid()}-"))
 
 
 def _serve(task: EngineTask, key: Path, packages: list[str], timeout_s: float) -> NoReturn:

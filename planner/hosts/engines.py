@@ -109,7 +109,8 @@ def _slurm_task() -> EngineTask | None:
 
 def _is_typed_in_a_step() -> bool:
     """Whether this was started from the shell of `srun --pty bash`, whose other tasks do not run the command."""
-    return "SLURM_PTY_PORT" in os.environ and os.isatty(0) and os.environ.get("SLURM_TASK_PID") != str(os.getpid())
+    has_terminal = "SLURM_PTY_PORT" in os.environ and any(map(os.isatty, (0, 1, 2)))
+    return has_terminal and os.environ.get("SLURM_TASK_PID") != str(os.getpid())
 
 
 def _first_node(nodes: str) -> str:

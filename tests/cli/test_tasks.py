@@ -4,12 +4,14 @@ import json
 import os
 import signal
 import socket
+import tempfile
 from dataclasses import replace
 from unittest import mock
 
 import psutil
 import pytest
 
+from planner.cli.tasks import _new_folder
 from planner.errors import ConfigError
 from planner.hosts import engines, rendezvous
 from planner.hosts.engines import EngineTask
@@ -90,6 +92,14 @@ def test_a_single_task_is_an_ordinary_process(launch, variables, key, with_key):
     assert result.status == 0 and ("cluster.json is not used" in result.err) == with_key
     of_engines = ("SLURM", "RANK", "LOCAL_RANK", "WORLD", "MASTER", "TORCHELASTIC", "PMI")
     assert [name for name in result.out.split() if name.startswith(of_engines)] == ["SLURM_JOB_ID"]
+
+
+def test_the_folder_of_a_killed_job_is_removed_by_the_next(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    running = _new_folder()
+    with mock.patch.object(os, "getpid", return_value=2**22 + 1):  # Above every process's.
+        _new_folder()
+    assert {_new_folder(), running} == set(tmp_path.iterdir())
 
 
 def resources(node, *cards, affinity=(0, 1, 2, 3)):
