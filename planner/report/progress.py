@@ -1,10 +1,12 @@
-"""What a pipeline shows on a terminal while it sets itself up."""
+"""What a pipeline shows while it sets itself up."""
 
 from __future__ import annotations
 
 import sys
+import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
@@ -12,13 +14,23 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from planner.report.terminal import short_plan_view
 from planner.spec.plan import Plan
 
+LONG_PHASE_S = 5.0
+"""Off a terminal, a phase gets a line once it has taken so long. Each further line of it takes twice the time."""
+_LOG_WIDTH = 120
+
 
 class Display:
-    """Shows a bar for each phase, and each new plan, on stderr. Off a terminal it shows nothing."""
+    """Shows a bar for each phase, and each new plan, on stderr.
+
+    Off a terminal a long phase gets one line, and plans are shown once a phase was long. So a short job prints nothing.
+    """
 
     def __init__(self, *, wanted: bool) -> None:
         self._wanted = wanted
         self._shown: Plan | None = None
+        self._spent_s: dict[str, float] = {}
+        """The time of each phase since its last line. A model in pieces has many short captures."""
+        self._lines: dict[str, int] = {}
 
     def _console(self) -> Console | None:
         # rich would also take FORCE_COLOR for a terminal, and fill a log with bars.
@@ -27,10 +39,32 @@ class Display:
         return Console(file=sys.stderr, markup=False, emoji=False, highlight=False)
 
     @contextmanager
+    def _announced(self, title: str) -> Iterator[None]:
+        """Print a line as soon as a phase turns out to be long, so that a log shows what the job is waiting for."""
+        stream, began_s, lines = sys.stderr, time.monotonic(), self._lines.get(title, 0)
+
+        def announce() -> None:
+            self._lines[title] = lines + 1
+            with suppress(OSError, ValueError):  # The reader of a log may be gone.
+                print(f"planner: {title}...\n", end="", file=stream, flush=True)
+
+        timer = threading.Timer(LONG_PHASE_S * 2**lines - self._spent_s.get(title, 0), announce)
+        timer.daemon = True
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            timer.join(LONG_PHASE_S)
+            spent_s = self._spent_s.get(title, 0) + time.monotonic() - began_s
+            self._spent_s[title] = spent_s if self._lines.get(title, 0) == lines else 0
+
+    @contextmanager
     def phase(self, title: str) -> Iterator[Callable[[str, int, int], None]]:
         """Show a bar during the block. Yields a function that takes the part under way, a count and a total."""
         if (console := self._console()) is None:
-            yield lambda *_: None
+            with self._announced(title) if self._wanted and sys.stderr else nullcontext():
+                yield lambda *_: None
             return
         columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
         # What the script prints must stay on stdout, which may be a file.
@@ -58,6 +92,12 @@ class Display:
 
     def show(self, plan: Plan | None) -> None:
         """Print a plan as a short table, unless it was the last to be shown."""
-        if plan is not None and plan is not self._shown and (console := self._console()):
+        if plan is None or plan is self._shown:
+            return
+        if (console := self._console()) is None and self._lines:
+            console = Console(
+                file=sys.stderr, markup=False, emoji=False, color_system=None, force_jupyter=False, width=_LOG_WIDTH
+            )
+        if console:
             self._shown = plan
             console.print(short_plan_view(plan))

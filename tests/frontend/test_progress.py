@@ -1,11 +1,14 @@
 """What a pipeline shows of itself."""
 
 import io
+import math
 import sys
+import time
 
 import pytest
 
 import planner
+from planner.report import progress
 from tests.support import tiny
 from tests.support.parity import sgd
 
@@ -33,7 +36,25 @@ def test_a_terminal_shows_each_phase_and_then_the_plan_once(cluster, capsys):
     assert "100%" in text[places[3] : places[4]] and not capsys.readouterr().out
 
 
-def test_nothing_is_shown_off_a_terminal_or_when_it_is_not_wanted(cluster, chain_plan):
+def test_off_a_terminal_a_long_phase_gets_a_line_and_the_plan_follows(cluster, chain_plan, monkeypatch):
+    monkeypatch.setattr(progress, "LONG_PHASE_S", 1e-3)
+    text = shown(io.StringIO(), cluster(), plan=chain_plan)
+    assert text.startswith("planner: Capturing the model...\n") and text.count("Capturing") == 1
+    assert text.count("step time") == 1 and "3 stages" in text and "\x1b" not in text
+    assert shown(io.StringIO(), cluster(), plan=chain_plan, progress=False) == ""
+
+
+def test_short_phases_add_up_and_get_ever_fewer_lines(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "LONG_PHASE_S", 0.02)
+    display, began_s = progress.Display(wanted=True), time.monotonic()
+    for _ in range(60):
+        with display.phase("Capturing the model"):
+            time.sleep(0.005)
+    assert 1 <= len(capsys.readouterr().err.splitlines()) <= math.log2(1 + (time.monotonic() - began_s) / 0.02)
+
+
+def test_nothing_is_shown_of_a_short_job_off_a_terminal_or_when_it_is_not_wanted(cluster, chain_plan, monkeypatch):
+    monkeypatch.setattr(progress, "LONG_PHASE_S", 600)
     assert shown(io.StringIO(), cluster(), plan=chain_plan) == ""
     assert shown(Terminal(), cluster(), plan=chain_plan, progress=False) == ""
     with pytest.raises(planner.ConfigError, match="progress cannot be 'no'"):
