@@ -12,6 +12,7 @@ from planner.driver.interface import JobDriver
 from planner.errors import warn
 from planner.frontend.backward import Backwards
 from planner.frontend.graph_cache import GraphCache
+from planner.frontend.integrations.trainer_loop import trainers_go_ahead
 from planner.frontend.last_resort import LastResort
 from planner.frontend.refusals import short_refusals
 from planner.frontend.tensors.future import Tape
@@ -55,6 +56,7 @@ class JobState:
         self.last_resort = LastResort(self)
         self.backwards = Backwards(self)
         self.weights.patches.enter_context(short_refusals())
+        self.weights.patches.enter_context(trainers_go_ahead())
 
     def tell(self, message: str) -> None:
         """Warn the user, once for each message."""

@@ -7,6 +7,8 @@ import sys
 import traceback
 from typing import Any
 
+from planner.frontend.integrations.trainer_loop import reads_each_loss
+
 
 def loop_of_trainer() -> dict[str, Any]:
     """The keys of a profile that describe the loop, as far as Hugging Face's Trainer, Lightning or accelerate know."""
@@ -16,8 +18,8 @@ def loop_of_trainer() -> dict[str, Any]:
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         owner = frame.f_locals.get("self") if frame.f_code.co_name in ("train", "fit") else None
         if transformers and isinstance(owner, transformers.Trainer):
-            calls, reads = owner.args.gradient_accumulation_steps, owner.args.logging_nan_inf_filter
-            return {"calls_per_step": calls, "reads_loss": bool(reads) and calls > 1}
+            calls = owner.args.gradient_accumulation_steps
+            return {"calls_per_step": calls, "reads_loss": calls > 1 and reads_each_loss(owner)}
         if isinstance(owner, fitting):
             return {"calls_per_step": owner.accumulate_grad_batches}
     state = sys.modules.get("accelerate.state")

@@ -225,6 +225,21 @@ def _deferred(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor
         return first
 
 
+def computed_later(function: Callable[..., Tensor], like: Tensor, *others: Tensor) -> Tensor | None:
+    """A future of `function(like, *others)`, which must be a tensor like the first. None if that would save no wait.
+
+    The function gets the values that these small tensors have now, and must not write to them.
+    """
+    tensors = (like, *others)
+    with torch_internals.unhandled():
+        futures = [each for each in map(_future, tensors) if each]
+        if not any(each.compute for each in futures) or any(each.requires_grad for each in tensors):
+            return None
+        if not (like.is_contiguous() and all(_is_operand(each, futures[0].tape) for each in tensors)):
+            return None
+        return FutureTensor.of(like, _applied(function, tensors, {}, futures[0]))
+
+
 def _is_operand(tensor: Tensor, tape: Tape) -> bool:
     if future := _future(tensor):
         return future.on_tape and future.tape is tape and tensor.is_floating_point()
