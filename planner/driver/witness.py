@@ -16,6 +16,9 @@ T = TypeVar("T")
 class Witness:
     """Sees what passes between a script and its workers, and may answer in their place. This one does neither."""
 
+    sees_outputs = False
+    """Whether `call` looks at each output, so that none may be put off."""
+
     def __init__(self) -> None:
         self._thread = threading.local()
 

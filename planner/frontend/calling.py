@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +24,7 @@ from planner.frontend.integrations.trl import drop_repeated_hooks
 from planner.frontend.job import JobState
 from planner.frontend.model_call import ModelCall
 from planner.frontend.moves import BatchMover
+from planner.frontend.output_cache import Postponed
 from planner.frontend.planning import Planner
 from planner.frontend.tensors.future import overwrite
 from planner.frontend.tensors.resident import ResidentTensors
@@ -81,7 +82,7 @@ class Caller:
                             guarded.indices.run(match.values, match.symbols, self._buffer)
                     outputs = self._outputs(match)
                     if (missed := guarded.missed(outputs)) is None:
-                        return self._hand_over(match, *places, map(batches.outward, outputs))
+                        return self._hand_over(match, *places, outputs, batches.outward)
                 except RemoteError as error:  # Perhaps in a branch that the batch does not take.
                     if not guarded.branches.late or job.driver.failure or guesses.answers == guarded.branches.answers:
                         self._take_back(error, guarded, random, buffers)
@@ -188,11 +189,15 @@ class Caller:
             raise Uncapturable(error) from None
         return containers, tensors
 
-    def _hand_over(self, match: Match, containers: list[Any], tensors: list[Any], outputs: Iterable[Any]) -> Any:
+    def _hand_over(
+        self, match: Match, containers: list[Any], tensors: list[Any], outputs: list[Any], outward: Callable[[Any], Any]
+    ) -> Any:
         guarded = match.guarded
+        if (cache := guarded.returned_cache) and isinstance(outputs[cache.first], Postponed):
+            return cache.rebuild(outputs, outward, self._job.driver.lock)
         if not guarded.changes:
-            return tree.unflatten(guarded.trace.output_shape, outputs)
-        effects = tree.unflatten(guarded.trace.output_shape, outputs, containers)
+            return tree.unflatten(guarded.trace.output_shape, map(outward, outputs))
+        effects = tree.unflatten(guarded.trace.output_shape, map(outward, outputs), containers)
         carry_out(effects.changes, containers, lambda number, value: overwrite(tensors[number], value))
         self._counters |= counters_in(effects.changes, containers)
         return effects.output

@@ -25,6 +25,8 @@ from planner.capture.mistakes import catches
 from planner.capture.trace import DATA_DEPENDENT
 from planner.driver.command_queue import CommandQueue
 from planner.errors import WorkerError
+from planner.frontend import output_cache
+from planner.frontend.output_cache import OutputCache
 from planner.profiling.layers import Layers
 from planner.profiling.merged import ready_to_merge
 from planner.profiling.proof import Prover, has_unknown_code, is_foreign
@@ -160,7 +162,7 @@ class GuardedGraph:
         tensors = (name for name in alone & self.whole.results.keys() if self.trace.values[name].shape is not None)
         return frozenset(name for name in tensors if not self.trace.values[name].ragged) - {*self.whole.epilogue.inputs}
 
-    @property
+    @cached_property
     def splits_freely(self) -> bool:
         """Whether other micro-batches would give the same outputs, in pieces of known sizes."""
         sizes = [size for name in self.whole.results for size in self.trace.values[name].shape or ()]
@@ -181,17 +183,35 @@ class GuardedGraph:
 
     def unwanted(self, symbols: dict[str, int]) -> frozenset[str]:
         """The outputs too large to bring back from a training call unasked. Once one is, so are the caches after it."""
-        if (loss := self.chain.division.loss) is None:
-            return frozenset()
-        needed = {*self.whole.epilogue.inputs, loss, *chain.from_iterable(self.changes.values())}
         room_bytes, unwanted = _SMALL_OUTPUTS_BYTES, set()
-        for name in dict.fromkeys(self.whole.outputs):
-            if name in self.whole.results and name not in needed and not self.trace.values[name].ragged:
-                nbytes = self.trace.values[name].nbytes(symbols)
-                room_bytes -= nbytes
-                if room_bytes < 0 and nbytes > _TINY_OUTPUT_BYTES:
-                    unwanted.add(name)
-        return frozenset(unwanted)
+        for name in self._dispensable_beside_cache:
+            nbytes = self.trace.values[name].nbytes(symbols)
+            room_bytes -= nbytes
+            if room_bytes < 0 and nbytes > _TINY_OUTPUT_BYTES:
+                unwanted.add(name)
+        cached = self.returned_cache.results if self.returned_cache else frozenset()
+        return cached | unwanted if unwanted else cached
+
+    @cached_property
+    def _dispensable(self) -> list[str]:
+        """The results that a training call needs only if the loop reads them."""
+        if (loss := self.chain.division.loss) is None:
+            return []
+        needed = {*self.whole.epilogue.inputs, loss, *chain.from_iterable(self.changes.values())}
+        results = (name for name in dict.fromkeys(self.whole.outputs) if name in self.whole.results)
+        return [name for name in results if name not in needed and not self.trace.values[name].ragged]
+
+    @cached_property
+    def _dispensable_beside_cache(self) -> list[str]:
+        return [name for name in self._dispensable if not (self.returned_cache and name in self.returned_cache.results)]
+
+    @cached_property
+    def returned_cache(self) -> OutputCache | None:
+        """The cache of many tensors that a training call returns, if it does."""
+        tensors = {name for name in self._dispensable if self.trace.values[name].shape is not None}
+        if self.changes or len(tensors) < output_cache.MANY_TENSORS:
+            return None
+        return output_cache.find_cache(self.trace.output_shape, self.whole.outputs, tensors)
 
     def like(self, name: str, symbols: dict[str, int]) -> torch.Tensor:
         """A tensor like that result, on the meta device."""

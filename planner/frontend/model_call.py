@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import nullcontext
 from functools import partial
-from itertools import compress
+from itertools import compress, filterfalse
 from operator import attrgetter
 from typing import Any
 
@@ -19,6 +19,7 @@ from planner.frontend.budget import Need
 from planner.frontend.call_node import CallNode
 from planner.frontend.guarded_graph import Match
 from planner.frontend.job import JobState
+from planner.frontend.output_cache import Postponed
 from planner.frontend.planning import Planner
 from planner.frontend.tensors.copies import Slot
 from planner.frontend.tensors.future import Future, FutureTensor, ordinary
@@ -67,6 +68,25 @@ class ModelCall(CallNode):
         )
         super().__init__(job.driver, call)
         self.origin, self.inlines_checkpoints = (guarded.call.forward, place), guarded.trace.recomputes
+        self._left: LeftOutputs | None = None
+        if (cache := guarded.returned_cache) and cache.results <= unwanted and not job.driver.witness.sees_outputs:
+            self.postponed = cache.results
+
+    def outputs(self) -> list[Any]:
+        try:
+            (outputs, joint), left = self.outputs_and_joint(), self._left
+        finally:
+            self._left = None  # Only what the script could read is to hold it.
+        if joint is not None and left and (cache := self._guarded.returned_cache):
+            outputs[cache.first] = Postponed(partial(self._postponed_results, joint, left))
+        return outputs
+
+    def _postponed_results(self, joint: torch.Tensor, left: LeftOutputs) -> dict[str, torch.Tensor]:
+        return self.attached(joint, {name: self._left_result(left, name) for name in sorted(self.postponed)})
+
+    def _left_result(self, left: LeftOutputs, name: str) -> torch.Tensor:
+        future = Future(self._job.tape, partial(self._fetch, left, name))
+        return FutureTensor.of(self._guarded.like(name, self._symbols), future, self.call.pre_post.device)
 
     def _buffers_for_a_repeat(self) -> dict[str, torch.Tensor] | None:
         """The buffers that the call will change and that its outputs depend on, unless they are too large to keep."""
@@ -83,19 +103,18 @@ class ModelCall(CallNode):
         if self._unwanted:
             job.weights.flush_copies()
             has_room = self._way.keeps and not job.driver.replanner.neighbours()
-            left = job.driver.leave(call, self._unwanted, has_room=has_room)
+            self._left = left = job.driver.leave(call, self._unwanted, has_room=has_room)
         with nullcontext() if call.overlaps else job.weights.changing(weights=guarded.whole.updates):
             job.driver.submit(call, wait=not early)
         results, job.tape.isolated = {}, True
-        for name in guarded.whole.results:
+        for name in filterfalse(self.postponed.__contains__, guarded.whole.results):
             if name in self._unwanted:
-                future = Future(job.tape, partial(self._fetch, left, name))
+                results[name] = self._left_result(left, name)
             elif early:
                 future = Future(job.tape, partial(self._result, name), lambda: call.done)
+                results[name] = FutureTensor.of(guarded.like(name, self._symbols), future, device)
             else:
                 results[name] = job.driver.result(call, name)
-                continue
-            results[name] = FutureTensor.of(guarded.like(name, self._symbols), future, device)
         return results
 
     def _result(self, name: str) -> torch.Tensor | Exception:

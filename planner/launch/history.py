@@ -118,6 +118,8 @@ class _Recorded(torch.autograd.Function):
 class History(Witness):
     """The record of one pipeline, in a file that gains a part at the end of each optimizer's step."""
 
+    sees_outputs = True
+
     def __init__(
         self,
         job: JobState,
