@@ -6,11 +6,12 @@ JOBS ?= 2
 BIN = $(VENV)/bin
 
 LOWEST = .venv-lowest
+BOARD = .venv-board
 
 # The tests start hundreds of processes, each of which would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu test-hosts test-libraries test-lowest lint
+.PHONY: demo test test-boards test-gpu test-hosts test-libraries test-lowest lint
 
 demo: $(VENV)/.installed
 	$(BIN)/planner run examples/gpt/model.py examples/gpt/cluster.json --steps 40
@@ -30,6 +31,9 @@ ON_CARDS = tests/libraries/test_jobs.py tests/libraries/test_example.py tests/dr
 test-gpu: $(VENV)/.installed-libraries
 	$(BIN)/pytest --numprocesses $(JOBS) tests/gpu
 	PLANNER_TEST_DEVICE=cuda:0 $(EMULATOR) $(BIN)/pytest --numprocesses $(JOBS) $(ON_CARDS)
+
+test-boards: $(VENV)/.installed-dev $(BOARD)/.installed
+	PLANNER_TEST_BOARD=$(abspath $(BOARD))/bin/python3 $(BIN)/pytest tests/boards
 
 test-hosts: $(VENV)/.installed-dev
 	$(BIN)/pytest --numprocesses $(JOBS) tests/hosts
@@ -60,14 +64,22 @@ $(VENV)/.installed-libraries: $(VENV)/.installed-dev
 	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[dev,libraries]"
 	touch $@
 
-# The oldest Python, and the lowest version of each dependency that pyproject.toml admits. torch is PyPI's, with its
+# Makes the target's folder anew, with the packages that follow.
+CONDA_ENVIRONMENT = @command -v micromamba >/dev/null \
+	|| { echo "$(@D) is made with micromamba. Install it, and put it on PATH." >&2; exit 1; }; \
+	rm -rf $(@D) && micromamba create --yes --quiet --prefix $(abspath $(@D)) --override-channels --channel conda-forge
+
+# What a Jetson Xavier ships with. The tests have `planner up` install the rest.
+$(BOARD)/.installed:
+	$(CONDA_ENVIRONMENT) python=3.8 'pytorch=2.1.*=cpu*' pip
+	touch $@
+
+# The driver's oldest Python, and the lowest version of each dependency that pyproject.toml admits. torch is PyPI's, with its
 # gigabytes of CUDA: conda-forge's small build brings a protobuf that crashes this OR-Tools. timm is tested here, since
 # PyPI's torchvision needs that torch.
-OLDEST_PYTHON = $(shell sed -n 's/requires-python = ">=\([0-9.]*\)"/\1/p' pyproject.toml)
+OLDEST_PYTHON = 3.10
 $(LOWEST)/.installed: pyproject.toml
-	@command -v micromamba >/dev/null || { echo "make test-lowest needs micromamba. Install it, and put it on PATH." >&2; exit 1; }
-	rm -rf $(LOWEST)
-	micromamba create --yes --quiet --prefix $(abspath $(LOWEST)) --override-channels --channel conda-forge python=$(OLDEST_PYTHON) pip uv
+	$(CONDA_ENVIRONMENT) python=$(OLDEST_PYTHON) pip uv
 	$(LOWEST)/bin/uv pip compile --quiet --python $(LOWEST)/bin/python --resolution lowest-direct --no-deps \
 		pyproject.toml --output-file $(LOWEST)/lowest.txt
 	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST)/bin/python -r $(LOWEST)/lowest.txt build pytest pytest-timeout timm

@@ -76,8 +76,10 @@ def _cluster_text() -> str:
     import psutil
     import torch
 
+    from planner.program.accelerators import local_gpus
+
     devices: list[dict[str, Any]]
-    devices = [{"name": f"gpu{index}", "device": f"cuda:{index}"} for index in range(torch.cuda.device_count())]
+    devices = [{"name": f"gpu{index}", "device": device} for index, device in enumerate(local_gpus())]
     if not devices:
         threads = max(1, min(torch.get_num_threads(), psutil.cpu_count(logical=False) or 1) // 2)
         devices = [{"name": f"cpu{index}", "device": "cpu", "threads": threads} for index in range(2)]

@@ -44,15 +44,20 @@ def up(
     file, extras = ClusterFile(cluster), software.extras(packages or ())
     hosts = _chosen(hosts, file, "up")
     request = {"key": file.key().model_dump(), "extras": extras, "release": software.release()}
-    request["libraries"] = libraries = software.libraries()
+    wanted = software.libraries()
 
     def set_up(host: str) -> dict[str, Any]:
-        machine = software.Machine.model_validate(ssh.ask(host, "probe", _ASK_S))
-        needs, own = software.for_machine(machine), machine.usable_torch()
-        torch = f"its own torch {own.version}" if own else needs["torch"]["requirement"]
-        say(f"{host}: setting up {', '.join(machine.devices)}, with {', '.join([torch, *libraries])}...")
-        ports = {device: file.port_of(host, device) for device in machine.devices}
-        return ssh.ask(host, "up", 2 * agent.INSTALL_S, ports=ports, **needs, **request)
+        setup = software.setup_for(software.Machine.model_validate(ssh.ask(host, "probe", _ASK_S)))
+        needs, libraries = setup.request(), list(filter(setup.can_have, wanted))
+        torch = f"its own torch {setup.own.version}" if setup.own else needs["torch"]["requirement"]
+        if setup.note:
+            say(f"Warning: {host}: {setup.note}")
+        if lacking := [each for each in wanted if each not in libraries]:
+            too_old = f"Its Python {setup.python.version.split()[0]} is too old for {', '.join(lacking)}"
+            say(f"{host}: {too_old}. Layers that call their own kernels will run on the other devices.")
+        say(f"{host}: setting up {', '.join(setup.devices)}, with {', '.join([torch, *libraries])}...")
+        ports = {device: file.port_of(host, device) for device in setup.devices}
+        return ssh.ask(host, "up", 2 * agent.INSTALL_S, ports=ports, libraries=libraries, **needs, **request)
 
     with results() as console:
         done = dict(_on_each(hosts, set_up))
@@ -132,6 +137,6 @@ def _on_each(hosts: Sequence[str], work: Callable[[str], T]) -> Iterator[tuple[s
 
 
 def _own_gpus() -> list[str]:
-    import torch
+    from planner.program.accelerators import local_gpus
 
-    return [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    return local_gpus()

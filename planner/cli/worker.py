@@ -26,7 +26,8 @@ def worker(
     ] = None,
     key: Annotated[Path, typer.Option(help="The cluster's key, from `planner keygen`.")] = Path("cluster.key"),
     device: Annotated[
-        Optional[str], typer.Option(help="cpu or cuda:N, unless the cluster says. Default: the first GPU, else cpu.")
+        Optional[str],
+        typer.Option(help="cpu, cuda:N, xpu:N or mps, unless the cluster says. Default: the first GPU, else cpu."),
     ] = None,
     threads: Annotated[
         Optional[int], typer.Option(min=1, help="CPU threads, unless the cluster says. Default: one for each core.")

@@ -367,5 +367,5 @@ class Session:
     def _record_loss(self, device: str, reason: str) -> None:
         if self._lost is None and not self.closed and device in self._links:
             self._lost = failures.lost_worker(self.cluster.device(device), reason)
-            on_gpu = device in self.workers and self.workers[device].device_type == "cuda"
+            on_gpu = device in self.workers and self.workers[device].device_type != "cpu"
             self._lost.restarts = on_gpu and self._links[device].silence.seconds < self._timeouts.silence_s / 2

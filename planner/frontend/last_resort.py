@@ -175,7 +175,7 @@ class LastResort:
         """A context that keeps activations off the script's GPU, if a worker may have that."""
         driver = self._job.driver
         workers = (driver.workers[name] for name in driver.plan.devices) if driver.plan else ()
-        shared = any(each.device_type == "cuda" and each.machine_id == machine_id() for each in workers)
+        shared = any(each.device_type != "cpu" and each.machine_id == machine_id() for each in workers)
         return OffTheCard() if shared and any(map(shown_device, tensors.values())) else ExitStack()
 
     def _on_the_card(self, module: nn.Module, name: str, cause: object) -> AbstractContextManager[Any]:

@@ -18,6 +18,7 @@ from planner.driver.call import Gradients
 from planner.errors import CaptureError
 from planner.frontend.call_node import CallNode
 from planner.frontend.tensors.future import ordinary
+from planner.program.accelerators import kind_of
 from planner.program.batch import Batch
 from planner.program.graph import Node
 from planner.program.interpret import Draws, Interpreter, autocast, load_node
@@ -126,9 +127,8 @@ def _draws_on_a_gpu(job: JobState, node: CallNode) -> dict[str, Callable[..., An
         return {}
     stages = zip(job.graphs.numbered(node.call.settings.program).cut(plan).stages, plan.stages, strict=True)
     kinds = {name: info.device_type for name, info in job.driver.workers.items()}
-    draws = {
-        each.draw for own, planned in stages if kinds.get(planned.devices[0]) == "cuda" for each in own.graph.nodes
-    }
+    here = kind_of(torch.device("cuda"))
+    draws = {each.draw for own, planned in stages if kinds.get(planned.devices[0]) == here for each in own.graph.nodes}
     return {each.name: _on_a_gpu(each) for each in program.stages[0].graph.nodes if each.draw in draws - {None}}
 
 

@@ -15,6 +15,7 @@ from planner.frontend.guarded_graph import GuardedGraph
 from planner.profiling.profiler import ProfileTarget, measure, model_digest
 from planner.profiling.proof import Prover
 from planner.profiling.timing import Progress
+from planner.program.accelerators import local_gpus
 from planner.program.optimizers import Description
 from planner.spec.cluster import Cluster
 from planner.spec.options import Options
@@ -24,7 +25,7 @@ from planner.spec.profile import Profile
 
 def default_cluster() -> Cluster:
     """This machine's GPUs, or two CPU workers."""
-    gpus = [{"name": f"gpu{index}", "device": f"cuda:{index}"} for index in range(torch.cuda.device_count())]
+    gpus = [{"name": f"gpu{index}", "device": device} for index, device in enumerate(local_gpus())]
     return Cluster.load({"devices": gpus or [{"name": f"cpu{index}", "device": "cpu"} for index in range(2)]})
 
 

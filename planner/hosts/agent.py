@@ -28,26 +28,40 @@ from typing import Any
 ANSWER = "planner-answer "
 """Marks the one line that counts, since a login may print others."""
 INSTALL_S, START_S = 3600, 300
+PYTHONS = ("python3", *(f"python3.{minor}" for minor in range(13, 7, -1)))
 _QUICK_S, _STOP_S, _FIRST_PORT = 120, 10, 7070
 _GOOD_PIP = "pip>=23.2.1"
 """An older one takes `typing_extensions` on pytorch.org's index for another project than `typing-extensions`."""
 _WSL_TOOLS = "/usr/lib/wsl/lib"
 """WSL's folder of NVIDIA's tools, which is not on the PATH of a login over SSH."""
 
+_JETSON_RELEASE, _AMD_NODES, _AMD_DEVICE = map(
+    Path, ("/etc/nv_tegra_release", "/sys/class/kfd/kfd/topology/nodes", "/dev/kfd")
+)
+
+_DESCRIBE_PYTHON = """
+import json, sys
+assert sys.version_info >= (3, 8)
+print(json.dumps({"path": sys.executable, "version": sys.version}))
+"""
 _DESCRIBE_TORCH = """
 import importlib.metadata, json, os, sys, torch
-gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+kind = "rocm" if torch.version.hip else "xpu" if getattr(torch.version, "xpu", None) else "cuda"
+module = torch.xpu if kind == "xpu" else torch.cuda
 print(json.dumps({"version": torch.__version__, "folder": os.path.dirname(os.path.dirname(torch.__file__)),
-    "beside": [each for each in sys.path if each.endswith("-packages")],
-    "installed_as": importlib.metadata.version("torch"), "gpus": gpus, "architectures": torch.cuda.get_arch_list()}))
+    "beside": [each for each in sys.path if each.endswith("-packages")], "kind": kind,
+    "installed_as": importlib.metadata.version("torch"), "gpus": module.device_count() if module.is_available() else 0,
+    "architectures": torch.cuda.get_arch_list()}))
 """
 _IMPORT_NAMES = """
 import importlib.metadata as m, json, re, sys
 def plain(name): return re.sub(r"[-_.]+", "-", name).lower()
-packages, names = m.packages_distributions(), set()
-for wanted in sys.argv[1:]:  # Beside the package of its own name, one may ship a `test` or a `benchmarks`.
-    own = [name for name, owners in packages.items() if wanted in map(plain, owners)]
-    names.update([name for name in own if plain(name) == wanted] or own)
+names = set()
+for each in m.distributions():  # Beside the package of its own name, one may ship a `test` or a `benchmarks`.
+    if (wanted := plain(each.metadata["Name"] or "")) in sys.argv[1:]:
+        files = (file.parts[0].partition(".")[0] for file in each.files or () if file.suffix in (".py", ".so"))
+        own = (each.read_text("top_level.txt") or "").split() or list(files)
+        names.update([name for name in own if plain(name) == wanted] or own)
 print(json.dumps(sorted(names)))
 """
 
@@ -94,14 +108,37 @@ def _cards(smi: str) -> list[dict[str, Any]]:
     return cards
 
 
+def _amd_chips() -> list[str]:
+    """The architecture of each AMD GPU, in the order in which ROCm counts them. The kernel tells, without ROCm."""
+    chips = []
+    for node in sorted(_AMD_NODES.glob("*/properties"), key=lambda path: int(path.parent.name)):
+        with contextlib.suppress(PermissionError):  # A cgroup hides it, from ROCm too.
+            found = re.search(r"^gfx_target_version (\d+)", node.read_text(), re.MULTILINE)
+            if number := int(found[1]) if found else 0:
+                chips.append(f"gfx{number // 10000}{number // 100 % 100:x}{number % 100:x}")
+    return chips
+
+
+def _pythons() -> list[dict[str, Any]]:
+    """Each Python that will do, with its torch if it has one. The one that runs this comes first."""
+    found: dict[tuple[str, str], dict[str, Any]] = {}
+    for path in filter(None, [sys.executable, *map(shutil.which, PYTHONS)]):
+        with contextlib.suppress(HostError):
+            python = json.loads(_run([path, "-c", _DESCRIBE_PYTHON], _QUICK_S, "").splitlines()[-1])
+            if found.setdefault((os.path.dirname(python["path"]), python["version"]), python) is python:
+                python["torch"] = json.loads(_run([path, "-c", _DESCRIBE_TORCH], _QUICK_S, "").splitlines()[-1])
+    return list(found.values())
+
+
 def probe() -> dict[str, Any]:
-    """The host's cards, and the torch that its Python has, if any."""
-    jetson, cards, torch = Path("/etc/nv_tegra_release").exists(), [], None
-    if not jetson and (smi := shutil.which("nvidia-smi") or shutil.which("nvidia-smi", path=_WSL_TOOLS)):
+    """The host's cards and Pythons."""
+    jetson, l4t, cards = _JETSON_RELEASE.exists(), None, []
+    if jetson:
+        l4t = re.search(r"\bR(\d+)", _JETSON_RELEASE.read_text(errors="replace"))
+    elif smi := shutil.which("nvidia-smi") or shutil.which("nvidia-smi", path=_WSL_TOOLS):
         cards = _cards(smi)
-    with contextlib.suppress(HostError):
-        torch = json.loads(_run([sys.executable, "-c", _DESCRIBE_TORCH], _QUICK_S, "").splitlines()[-1])
-    return {"jetson": jetson, "cards": cards, "torch": torch}
+    amd = {"amd_chips": _amd_chips(), "may_use_amd": os.access(_AMD_DEVICE, os.R_OK | os.W_OK)}
+    return {"jetson": jetson, "l4t": l4t and int(l4t[1]), "cards": cards, "pythons": _pythons(), **amd}
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -201,15 +238,21 @@ class Installation:
             return {"ports": ports, "started": list(started), "refused": refused}
 
     def _install(
-        self, torch: dict[str, Any], requirements: list[str], libraries: list[str], extras: list[str], release: str
+        self,
+        python: dict[str, str],
+        torch: dict[str, Any],
+        requirements: list[str],
+        libraries: list[str],
+        extras: list[str],
+        release: str,
     ) -> tuple[dict[str, Any], dict[str, str]]:
         """Do what is not done yet. Gives what is installed, and pip's words for each library that it has refused.
 
         The record is written last, so an attempt that was cut short is made again.
         """
-        record, base = self._env / "installed.json", [os.path.realpath(sys.executable), sys.version, torch]
+        record, base = self._env / "installed.json", [os.path.realpath(python["path"]), python["version"], torch]
         if (old := _read(record)).get("base") != base:
-            self._make_environment(torch)
+            self._make_environment(python["path"], torch)
             _write(record, old := {"base": base, "extras": old.get("extras", [])})
         by_name = {_name(each): each for each in (*old["extras"], *extras)}
         for each in libraries:  # `--with` has pinned a library to the driver's version, which may have moved on.
@@ -242,9 +285,9 @@ class Installation:
         _write(record, new)
         return new, refused
 
-    def _make_environment(self, torch: dict[str, Any]) -> None:
-        remedy = "Python cannot make an environment. On Debian and Ubuntu, install python3-venv."
-        _run([sys.executable, "-m", "venv", "--clear", self._env], INSTALL_S, remedy)
+    def _make_environment(self, python: str, torch: dict[str, Any]) -> None:
+        remedy = f"Python cannot make an environment. On Debian and Ubuntu, install {Path(python).name}-venv."
+        _run([python, "-m", "venv", "--clear", self._env], INSTALL_S, remedy)
         with contextlib.suppress(HostError):  # A folder of wheels may lack it, and is read by any pip.
             self._pip([_GOOD_PIP], "")
         if "folder" in torch:
@@ -254,10 +297,12 @@ class Installation:
             (self._packages() / "own-torch.pth").write_bytes(b"\n".join(map(os.fsencode, folders)))
         else:
             remedy = "pip cannot install torch. Check its network and disk, or install torch for its python3."
-            self._pip(["--index-url", torch["index"], torch["requirement"]], remedy)
+            alone = ["--no-deps"] if torch.get("alone") else []
+            self._pip([*alone, "--index-url", torch["index"], torch["requirement"]], remedy)
 
     def _pip(self, arguments: Sequence[object], problem: str) -> None:
-        _run([self._python, "-m", "pip", "install", "--quiet", *arguments], INSTALL_S, problem)
+        # A board would take hours to compile a release that has no wheel for its old Python.
+        _run([self._python, "-m", "pip", "install", "--quiet", "--prefer-binary", *arguments], INSTALL_S, problem)
 
     def _packages(self) -> Path:
         return next(self._env.glob("lib/python*/site-packages"))

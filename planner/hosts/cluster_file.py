@@ -79,7 +79,7 @@ class ClusterFile:
 
     def add_local(self, device: str) -> None:
         """List a GPU of this machine."""
-        self._devices.append({"name": self._new_name(device.replace("cuda:", "gpu")), "device": device})
+        self._devices.append({"name": self._new_name(f"gpu{device.partition(':')[2]}"), "device": device})
 
     def note(self, host: str, reached_as: str, ports: Mapping[str, int], started: list[str]) -> list[str]:
         """List a host's workers in place of its earlier ones, and give their names. An address that the user has

@@ -21,8 +21,8 @@ _BOOTSTRAP = (
     "import json; sent = json.load(sys.stdin); exec(sent.pop('source')); serve(**sent)"
 )
 _FIND_PYTHON = (
-    "for python in python3 python3.13 python3.12 python3.11 python3.10; do "
-    '"$python" -c "import sys; sys.exit(sys.version_info < (3, 10))" 2>/dev/null && exec "$python" -c "$0"; '
+    f"for python in {' '.join(agent.PYTHONS)}; do "
+    '"$python" -c "import sys; sys.exit(sys.version_info < (3, 8))" 2>/dev/null && exec "$python" -c "$0"; '
     f"done; exit {_NO_PYTHON}"
 )
 _COMMAND = shlex.join(["sh", "-c", _FIND_PYTHON, _BOOTSTRAP])
@@ -70,7 +70,9 @@ def ask(host: str, action: str, timeout_s: float, **arguments: Any) -> dict[str,
             raise WorkerError(answer["problem"])
         return answer
     if done.returncode == _NO_PYTHON:
-        raise WorkerError("It has no Python of 3.10 or later. Install one; on a Jetson, that takes JetPack 6.")
+        raise WorkerError(
+            "It has no Python of 3.8 or later. Install one; on JetPack 4, `sudo apt install python3.8 python3.8-venv`."
+        )
     said = (done.stderr.strip().splitlines() or [f"It exited with {done.returncode}"])[-1].rstrip(".")
     remedy = next((text for sign, text in _REMEDIES.items() if sign in said and done.returncode == _SSH_FAILED), None)
     raise WorkerError(f"{said}. {(remedy or 'Check that `ssh {} python3 --version` works.').format(shlex.quote(host))}")

@@ -10,6 +10,7 @@ from planner.capture.divide import lowest_precision
 from planner.driver.command_queue import CommandQueue
 from planner.driver.remedies import with_remedy
 from planner.profiling.layers import Layers
+from planner.program.accelerators import kind_of
 from planner.program.batch import Batch, Values
 from planner.program.compare import first_difference, least_tolerance_of
 from planner.program.graph import Node
@@ -24,8 +25,10 @@ _CPU = torch.device("cpu")
 
 
 def is_foreign(info: WorkerInfo, device: torch.device) -> bool:
-    """Whether a worker has another torch, version of a library or type of device than the script's model."""
-    return info.torch_version != torch.__version__ or info.device_type != device.type or uses_unlike_version(info)
+    """Whether a worker has another torch, version of a library or kind of device than the script's model. So has any
+    whose device is neither a CPU nor NVIDIA's."""
+    alike = info.device_type == kind_of(device) and info.device_type in ("cpu", "cuda")
+    return info.torch_version != torch.__version__ or not alike or uses_unlike_version(info)
 
 
 def has_unknown_code(nodes: Iterable[Node]) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, Callable
 import torch
 
 from planner.errors import ConfigError
-from planner.program import head, stacking, torch_internals
+from planner.program import backports, head, stacking, torch_internals
 from planner.program.graph import Node
 
 MayImport = Callable[[str], bool]
@@ -28,6 +28,7 @@ PYTHON: dict[str, Callable[..., Any]] = {
     "sym_float": float,
     "sym_int": int,
     **head.OPERATORS,
+    **backports.OPERATORS,
     **stacking.OPERATORS,
 }
 """Arithmetic on sizes that depend on the data, the unpacking of an operator's several results, a loss in parts, and

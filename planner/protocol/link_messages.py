@@ -58,8 +58,9 @@ class WorkerInfo(Record):
 
     name: str
     device: str
-    """`cpu` or `cuda:N`."""
+    """As `cpu` or `cuda:0`."""
     device_type: str
+    """`cpu`, `cuda`, `xpu`, `mps`, or `rocm` for an AMD card."""
     description: str
     """The model of the processor or the GPU."""
     threads: int

@@ -1,4 +1,4 @@
-"""Whether a build of torch has kernels for a card, and which build has."""
+"""The names of devices, whether a build of torch has kernels for a card, and which build has."""
 
 from __future__ import annotations
 
@@ -14,6 +14,24 @@ _OWN_KERNELS = {(5, 3), (6, 2), (7, 2), (8, 7), (10, 1)}
 _CUDA_13_ON_ARM = "sm_110"
 """An architecture that only the builds for CUDA 13 on Arm have."""
 _DRIVER_FOR = {"cu126": 525, "cu130": 580}
+_ROCM_BUILDS = {(2, 9): "rocm6.4", (2, 10): "rocm7.1", (2, 11): "rocm7.2", (2, 14): "rocm7.14"}
+"""Each build, by the first release of torch that has it."""
+ROCM_ARCHITECTURES = frozenset(
+    {"gfx900", "gfx906", "gfx908", "gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1101", "gfx1102"}
+    | {"gfx1150", "gfx1151", "gfx1200", "gfx1201"}
+)
+"""The AMD chips that pytorch.org builds for. The small GPUs inside most Ryzens are not among them."""
+
+
+def device_name(text: str) -> str:
+    """The full name of a device that a worker can serve. Raises `ValueError` for any other."""
+    match = re.fullmatch(r"cpu|(cuda|xpu|mps)(?::([0-9]{1,3}))?", text.strip().lower())
+    if not match:
+        raise ValueError(
+            f'{text[:40]!r} is not a device that a worker can use. Write "cpu" or "cuda:0", also for an AMD card; '
+            '"xpu:0" for an Intel one; or "mps" on a Mac'
+        )
+    return f"{match[1]}:{int(match[2] or 0)}" if match[1] else "cpu"
 
 
 def why_no_kernels(
@@ -53,6 +71,11 @@ def build_for(capabilities: Sequence[Capability], driver: int) -> str:
     return "cu126" if old or driver < _DRIVER_FOR["cu130"] else "cu130"
 
 
+def rocm_build_for(release: tuple[int, ...]) -> str:
+    """The build of this release of torch for AMD cards."""
+    return _ROCM_BUILDS[max((first for first in _ROCM_BUILDS if first <= release), default=min(_ROCM_BUILDS))]
+
+
 def _serves(code: re.Match[str], capability: Capability, exact: bool) -> bool:
     target = int(code["major"]), int(code["minor"])
     if code["suffix"] == "a":  # It uses features of that one chip.
@@ -82,8 +105,5 @@ def _remedy(capability: Capability, integrated: bool) -> str:
             "On JetPack 7.2, install the CUDA 13.2 build (cu132) from pytorch.org."
         )
     if capability >= (7, 0):
-        return (
-            "This board ends at JetPack 5, where NVIDIA's torch is for Python 3.8. "
-            "Build torch 2.1 or later for Python 3.10 with TORCH_CUDA_ARCH_LIST=7.2, or use the board's CPU."
-        )
+        return "This board ends at JetPack 5. Install NVIDIA's torch 2.1 for that release, under its Python 3.8."
     return "This board ends at JetPack 4, whose CUDA 10.2 is too old for torch 2.1. Use another board, or its CPU."

@@ -26,6 +26,7 @@ from pydantic import (
 from typing_extensions import Annotated
 
 from planner.errors import ConfigError
+from planner.spec.builds import device_name
 from planner.spec.catalogue import link_sheet
 from planner.spec.files import Document, Record
 from planner.spec.mistakes import MistakeError, suggest
@@ -118,7 +119,7 @@ class DeviceSpec(Record):
     ssh: str | None = None
     """The `[USER@]HOST` on which `planner up` runs the worker."""
     device: str | None = None
-    """`cpu` or `cuda:N`. By default the CPU for a local worker, and a remote worker's own choice."""
+    """`cpu`, `cuda:N`, `xpu:N` or `mps`. By default the CPU for a local worker, and a remote worker's own choice."""
     kind: Name | None = None
     """Devices of one kind share timings. Detected where it is not given."""
     host: Name | None = None
@@ -150,12 +151,7 @@ class DeviceSpec(Record):
     @field_validator("device")
     @classmethod
     def _device(cls, device: str | None) -> str | None:
-        if device is None:
-            return None
-        match = re.fullmatch(r"cpu|cuda(?::([0-9]{1,3}))?", device.strip().lower())
-        if not match:
-            raise ValueError(f'{device[:40]!r} is not a device that a worker can use. Write "cpu" or "cuda:0"')
-        return "cpu" if match[0] == "cpu" else f"cuda:{int(match[1] or 0)}"
+        return None if device is None else device_name(device)
 
 
 class LinkSpeed(Record):

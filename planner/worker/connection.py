@@ -21,6 +21,7 @@ from typing import Any
 import torch
 
 from planner.errors import PlannerError, WorkerError
+from planner.program.accelerators import kind_of
 from planner.program.error_classes import class_name
 from planner.protocol import libraries, machine, probes, wire
 from planner.protocol import link_messages as messages
@@ -164,7 +165,7 @@ class Connection:
         return WorkerInfo(
             name=self.hello.name,
             device=str(device.torch),
-            device_type=device.torch.type,
+            device_type=kind_of(device.torch),
             description=device.description(),
             threads=torch.get_num_threads(),
             cpu_share=machine.cpu_share(),

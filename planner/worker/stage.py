@@ -10,6 +10,7 @@ from typing import Any, Callable, Dict
 
 import torch
 
+from planner.program.backports import for_this_torch
 from planner.program.batch import Values
 from planner.program.graph import references
 from planner.program.interpret import Draws, Interpreter, autocast
@@ -67,6 +68,7 @@ class LoadedStage:
         device: torch.device,
         may_import: MayImport = anything,
     ) -> None:
+        stage = for_this_torch(stage)
         self.stage, self.device, self._precision = stage, device, precision
         self._constants = {name: constants[name].to(device) for name in stage.constants}
         self._interpreter = Interpreter(stage.graph, device, may_import)

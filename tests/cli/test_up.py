@@ -8,6 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from planner import ConfigError, WorkerError
 from planner.driver.joining import credentials_for
@@ -20,10 +21,22 @@ EMPTY_ZIP = "UEsFBgAAAAAAAAAAAAAAAAAAAAAAAA=="
 OWN = {"version": "2.8.0", "installed_as": "2.8.0", "folder": "/there", "gpus": 1, "architectures": ["sm_75", "sm_87"]}
 
 
-def needs(*capabilities, driver=580, torch=None, jetson=False):
-    cards = [{"name": "card", "capability": each, "driver": driver} for each in capabilities]
-    found = software.for_machine(software.Machine(jetson=jetson, cards=cards, torch=torch))["torch"]
+def python(version="3.11.2", torch=None):
+    return {"path": f"/bin/python{version}", "version": version, "torch": torch}
+
+
+def choose(*pythons, **found):
+    return software.setup_for(software.Machine(pythons=pythons or [python()], **found))
+
+
+def torch_of(chosen):
+    found = chosen.request()["torch"]
     return found.get("folder") or found["index"].rpartition("/")[2]
+
+
+def needs(*capabilities, driver=580, torch=None, version="3.11.2", **found):
+    cards = [{"name": "card", "capability": each, "driver": driver} for each in capabilities]
+    return torch_of(choose(python(version, torch), cards=cards, **found))
 
 
 def test_each_host_gets_the_torch_that_its_cards_need():
@@ -34,7 +47,56 @@ def test_each_host_gets_the_torch_that_its_cards_need():
     ]
     assert needs((7, 5), torch=OWN) == needs(torch=OWN, jetson=True) == "/there"
     assert needs((6, 1), torch=OWN) == "cu126"
-    assert needs((7, 5), torch=OWN | {"gpus": 0}) == "cu130"
+    assert needs((7, 5), torch=OWN | {"gpus": 0}) == needs((7, 5), torch=OWN | {"kind": "rocm"}) == "cu130"
+
+
+def test_a_xavier_keeps_the_python_that_has_its_torch():
+    stock = python("3.8.10", OWN | {"version": "2.1.0a0+41361538.nv23.06", "installed_as": "2.1.0a0+41361538.nv23.6"})
+    chosen = choose(stock, python(), jetson=True, l4t=35)
+    request = chosen.request()
+    assert (chosen.devices, chosen.note, request["python"]["version"]) == (["cuda:0"], "", "3.8.10")
+    assert request["torch"]["requirement"] == "torch==2.1.0a0+41361538.nv23.6" and "numpy<2" in request["requirements"]
+    assert not chosen.can_have("transformers==5") and chosen.can_have("psutil==7") and choose().can_have("transformers")
+    assert choose(stock, python()).python.version == "3.11.2"  # Elsewhere the driver's torch and libraries suit better.
+
+
+@pytest.mark.parametrize(
+    ("l4t", "own", "why"), [(32, None, "JetPack 4 is too old"), (35, OWN | {"version": "1.13.0"}, "1.13.0 is too old")]
+)
+def test_a_board_whose_torch_is_too_old_joins_with_its_cpu(l4t, own, why):
+    chosen = choose(python("3.8.0", own), jetson=True, l4t=l4t)
+    assert chosen.devices == ["cpu"] and why in chosen.note and torch_of(chosen) == "cpu"
+    wanted = Requirement(chosen.request()["torch"]["requirement"]).specifier
+    assert "2.4.1" in wanted and metadata.version("torch") in wanted and "1.13.0" not in wanted
+
+
+def test_amd_and_intel_cards(monkeypatch):
+    monkeypatch.setattr(software, "_drivers_torch", lambda: "2.13.0")
+    beside_a_ryzen = choose(amd_chips=["gfx1036", "gfx1100"])
+    assert (beside_a_ryzen.devices, torch_of(beside_a_ryzen)) == (["cuda:1"], "rocm7.2")
+    assert needs(amd_chips=["gfx1100"], torch=OWN) == "rocm7.2"
+    assert needs(amd_chips=["gfx1031"], torch=OWN | {"kind": "rocm", "architectures": ["gfx1031"]}) == "/there"
+    assert needs((8, 6), amd_chips=["gfx1100"]) == "cu130"
+    for found, why in (
+        ({"amd_chips": ["gfx1036"]}, "gfx1036"),
+        ({"amd_chips": ["gfx90a"], "may_use_amd": 0}, "render"),
+    ):
+        chosen = choose(**found)
+        assert (chosen.devices, torch_of(chosen)) == (["cpu"], "cpu") and why in chosen.note
+    assert choose(python(torch=OWN | {"kind": "xpu", "gpus": 2})).devices == ["xpu:0", "xpu:1"]
+
+
+def test_the_agent_reads_what_the_kernel_and_a_board_tell(tmp_path, monkeypatch):
+    for node, number in {0: 0, 2: 90010, 10: 110000}.items():
+        (tmp_path / str(node)).mkdir()
+        (tmp_path / f"{node}/properties").write_text(f"simd_count 4\ngfx_target_version {number}\n")
+    (tmp_path / "release").write_text("# R32 (release), REVISION: 7.1, GCID: 29818004, BOARD: t186ref")
+    for name, value in {"_AMD_NODES": tmp_path, "_JETSON_RELEASE": tmp_path / "release", "PYTHONS": ()}.items():
+        monkeypatch.setattr(agent, name, value)
+    monkeypatch.setattr(agent, "_DESCRIBE_TORCH", "import no_torch")
+    machine = software.Machine.model_validate(agent.probe())
+    assert (machine.l4t, machine.amd_chips) == (32, ("gfx90a", "gfx1100"))
+    assert [(each.release, each.torch) for each in machine.pythons] == [(sys.version_info[:2], None)]
 
 
 @pytest.mark.parametrize(
@@ -43,6 +105,7 @@ def test_each_host_gets_the_torch_that_its_cards_need():
         ([(6, 1), (12, 0)], {}, "No current build"),
         ([(12, 0)], {"driver": 570}, "580"),
         ([], {"jetson": True}, "JetPack"),
+        ([(8, 6)], {"version": "3.8.10"}, "Install Python 3.10"),
     ],
 )
 def test_a_host_that_no_build_serves_is_told_why(capabilities, options, words):
@@ -150,8 +213,8 @@ def test_hosts_that_share_a_home_keep_their_own_torch_and_what_it_imports(tmp_pa
     monkeypatch.setattr(agent, "_run", run)
     for host in "ab":
         monkeypatch.setattr(agent.socket, "gethostname", host.__str__)
-        machine = software.Machine(jetson=False, cards=[], torch=OWN | {"folder": f"/{host}", "beside": ["/system"]})
-        agent.Installation()._install(**software.for_machine(machine), libraries=[], extras=[], release=EMPTY_ZIP)
+        chosen = choose(python(torch=OWN | {"folder": f"/{host}", "beside": ["/system"]}))
+        agent.Installation()._install(**chosen.request(), libraries=[], extras=[], release=EMPTY_ZIP)
     assert sorted(path.read_text() for path in tmp_path.rglob("*.pth")) == ["/a\n/system", "/b\n/system"]
 
 
@@ -181,7 +244,7 @@ def test_a_library_that_pip_refuses_is_left_out_and_tried_again(tmp_path, monkey
     def install(libraries, extras=()):
         installs.clear()
         torch = {"folder": "/there", "beside": [], "requirement": "torch==2.1"}
-        done, refused = agent.Installation()._install(torch, ["grpcio"], libraries, list(extras), EMPTY_ZIP)
+        done, refused = agent.Installation()._install(python(), torch, ["grpcio"], libraries, list(extras), EMPTY_ZIP)
         return sorted(done["imports"]), list(refused), done["extras"]
 
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))

@@ -45,9 +45,8 @@ def test_an_old_pip_is_replaced_before_it_meets_the_index(tmp_path, monkeypatch)
         for name, value in settings.items():
             monkeypatch.setenv(f"PIP_{name}", str(value))
         monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
-        monkeypatch.setattr(agent.sys, "executable", OLD_PYTHON)
         make = functools.partial(
-            agent.Installation()._make_environment, {"index": f"{site}/index", "requirement": "torch"}
+            agent.Installation()._make_environment, OLD_PYTHON, {"index": f"{site}/index", "requirement": "torch"}
         )
         try:
             with monkeypatch.context() as unmended, pytest.raises(agent.HostError, match=r"typing.extensions"):

@@ -5,7 +5,8 @@ import torch
 
 from planner.errors import ConfigError
 from planner.protocol import machine
-from planner.worker.devices import CudaDevice, open_device
+from planner.worker.devices import open_device
+from planner.worker.devices.vendors import CudaDevice
 
 CPU, GPU = open_device("cpu"), CudaDevice(torch.device("cuda:0"))
 V1 = {

@@ -1,25 +1,33 @@
-"""What differs between kinds of device. To add a kind, subclass `Device` and name it in `open_device`."""
+"""What differs between kinds of device. To add a kind, subclass `Accelerator` and name it in `_KINDS`."""
 
 from __future__ import annotations
-
-import re
 
 import torch
 
 from planner.errors import ConfigError
+from planner.program.accelerators import gpu_count, kind_of, local_gpus
+from planner.spec.builds import device_name
 from planner.worker.devices.base import Device as Device
-from planner.worker.devices.cuda import CudaDevice
+from planner.worker.devices.vendors import CudaDevice, MpsDevice, RocmDevice, XpuDevice
+
+_KINDS = {"cuda": CudaDevice, "rocm": RocmDevice, "xpu": XpuDevice, "mps": MpsDevice}
+_BUILDS = {
+    "cuda": "a CUDA build of torch that suits the driver, or ROCm's for an AMD card",
+    "xpu": "the XPU build of torch 2.9 or later",
+    "mps": "torch 2.9 or later on a Mac with Apple silicon",
+}
 
 
 def open_device(text: str | None) -> Device:
     """The device of that name. By default the first GPU, if there is one."""
-    if text == "cpu" or (text is None and not torch.cuda.is_available()):
+    try:
+        name = [*local_gpus(), "cpu"][0] if text is None else device_name(text)
+    except ValueError as error:
+        raise ConfigError(f"{error}.") from None
+    if name == "cpu":
         return Device(torch.device("cpu"))
-    match = re.fullmatch(r"cuda(?::(\d{1,3}))?", "cuda" if text is None else text)
-    if not match:
-        raise ConfigError(f"{text!r} is not a device. Write cpu or cuda:N.")
-    index, count = int(match[1] or 0), torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if index >= count:
-        remedy = "Count from cuda:0." if count else "Use cpu, or install a CUDA build of torch that suits the driver."
+    device_type, _, index = name.partition(":")
+    if int(index) >= (count := gpu_count(device_type)):
+        remedy = f"Count from {device_type}:0." if count else f"Use cpu, or install {_BUILDS[device_type]}."
         raise ConfigError(f"There is no {text}: torch {torch.__version__} sees {count} GPUs on this machine. {remedy}")
-    return CudaDevice(torch.device("cuda", index))
+    return _KINDS[kind_of(where := torch.device(name))](where)

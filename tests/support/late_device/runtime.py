@@ -20,7 +20,7 @@ import torch
 from planner.program import interpret
 from planner.program.nested import map_tensors
 from planner.worker import devices, groups
-from planner.worker.devices.cuda import CudaDevice
+from planner.worker.devices.vendors import CudaDevice
 from planner.worker.scheduler import ActionScheduler
 
 ASSERT = "CUDA error: device-side assert triggered\nCUDA kernel errors might be asynchronously reported"
@@ -189,7 +189,7 @@ def install():
         Event=Event,
         Stream=Stream,
         stream=_on,
-        default_stream=lambda _: COMPUTE,
+        current_stream=lambda _: COMPUTE,
         get_device_properties=lambda _: card,
         get_arch_list=lambda: ["sm_75"],
         mem_get_info=lambda _: (2**32, 2**32),

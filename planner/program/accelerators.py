@@ -1,0 +1,25 @@
+"""The accelerators that this process's torch sees, and their kinds."""
+
+from __future__ import annotations
+
+import torch
+
+
+def gpu_count(device_type: str) -> int:
+    """The number of usable devices of a type. A type that this torch does not know has none."""
+    module = torch.cuda if device_type == "cuda" else getattr(torch, device_type, None)
+    # Before `torch.accelerator`, torch lacks much of what a worker asks of the other types.
+    known = device_type == "cuda" or hasattr(torch, "accelerator")
+    return module.device_count() if known and module is not None and module.is_available() else 0
+
+
+def local_gpus() -> list[str]:
+    """The GPUs that get a worker unasked. Apple's has no float64, and so serves only where it is named."""
+    found = torch.accelerator.current_accelerator() if hasattr(torch, "accelerator") else None
+    device_type = "xpu" if found is not None and found.type == "xpu" else "cuda"
+    return [f"{device_type}:{index}" for index in range(gpu_count(device_type))]
+
+
+def kind_of(device: torch.device) -> str:
+    """A device's type, or `rocm` for an AMD card, which torch presents as `cuda`."""
+    return "rocm" if device.type == "cuda" and torch.version.hip else device.type
