@@ -20,6 +20,7 @@ from planner.errors import CaptureError
 
 _LEAVES = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 _OPAQUE = (type, types.ModuleType, enum.Enum, torch.nn.Module, functools.partial, str)
+_WHOLE = (*_LEAVES, *_OPAQUE)
 _SIMPLE = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device})
 _MAX_DEPTH = 24
 
@@ -35,6 +36,11 @@ class TreeSpec(NamedTuple):
     value: Any = None
     items: tuple[tuple[Any, TreeSpec], ...] | None = None
     attributes: tuple[tuple[str, TreeSpec], ...] | None = None
+
+
+_LEAF = TreeSpec(None)
+_spec = functools.partial(tuple.__new__, TreeSpec)
+"""Makes one from its four fields, without running Python. A cache has hundreds, at every token."""
 
 
 class Reference:
@@ -69,9 +75,14 @@ def as_tensor(number: Any) -> torch.Tensor:
     )
 
 
+def _may_be_routine(cls: type) -> bool:
+    """A routine can be called, or is a descriptor. To ask that first is many times as fast."""
+    return any("__call__" in names or "__get__" in names for names in map(vars, cls.__mro__))
+
+
 def members(value: Any) -> tuple[dict[Any, Any] | None, dict[str, Any] | None]:
     """A value's items and its attributes, each None if it has none that are taken apart."""
-    if isinstance(value, (*_LEAVES, *_OPAQUE)) or inspect.isroutine(value):
+    if isinstance(value, _WHOLE) or (_may_be_routine(type(value)) and inspect.isroutine(value)):
         return None, None
     items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, (list, tuple)) else None
     attributes = getattr(value, "__dict__", None)
@@ -82,10 +93,18 @@ def members(value: Any) -> tuple[dict[Any, Any] | None, dict[str, Any] | None]:
 
 def containers(value: Any) -> list[Any]:
     """The tuples, lists, dicts and objects in a value. Values of one shape have theirs in one order."""
-    items, attributes = (None, None) if type(value) in _SIMPLE else members(value)
-    if items is None and attributes is None:
-        return []
-    return [value, *(inner for each in (items, attributes) for x in (each or {}).values() for inner in containers(x))]
+    found: list[Any] = []
+    _add_containers(value, found)
+    return found
+
+
+def _add_containers(value: Any, found: list[Any]) -> None:
+    items, attributes = members(value)
+    if items is not None or attributes is not None:
+        found.append(value)
+        for inner in (*(items or {}).values(), *(attributes or {}).values()):
+            if type(inner) not in _SIMPLE and not isinstance(inner, _LEAVES):
+                _add_containers(inner, found)
 
 
 def flatten(
@@ -114,12 +133,11 @@ def flatten(
         if is_leaf and is_leaf(value):
             leaves.append(value)
             return TreeSpec(None)
-        value = taken_apart(value)
-        if isinstance(value, _LEAVES) or (numbers and type(value) in (int, float, bool) and math.isfinite(value)):
+        if type(value) in _SIMPLE and not (numbers and type(value) in (int, float, bool) and math.isfinite(value)):
+            return _spec((type(value), value, None, None))
+        if type(value) in _SIMPLE or isinstance(value := taken_apart(value), _LEAVES):
             leaves.append(value)
-            return TreeSpec(None)
-        if type(value) in _SIMPLE:
-            return TreeSpec(type(value), value)
+            return _LEAF
         if id(value) in indices:
             return TreeSpec(Reference, Reference(indices[id(value)]))
         _refuse(value, depth)
@@ -128,9 +146,9 @@ def flatten(
             return TreeSpec(type(value), value)
         depth += 1
         lent_at = depth if type(value) is Numbers else lent_at
-        inside = None if items is None else tuple((k, shape_of(v, depth, False, lent_at)) for k, v in items.items())
-        own = ((k, shape_of(v, depth, (type(value), k) in counters, lent_at)) for k, v in (attributes or {}).items())
-        return TreeSpec(type(value), None, inside, tuple(own))
+        inside = None if items is None else tuple([(k, shape_of(v, depth, False, lent_at)) for k, v in items.items()])
+        own = [(k, shape_of(v, depth, (type(value), k) in counters, lent_at)) for k, v in (attributes or {}).items()]
+        return _spec((type(value), None, inside, tuple(own)))
 
     try:
         return leaves, shape_of(value, 0)

@@ -19,9 +19,9 @@ from planner.driver.entries import Pieces, RunCall
 from planner.driver.session import PendingReply
 from planner.driver.shards import Shards
 from planner.program.model import Program
-from planner.protocol.job_messages import Act, DeviceProgram, Neighbour, StageProgram
+from planner.protocol.job_messages import Act, DeviceProgram, Neighbour, Residence, StageProgram
 from planner.schedule.actions import Action, Kind, Mode, Schedule
-from planner.schedule.orders import build_schedule
+from planner.schedule.orders import build_schedule, shares_of
 from planner.schedule.validate import validate
 from planner.spec.plan import Plan
 
@@ -102,6 +102,12 @@ class Dispatcher:
         start = turn % run.calls * run.microbatches
         return tuple(each[start : start + run.microbatches] for each in self._schedule(run).owners)
 
+    def hosts(self) -> list[str]:
+        """For each stage, the replica that runs the calls whose tensors stay on the workers: the quickest."""
+        return [
+            stage.devices[shares.index(max(shares))] for stage in self._plan.stages for shares in [shares_of(stage)]
+        ]
+
     def _stage_program(self, run: RunCall, owners: Owners, device: str, index: int, summing: bool) -> StageProgram:
         stages, train, count = self._plan.stages, run.mode != "inference", owners[index].count(device)
         offloaded = self._plan.profile.offloaded.get(device)
@@ -123,7 +129,7 @@ class Dispatcher:
         program: Program,
         *,
         both: bool,
-        resident: Mapping[str, int] = {},
+        resident: Mapping[int, Residence] = {},
         after: Sequence[RunCall] = (),
         joins: bool = False,
         answered: bool = False,
@@ -137,7 +143,10 @@ class Dispatcher:
         first, wanted = sum(each.microbatches for each in after), set(run.call.wanted)
         if with_logits := not program.on_demand.isdisjoint([*wanted, *run.gradients]):
             program = program.with_logits
-        sent = Sent(next(self.numbers), program, self.owners(run, len(after)), {})
+        owners = (
+            tuple((each,) * run.microbatches for each in self.hosts()) if resident else self.owners(run, len(after))
+        )
+        sent = Sent(next(self.numbers), program, owners, {})
         call, train = replace(run.call, trainable=self._shards.of(run.call.trainable)), run.mode != "inference"
         with self._all_or_none():
             for device in self._plan.devices:
@@ -149,7 +158,8 @@ class Dispatcher:
                 ):
                     reply, sent.replies[device] = self._queue.session.expect(device)
                 how = joins, first, reply, with_logits, tuple(self.kept.get(call.number, ())), run.seeds
-                self._queue.add(device, DeviceProgram(sent.number, call, train, own, {**resident}, *how))
+                here = {index: resident[index] for index in indices if index in resident and device == owners[index][0]}
+                self._queue.add(device, DeviceProgram(sent.number, call, train, own, here, *how))
             self._add(sent, {Kind.FORWARD: run.feeds} | ({Kind.BACKWARD: run.gradients} if both else {}))
         return sent
 

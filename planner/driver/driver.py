@@ -102,7 +102,7 @@ class Driver:
         """Carry out an entry. A call gives an `Outcome`, and a step the reports and what it wrote to its settings."""
         match entry:
             case RunCall():
-                return self.run(entry, {})
+                return self.run(entry)
             case RunBackward(_, gradients):
                 assert self._held is not None
                 shares, sent = self._held
@@ -155,13 +155,13 @@ class Driver:
             self.dispatcher.forwards(run, program, both=True, after=calls[:turn], joins=turn > 0)
         self.apply(messages.CommitGradients(1, list(self.finish_backward(calls).pending)))
 
-    def run(self, run: RunCall, resident: Mapping[str, int]) -> Outcome:
-        """Run a call alone. It leaves the `resident` results on the workers, under these numbers."""
-        self.residents.free()
+    def run(self, run: RunCall) -> Outcome:
+        """Run a call alone."""
+        self.residents.catch_up()
         program, both = self.programs[run.call.program], run.mode == "loss"
         shares = RowShares(run, program, self.plan.row_shares)
         run = shares.run
-        sent = self.dispatcher.forwards(run, program, both=both, resident=resident, summing=shares.summing)
+        sent = self.dispatcher.forwards(run, program, both=both, summing=shares.summing)
         self._held = (shares, sent) if run.mode == "outputs" else self._held
         finishes, results = self._finishes([run]) if both else {}, messages.TakeResults(sent.number)
         try:

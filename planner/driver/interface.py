@@ -21,6 +21,7 @@ from planner.driver.call import Call, CallState, Gradients
 from planner.driver.call_queue import CallQueue
 from planner.driver.checkpoint import Checkpoint
 from planner.driver.driver import Driver
+from planner.driver.entries import Pieces
 from planner.driver.interrupts import uninterrupted
 from planner.driver.job_lock import JobLock
 from planner.driver.left_outputs import LeftOutputs
@@ -226,12 +227,14 @@ class JobDriver(RecoveringDriver):
 
     # Tensors that stay on the workers
 
-    def run_resident(self, run: Run) -> dict[str, Any]:
-        """Run a call that takes or leaves residents, and return its other results."""
+    def run_resident(self, run: Run) -> Pieces:
+        """Run a call that takes or leaves residents, and return its other results. That takes one round trip."""
         self.refuse_after_late_error()
         self.recorder.call_begins(as_planned=False)
-        results = self.ask(lambda driver: driver.residents.run(run, self.versions))
-        self._end_call()
+        timed = not self.recorder.has_optimizer
+        results, reports = self.ask(lambda driver: driver.residents.run(run, self.versions, timed=timed))
+        if timed:
+            self.recorder.end_call(lambda: reports, trains=self._trains)
         return results
 
     def read_resident(self, resident: Resident) -> torch.Tensor:
@@ -239,8 +242,10 @@ class JobDriver(RecoveringDriver):
         return self.ask(lambda driver: driver.residents.read(resident, self.versions))
 
     def select_resident(self, resident: Resident) -> None:
-        """Make a resident from some rows of another."""
-        self.ask(lambda driver: driver.residents.select(resident))
+        """Have a resident made from some rows of another, with the next message to its worker."""
+        with self.lock:
+            if self._driver:
+                self._driver.residents.select(resident)
 
     # Steps
 

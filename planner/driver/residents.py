@@ -8,14 +8,26 @@ from __future__ import annotations
 import itertools
 from collections import Counter, deque
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
+from planner.driver.dispatch import gather_results
 from planner.driver.entries import Pieces, RunCall
+from planner.driver.interrupts import uninterrupted
 from planner.errors import ConfigError
-from planner.protocol.job_messages import DropOnDevice, OnDevice, SelectOnDevice
+from planner.program.model import Program
+from planner.protocol.job_messages import (
+    DropOnDevice,
+    OnDevice,
+    Residence,
+    SelectOnDevice,
+    TakeReport,
+    TakeResults,
+    WorkerReport,
+)
 
 if TYPE_CHECKING:
     from planner.driver.driver import Driver
@@ -28,7 +40,7 @@ class Resident:
     """A tensor that is kept on a worker between calls."""
 
     origin: Run | Selection
-    number: int = field(default_factory=lambda: next(_NUMBERS))
+    number: int = field(default_factory=_NUMBERS.__next__)
     holder: tuple[Residents, str] | None = None
     """The workers that have it, and which of them."""
     wanted: bool = True
@@ -42,12 +54,14 @@ class Resident:
 
 @dataclass(eq=False)
 class Run:
-    """A call of one micro-batch that takes or leaves residents, and changes nothing else."""
+    """A call that takes or leaves residents, and changes nothing else."""
 
     entry: RunCall
     takes: dict[str, Resident]
     versions: tuple[int, int]
     """The versions of the weights when the call ran. It can only run again while they are the same."""
+    rows: list[int]
+    """The rows of each micro-batch, if there are several."""
     leaves: dict[str, Resident] = field(default_factory=dict)
 
 
@@ -70,59 +84,90 @@ class Residents:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self.dropped: deque[int] = deque()
+        self._selections: list[tuple[str, int, Selection]] = []
+        """Those that are not queued yet, each with its device and the number of what it makes."""
 
     def _device_of(self, resident: Resident) -> str | None:
         holder = resident.holder
         return holder[1] if holder and holder[0] is self else None
 
-    def run(self, run: Run, versions: tuple[int, int]) -> dict[str, Any]:
-        """Run a call, and return the results that do not stay."""
+    def run(self, run: Run, versions: tuple[int, int], *, timed: bool) -> tuple[Pieces, dict[str, WorkerReport]]:
+        """Run a call. Returns the results that do not stay, and if it is `timed` the workers' reports."""
         self._restore(run.takes.values(), versions)
-        return self._run(run)
+        return self._run(run, timed=timed)
 
     def read(self, resident: Resident, versions: tuple[int, int]) -> torch.Tensor:
         """Fetch a resident's values."""
         self._restore([resident], versions)
+        self.catch_up()
         device = str(self._device_of(resident))
         return self._driver.queue.ask_one({device: OnDevice(resident.number)})[device]
 
     def select(self, resident: Resident) -> None:
-        """Queue the selection that makes a resident, unless its source has to be made again first."""
+        """Note the selection that makes a resident, unless its source has to be made again first."""
         origin = resident.origin
         assert isinstance(origin, Selection)
         if device := self._device_of(origin.source):
-            command = SelectOnDevice(resident.number, origin.source.number, origin.dim, origin.index)
-            self._driver.queue.change([device], command)
+            self._selections.append((device, resident.number, origin))
             resident.holder = self, device
 
-    def free(self) -> None:
-        """Queue the freeing of all that was released."""
-        if numbers := [self.dropped.popleft() for _ in range(len(self.dropped))]:
-            self._driver.queue.change(self._driver.queue.session.workers, DropOnDevice(numbers))
+    def catch_up(self) -> None:
+        """Queue the selections, those with one index in one command, and the freeing of all that was released."""
+        if not (self._selections or self.dropped):
+            return
+        queue = self._driver.queue
+        with uninterrupted() if self._selections else nullcontext():
+            dropped = [self.dropped.popleft() for _ in range(len(self.dropped))]
+            selections, self._selections = self._selections, []
+            uses = Counter(origin.source.number for *_, origin in selections)
+            once = {number for number in dropped if uses[number] == 1}
+            for (device, *_), alike in itertools.groupby(selections, lambda s: (s[0], s[2].dim, id(s[2].index))):
+                _, numbers, origins = zip(*alike, strict=True)
+                sources = [origin.source.number for origin in origins]
+                last = [number for number in sources if number in once]
+                queue.change([device], SelectOnDevice(list(numbers), sources, origins[0].dim, origins[0].index, last))
+            if dropped:
+                queue.change(queue.session.workers, DropOnDevice(dropped))
 
-    def _run(self, run: Run) -> dict[str, Any]:
-        stages = self._driver.programs[run.entry.call.program].stages
-        devices = [owners[0] for owners in self._driver.dispatcher.owners(run.entry)]
-        feeds: Pieces = {}
-        for name, resident in run.takes.items():
-            readers = {device for device, stage in zip(devices, stages, strict=True) if name in stage.feeds}
-            there = readers == {self._device_of(resident)}
-            feeds[name] = [OnDevice(resident.number) if there else self.read(resident, run.versions)]
-        numbers = {name: resident.number for name, resident in run.leaves.items()}
-        results = self._driver.run(replace(run.entry, feeds=run.entry.feeds | feeds), numbers).results
-        for device, stage in zip(devices, stages, strict=True):
-            for name in run.leaves.keys() & stage.results:
-                run.leaves[name].holder = self, device
-        return {name: piece for name, [piece] in results.items()}
+    def _run(self, run: Run, *, timed: bool = False) -> tuple[Pieces, dict[str, WorkerReport]]:
+        driver, entry = self._driver, run.entry
+        program, hosts = driver.programs[entry.call.program], driver.dispatcher.hosts()
+        feeds, residences = dict(entry.feeds), {}
+        for index, (device, stage) in enumerate(zip(hosts, program.stages, strict=True)):
+            here, takes = (self, device), [name for name in stage.feeds if name in run.takes]
+            for name in [name for name in takes if run.takes[name].holder != here and name not in feeds]:
+                value, dim = self.read(run.takes[name], run.versions), program.split_dims.get(name)
+                each = 0 if dim is None or not run.rows else value.shape[dim] // sum(run.rows)
+                feeds[name] = (
+                    list(value.split([each * n for n in run.rows], dim)) if each else [value] * entry.microbatches
+                )
+            residences[index] = takes, [name for name in stage.results if name in run.leaves]
+        residence = {
+            index: _residence(run, program, [name for name in takes if name not in feeds], leaves)
+            for index, (takes, leaves) in residences.items()
+        }
+        self.catch_up()
+        sent = driver.dispatcher.forwards(replace(entry, feeds=feeds), program, both=False, resident=residence)
+        questions = [TakeResults(sent.number), *[TakeReport()] * timed]
+        answers = driver.queue.ask(dict.fromkeys(driver.plan.devices, questions))
+        for device, own in zip(hosts, residence.values(), strict=True):
+            holder = self, device
+            for name in own.leaves:
+                run.leaves[name].holder = holder
+        results = gather_results(entry, [answer[0] for answer in answers.values()])
+        return results, {device: answer[-1] for device, answer in answers.items() if timed}
 
     def _restore(self, residents: Iterable[Resident], versions: tuple[int, int]) -> None:
         """Do again, oldest first, whatever led to those that are not here."""
         lost: dict[Resident, None] = {}
-        waiting = list(residents)
+        waiting = [each for each in residents if not each.holder or each.holder[0] is not self]
         while waiting:
             if (resident := waiting.pop()) not in lost and not self._device_of(resident):
                 lost[resident] = None
                 waiting += resident.origin.takes.values()
+        if not lost:
+            return
+        self.catch_up()  # One that was released is made again under its old number.
         origins = {resident.origin: resident for resident in sorted(lost, key=lambda each: each.number)}
         uses = Counter(taken for origin in origins for taken in origin.takes.values())
         for origin, resident in origins.items():
@@ -139,3 +184,10 @@ class Residents:
             for each in (*origin.takes.values(), *(origin.leaves.values() if isinstance(origin, Run) else ())):
                 if not each.wanted and not uses[each]:
                     each.release()
+
+
+def _residence(run: Run, program: Program, takes: list[str], leaves: list[str]) -> Residence:
+    dims = {name: program.split_dims[name] for name in takes if name in program.split_dims} if run.rows else {}
+    dims |= {name: program.results[name].dim for name in leaves} if run.rows else {}
+    taken, left = [run.takes[name].number for name in takes], [run.leaves[name].number for name in leaves]
+    return Residence(takes, taken, leaves, left, run.rows, dims)

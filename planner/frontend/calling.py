@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -19,6 +19,7 @@ from planner.errors import CaptureError, WorkerError
 from planner.frontend.budget import Need
 from planner.frontend.call_node import UNDER_CHECKPOINTS
 from planner.frontend.capturing import Capturer
+from planner.frontend.decoding import Decoding
 from planner.frontend.guarded_graph import GuardedGraph, Match
 from planner.frontend.integrations.trl import drop_repeated_hooks
 from planner.frontend.job import JobState
@@ -28,7 +29,7 @@ from planner.frontend.output_cache import Postponed
 from planner.frontend.planning import Planner
 from planner.frontend.tensors.future import overwrite
 from planner.frontend.tensors.resident import ResidentTensors
-from planner.program.batch import Values
+from planner.program.batch import Batch, Values
 from planner.program.error_classes import class_name
 from planner.protocol.errors import KernelAssert, RemoteError
 from planner.protocol.job_messages import WeightParts
@@ -57,6 +58,7 @@ class Caller:
         self._counters: set[tree.Counter] = set()
         self._room: dict[int, tuple[object, float]] = {}
         """For captures that run whole, the plan under which that was last found to fit, and up to what inputs."""
+        self._decodings: weakref.WeakKeyDictionary[GuardedGraph, Decoding] = weakref.WeakKeyDictionary()
 
     def call(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], *, part: bool) -> Any:
         """Do what the forward of the model, or of a `part` of it, would."""
@@ -226,7 +228,7 @@ class Caller:
             job.checkpointer.call_begins(trains=guarded.differentiable, updates=guarded.whole.updates, here=here)
         try:
             if guarded.resident_results and self._fits_whole(match):
-                return self._start_whole(guarded, symbols, values)
+                return self._run_with_cache(guarded, symbols, values)
             if keep and not job.options.keep_outputs:
                 unwanted = self._without_room(guarded, symbols, values, mode)
             return ModelCall(job, planner, match, mode, unwanted, self._count).outputs()
@@ -251,7 +253,7 @@ class Caller:
     def _fits_whole(self, match: Match) -> bool:
         """A cache grows with every token, so this is not worked out again until the inputs are notably larger."""
         guarded, plan = match.guarded, self._job.driver.plan
-        size = sum(math.prod(tensor.shape) for tensor in match.call.tensors)
+        size = sum(map(torch.Tensor.numel, match.call.tensors))
         checked, limit = self._room.get(guarded.number, (None, 0))
         if checked is not plan or size > limit:
             rows = guarded.whole.interface.rows(match.symbols)
@@ -260,7 +262,9 @@ class Caller:
             self._room[guarded.number] = plan, size * _GROWTH
         return True
 
-    def _start_whole(self, guarded: GuardedGraph, symbols: dict[str, int], values: Values) -> list[Any]:
+    def _run_with_cache(self, guarded: GuardedGraph, symbols: dict[str, int], values: Values) -> list[Any]:
         """Run a call that fills a cache, which stays on the workers."""
-        kept = {name: guarded.like(name, symbols) for name in guarded.resident_results}
-        return guarded.pre_post.finish(values | self.residents.run(guarded.number, guarded.whole, values, kept))
+        if (decoding := self._decodings.get(guarded)) is None:
+            decoding = self._decodings[guarded] = Decoding(guarded)
+        batch = Batch(guarded.whole, values, symbols, decoding.parts(guarded, symbols, self._job.driver))
+        return guarded.pre_post.finish(values | self.residents.run(guarded.number, batch, decoding.kept(symbols)))

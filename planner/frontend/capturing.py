@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
@@ -88,7 +89,9 @@ class Capturer:
         job, tensors = self._job, weights_of(self._job.model)
         refuse_foreign_tensors(tensors, job.weights)
         # Only the user can accept that a batch is never split, so the solver's own choice does not count.
-        size = WHOLE if any(map(is_resident, call.tensors)) else job.driver.options.microbatch_size
+        size = job.driver.options.microbatch_size
+        if any(map(is_resident, call.tensors)):  # A call with a cache may stay whole, and on one stage it always does.
+            size = sys.maxsize if job.driver.plan and len(job.driver.plan.stages) > 1 else WHOLE
         guesses = replace(call.guesses, weights_at_hand=True)
         derived = partial(latest_value, job.tape)
         call = replace(call, tensors=list(map(with_values, call.tensors)), guesses=guesses, derived_value=derived)

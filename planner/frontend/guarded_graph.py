@@ -27,6 +27,7 @@ from planner.driver.command_queue import CommandQueue
 from planner.errors import WorkerError
 from planner.frontend import output_cache
 from planner.frontend.output_cache import OutputCache
+from planner.frontend.shapes import ShapeBinder
 from planner.profiling.layers import Layers
 from planner.profiling.merged import ready_to_merge
 from planner.profiling.proof import Prover, has_unknown_code, is_foreign
@@ -82,6 +83,7 @@ class GuardedGraph:
         self.branches = self.trace.branches
         self.signature, self.watch = signature(call), call.watch(captured.chain.trace.outside, only_read=True)
         self.whole = self.chain.program([])
+        self._binder = ShapeBinder(self.whole.interface)
         self.pre_post = PrePostGraph(self.whole, self.constants, torch.device("cpu"))
         self.keys = [*dict.fromkeys([*self.whole.stages[0].weights.values(), *self.whole.prologue_weights.values()])]
         self.trainable = [key for name, key in self.whole.stages[0].weights.items() if name in self.trace.roots]
@@ -105,7 +107,7 @@ class GuardedGraph:
         guesses = call.guesses
         if self.branches.answers[: guesses.settled] != guesses.answers[: guesses.settled]:
             return None
-        symbols = self.whole.interface.bind([tensor.shape for tensor in call.tensors])
+        symbols = self._binder.bind(call.tensors)
         if symbols is None or not self._is_drawn() or self.watch.change() is not None:
             return None
         values = self.pre_post.start(call.tensors, symbols, read)

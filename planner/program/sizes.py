@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 Expression = Any
@@ -46,6 +46,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "TruncToInt": math.trunc,
 }
 """The functions of sizes, under the names that sympy and torch give them."""
+_INFIX = {"Add": "+", "Mul": "*"}
 
 
 def evaluate(expression: Expression, symbols: Mapping[str, int]) -> Any:
@@ -55,6 +56,27 @@ def evaluate(expression: Expression, symbols: Mapping[str, int]) -> Any:
     if isinstance(expression, (list, tuple)):
         return FUNCTIONS[expression[0]](*(evaluate(item, symbols) for item in expression[1:]))
     return expression
+
+
+def evaluator(expressions: Iterable[Expression]) -> Callable[[Mapping[str, int]], tuple[Any, ...]]:
+    """A function that does what `evaluate` does for each of these, many times as fast."""
+    known: dict[str, Any] = {"__builtins__": {}}
+
+    def named(value: Any) -> str:
+        """Nothing of an expression becomes code but its structure."""
+        name = f"k{len(known)}"
+        known[name] = value
+        return name
+
+    def code(expression: Expression) -> str:
+        if not isinstance(expression, (list, tuple)):
+            return f"s[{named(expression)}]" if isinstance(expression, str) else named(expression)
+        name, arguments = expression[0], [code(item) for item in expression[1:]]
+        if name in _INFIX and len(arguments) > 1:
+            return f"({_INFIX[name].join(arguments)})"
+        return f"{named(FUNCTIONS[name])}({', '.join(arguments)})"
+
+    return eval(f"lambda s: ({''.join(f'{code(each)}, ' for each in expressions)})", known)
 
 
 def holds(condition: Expression, symbols: Mapping[str, int]) -> bool:

@@ -215,6 +215,19 @@ class StageProgram(Message):
     """The devices that each have one share of the call's rows here, and sum BatchNorm's statistics."""
 
 
+class Residence(Message):
+    """The feeds that a stage finds on its device, and the results that it leaves there, each with its number."""
+
+    takes: list[str]
+    taken: list[int]
+    leaves: list[str]
+    left: list[int]
+    rows: list[int]
+    """The rows of each micro-batch, if there are several."""
+    dims: dict[str, int]
+    """The dimension that has those rows, for all that are left and for those that are taken in parts."""
+
+
 class DeviceProgram(Message):
     """Begins a call on one device. Its actions follow as `Act`, each with its data, so that the first need not wait."""
 
@@ -222,8 +235,8 @@ class DeviceProgram(Message):
     call: CallSettings
     train: bool
     stages: list[StageProgram]
-    resident: dict[str, int]
-    """The results that stay on the device, each with its number. Only a call of one micro-batch has any."""
+    resident: dict[int, Residence]
+    """What stays on the device, by stage. All micro-batches of such a call go to one replica."""
     joins: bool = False
     """Whether the call overlaps the training calls before it, and adds to their pending gradients, or drops those."""
     first: int = 0
@@ -239,7 +252,7 @@ class DeviceProgram(Message):
 
 
 class Act(Message):
-    """Queues an action. `values` are the gradients of a backward's results, or a forward's feeds or `OnDevice`s."""
+    """Queues an action. `values` are the gradients of a backward's results, or a forward's feeds."""
 
     call: int
     action: Action
@@ -286,12 +299,14 @@ class OnDevice(Message):
 
 
 class SelectOnDevice(Message):
-    """Makes a new one by `index_select`, as a beam search does."""
+    """Makes new ones by `index_select`, as a beam search does."""
 
-    number: int
-    source: int
+    numbers: list[int]
+    sources: list[int]
     dim: int
     index: torch.Tensor
+    last: list[int]
+    """The sources that are freed at once, so that the cache is never there twice."""
 
 
 class DropOnDevice(Message):

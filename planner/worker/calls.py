@@ -84,7 +84,8 @@ class Calls:
             program = replace(program, call=replace(program.call, wanted=wanted))
         elif program.with_logits:
             stages = {index: loaded.with_logits for index, loaded in stages.items()}
-        uses = Counter(key for own in program.stages for key in set(stages[own.index].stage.weights.values()))
+        sharing = program.stages if program.train and len(program.stages) > 1 else ()
+        uses = Counter(key for own in sharing for key in set(stages[own.index].stage.weights.values()))
         parts = self._store, self._context, self._meter, {key for key, count in uses.items() if count > 1}
         executions = {own.index: Execution(program, own, stages[own.index], *parts) for own in program.stages}
         self._calls[program.number] = call = _RunningCall(program, executions)

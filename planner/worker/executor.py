@@ -13,7 +13,7 @@ from planner.program.batch import Values
 from planner.program.interpret import Draws, failed_node
 from planner.program.operators import normalises_over_batch
 from planner.program.weight_gradients import WeightGradients
-from planner.protocol.job_messages import DeviceProgram, Neighbour, OnDevice, StageProgram
+from planner.protocol.job_messages import DeviceProgram, Neighbour, StageProgram
 from planner.protocol.link_messages import CutTag
 from planner.schedule.actions import Action, Kind
 from planner.worker import compression
@@ -94,14 +94,13 @@ class Execution:
     def forward(self, microbatch: int, feeds: Values) -> None:
         """Run a micro-batch's forward, and pass its outputs on."""
         program = self.program
-        here = {name: self._store.resident[v.number] for name, v in feeds.items() if isinstance(v, OnDevice)}
-        sent = {name: value for name, value in feeds.items() if name not in here}
+        residence = program.resident.get(self.own.index)
+        here = self._store.resident.take(residence, microbatch) if residence else {}
         received = self._receive(Kind.FORWARD, microbatch)
-        outputs = self.compute_forward(microbatch, {**here, **self._device.upload({**sent, **received})})
+        outputs = self.compute_forward(microbatch, {**here, **self._device.upload({**feeds, **received})})
         self._send(Kind.FORWARD, microbatch, {name: outputs[name] for name in self._stage.sends})
-        self._store.resident.update(
-            {program.resident[n]: outputs[n] for n in self._stage.results if n in program.resident}
-        )
+        if residence:
+            self._store.resident.leave(residence, microbatch, outputs)
         if (kept := self._store.kept.get(program.call.number)) is not None:
             kept.setdefault(microbatch, {}).update({n: outputs[n] for n in self._stage.results if n in program.kept})
         if results := {name: outputs[name] for name in self._stage.results if name in program.call.wanted}:

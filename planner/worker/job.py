@@ -141,10 +141,13 @@ class Job:
         elif isinstance(command, piece_messages.ReadValues):
             return self._pieces.read(command.numbers)
         elif isinstance(command, messages.OnDevice):
-            return store.resident[command.number]
+            return store.resident.whole(command.number)
         elif isinstance(command, messages.SelectOnDevice):
-            source = store.resident[command.source]
-            store.resident[command.number] = source.index_select(command.dim, device.upload(command.index))
+            index = device.upload(command.index)
+            for number, source in zip(command.numbers, command.sources):
+                store.resident[number] = store.resident.whole(source).index_select(command.dim, index)
+                if source in command.last:
+                    del store.resident[source]
         elif isinstance(command, messages.DropOnDevice):
             for number in command.numbers:
                 store.resident.pop(number, None)

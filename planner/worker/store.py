@@ -17,6 +17,7 @@ from planner.program.mapped import is_mapped
 from planner.program.operators import MayImport
 from planner.protocol.job_messages import GRADIENT_EDITS, WeightParts
 from planner.worker.offload import Offloader
+from planner.worker.residents import ResidentStore
 
 
 def _sparse_indices(grad: torch.Tensor | None) -> torch.Tensor | None:
@@ -31,7 +32,7 @@ class Store:
         self.weights: dict[str, torch.Tensor] = {}
         self.grads: dict[str, torch.Tensor] = {}
         self.states: dict[str, dict[str, Any]] = {}
-        self.resident: dict[int, torch.Tensor] = {}
+        self.resident = ResidentStore()
         """What calls have left here for later ones."""
         self.between_pieces: dict[int, Any] = {}
         """The values of calls in pieces."""

@@ -9,7 +9,11 @@ import torch
 import transformers
 
 import planner
+from planner.cost import decoding
+from planner.driver.dispatch import Dispatcher
 from planner.driver.residents import Residents
+from planner.driver.session import Session
+from planner.protocol.job_messages import SelectOnDevice
 from tests.support import zoo
 from tests.support.parity import assert_same, compare
 from tests.support.tiny import counted_captures
@@ -61,7 +65,45 @@ def test_greedy_sampling_and_beams_leave_the_cache_on_the_workers(cluster):
     assert captured <= 3 and fetched == 4  # Once, to compare the capture with the model.
 
 
-def test_an_encoder_and_its_decoder_are_planned_together(cluster):
+@pytest.fixture
+def splitting(monkeypatch):
+    """As if these small models had no fixed costs. Gives a list that gains the micro-batches of each call."""
+    monkeypatch.setattr(decoding, "_CPU", free := decoding._FixedCost(0, 0))
+    monkeypatch.setattr(decoding, "_GPU", free)
+    monkeypatch.setattr(decoding, "_LEAST_GAIN", 1)
+    counts, forwards = [], Dispatcher.forwards
+
+    def noting(self, run, *args, **kwargs):
+        counts.append(run.microbatches)
+        return forwards(self, run, *args, **kwargs)
+
+    monkeypatch.setattr(Dispatcher, "forwards", noting)
+    return counts
+
+
+def test_rows_and_beams_pass_the_stages_in_microbatches_and_a_token_takes_one_round_trip(splitting, cluster):
+    def loop(model, _):
+        found = [generate(model, rows=3, **way) for way in WAYS]
+        with mock.patch.object(Session, "_encode", autospec=True, side_effect=Session._encode) as sent:
+            found.append(generate(model, rows=5, tokens=6, num_beams=2))
+        requests.extend((device, body) for (_, device, _, body), _ in sent.call_args_list)
+        return found
+
+    requests = []
+    assert same_tokens(gpt2(), loop, cluster)[1] == 4
+    assert len(splitting) == 3 * 8 + 6 and min(splitting) > 1
+    assert sorted(device for device, _ in requests) == ["w0"] * 6 + ["w1"] * 6
+    assert all(sum(isinstance(each, SelectOnDevice) for _, each in body.commands) <= 1 for _, body in requests)
+
+
+def test_only_many_rows_of_a_large_model_repay_a_split(chain_plan):
+    def count(rows, weights=10**8, on_gpus=False):
+        return decoding.microbatches(chain_plan, rows, rows, operators=500, weights=weights, on_gpus=on_gpus)
+
+    assert count(4) == count(64, weights=10**5) == count(64, on_gpus=True) == 1 < count(64) < count(512)
+
+
+def test_an_encoder_and_its_decoder_are_planned_together(splitting, cluster):
     sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 0}
     model = build("T5ForConditionalGeneration", "T5Config", **sizes, **TOKENS)
 
@@ -81,7 +123,9 @@ def test_a_sliding_window_through_peft(cluster):
 
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}], ids=["greedy", "beams"])
-def test_a_worker_that_dies_in_the_middle_costs_no_token(options, cluster, workers):
+def test_a_worker_that_dies_in_the_middle_costs_no_token(options, cluster, workers, request):
+    if options:
+        request.getfixturevalue("splitting")
     model = gpt2()
     expected = generate(copy.deepcopy(model), **options)
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,31 +17,57 @@ from planner.driver.residents import Resident, Run, Selection
 from planner.errors import PlannerError
 from planner.frontend.tensors.future import Future, FutureTensor, Tape, ordinary, remote_future
 from planner.frontend.tensors.host_backed import on_host, show, shown_device
-from planner.program.batch import Values
-from planner.program.model import Program
+from planner.program.batch import Batch, Values
+from planner.program.nested import map_tensors
 from planner.program.torch_internals import become
 
 _INDICES = (torch.int32, torch.int64)
 _CPU = torch.device("cpu")
 
 
+@functools.lru_cache(maxsize=1)
+def _index(numbers: tuple[int, ...]) -> torch.Tensor:
+    """Equal indices are one object, so that the selections of all layers travel as one."""
+    return torch.tensor(numbers, dtype=torch.int64, device=_CPU)
+
+
+@functools.lru_cache(maxsize=16)
+def _like(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+class _Fetch:
+    """Reads a resident. A future drops its `compute` when it has been read, so the resident lives as long as this."""
+
+    __slots__ = ("_driver", "_resident")
+
+    def __init__(self, driver: JobDriver, resident: Resident) -> None:
+        self._driver, self._resident = driver, resident
+
+    def __call__(self) -> torch.Tensor:
+        return self._driver.read_resident(self._resident).contiguous()
+
+    def __del__(self) -> None:
+        self._resident.release()
+
+
 class _ResidentFuture(Future):
     """Keeps a resident on its worker, until it is read or dropped."""
 
     def __init__(self, cache: ResidentTensors, resident: Resident) -> None:
-        super().__init__(cache.tape, lambda: cache.driver.read_resident(resident).contiguous())
+        super().__init__(cache.tape, _Fetch(cache.driver, resident))
         self.cache, self.resident = cache, resident
-        weakref.finalize(self.compute, resident.release)
 
     def select(self, tensor: FutureTensor, dim: Any, index: torch.Tensor) -> torch.Tensor | None:
         rows = type(dim) is int and type(index) is torch.Tensor and index.dim() == 1 and index.dtype in _INDICES
-        if not (rows and -tensor.dim() <= dim < tensor.dim() and ((index >= 0) & (index < tensor.shape[dim])).all()):
+        if not (rows and -tensor.dim() <= dim < tensor.dim()):
             return None
-        (shape := list(tensor.shape))[dim] = len(index)
-        self.cache.driver.select_resident(
-            resident := Resident(Selection(self.resident, dim, index.to(_CPU, copy=True)))
-        )
-        like = torch.empty(shape, dtype=tensor.dtype, device="meta")
+        numbers, shape = tuple(index.tolist()), list(tensor.shape)
+        if not all(0 <= number < shape[dim] for number in numbers):
+            return None
+        shape[dim] = len(numbers)
+        self.cache.driver.select_resident(resident := Resident(Selection(self.resident, dim, _index(numbers))))
+        like = _like(tuple(shape), tensor.dtype)
         return show(self.cache.stand_in(like, resident), shown_device(tensor))
 
 
@@ -67,19 +95,21 @@ class ResidentTensors:
         tensor = self._tensors[resident.number] = FutureTensor.of(like, _ResidentFuture(self, resident), _CPU)
         return tensor
 
-    def run(self, number: int, program: Program, values: Values, kept: dict[str, torch.Tensor]) -> Values:
-        """Run a call without gradients as one micro-batch, and give its results. `kept` has a tensor like each that
-        is to be kept on its worker."""
-        futures = {name: remote_future(values[name]) for name in program.stages[0].feeds}
+    def run(self, number: int, batch: Batch, kept: Iterable[tuple[str, tuple[int, ...], torch.dtype]]) -> Values:
+        """Run a call without gradients, and give its results. Those that are `kept`, each named with its shape and
+        dtype, stay on their workers."""
+        program, count, likes = batch.program, len(batch.parts), {name: _like(*like) for name, *like in kept}
+        futures = {name: remote_future(batch.values[name]) for name in program.stages[0].feeds}
         takes = {n: f.resident for n, f in futures.items() if isinstance(f, _ResidentFuture) and f.cache is self}
+        feeds = {name: [batch.feed(name, index) for index in range(count)] for name in futures if name not in takes}
         # Copies, since the loop may refill its tensors before the call has to run again.
-        feeds = {n: [v.clone() if torch.is_tensor(v := values[n]) else v] for n in futures if n not in takes}
-        run = Run(
-            RunCall(call_settings(number, program, (), kept), "inference", 1, feeds, {}), takes, self.driver.versions
+        entry = RunCall(
+            call_settings(number, program, (), likes), "inference", count, map_tensors(torch.clone, feeds), {}
         )
-        run.leaves.update({name: Resident(run) for name in kept})
-        results = self.driver.run_resident(run)
-        return results | {name: self.stand_in(kept[name], resident) for name, resident in run.leaves.items()}
+        run = Run(entry, takes, self.driver.versions, list(batch.parts) if count > 1 else [])
+        run.leaves.update({name: Resident(run) for name in likes})
+        results = {name: batch.merge(name, pieces) for name, pieces in self.driver.run_resident(run).items()}
+        return results | {name: self.stand_in(likes[name], resident) for name, resident in run.leaves.items()}
 
     def fetch_all(self) -> None:
         """Make ordinary tensors of those that the script still holds. One that is lost raises when it is read."""
