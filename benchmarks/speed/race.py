@@ -8,7 +8,7 @@ import subprocess
 import sys
 from typing import NamedTuple
 
-from benchmarks.speed import cuts
+from benchmarks.speed import cuts, leaders
 from benchmarks.speed.beds import hosts_of
 from benchmarks.speed.contestants import TOGETHER
 from benchmarks.speed.workloads import LOOPS, build
@@ -106,8 +106,8 @@ def tuned(race, schedule, likeliest, rows, hope_s):
     return race.quickest([best, *((*best[:-1], count) for count in counts)], 1.1 * race.best_s[best])
 
 
-def enter_rivals(race, workload, hosts, alone, speeds):
-    """Each rival at its best. A model that is trained by single rows is taken to fit on no device."""
+def enter_rivals(race, workload, hosts, alone, speeds, names):
+    """Each of these rivals at its best. A model that is trained by single rows is taken to fit on no device."""
     [units] = race.step(("unit_by_unit",))
     slowness, bytes_per_s = [speeds[0] / speed for speed in speeds], (hosts[0].bits_per_s or math.inf) / 8
 
@@ -116,12 +116,14 @@ def enter_rivals(race, workload, hosts, alone, speeds):
 
     rivals = {"One device": alone, "DDP": ("ddp",)} if LOOPS[workload] == ["batch"] else {}
     rivals |= {"FSDP2": ("fsdp",), "Spread": ("pipeline", "Spread", likeliest("1F1B", 16)[0], 1)}
+    rivals = {name: rival for name, rival in rivals.items() if name in names}
     for rival in rivals.values():
         race.seconds(rival)
     # The V schedules split the backward, which raises where a stage uses one weight twice.
     for schedule in ("1F1B", "Interleaved") if workload == "albert" else PIPELINES:
-        hope_s = math.inf if schedule == "1F1B" else HOPELESS * min(map(race.best_s.get, rivals.values()))
-        rivals[schedule] = tuned(race, schedule, likeliest, len(build(workload)[1]), hope_s)
+        if schedule in names:
+            best_s = math.inf if schedule == "1F1B" else min(map(race.best_s.get, rivals.values()), default=math.inf)
+            rivals[schedule] = tuned(race, schedule, likeliest, len(build(workload)[1]), HOPELESS * best_s)
     return rivals
 
 
@@ -131,28 +133,35 @@ def record(folder, facts):
         (folder / f"{name}.json").write_text(json.dumps(facts[name]))
 
 
-def run(workload, bed_name, rounds, *, loops=None, compiles=False):
-    """A `Result` for each of the workload's loops."""
-    hosts = hosts_of(bed_name)
+def run(workload, bed_name, rounds, *, loops=None, compiles=False, near_best=False):
+    """A `Result` for each of the workload's loops. With `near_best`, only the row's known leaders are its rivals."""
+    hosts, row = hosts_of(bed_name), f"{workload} on {bed_name}" + ", compiled" * compiles
     with Testbed(hosts) as bed:
         race = Race(bed, workload, compiles)
-        alone = min((("alone", count) for count in (4, 16 if LOOPS[workload] != ["batch"] else 1)), key=race.seconds)
-        speeds = race.speeds(alone)
-        rivals = enter_rivals(race, workload, hosts, alone, speeds)
+        if stored := near_best and leaders.load(row):
+            alone, rivals = stored
+            speeds, ahead = race.speeds(alone), rivals
+        else:
+            counts = 4, 16 if LOOPS[workload] != ["batch"] else 1
+            speeds = race.speeds(alone := min((("alone", count) for count in counts), key=race.seconds))
+            names = leaders.KNOWN.get(row, RIVALS) if near_best else RIVALS
+            rivals = enter_rivals(race, workload, hosts, alone, speeds, names)
+            best_s = min(map(race.best_s.get, rivals.values()))
+            ahead = {name: rival for name, rival in rivals.items() if race.best_s[rival] < BEHIND * best_s}
+            leaders.save(row, alone, ahead)
         for loop in (each for each in LOOPS[workload] if not loops or each in loops):
             for _ in range(FIRST_STEPS):
                 race.step(("planner", loop))
             turns = {name: [] for name in (*rivals, "planner")} | {"Limit": [1 / sum(speeds)]}
-            best_s = min(map(race.best_s.get, rivals.values()))
-            leaders = {name: rival for name, rival in rivals.items() if race.best_s[rival] < BEHIND * best_s}
             for turn in range(rounds):
-                for name, rival in leaders.items():
+                for name, rival in ahead.items():
                     turns[name].append(race.seconds(rival))
                 [facts] = race.step(("planner", loop))
                 turns["planner"].append(facts["step_s"])
                 if turn % 2 and loop == "batch":
                     turns["Limit"].append(1 / sum(race.speeds(alone)))
             race.forget(("planner", loop))
-            print(f"{workload}, {loop} on {bed_name}: {rivals}\n{facts['plan']['stages']}\n{turns}", file=sys.stderr)
+            plan = {key: facts["plan"][key] for key in ("microbatch_size", "stages")}
+            print(f"{workload}, {loop} on {bed_name}: {rivals}\n{plan}\n{turns}", file=sys.stderr)
             seconds = {name: statistics.median(each or [race.best_s[rivals[name]]]) for name, each in turns.items()}
-            yield Result(loop, seconds, facts, rivals.keys() - leaders)
+            yield Result(loop, seconds, facts, rivals.keys() - ahead)

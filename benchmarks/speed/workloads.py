@@ -16,7 +16,7 @@ LOOPS = {
     "cnn": ["batch"],
     "albert": ["batch"],
     "lm": ["calls", "reads", "trainer"],
-    "lora": ["calls", "reads"],
+    "lora": ["calls", "reads", "trainer"],
     "mixed": ["calls"],
 }
 """How planner is given each workload: as one batch; a row for each call; the same with each loss read at once; or the
