@@ -9,9 +9,8 @@ import sys
 from collections import Counter
 from collections.abc import Collection, Mapping
 
-import torch
-
 from planner.errors import ConfigError
+from planner.program.accelerators import local_gpus
 from planner.protocol import machine
 from planner.protocol.process import START_S
 from planner.spec.files import Record
@@ -31,7 +30,7 @@ class TaskResources(Record):
 def own_resources() -> TaskResources:
     """What this task has."""
     affinity = tuple(sorted(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else ()
-    cards = _ask_for_cards() if _gpus() else {}
+    cards = _ask_for_cards() if local_gpus() else {}
     return TaskResources(machine_id=machine.machine_id(), cards=cards, cores=machine.usable_cores(), affinity=affinity)
 
 
@@ -58,10 +57,6 @@ def cpu_threads(task: TaskResources, tasks: Collection[TaskResources]) -> int:
     return max(1, task.cores // sharing)
 
 
-def _gpus() -> list[str]:
-    return [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-
-
 def _ask_for_cards() -> dict[str, str]:
     """Another process is asked, since one that has started CUDA cannot use it in a fork, as the script may want to."""
     problem, environment = "The GPUs cannot be listed", {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
@@ -78,7 +73,7 @@ def _ask_for_cards() -> dict[str, str]:
 
 def _cards() -> dict[str, str]:
     cards, in_pool = {}, Counter[str]()
-    for name in _gpus():
+    for name in local_gpus():
         in_pool[pool := open_device(name).memory_pool()] += 1  # Integrated GPUs all have the host's pool.
         cards[f"{pool}/{in_pool[pool]}"] = name
     return cards
