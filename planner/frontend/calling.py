@@ -153,7 +153,7 @@ class Caller:
         return weights.buffer(key) if key in weights.tensors else weights_of(self._job.model)[key]
 
     def _buffers_for_an_undo(self, guarded: GuardedGraph) -> dict[str, WeightParts]:
-        self._job.weights.flush()
+        self._job.weights.flush_copies()
         if guarded.branches.late:  # An earlier call's error must not be taken for one of a wrong branch.
             self._job.driver.barrier()
         may_undo = guarded.branches.late or guarded.is_repeated_on_errors

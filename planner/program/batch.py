@@ -16,6 +16,8 @@ from planner.program.sizes import evaluate
 
 Values = Dict[str, Any]
 
+_MAX_SEEDS = 4096
+
 
 def _leading_to(graph: Graph, output: str) -> Graph:
     nodes, needed = [], {output}
@@ -34,6 +36,7 @@ class PrePostGraph:
         self._prologue = Interpreter(program.prologue, device)
         self._epilogue = Interpreter(program.epilogue, device)
         self._loss = Interpreter(_leading_to(program.epilogue, program.loss), device) if program.loss else None
+        self._seeds: dict[str, dict[str, torch.Tensor]] = {}
 
     def start(
         self, inputs: Sequence[torch.Tensor], symbols: dict[str, int], read: Callable[[str], torch.Tensor]
@@ -60,6 +63,18 @@ class PrePostGraph:
 
         It is exact where the loss is linear in them. Where it is not, the real gradient shows that later.
         """
+        assert self._loss is not None
+        given = [values.get(name) for name in self._loss.graph.inputs]
+        if any(torch.is_tensor(each) and each.numel() != 1 for each in given):
+            return self._differentiate_loss(values)
+        key = repr([each.item() if torch.is_tensor(each) else each for each in given])  # Such as the count of labels.
+        if key not in self._seeds:
+            self._seeds = {} if len(self._seeds) >= _MAX_SEEDS else self._seeds
+            self._seeds[key] = self._differentiate_loss(values)
+        return self._seeds[key]
+
+    @torch.enable_grad()  # It is asked within the forward of an autograd Function.
+    def _differentiate_loss(self, values: Values) -> dict[str, torch.Tensor]:
         program = self.program
         assert self._loss is not None and program.loss is not None
         ones = {
@@ -69,7 +84,9 @@ class PrePostGraph:
         }
         leaves = {name: one for name, one in ones.items() if one.requires_grad}
         try:
-            loss = self._loss.run({**values, **{name: one.clone() for name, one in ones.items()}})[program.loss]
+            # The script may have the call under checkpointing, whose hooks must not see what is saved here.
+            with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda own: own):
+                loss = self._loss.run({**values, **{name: one.clone() for name, one in ones.items()}})[program.loss]
             seeds = torch.autograd.grad(loss, list(leaves.values()))
         except (RuntimeError, TypeError):  # The stand-ins did not suit the epilogue; any guess is a valid one.
             seeds = tuple(one.detach() for one in leaves.values())

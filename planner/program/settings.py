@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import warnings
 from collections.abc import Iterator, Mapping
 from functools import partial, reduce
@@ -18,7 +19,7 @@ _Switch = Tuple[Callable[[], Any], Callable[[Any], Any]]
 def _attribute(path: str) -> _Switch:
     *owners, name = path.split(".")
     owner = partial(reduce, getattr, owners, torch.backends)
-    return lambda: getattr(owner(), name), lambda value: setattr(owner(), name, value)
+    return partial(operator.attrgetter(path), torch.backends), lambda value: setattr(owner(), name, value)
 
 
 def _attention(kernel: str) -> _Switch:
@@ -55,8 +56,10 @@ def current_settings() -> dict[str, Any]:
     """Read the switches that this torch has. It refuses to tell an old one once a finer one contradicts it."""
     settings = {}
     for name, (read, _) in _SWITCHES.items():
-        with contextlib.suppress(*_UNKNOWN, RuntimeError):
+        try:
             settings[name] = read()
+        except (*_UNKNOWN, RuntimeError):
+            continue
     return settings
 
 

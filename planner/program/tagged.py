@@ -67,9 +67,15 @@ def encode(value: Any, writers: Writers, depth: int = 0) -> Any:
     if depth >= MAX_DEPTH:
         raise TypeError(f"value that is nested more than {MAX_DEPTH} deep, or holds itself,")
     if isinstance(value, (list, tuple)):
-        items = [item if type(item) in _PLAIN else encode(item, writers, depth + 1) for item in value]
+        if _PLAIN.issuperset(map(type, value)):  # Such as the names of all weights.
+            items = list(value)
+        else:
+            items = [item if type(item) in _PLAIN else encode(item, writers, depth + 1) for item in value]
         return items if isinstance(value, list) else {"tuple": items}
     if isinstance(value, dict):
+        if _PLAIN.issuperset(map(type, value)):
+            pairs = [[key, v if type(v) in _PLAIN else encode(v, writers, depth + 1)] for key, v in value.items()]
+            return {"dict": pairs}
         if not all(key is None or isinstance(key, (str, int, float)) for key in value):
             raise TypeError("dict whose keys are not strings or numbers")
         return {"dict": [[encode(key, {}), encode(item, writers, depth + 1)] for key, item in value.items()]}
@@ -87,6 +93,8 @@ def decode(data: Any, readers: Readers, depth: int = 0) -> Any:
     if depth > MAX_DEPTH:
         raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
     if isinstance(data, (list, tuple)):
+        if _ATOMS.issuperset(map(type, data)):
+            return list(data)
         return [item if type(item) in _ATOMS else decode(item, readers, depth + 1) for item in data]
     if isinstance(data, dict) and len(data) == 1:
         [(tag, content)] = data.items()

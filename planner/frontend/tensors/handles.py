@@ -229,6 +229,11 @@ class Handle(Valueless):
     layout: Any = property(_layout)
     is_sparse: Any = property(lambda handle: _layout(handle) == torch.sparse_coo)
 
+    def numel(self) -> int:
+        """The Trainer counts all parameters at each call, so this does not go through `__torch_function__`."""
+        with unhandled():
+            return torch.Tensor.numel(self)
+
     def true_memory(self) -> torch.Tensor:
         with locked(self):
             if (target := target_of(self)) is None:

@@ -330,7 +330,7 @@ class Weights:
         self.copies.settle()
 
     def flush_copies(self) -> None:
-        """Flush within a call or its backward. Gradients that autograd has left on handles need not go with that.
+        """Flush for a call or its backward. Gradients that autograd has left on handles need not go with that.
 
         The call only adds to them, and whatever reads, edits or uses a gradient collects them first.
         """
