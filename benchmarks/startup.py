@@ -1,13 +1,17 @@
-"""How long a job takes to start, on two local CPU workers. Prints Markdown.
+"""How long a job takes to start, on local CPU workers. Prints Markdown.
 
-python -m benchmarks.startup [--against TREE] [--rounds N] [--no-blocks]
+python -m benchmarks.startup [--release CHECKOUT] [--rounds N] [--layers 32] [--only TABLE ...]
 
-TREE is a checkout of another release. The two take turns, each with its own cache.
+The tables are `deep`, for the first step, evaluation and `generate()` of the deep, narrow model of
+`benchmarks.overhead`; `finetune`, for the first step of distilgpt2; and `blocks`, for profiling. CHECKOUT is another
+release. The two take turns, each with its own cache. The exit status is 1 if `deep` takes over a quarter of its time.
 """
 
 import argparse
+import itertools
 import json
 import os
+import runpy
 import statistics
 import subprocess
 import sys
@@ -18,18 +22,42 @@ from unittest import mock
 
 HERE = Path(__file__).resolve().parents[1]
 CLUSTER = {"devices": [{"name": "cpu", "threads": 1, "count": 2}]}
+TABLES, SHARE = ("deep", "finetune", "blocks"), 0.25
 _CHILD = "import json, runpy, sys; print(json.dumps(runpy.run_path(sys.argv[1])[sys.argv[2]](*map(int, sys.argv[3:]))))"
+
+
+def cpu_s():
+    """The processor time of this process and its workers."""
+    import psutil
+
+    return sum(sum(each.cpu_times()[:4]) for each in (psutil.Process(), *psutil.Process().children()))
+
+
+def first_calls_s(layers):
+    """The times of the first step, evaluation and `generate()`, and the processor time of all processes for them."""
+    import torch
+
+    import planner
+
+    deep = runpy.run_path(str(HERE / "benchmarks" / "overhead.py"))  # The other release has no such file.
+    model, batches = deep["deep_narrow_model"](layers), deep["rows"]()
+    optimizer, began_cpu_s, marks_s = deep["optimizer_for"](model), cpu_s(), [time.perf_counter()]
+    with planner.parallelize(model, optimizer, deep["CLUSTER"]) as pipe:
+        deep["step"](model, optimizer, batches)
+        pipe.timeline()
+        marks_s.append(time.perf_counter())
+        with torch.no_grad():
+            model.eval()(input_ids=batches[0], labels=batches[0]).loss.item()
+        marks_s.append(time.perf_counter())
+        deep["generate"](model, 8)
+        marks_s.append(time.perf_counter())
+        return [*(b - a for a, b in itertools.pairwise(marks_s)), marks_s[-1] - marks_s[0], cpu_s() - began_cpu_s]
 
 
 def first_step_s():
     """The time until the workers have taken the first step, and the processor time of all processes until then."""
-    import psutil
-
     import planner
     from examples.finetune import model as finetune
-
-    def cpu_s():
-        return sum(sum(each.cpu_times()[:4]) for each in (psutil.Process(), *psutil.Process().children()))
 
     model, batch = finetune.build_model(), finetune.example_batch()
     optimizer, began_s, began_cpu_s = finetune.build_optimizer(model), time.perf_counter(), cpu_s()
@@ -69,32 +97,61 @@ def in_a_new_process(tree, cache, function, *arguments):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--against", type=Path, metavar="TREE")
-    parser.add_argument("--rounds", type=int, default=1)
-    parser.add_argument("--no-blocks", action="store_true", help="Leave out the profiles of deep models.")
-    flags = parser.parse_args()
-    trees = [HERE, *([flags.against.resolve()] if flags.against else [])]
+def print_deep(trees, rounds, layers):
+    """Print the first calls from empty caches. Returns the share of the other release's time, or 0 without one."""
+    runs = [[] for _ in trees]
+    for _ in range(rounds):
+        for own, tree in zip(runs, trees, strict=True):
+            with tempfile.TemporaryDirectory() as folder:
+                own.append(in_a_new_process(tree, folder, first_calls_s, layers))
+    medians = [[statistics.median(column) for column in zip(*own, strict=True)] for own in runs]
+    heads = [f"{layers} layers", "First step, s", "Evaluation, s", "`generate()`, s", "All, s", "Processor time, s"]
+    print(f"| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
+    for name, row in zip(("This tree", "The other release"), medians, strict=False):
+        print(f"| {name} | {' | '.join(f'{seconds:.1f}' for seconds in row)} |")
+    ratios = [own / other for own, other in zip(*medians, strict=True)] if len(trees) > 1 else []
+    print(f"| Ratio | {' | '.join(f'{ratio:.2f}' for ratio in ratios)} |\n" if ratios else "", flush=True)
+    return ratios[3] if ratios else 0
+
+
+def print_finetune(trees, rounds):
     runs = {cache: [[] for _ in trees] for cache in ("Cold", "Warm")}
-    for _ in range(flags.rounds):
+    for _ in range(rounds):
         with tempfile.TemporaryDirectory() as folder:
             for of_trees in runs.values():
                 for number, tree in enumerate(trees):
                     of_trees[number].append(in_a_new_process(tree, f"{folder}/{number}", first_step_s))
     heads = ["distilgpt2", "To the end of the first step, s", "Processor time, s"]
-    heads += ["The other tree's, s", "Its processor time, s", "Ratio"] * bool(flags.against)
+    heads += ["The other tree's, s", "Its processor time, s", "Ratio"] * (len(trees) > 1)
     print(f"| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
     for cache, of_trees in runs.items():
         medians = [statistics.median(column) for own in of_trees for column in zip(*own, strict=True)]
         cells = [f"{seconds:.1f}" for seconds in medians] + [f"{medians[0] / other:.2f}" for other in medians[2:3]]
         print(f"| {cache} cache | {' | '.join(cells)} |", flush=True)
-    if not flags.no_blocks:
-        print("\n| Identical blocks | Device time, s | All of `planner.profile`, s |\n|---|---|---|")
-        for blocks in (12, 120):
-            with tempfile.TemporaryDirectory() as folder:
-                device_s, whole_s = in_a_new_process(HERE, folder, profiling_s, blocks)
-            print(f"| {blocks} | {device_s:.1f} | {whole_s:.1f} |", flush=True)
+
+
+def print_blocks():
+    print("\n| Identical blocks | Device time, s | All of `planner.profile`, s |\n|---|---|---|")
+    for blocks in (12, 120):
+        with tempfile.TemporaryDirectory() as folder:
+            device_s, whole_s = in_a_new_process(HERE, folder, profiling_s, blocks)
+        print(f"| {blocks} | {device_s:.1f} | {whole_s:.1f} |", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--release", type=Path, metavar="CHECKOUT")
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--only", nargs="+", choices=TABLES, default=TABLES)
+    flags = parser.parse_args()
+    trees = [HERE, *([flags.release.resolve()] if flags.release else [])]
+    share = print_deep(trees, flags.rounds, flags.layers) if "deep" in flags.only else 0
+    if "finetune" in flags.only:
+        print_finetune(trees, flags.rounds)
+    if "blocks" in flags.only:
+        print_blocks()
+    sys.exit(share > SHARE)
 
 
 if __name__ == "__main__":

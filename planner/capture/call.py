@@ -190,18 +190,27 @@ def call_of(
 @contextmanager
 def untouched(call: ModuleCall) -> Iterator[StateSnapshot]:
     """A context that puts back attributes, buffers and every random state. It yields the state that it found."""
-    model = call.model
     watch, python, numpy = call.watch(), random.getstate(), np.random.get_state()
+    with untouched_tensors(call.model):
+        try:
+            with watch.sealed():
+                yield watch
+        finally:
+            watch.restore()
+            random.setstate(python)
+            np.random.set_state(numpy)
+
+
+@contextmanager
+def untouched_tensors(model: nn.Module) -> Iterator[None]:
+    """A context that puts back buffers and torch's random states."""
     changing = [*model.buffers(), *(weight.buffer for weight in derived_weights(model).values())]
     buffers = [(buffer, buffer.detach().clone()) for buffer in changing]
     gpus = {tensor.device for tensor in weights_of(model).values() if tensor.is_cuda}
     try:
-        with torch.random.fork_rng(devices=gpus), watch.sealed():
-            yield watch
+        with torch.random.fork_rng(devices=gpus):
+            yield
     finally:
-        watch.restore()
-        random.setstate(python)
-        np.random.set_state(numpy)
         for buffer, value in buffers:
             if not torch.equal(buffer, value):
                 buffer.data.copy_(value)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from math import prod
 
@@ -15,6 +14,7 @@ from planner.capture import tree
 from planner.capture.branches import trace_branches
 from planner.capture.call import ModuleCall, untouched, weights_of
 from planner.capture.check import Checker, ComputesOtherwise, refuse_lasting_state
+from planner.capture.collector import few_collections
 from planner.capture.cuts import Chain
 from planner.capture.divide import (
     Division,
@@ -65,7 +65,13 @@ def capture(
     """
     call = replace(call, forward=with_zeros_for_padding(call.forward))
     precision = precision_of_a_capture(call.device, call.autocast, gpu)
-    with precision, call.reads.recording(call.model), settled_layers(call.model), zeros_for_padding("thread"):
+    with (
+        few_collections(),
+        precision,
+        call.reads.recording(call.model),
+        settled_layers(call.model),
+        zeros_for_padding("thread"),
+    ):
         try:
             return _capture(call, microbatch_size, skip)
         except ComputesOtherwise:
@@ -78,7 +84,7 @@ def capture(
 def _capture(call: ModuleCall, microbatch_size: int | None, skip: str | None) -> Captured:
     refuse_unknown_torch()
     refuse_hooks(call.model)
-    with raising_as_plain(call), untouched(call), _without_collections():
+    with raising_as_plain(call), untouched(call):
         trace = call.traced or _trace(call)
     symbols = trace.interface.bind([tensor.shape for tensor in call.tensors])
     assert symbols is not None, "a trace is valid for its own example"
@@ -150,18 +156,6 @@ def _moving_rows(trace: Trace, candidates: Iterable[tuple[str, ...]], symbols: d
         except SamplesDepend:
             continue
     return None
-
-
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """Tracing makes so many objects that collections would take a quarter of its time. Its tensors have no data."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def _trace(call: ModuleCall) -> Trace:

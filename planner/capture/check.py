@@ -14,7 +14,8 @@ import torch
 
 from planner.capture import tree
 from planner.capture.branches import steered
-from planner.capture.call import ModuleCall, untouched, weights_of
+from planner.capture.call import ModuleCall, untouched, untouched_tensors, weights_of
+from planner.capture.collector import collect_new
 from planner.capture.cuts import Chain
 from planner.capture.divide import SamplesDepend, lowest_precision
 from planner.capture.effects import STATE_REMEDY, Effects, KeptSlot, WritesState, kept_buffer, texts_in
@@ -184,10 +185,16 @@ class Checker:
             )
         return [*leaves, *conditions]
 
+    def _untouched_by_nodes(self) -> contextlib.AbstractContextManager[Any]:
+        """A context for a run of the program. torch's own operators reach no Python state."""
+        runs_python = any(node.function or node.package for node in self.trace.nodes)
+        return untouched(self.call) if runs_python else untouched_tensors(self.call.model)
+
     def _run(self, program: Program, parts: Sequence[int], *, calls: int = 1) -> dict[str, Any]:
         """Run a program as the workers do, with their own backwards for products and convolutions. A second
         call runs whole."""
         assert self.values is not None
+        collect_new()
         values, pre_post = dict(self.values), PrePostGraph(program, self.trace.constants, self.device)
         # Those backwards add to `.grad`, so they get other leaves than the user's.
         trainable = {
@@ -215,7 +222,7 @@ class Checker:
                     found[key] = apart if (rest := found[key]) is None else apart.add_(rest)
             return found
 
-        with untouched(self.call), self._arithmetic.run():
+        with self._untouched_by_nodes(), self._arithmetic.run():
             widened = self._arithmetic.widens and pre_post.start(self.tensors, self.symbols, weights.__getitem__)
             values.update(widened or {})
             seen = self._observe(forward, backward)
@@ -226,6 +233,7 @@ class Checker:
 
     def plain(self) -> dict[str, Any]:
         """What the model itself gives, by the ways that its libraries take on the script's GPU if those run here."""
+        collect_new()
         if stands_for_a_gpu():
             try:
                 with libraries_see_the_gpu():
@@ -350,7 +358,7 @@ class Checker:
         known = {**self.trace.constants, **{name: self.weights[key] for name, key in self.trace.weights.items()}}
         known |= {name: batch.feed(name, 0) for stage in program.stages for name in stage.feeds}
         made: dict[str, Any] = {}
-        with untouched(self.call), torch.no_grad(), self._arithmetic.run(), NoRandomness():
+        with self._untouched_by_nodes(), torch.no_grad(), self._arithmetic.run(), NoRandomness():
             for node in (node for stage in program.stages for node in stage.graph.nodes if node.name not in made):
                 try:
                     made |= Interpreter(Graph(nodes=(node,), outputs=(node.name,)), self.device).run(known | made)

@@ -30,6 +30,7 @@ from planner.capture.observer import Exported, Observer, TangledImage, image_dim
 from planner.capture.outside import watching_calls
 from planner.capture.plain_answers import plain_answers
 from planner.capture.quantized import QuantizedParts
+from planner.capture.repeats import RepeatedOperators, is_link, shared_symbols
 from planner.capture.scripts import run_script
 from planner.capture.source import lines_on_nodes, user_line
 from planner.capture.sparse import SparseOperators
@@ -81,6 +82,7 @@ class _TensorsOnly(nn.Module):
         symbolic_len: bool,
         by_name: Collection[type],
         state: StateSnapshot,
+        repeats: RepeatedOperators | None,
     ) -> None:
         super().__init__()
         self.model, self.inner = call.model, QuantizedParts(call.model, unlisted_tensors(call.model))
@@ -102,6 +104,7 @@ class _TensorsOnly(nn.Module):
 
             with (
                 self.inner.attached(),
+                repeats.reused() if repeats else contextlib.nullcontext(),
                 torch_internals.intercepted_functions(apply),
                 Observer(answers, exported, functions, tensors) as observer,
                 FloatArguments(functions) as floats,
@@ -133,8 +136,8 @@ def _refuse_custom_backward(outputs: Sequence[Any]) -> None:
         seen.add(node)
         waiting += [following for following, _ in node.next_functions]  # type: ignore[union-attr]
         function = torch_internals.custom_function(node)
-        if function is None or function.__name__.startswith("GeneratedBackwardFor"):  # A custom operator's.
-            continue
+        if function is None or is_link(function) or function.__name__.startswith("GeneratedBackwardFor"):
+            continue  # The last is a custom operator's.
         code = inspect.unwrap(function.backward).__code__
         raise CaptureError(
             f"The custom backward of {function.__qualname__} ({code.co_filename}:{code.co_firstlineno}) cannot run on "
@@ -210,19 +213,28 @@ def export(call: ModuleCall, answers: Sequence[bool], *, symbolic_len: bool = Fa
     """
     by_name: tuple[type, ...] = ()
     converting: set[tuple[str, str]] = set()
-    keeps_sizes, fixed_images = True, False
+    keeps_sizes, fixed_images, reuses = True, False, True
     while True:
         # Export takes one tensor passed twice for one input, and relates the sizes of a view to those of its base.
         examples = tuple(tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in call.tensors)
         free = tuple(_free_dims(tensor, fixed_images=fixed_images) for tensor in examples)
         exported, watch = Exported(keeps_sizes=keeps_sizes), call.watch()
+        repeats = RepeatedOperators()
         try:
-            wrapper = _TensorsOnly(call, answers, exported, symbolic_len, by_name, watch)
-            with _quiet(), torch_internals.unsolved_guards(), wrapper.inner.hidden(), symbolic_numbers(converting):
+            wrapper = _TensorsOnly(call, answers, exported, symbolic_len, by_name, watch, repeats if reuses else None)
+            with (
+                _quiet(),
+                torch_internals.unsolved_guards(),
+                torch_internals.lean_export(),
+                shared_symbols(examples),
+                wrapper.inner.hidden(),
+                symbolic_numbers(converting),
+            ):
                 exported.program = torch.export.export(
                     wrapper, examples, dynamic_shapes=(free,) if free else None, strict=False
                 )
-            return exported
+            if not repeats.differentiated:
+                return exported
         except CallByName as untraced:
             by_name = (*by_name, *untraced.args)
         except TangledImage:
@@ -230,6 +242,8 @@ def export(call: ModuleCall, answers: Sequence[bool], *, symbolic_len: bool = Fa
         except PlannerError:
             raise
         except Exception as error:
+            if repeats.differentiated:
+                continue
             if names := conversions(error) - converting:
                 converting |= names
             elif exported.divides_sizes and keeps_sizes:  # The forward may need a tensor there.
@@ -237,4 +251,5 @@ def export(call: ModuleCall, answers: Sequence[bool], *, symbolic_len: bool = Fa
             else:
                 raise ExportFailed(error, exported.branches) from error
         finally:
+            reuses &= not repeats.differentiated
             watch.restore()

@@ -186,9 +186,10 @@ def watching_calls(functions: dict[CodeType, dict[str, Any]] | None = None) -> I
     def hear(frame: FrameType, event: str, function: Any) -> None:
         if event == "call":
             if id(code := frame.f_code) not in trusted and code.co_name != "<module>":
-                if (
-                    not (is_first or id(code) in looked_at or is_known_library(_module(frame)))
-                    and model_frame(frame) is frame
+                module = _module(frame)
+                passes_on = module.partition(".")[0] in _PASSING_ON
+                if not (is_first or passes_on or id(code) in looked_at or is_known_library(module)) and (
+                    model_frame(frame) is frame
                 ):
                     looked_at.add(id(code))
                     for package in _unheard_packages(frame):

@@ -53,6 +53,8 @@ def lines_on_nodes() -> AbstractContextManager[Any]:
         tracer.record_stack_traces = False
         node = plain(tracer, *args, **kwargs)
         node.meta[__name__] = current_line()
+        if modules := node.meta.get("nn_module_stack"):  # Export would go through the outer ones again and again.
+            node.meta["nn_module_stack"] = dict([next(reversed(modules.items()))])
         return node
 
     return patches.wrap(fx.proxy.TracerBase, "create_node", create_node, "thread", "Errors name the user's line.")

@@ -15,6 +15,7 @@ from torch import nn
 from planner.capture import tree
 from planner.capture.call import ModuleCall, call_of, weights_of
 from planner.capture.capture import WHOLE
+from planner.capture.collector import few_collections
 from planner.capture.effects import STATE_REMEDY, KeptSlot, Overwrites, WritesState
 from planner.capture.export import ExportFailed
 from planner.capture.memory import size_bytes
@@ -103,6 +104,7 @@ class Capturer:
         finally:
             job.capturing = False
 
+    @few_collections()
     def _guarded(self, call: ModuleCall, size: int | None) -> GuardedGraph:
         captured = capture_off_the_gpu(call, microbatch_size=size, skip=None)
         return GuardedGraph(next(self._job.graphs.numbers), call, captured, weights_of(self._job.model).__getitem__)

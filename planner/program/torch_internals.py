@@ -35,7 +35,10 @@ ALL_TRUE = "_is_all_true"
 MODULE_CONVERSION, MODULE_REPLICATION = "_apply", "_replicate_for_data_parallel"
 OPERATORS_MODULE = "torch._ops"
 """The Python module through which each operator is called."""
+FUNCTION_MODULES = ("torch._tensor", "torch._jit_internal")
+"""The private Python modules through which some of torch's functions are called."""
 _SEALED = "_planner_sealed"
+_imported: Callable[[str], Any] = functools.lru_cache(maxsize=None)(importlib.import_module)
 
 
 def unhandled() -> AbstractContextManager[Any]:
@@ -459,7 +462,7 @@ def intercepted_functions(handler: Callable[..., Any], scope: patches.Scope = "t
 
 def is_fake(tensor: Tensor) -> bool:
     """Whether a tensor is one of export's stand-ins, which have no values."""
-    return isinstance(tensor, importlib.import_module("torch._subclasses").FakeTensor)
+    return isinstance(tensor, _imported("torch._subclasses").FakeTensor)
 
 
 @contextmanager
@@ -510,7 +513,7 @@ def unbatched(tensor: Tensor) -> Tensor:
 
 def leaves(value: Any) -> list[Any]:
     """All that nested containers hold."""
-    return importlib.import_module("torch.utils._pytree").tree_leaves(value)
+    return _imported("torch.utils._pytree").tree_leaves(value)
 
 
 def unsolved_guards() -> AbstractContextManager[Any]:
@@ -521,6 +524,139 @@ def unsolved_guards() -> AbstractContextManager[Any]:
 
     trace = importlib.import_module("torch.export._trace")
     return patches.wrap(trace, "produce_guards_and_solve_constraints", freeze, "thread", "Solving guards may fail.")
+
+
+def _proxies() -> Any:
+    return _imported("torch.fx.experimental.proxy_tensor")
+
+
+def around_traced_operators(handler: Callable[..., Any]) -> AbstractContextManager[Any]:
+    """A context in which export records an operator as `handler(plain, tracer, operator, args, kwargs)`.
+
+    `plain()` adds the node and works the results out.
+    """
+
+    def call(plain: Any, mode: Any, operator: Any, before_autograd: bool, args: Any, kwargs: Any) -> Any:
+        run = functools.partial(plain, mode, operator, before_autograd, args, kwargs)
+        if not before_autograd or operator in mode.decomposition_table or in_transform() or in_forward_mode():
+            return run()
+        return handler(run, mode.tracer, operator, args, kwargs)
+
+    return patches.wrap(_proxies(), "proxy_call", call, "thread", "Like blocks apply like operators to like tensors.")
+
+
+def without_function_modes() -> AbstractContextManager[Any]:
+    """A context in which neither modes nor subclasses hear of torch's functions."""
+    return torch._C.DisableTorchFunction()
+
+
+def dispatch_state() -> tuple[Any, ...]:
+    """What decides, beside its arguments, which kernels an operator comes to and which dtype it gives."""
+    keys = torch._C._dispatch_tls_local_include_set().raw_repr(), torch._C._dispatch_tls_local_exclude_set().raw_repr()
+    dtypes = torch.get_default_dtype(), torch.get_autocast_dtype("cpu"), torch.get_autocast_dtype("cuda")
+    return keys, dtypes, torch.is_grad_enabled()
+
+
+def node_of_tensor(tracer: Any, tensor: Tensor) -> Any:
+    """The node of a stand-in, if export has made it."""
+    slot = tracer.tensor_tracker.get(tensor)
+    return slot.proxy.node if slot is not None and is_fake(tensor) else None
+
+
+def has_known_values(tracer: Any, fake: Any) -> bool:
+    """Whether export carries the values of a stand-in that has a node, as it does for small constants."""
+    return fake.constant is not None or tracer.tensor_tracker[fake].constant is not None
+
+
+def node_of_size(tracer: Any, size: torch.SymInt) -> Any:
+    """The node of a symbolic size, or the number that it has turned out to be."""
+    found = _proxies().fetch_sym_proxy(tracer)(size)
+    return getattr(found, "node", found)
+
+
+def track_result(tracer: Any, node: Any, result: Any, copy: Tensor | None) -> None:
+    """Have export take a sequence of stand-ins for a node's result; or one, of known sizes, that comes with a copy."""
+    proxy = torch.fx.Proxy(node, tracer)
+    if copy is None:
+        _proxies().track_tensor_tree(result, proxy, constant=None, tracer=tracer)
+    else:
+        node.meta["val"], tracer.tensor_tracker[result] = copy, _proxies()._ProxyTensor(proxy, None)
+
+
+def with_backward(function: type, *args: Any) -> Any:
+    """Apply an `autograd.Function` past `intercepted_functions`."""
+    return vars(torch._C._FunctionBase)["apply"].__get__(None, function)(*args)
+
+
+class FakeTemplate:
+    """Makes stand-ins with the sizes, strides, dtype and device of one, and does no arithmetic with its sizes.
+
+    Each comes with a copy in the same memory, which no later change of its shape reaches.
+    """
+
+    def __init__(self, fake: Any) -> None:
+        self._geometry, self._mode = (fake.shape, fake.stride(), fake.storage_offset()), fake.fake_mode
+        self._in_kernel = _imported("torch._subclasses.fake_tensor").in_kernel_invocation_manager
+        self._dtype, self._device, self._class = fake.dtype, fake.fake_device, type(fake)
+        self._meta: Tensor | None = None
+
+    def _pair(self, meta: Tensor) -> tuple[Tensor, Tensor]:
+        make, cls, mode, device = self._class.__new__, self._class, self._mode, self._device
+        return make(cls, mode, meta, device, requires_grad=False), make(cls, mode, meta, device, requires_grad=False)
+
+    def new(self) -> tuple[Tensor, Tensor]:
+        """One at the start of memory of its own."""
+        with torch._C._DisablePythonDispatcher(), torch._C._DisableTorchDispatch():
+            if self._meta is None:
+                self._meta = torch.empty_strided(*self._geometry[:2], dtype=self._dtype, device="meta")
+            return self._pair(torch._lazy_clone(self._meta))
+
+    def _in_memory_of(self, base: Tensor) -> tuple[Tensor, Tensor]:
+        with torch._C._DisablePythonDispatcher(), self._in_kernel(self._mode), torch._C._AutoDispatchBelowAutograd():
+            meta = base.as_strided(*self._geometry)
+        return self._pair(meta)
+
+    def copy_of(self, fake: Tensor) -> Tensor:
+        """The copy for a stand-in that is like the template."""
+        return self._in_memory_of(fake)[1]
+
+    def view(self, base: Tensor) -> tuple[Tensor, Tensor]:
+        """One that autograd knows as a view of another."""
+        (made, copy), plain = self._in_memory_of(base), self._mode.dispatch
+
+        def dispatch(operator: Any, *args: Any) -> Any:
+            return made if operator is torch.ops.aten.as_strided.default else plain(operator, *args)
+
+        self._mode.dispatch = dispatch
+        try:
+            with torch._C._DisablePythonDispatcher():
+                return base.as_strided(*self._geometry), copy
+        finally:
+            del self._mode.dispatch
+
+
+def around_fake_inputs(handler: Callable[[Any, Any], Any]) -> AbstractContextManager[Any]:
+    """A context in which export's stand-in for an input is `handler(plain, input)`, where `plain()` makes its own."""
+
+    def fakify(plain: Any, mode: Any, path: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+        return handler(lambda: plain(mode, path, value, *args, **kwargs), value)
+
+    utils = importlib.import_module("torch._export.non_strict_utils")
+    return patches.wrap(utils, "fakify", fakify, "thread", "Like inputs can share their symbols.")
+
+
+def lean_export() -> AbstractContextManager[Any]:
+    """A context in which export leaves out what only a program needs that is run or stored as it is."""
+
+    def nothing(*_: Any, **__: Any) -> None:
+        pass
+
+    needless = [
+        (torch.fx.GraphModule, "recompile"),
+        (_proxies(), "_extract_tensor_metadata"),
+        (importlib.import_module("torch._export.utils"), "_insert_aten_to_metadata_assert_pass"),
+    ]
+    return patches.together(patches.wrap(*each, nothing, "thread", "Only the nodes are read.") for each in needless)
 
 
 def export_denied(reason: str) -> AbstractContextManager[Any]:
@@ -813,6 +949,12 @@ NEEDED: dict[str, Callable[[], object]] = {
     "torch.export._trace.produce_guards_and_solve_constraints": lambda: (
         importlib.import_module("torch.export._trace").produce_guards_and_solve_constraints
     ),
+    **_each(
+        lambda name: getattr(_proxies(), name),
+        "torch.fx.experimental.proxy_tensor",
+        *("proxy_call", "fetch_sym_proxy", "track_tensor_tree", "_ProxyTensor", "_extract_tensor_metadata"),
+    ),
+    "torch._C._dispatch_tls_local_include_set": dispatch_state,
     "torch._functorch.apis.vmap_impl": lambda: importlib.import_module("torch._functorch.apis").vmap_impl,
     "torch.utils._python_dispatch._disable_current_modes": lambda: torch.utils._python_dispatch._disable_current_modes,
     "torch._C._construct_storage_from_data_pointer": lambda: torch._C._construct_storage_from_data_pointer,

@@ -65,6 +65,11 @@ def test_greedy_sampling_and_beams_leave_the_cache_on_the_workers(cluster):
     assert captured <= 3 and fetched == 4  # Once, to compare the capture with the model.
 
 
+def test_the_layers_of_a_deep_cache_are_captured_as_alike(cluster):
+    model = build("LlamaForCausalLM", "LlamaConfig", **DECODER | {"num_hidden_layers": 4, "num_key_value_heads": 1})
+    assert same_tokens(model, lambda model, _: [generate(model, length=n, tokens=4) for n in (4, 6)], cluster)[0] <= 3
+
+
 @pytest.fixture
 def splitting(monkeypatch):
     """As if these small models had no fixed costs. Gives a list that gains the micro-batches of each call."""

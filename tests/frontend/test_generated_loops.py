@@ -45,6 +45,12 @@ def test_an_optimizers_state_is_in_the_order_of_its_parameters_wherever_they_ste
     )
 
 
+def test_like_blocks_in_one_loop(cluster, tmp_path):
+    begin = [("start", 0, "adamw", "all", "sgd"), ("parallelize", "2x2,1", "1f1b", "first", None)]
+    differences = OPERATIONS["train_through_like_blocks"].choices[0]
+    replay(state.Arena(cluster(), tmp_path), [begin, *([("train_through_like_blocks", each)] for each in differences)])
+
+
 def test_stored_numbers_in_one_loop(cluster, tmp_path):
     begin = [("start", 0, "adamw", "all", "sgd"), ("parallelize", "2x2,1", "1f1b", "first", None), ("toggle_log",)]
     calls = [("backward", "sum", 0.25), ("accumulate", 3, "before"), ("evaluate", "no_grad", 5), ("train", "inside", 6)]

@@ -90,6 +90,7 @@ class Turns:
 
     def __init__(self, lock: AbstractContextManager[None]) -> None:
         self._lock, self._own, self._over = lock, {threading.current_thread()}, False
+        self._thread = threading.get_ident()
         self._classes: dict[type, Any] = {cls: self._subclass(cls) for cls in (torch.Tensor, nn.Parameter)}
 
     def _must_wait(self) -> bool:
@@ -102,7 +103,7 @@ class Turns:
     @contextmanager
     def taken(self, model: nn.Module, tensors: Collection[torch.Tensor]) -> Iterator[None]:
         """A context, under the lock, in which they wait at the model's modules and at these ordinary tensors."""
-        modules = set(map(id, model.modules()))
+        modules, own = set(map(id, model.modules())), self._thread
 
         def start(plain: Any, thread: threading.Thread) -> None:
             if threading.current_thread() in self._own:
@@ -110,7 +111,7 @@ class Turns:
             plain(thread)
 
         def look_up(module: nn.Module, name: str) -> Any:
-            if id(module) in modules and self._must_wait():
+            if threading.get_ident() != own and id(module) in modules and self._must_wait():
                 with self._lock:
                     return object.__getattribute__(module, name)
             return object.__getattribute__(module, name)

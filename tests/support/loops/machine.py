@@ -15,6 +15,7 @@ from tests.support.loops import (  # noqa: F401  They fill the registry.
     accumulating,
     derivatives,
     edits,
+    like_blocks,
     merging,
     operations,
     outside,
