@@ -13,7 +13,7 @@ from planner.spec.folders import cache_folder
 
 logger = logging.getLogger(__name__)
 
-_VERSION = 4
+_VERSION = 5
 _SPEEDS_KEPT = 6
 _ALIKE = 1.2
 _SCALABLE = 1.5

@@ -177,7 +177,7 @@ def run_in_process(
     """
     program = pre_post.program
     batch = Batch(program, values, symbols, parts)
-    interpreters = [Interpreter(stage.graph, pre_post.device) for stage in program.stages]
+    interpreters = [Interpreter(stage.graph, pre_post.device, stage=stage) for stage in program.stages]
     pieces: dict[str, list[Any]] = {name: [] for name in program.results}
     before = {name: weights[stage.weights[name]].clone() for stage in program.stages for name in stage.once}
     for microbatch in range(len(parts)):

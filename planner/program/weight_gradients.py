@@ -7,7 +7,7 @@ would be idle. And a product that is added straight into `.grad` needs no tempor
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from planner.errors import CaptureError
+from planner.program.bindings import quickest
 from planner.program.graph import Node, references
 from planner.program.head import HEAD_TERMS
 from planner.program.model import Stage
@@ -59,7 +60,7 @@ def separable_operators(stage: Stage) -> list[Separable]:
     mixed = {name for node in stage.graph.nodes for name in node.reads if name != weights[node.name]}
     mixed |= {weights[node.name] or "" for node in stage.graph.nodes if node.op == HEAD_TERMS}  # It never waits.
     return [
-        Separable(node, resolve(node), weight, weight not in mixed)
+        Separable(node, quickest(node.op, resolve(node), node.args, node.kwargs), weight, weight not in mixed)
         for node in stage.graph.nodes
         if (weight := weights[node.name])
     ]
@@ -91,10 +92,18 @@ class WeightGradients:
         self._last: deque[Piece] = deque()
         self._owed: Counter[int] = Counter()
 
-    def operators(self, among: Sequence[Separable] | None = None) -> dict[str, Callable[..., Tensor]]:
-        """What to call in place of some nodes' own operators. One layer of the stage asks only `among` its own."""
-        names = self._separable if among is None else (each.node.name for each in among)
-        return {name: self._operator(*self._separable[name]) for name in names if name in self._separable}
+    def operators(self) -> dict[str, Callable[..., Tensor]]:
+        """What to call in place of the operators' own, whatever their weights."""
+        return {name: self._operator(*each) for name, each in self._separable.items()}
+
+    def operators_for(self, among: Sequence[Separable], weights: Mapping[str, Tensor]) -> dict[str, Callable[..., Any]]:
+        """Those of a stage, or of one of its layers, less the ones that would only call the operator's own."""
+        training = (self._separable.get(each.node.name) for each in among if weights[each.weight].requires_grad)
+        return {
+            each.node.name: self._operator(*each)
+            for each in training
+            if each and (self._defers or each.node.op in (_LOOKUP, HEAD_TERMS) or _is_large(weights[each.weight]))
+        }
 
     def _operator(self, node: Node, plain: Callable[..., Tensor], weight: str, may_wait: bool) -> Callable[..., Tensor]:
         if node.op == _LOOKUP:
@@ -150,7 +159,7 @@ class WeightGradients:
 
     def _look_up(self, plain: Callable[..., Tensor], later: bool, last: bool, *args: Any) -> Tensor:
         weight, indices, padding, *_ = *args, -1
-        worth_it = later or last or (_adds_rows_in_place(weight) and weight.nbytes >= _WORTH_FUSING_BYTES)
+        worth_it = later or last or (_adds_rows_in_place(weight) and _is_large(weight))
         if not (worth_it and weight.requires_grad and torch.is_grad_enabled()):
             return plain(*args)
         return _Lookup.apply(partial(self._take, later, last=last), weight, indices, padding)
@@ -159,7 +168,7 @@ class WeightGradients:
         position = _WEIGHT_POSITION[op]
         x, weight = args[position - 1 : position + 1]
         convolves = op == "aten.conv2d.default"
-        worth_it = later or (not convolves and weight.nbytes >= _WORTH_FUSING_BYTES)
+        worth_it = later or (not convolves and _is_large(weight))
         if not worth_it or (self._least_flops and _flops(x, weight, convolves) < self._least_flops):
             return plain(*args)
         if not (weight.requires_grad and torch.is_grad_enabled() and _is_usual(x, weight, convolves)):
@@ -184,6 +193,10 @@ def _weight_of(node: Node, stage: Stage) -> str | None:
     name = next(references(node.args[position]), None)
     alone = list(references(node.args)).count(name or "") == 1
     return name if alone and name in stage.weights and name not in stage.overwrites else None
+
+
+def _is_large(weight: Tensor) -> bool:
+    return weight.nbytes >= _WORTH_FUSING_BYTES
 
 
 def _flops(x: Tensor, weight: Tensor, convolves: bool) -> int:

@@ -71,7 +71,7 @@ class LoadedStage:
         stage = for_this_torch(stage)
         self.stage, self.device, self._precision = stage, device, precision
         self._constants = {name: constants[name].to(device) for name in stage.constants}
-        self._interpreter = Interpreter(stage.graph, device, may_import)
+        self._interpreter = Interpreter(stage.graph, device, may_import, stage=stage)
         self.separable = separable_operators(stage)
         self._may_share = _may_share(stage, self.separable)
         self._may_import = may_import
@@ -99,7 +99,8 @@ class LoadedStage:
         inputs = activation.inputs
         copies = {name: inputs[name].clone() for name in self.stage.overwrites if name in inputs}
         values = {**self._constants, **activation.weights, **inputs, **copies}
-        operators = activation.weight_gradients.operators(self.separable) if activation.weight_gradients else {}
+        apart = activation.weight_gradients
+        operators = apart.operators_for(self.separable, activation.weights) if apart else {}
         operators, saving = {**operators, **self._operators, **(activation.operators or {})}, nullcontext()
         if activation.offloader:
             saving = self._fetching(activation.offloader, activation.weights, operators)
@@ -108,15 +109,12 @@ class LoadedStage:
 
     def _fetching(self, offloader: Offloader, weights: Values, operators: dict[str, Callable[..., Any]]) -> Any:
         """Have the operators that read an offloaded weight fetch it. Returns the context to run them in."""
-        offloaded, steps = (
-            {name for name, weight in weights.items() if is_mapped(weight)},
-            self._interpreter.functions(),
-        )
-        order = dict.fromkeys(name for node, _ in steps for name in node.reads if name in offloaded)
+        offloaded = {name for name, weight in weights.items() if is_mapped(weight)}
+        readers = [step for step in self._interpreter.steps(weights) if not offloaded.isdisjoint(step.reads())]
+        order = dict.fromkeys(name for step in readers for name in step.reads() if name in offloaded)
         fetcher = Fetcher(offloader, [weights[name] for name in order])
-        for node, function in steps:
-            if not offloaded.isdisjoint(node.reads):
-                operators[node.name] = partial(fetcher.call, operators.get(node.name, function))
+        for step in readers:
+            operators[step.name] = partial(fetcher.call, operators.get(step.name, step.function))
         return fetcher.saving() if offloaded else nullcontext()
 
     def as_leaves(self, inputs: Values) -> Values:

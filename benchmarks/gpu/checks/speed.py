@@ -48,12 +48,12 @@ def speed(bench):
 
 @check(deadline_s=60)
 def host_time(bench):
-    from benchmarks.host_time import TARGET, ratio
+    from benchmarks.host_time import TARGET, ratio, tiny_layers
 
     device = open_device(str(bench.device))
     device.activate()
     for microbatches in (1, 4):
-        over, eager_s = ratio(microbatches, device)
+        over, eager_s = ratio(*tiny_layers(device, microbatches), device)
         where = f"{microbatches} micro-batch{'es' * (microbatches > 1)}"
         bench.report({f"eager with {where}, ms": 1e3 * eager_s, f"stage over eager with {where}": over})
         bench.target(over <= TARGET, f"at most {TARGET} times eager's time with {where}")
