@@ -52,7 +52,7 @@ class OutputCache(NamedTuple):
             with torch.inference_mode(False), torch.enable_grad(), untraced(), outside_transforms(), handled():
                 return tree.unflatten(self.shape, map(outward, map(postponed.results().get, self.names, own)))
 
-        cache = object.__new__(_unbuilt(self.shape.cls))
+        cache: Any = object.__new__(_unbuilt(self.shape.cls))
         object.__setattr__(cache, _BUILD, (build, lock))
         return tree.unflatten(self.rest, [outward(outputs[position]) for position in self.others], [cache])
 
