@@ -25,13 +25,14 @@ from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from typing import Any, Literal
 
-Scope = Literal["thread", "pipeline", "launch", "tensors"]
+Scope = Literal["thread", "pipeline", "launch", "tensors", "worker"]
 """How long a patch lasts:
 
 - `thread`: for one `with` block, such as a capture. Other threads do not see a function that is wrapped so.
 - `pipeline`: while a pipeline is open.
 - `launch`: while a script runs under `planner launch`.
 - `tensors`: while a tensor lives that needs it, which may be after its pipeline has closed.
+- `worker`: while a worker's process lives.
 """
 
 _ABSENT: Any = object()

@@ -6,11 +6,11 @@ import torch
 
 
 def gpu_count(device_type: str) -> int:
-    """The number of usable devices of a type. A type that this torch does not know has none."""
-    module = torch.cuda if device_type == "cuda" else getattr(torch, device_type, None)
+    """The number of devices of a type. A type that this torch does not know has none."""
     # Before `torch.accelerator`, torch lacks much of what a worker asks of the other types.
     known = device_type == "cuda" or hasattr(torch, "accelerator")
-    return module.device_count() if known and module is not None and module.is_available() else 0
+    # `is_available` would start CUDA, which a fork of this process could then not use.
+    return getattr(torch, device_type).device_count() if known else 0
 
 
 def local_gpus() -> list[str]:

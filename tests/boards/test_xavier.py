@@ -77,16 +77,31 @@ def test_every_layer_runs_on_the_board_in_float32(name, mixed):
 
 
 def test_operators_that_the_boards_torch_lacks(mixed):
-    def forward(model, x):
+    def forward(model, x, mask):
         query, grouped = model.norm(model.a(x)), model.b(x)[:, :2]
-        return model.c(nn.functional.scaled_dot_product_attention(query, grouped, grouped, enable_gqa=True)).square()
+        attended = nn.functional.scaled_dot_product_attention(query, grouped, grouped, mask, enable_gqa=True)
+        return model.c(attended).square()
 
     def loop(model, optimizer):
-        model(tiny.numbers(4, 6, 3, 4)).mean().backward()
-        optimizer.step()
+        for padding in (0, 1):  # Only the first batch is proved, and the second has a query that sees no key.
+            mask = torch.ones(4, 1, 3, 3, dtype=torch.bool).tril() & (torch.arange(3) >= padding)
+            model(tiny.numbers(4, 6, 3, 4), mask).mean().backward()
+            optimizer.step()
 
     model = tiny.Custom(forward, norm=nn.RMSNorm(4))
     compare(model, loop, mixed | {"devices": mixed["devices"][:1]}, optimizer=adamw, microbatch_size=2)
+
+
+def test_a_transposed_gradient_passes_through_gelu(mixed):
+    def forward(model, x):
+        return model.c(model.b(nn.functional.gelu(model.a(x)).transpose(1, 2))).square()
+
+    def loop(model, optimizer):
+        model(x).mean().backward()
+        optimizer.step()
+
+    model, x = tiny.Custom(forward).float(), tiny.numbers(4, 4, 4).float()
+    compare(model, loop, mixed | {"devices": mixed["devices"][:1]}, tolerance=1e-5, microbatch_size=2)
 
 
 def test_saving_and_a_recovery(board, mixed, tmp_path):

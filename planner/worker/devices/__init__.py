@@ -18,16 +18,25 @@ _BUILDS = {
 }
 
 
+def _usable(device_type: str) -> int:
+    """The number of devices of a type, unless their driver does not suit this torch."""
+    return (count := gpu_count(device_type)) and count * getattr(torch, device_type).is_available()
+
+
 def open_device(text: str | None) -> Device:
     """The device of that name. By default the first GPU, if there is one."""
     try:
-        name = [*local_gpus(), "cpu"][0] if text is None else device_name(text)
+        name = (
+            next((each for each in local_gpus() if _usable(each.partition(":")[0])), "cpu")
+            if text is None
+            else device_name(text)
+        )
     except ValueError as error:
         raise ConfigError(f"{error}.") from None
     if name == "cpu":
         return Device(torch.device("cpu"))
     device_type, _, index = name.partition(":")
-    if int(index) >= (count := gpu_count(device_type)):
+    if int(index) >= (count := _usable(device_type)):
         remedy = f"Count from {device_type}:0." if count else f"Use cpu, or install {_BUILDS[device_type]}."
         raise ConfigError(f"There is no {text}: torch {torch.__version__} sees {count} GPUs on this machine. {remedy}")
     return _KINDS[kind_of(where := torch.device(name))](where)

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from planner.program.backports import mend_gelu
 from planner.program.mapped import MappedMemory, borrowed
 from planner.program.nested import map_tensors
 from planner.protocol import machine
@@ -51,6 +52,7 @@ class Device:
 
     def activate(self) -> None:
         """Make this the device of the calling thread. Raises `ConfigError` if it cannot be used."""
+        mend_gelu()
 
     def description(self) -> str:
         """The model of the hardware."""
