@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from planner.driver.session import PendingReply, Session
@@ -92,8 +92,22 @@ class CommandQueue:
         self._settle()
         asked = {device: [(None, question) for question in each] for device, each in questions.items()}
         self._interrupted = True
+        return self._answers(asked, lambda: self.session.gather(self._lists(asked)))
+
+    def ask_ahead(self, questions: Mapping[str, Iterable[Message]]) -> Callable[[], dict[str, list[Any]]]:
+        """Like `ask`, whose wait is left to the function. Any other use of the queue before that gives the work up."""
+        self._settle()
+        asked = {device: [(None, question) for question in each] for device, each in questions.items()}
+        self._interrupted = True
+        replies = {device: self.session.request(device, own) for device, own in self._lists(asked).items()}
+        return lambda: self._answers(asked, lambda: self.session.wait(replies))
+
+    def _lists(self, asked: Mapping[str, Sequence[Command]]) -> dict[str, CommandList]:
+        return {device: CommandList([*self._take(device), *own]) for device, own in asked.items()}
+
+    def _answers(self, asked: Mapping[str, Sequence[Command]], wait: Callable[[], Any]) -> dict[str, list[Any]]:
         try:
-            answers = self.session.gather({d: CommandList(self._take(d) + own) for d, own in asked.items()})
+            answers = wait()
         except (RemoteError, KeyboardInterrupt):
             self._settle()  # Now, or the other workers would go on waiting for the one that stopped.
             raise

@@ -227,13 +227,16 @@ class JobDriver(RecoveringDriver):
 
     # Tensors that stay on the workers
 
-    def run_resident(self, run: Run) -> Pieces:
-        """Run a call that takes or leaves residents, and return its other results. That takes one round trip."""
+    def start_resident(self, run: Run) -> None:
+        """Send a call that takes or leaves residents. The next use of the driver must be its `finish_resident`."""
         self.refuse_after_late_error()
         self.recorder.call_begins(as_planned=False)
-        timed = not self.recorder.has_optimizer
-        results, reports = self.ask(lambda driver: driver.residents.run(run, self.versions, timed=timed))
-        if timed:
+        self.ask(lambda driver: driver.residents.start(run))
+
+    def finish_resident(self, run: Run) -> Pieces:
+        """Wait for such a call, and return its other results. The two make one round trip."""
+        results, reports = self.attempt(lambda driver: driver.residents.finish(run))
+        if run.timed:
             self.recorder.end_call(lambda: reports, trains=self._trains)
         return results
 

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -62,6 +62,8 @@ class Run:
     """The versions of the weights when the call ran. It can only run again while they are the same."""
     rows: list[int]
     """The rows of each micro-batch, if there are several."""
+    timed: bool
+    """Whether the workers' reports come with the results."""
     leaves: dict[str, Resident] = field(default_factory=dict)
 
 
@@ -78,12 +80,20 @@ class Selection:
         return {"source": self.source}
 
 
+class _Started(NamedTuple):
+    run: Run
+    left: list[tuple[str, list[str]]]
+    """The device of each stage, and the results that stay there."""
+    wait: Callable[[], dict[str, list[Any]]]
+
+
 class Residents:
     """Keeps residents on the workers of one plan."""
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self.dropped: deque[int] = deque()
+        self._started: _Started | None = None
         self._selections: list[tuple[str, int, Selection]] = []
         """Those that are not queued yet, each with its device and the number of what it makes."""
 
@@ -91,10 +101,18 @@ class Residents:
         holder = resident.holder
         return holder[1] if holder and holder[0] is self else None
 
-    def run(self, run: Run, versions: tuple[int, int], *, timed: bool) -> tuple[Pieces, dict[str, WorkerReport]]:
-        """Run a call. Returns the results that do not stay, and if it is `timed` the workers' reports."""
-        self._restore(run.takes.values(), versions)
-        return self._run(run, timed=timed)
+    def start(self, run: Run) -> None:
+        """Send a call, for which `finish` must be the next to wait."""
+        self._restore(run.takes.values(), run.versions)
+        self._started = self._send(run)
+
+    def finish(self, run: Run) -> tuple[Pieces, dict[str, WorkerReport]]:
+        """Give a call's results that do not stay, and if it is `timed` the reports. After a fault it is sent anew."""
+        if self._started is None or self._started.run is not run:
+            self.start(run)
+        started, self._started = self._started, None
+        assert started is not None
+        return self._receive(started)
 
     def read(self, resident: Resident, versions: tuple[int, int]) -> torch.Tensor:
         """Fetch a resident's values."""
@@ -129,7 +147,7 @@ class Residents:
             if dropped:
                 queue.change(queue.session.workers, DropOnDevice(dropped))
 
-    def _run(self, run: Run, *, timed: bool = False) -> tuple[Pieces, dict[str, WorkerReport]]:
+    def _send(self, run: Run) -> _Started:
         driver, entry = self._driver, run.entry
         program, hosts = driver.programs[entry.call.program], driver.dispatcher.hosts()
         feeds, residences = dict(entry.feeds), {}
@@ -148,14 +166,18 @@ class Residents:
         }
         self.catch_up()
         sent = driver.dispatcher.forwards(replace(entry, feeds=feeds), program, both=False, resident=residence)
-        questions = [TakeResults(sent.number), *[TakeReport()] * timed]
-        answers = driver.queue.ask(dict.fromkeys(driver.plan.devices, questions))
-        for device, own in zip(hosts, residence.values(), strict=True):
+        questions = [TakeResults(sent.number), *[TakeReport()] * run.timed]
+        left = [(device, own.leaves) for device, own in zip(hosts, residence.values(), strict=True)]
+        return _Started(run, left, driver.queue.ask_ahead(dict.fromkeys(driver.plan.devices, questions)))
+
+    def _receive(self, started: _Started) -> tuple[Pieces, dict[str, WorkerReport]]:
+        run, answers = started.run, started.wait()
+        for device, names in started.left:
             holder = self, device
-            for name in own.leaves:
+            for name in names:
                 run.leaves[name].holder = holder
-        results = gather_results(entry, [answer[0] for answer in answers.values()])
-        return results, {device: answer[-1] for device, answer in answers.items() if timed}
+        results = gather_results(run.entry, [answer[0] for answer in answers.values()])
+        return results, {device: answer[-1] for device, answer in answers.items() if run.timed}
 
     def _restore(self, residents: Iterable[Resident], versions: tuple[int, int]) -> None:
         """Do again, oldest first, whatever led to those that are not here."""
@@ -174,7 +196,8 @@ class Residents:
             if isinstance(origin, Selection):
                 self.select(resident)
             elif origin.versions == versions and origin.entry.call.program in self._driver.programs:
-                self._run(replace(origin, entry=replace(origin.entry, call=replace(origin.entry.call, wanted=[]))))
+                entry = replace(origin.entry, call=replace(origin.entry.call, wanted=[]))
+                self._receive(self._send(replace(origin, entry=entry, timed=False)))
             else:
                 raise ConfigError(
                     "A cache was lost when the workers changed, and the model that filled it has changed too. Start "

@@ -13,6 +13,7 @@ from planner.cost import decoding
 from planner.driver.dispatch import Dispatcher
 from planner.driver.residents import Residents
 from planner.driver.session import Session
+from planner.frontend.tensors.resident import ResidentTensors, is_resident
 from planner.protocol.job_messages import SelectOnDevice
 from tests.support import zoo
 from tests.support.parity import assert_same, compare
@@ -99,6 +100,23 @@ def test_rows_and_beams_pass_the_stages_in_microbatches_and_a_token_takes_one_ro
     assert len(splitting) == 3 * 8 + 6 and min(splitting) > 1
     assert sorted(device for device, _ in requests) == ["w0"] * 6 + ["w1"] * 6
     assert all(sum(isinstance(each, SelectOnDevice) for _, each in body.commands) <= 1 for _, body in requests)
+
+
+def test_ctrl_c_while_a_token_is_computed_leaves_the_cache_usable(cluster):
+    def loop(model, _):
+        with torch.no_grad():
+            cache = model(torch.arange(8).view(2, 4), cache=transformers.DynamicCache(config=model.config)).cache
+            model(torch.tensor([[3], [4]]), cache=cache)
+            if is_resident(cache.layers[0].keys):
+                interrupt = mock.patch.object(ResidentTensors, "stand_in", side_effect=KeyboardInterrupt)
+                with interrupt, pytest.raises(KeyboardInterrupt):
+                    model(torch.tensor([[5], [6]]), cache=cache)
+                interrupted.append(True)
+            return model(torch.tensor([[7], [8]]), cache=cache).logits
+
+    interrupted = []
+    same_tokens(gpt2(), loop, cluster)
+    assert interrupted
 
 
 def test_only_many_rows_of_a_large_model_repay_a_split(chain_plan):

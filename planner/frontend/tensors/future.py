@@ -13,7 +13,7 @@ from __future__ import annotations
 import copy
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -137,7 +137,7 @@ class FutureTensor(Tensor):
     @staticmethod
     def of(like: Tensor, source: Future | _Memory, device: torch.device | None = None) -> FutureTensor:
         """A tensor with the sizes and the strides of `like`, which the value must have too."""
-        with torch.inference_mode(False):
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
             tensor = torch_internals.without_storage(FutureTensor, like, device or like.device)
         tensor.memory = source if isinstance(source, _Memory) else _Memory(source)
         tensor.has_no_values = not tensor.memory.future.on_tape

@@ -106,10 +106,12 @@ class ResidentTensors:
         entry = RunCall(
             call_settings(number, program, (), likes), "inference", count, map_tensors(torch.clone, feeds), {}
         )
-        run = Run(entry, takes, self.driver.versions, list(batch.parts) if count > 1 else [])
+        timed = not self.driver.recorder.has_optimizer
+        run = Run(entry, takes, self.driver.versions, list(batch.parts) if count > 1 else [], timed)
         run.leaves.update({name: Resident(run) for name in likes})
-        results = {name: batch.merge(name, pieces) for name, pieces in self.driver.run_resident(run).items()}
-        return results | {name: self.stand_in(likes[name], resident) for name, resident in run.leaves.items()}
+        self.driver.start_resident(run)
+        results = {name: self.stand_in(likes[name], each) for name, each in run.leaves.items()}  # While they compute.
+        return results | {name: batch.merge(name, each) for name, each in self.driver.finish_resident(run).items()}
 
     def fetch_all(self) -> None:
         """Make ordinary tensors of those that the script still holds. One that is lost raises when it is read."""
