@@ -6,7 +6,8 @@ import heapq
 import math
 from bisect import bisect_left
 from collections import defaultdict
-from typing import Literal, NamedTuple
+from functools import cached_property, lru_cache
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -26,7 +27,7 @@ EventKind = Literal["forward", "backward", "weight", "transfer", "sync", "optimi
 _SEND, _CHOOSE = 0, 1
 """What arrives at the very moment at which a device is free counts as ready."""
 _INSTANT = 1e-9
-_FORWARD, _BACKWARD = Kind.FORWARD, Kind.BACKWARD
+_FORWARD, _BACKWARD, _WEIGHT = Kind.FORWARD, Kind.BACKWARD, Kind.WEIGHT
 
 
 class RawEvent(NamedTuple):
@@ -61,6 +62,11 @@ class _SimulatedStage(StageQueue[Action]):
         """What is done of the first weight gradients that wait."""
         self.last_s = 0.0, 0.0
         """The end and the length of its latest work on gradients."""
+
+
+@lru_cache(maxsize=64)
+def _actions(stage: int, kind: Kind, count: int) -> list[Action]:
+    return [Action(stage, kind, microbatch) for microbatch in range(count)]
 
 
 class _Inbox:
@@ -100,10 +106,12 @@ class SimulatedStep:
         self._queue: list[tuple[float, int, int, int, int, bool]] = []
         self._traffic = Traffic(self._net)
         self._driver_s, self._returned = 0.0, 0
+        self._soon_s = self._later_s = 0.0
+        """While a device chooses: up to when an input counts as ready, and the earliest arrival that it waits for."""
 
-        self.events: list[RawEvent] = []
+        self._events: list[tuple[Any, ...]] = []
+        """The fields of each `RawEvent`. Most simulations are never asked for theirs."""
         self.busy_s = dict.fromkeys(self._lanes, 0.0)
-        self.wire_s, self.queue_s = self._traffic.wire_s, self._traffic.queue_s
         self.sync_s = dict.fromkeys(self._lanes, 0.0)
         self.most_held, self.most_owed = [0] * len(layout.stages), [0] * len(layout.stages)
         """For each stage, the most micro-batches that one device had in flight, and whose deferred work waited."""
@@ -117,6 +125,18 @@ class SimulatedStep:
         self.synced_s = max(self.pipeline_s, *self._done_s.values())
         self.step_s = self._finish()
 
+    @cached_property
+    def events(self) -> list[RawEvent]:
+        return [RawEvent(*fields) for fields in self._events]
+
+    @property
+    def wire_s(self) -> dict[tuple[int, int], float]:
+        return self._traffic.wire_s
+
+    @property
+    def queue_s(self) -> dict[object, float]:
+        return self._traffic.queue_s
+
     def _lay_out(self) -> None:
         count, held = len(self._sizes), held_microbatches(self._setting, self._layout)
         for at, stage in enumerate(self._layout.stages):
@@ -129,8 +149,8 @@ class SimulatedStep:
             for device, window in zip(devices, held[at], strict=True):
                 times = {size: self._times(at, device, size) for size in {self._sizes[0], self._sizes[-1]}}
                 self._lanes.setdefault(device, []).append(lane := _SimulatedStage(at, window, defer, times))
-                lane.forwards += [Action(at, _FORWARD, each) for each in own[device]]
-                lane.backwards += [Action(at, _BACKWARD, each) for each in own[device] if self._ranges.trains]
+                lane.forwards += map(_actions(at, _FORWARD, count).__getitem__, own[device])
+                lane.backwards += map(_actions(at, _BACKWARD, count).__getitem__, own[device] * self._ranges.trains)
             self._owners.append(owners)
             from_driver = self._profile.mode == "outputs" and at in self._returning
             self._forward_mail.append(_Inbox((at > 0) + (at in self._inputs), count))
@@ -168,7 +188,7 @@ class SimulatedStep:
             if optimizer_s > self._lead_s:
                 start_s = self._traffic.latency_s(self._net.driver, device)
                 self._free_s[device] = start_s + optimizer_s - self._lead_s
-                self.events.append(RawEvent(device, "optimizer", start_s, self._free_s[device]))
+                self._events.append((device, "optimizer", start_s, self._free_s[device]))
 
     def _play(self) -> None:
         self._call(range(self._per_call if self._profile.waits_for_calls else len(self._sizes)), 0.0)
@@ -211,25 +231,28 @@ class SimulatedStep:
             self._pay(device, self._filling.pop(device), now_s - self._free_s[device])
             if self._free_s[device] > now_s:
                 return self._wake(device, now_s)
-        lanes, soon_s, later_s = self._lanes[device], now_s * (1 + _INSTANT), [math.inf]
-
-        def has_input(action: Action) -> bool:
-            mail = self._forward_mail if action.kind is _FORWARD else self._backward_mail
-            later_s.append(at_s := mail[action.stage].ready_s[action.microbatch])
-            return at_s <= soon_s
-
+        lanes, self._soon_s, self._later_s = self._lanes[device], now_s * (1 + _INSTANT), math.inf
         fills = self._net.fills[device] or not any(lane.backwards for lane in lanes)
-        if (action := next_action(lanes, has_input, fills=fills)) is None:
-            return self._wake(device, min(later_s))
-        lane = lanes[0] if len(lanes) == 1 else next(lane for lane in lanes if lane.stage == action.stage)
-        if action.kind is not Kind.WEIGHT:
+        if (action := next_action(lanes, self._has_input, fills=fills)) is None:
+            return self._wake(device, self._later_s)
+        for lane in lanes:
+            if lane.stage == action.stage:
+                break
+        if action.kind is not _WEIGHT:
             return self._run(device, lane, action, now_s)
         if lane.overdue:
             self._pay(device, lane, math.inf)
             return self._wake(device, now_s)
         self._filling[device] = lane
         left_s = lane.times[self._sizes[action.microbatch]].pauses_s[-1] - lane.paid_s
-        return self._wake(device, min(*later_s, self._free_s[device] + left_s))
+        return self._wake(device, min(self._later_s, self._free_s[device] + left_s))
+
+    def _has_input(self, action: Action) -> bool:
+        stage, kind, microbatch = action
+        at_s = (self._forward_mail if kind is _FORWARD else self._backward_mail)[stage].ready_s[microbatch]
+        if at_s < self._later_s:
+            self._later_s = at_s
+        return at_s <= self._soon_s
 
     def _pay(self, device: int, lane: _SimulatedStage, least_s: float) -> None:
         """Do a stage's oldest deferred work for that long, and then on to the end of a layer."""
@@ -242,7 +265,7 @@ class SimulatedStep:
             lane.weights.popleft()
             lane.paid_s = 0.0
         if took_s:
-            self.events.append(RawEvent(device, "weight", start_s, start_s + took_s, microbatch, None, lane.stage))
+            self._events.append((device, "weight", start_s, start_s + took_s, microbatch, None, lane.stage))
             self._free_s[device] += took_s
             self.busy_s[device] += took_s
             lane.last_s = self._free_s[device], pauses_s[-1]
@@ -256,7 +279,7 @@ class SimulatedStep:
         start_s = max(now_s, inbox.arrival_s[microbatch], self._free_s[device]) + receiving_s
         end_s = start_s + work_s
         name: EventKind = "forward" if forward else "backward"
-        self.events.append(RawEvent(device, name, start_s, end_s, microbatch, None, stage))
+        self._events.append((device, name, start_s, end_s, microbatch, None, stage))
         target = stage + 1 if forward else stage - 1
         if 0 <= target <= self._last:
             nbytes = self._sent[min(stage, target)] * size
@@ -270,12 +293,13 @@ class SimulatedStep:
         if forward:
             lane.forwards.popleft()
             lane.held += 1
-            self.most_held[stage] = max(self.most_held[stage], lane.held)
+            if lane.held > self.most_held[stage]:
+                self.most_held[stage] = lane.held
         else:
             lane.backwards.popleft()
             lane.held -= 1
             if lane.defer is not None:
-                lane.weights.append(Action(stage, Kind.WEIGHT, microbatch))
+                lane.weights.append(Action(stage, _WEIGHT, microbatch))
                 self.most_owed[stage] = max(self.most_owed[stage], len(lane.weights))
         self._wake(device, end_s)
 
@@ -293,11 +317,12 @@ class SimulatedStep:
     ) -> None:
         target, inbox, nbytes = self._owners[stage][microbatch], mail[stage], sample_bytes * self._sizes[microbatch]
         arrival_s = self._traffic.send(source, target, nbytes, sent_s)
-        if source not in (self._net.driver, target):
-            self.events.append(RawEvent(source, "transfer", sent_s, arrival_s, microbatch, target))
+        if source != target and source != self._net.driver:
+            self._events.append((source, "transfer", sent_s, arrival_s, microbatch, target))
         if nbytes or source != self._net.driver:
             inbox.receiving_s[microbatch] += self._traffic.cpu_s(source, target, nbytes)
-        inbox.arrival_s[microbatch] = max(inbox.arrival_s[microbatch], arrival_s)
+        if arrival_s > inbox.arrival_s[microbatch]:
+            inbox.arrival_s[microbatch] = arrival_s
         inbox.missing[microbatch] -= 1
         if not inbox.missing[microbatch]:
             inbox.ready_s[microbatch] = inbox.arrival_s[microbatch]
@@ -339,7 +364,7 @@ class SimulatedStep:
                 thread_s[member] = finish_s
                 end_s[member] += cpu_s
                 self.sync_s[member] += finish_s - start_s
-                self.events.append(RawEvent(member, "sync", start_s, finish_s))
+                self._events.append((member, "sync", start_s, finish_s))
         return {device: max(thread_s[device], end_s[device]) for device in end_s}
 
     def _finish(self) -> float:
@@ -351,5 +376,5 @@ class SimulatedStep:
         for device, optimizer_s in self._optimizer_s.items():
             self.busy_s[device] += optimizer_s
             if shown_s := min(optimizer_s, self._lead_s):
-                self.events.append(RawEvent(device, "optimizer", heard_s, heard_s + shown_s))
+                self._events.append((device, "optimizer", heard_s, heard_s + shown_s))
         return heard_s + self._lead_s

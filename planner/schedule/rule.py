@@ -63,9 +63,11 @@ def next_action(queues: Iterable[StageQueue[T]], has_input: Callable[[T], bool],
             if queue.overdue:
                 return queue.weights[0]
             deferred.append(queue.weights[0])
-        ready += filter(has_input, queue.allowed())
+        for task in queue.allowed():
+            if has_input(task):
+                ready.append(task)
     tasks = ready or (deferred if fills else ready)
-    return tasks[0] if len(tasks) == 1 else min(tasks, key=_precedence, default=None)
+    return min(tasks, key=_precedence) if len(tasks) > 1 else tasks[0] if tasks else None
 
 
 def _precedence(task: Task) -> tuple[bool, int, int]:
