@@ -3,7 +3,7 @@
 Usage: python -m benchmarks.solver_gaps DATA --release CHECKOUT [--problems 20] [--seed 0]
 
 DATA holds the folders `profiles` and `clusters`. Today's simulator judges the release's plans too. Without the ILP, its
-solver is never called, while its linear relaxation still gives a bound. HiGHS, through SciPy, solves each written
+solver is never called, while the pruning still gives a bound. HiGHS, through SciPy, solves each written
 program, which PuLP reads. Time limits count processor seconds.
 """
 

@@ -91,7 +91,7 @@ class Solution(NamedTuple):
 
 
 def has_ortools() -> bool:
-    """Whether OR-Tools is installed. Without it the other searches still find plans, with a weaker bound."""
+    """Whether OR-Tools is installed. Without it the other searches still find plans."""
     return importlib.util.find_spec("ortools") is not None
 
 

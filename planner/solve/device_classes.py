@@ -67,7 +67,8 @@ class DeviceClasses:
         net, machines = self._setting.network, self._setting.machines
         members = [[net.index[name] for name in unit] for unit in units]
         order, starts = np.concatenate(members), np.cumsum([0, *map(len, members[:-1])])
-        figures = np.nan_to_num(np.stack([net.latency_s, net.byte_s, net.cpu_byte_s]), nan=-1, posinf=np.inf)
+        matrices = net.latency_s, net.byte_s, net.cpu_byte_s, net.cpu_message_s, net.relayed
+        figures = np.nan_to_num(np.stack(matrices), nan=-1, posinf=np.inf)
         links = figures[:, order][:, :, order]
         if len(order) > len(units):
             links = np.maximum.reduceat(np.maximum.reduceat(links, starts, axis=1), starts, axis=2)
@@ -80,7 +81,7 @@ class DeviceClasses:
                 unit[0] if unit[0] in self._apart else None,
                 host if units_on[host] > 1 else net.interface_byte_s[net.host[inside[0]]],
                 tuple((m.kind, m.memory_bytes, m.pool in self._pools and m.pool) for m in own),
-                tuple(net.cpu_figures[member] for member in inside),
+                tuple((net.cpu_figures[member], net.cpu_share[member], net.fills[member]) for member in inside),
                 figures[:, ends][:, :, ends].tobytes(),
                 hash(np.sort(links[index]).tobytes()),
             )

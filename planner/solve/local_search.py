@@ -128,7 +128,7 @@ class LocalSearch:
         caution, plans = np.repeat(CAUTIONS, len(plans.size)), plans.take(np.tile(range(len(plans.size)), 3))
         scores = self._estimate(plans, caution)
         rounds = int(np.clip(len(problem.devices) * len(problem.profile.layers) ** 0.5 / 3, 4, 24))
-        for part, most in ((0.5, 6), (1, 3), (2, 2)):
+        for part, most in ((0.5, 6), (1, 3), (max(2, rounds - 19), 2)):
             back = np.take_along_axis(plans.teams, (plans.lengths > 0).sum(axis=1, keepdims=True) - [1, 2], axis=1)
             family = caution + (back == plans.teams[:, :2]).cumprod(axis=1).sum(axis=1)  # Vs, loops and the rest.
             ranks = [np.flatnonzero(family == each) for each in sorted(set(family))]

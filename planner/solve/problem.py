@@ -6,8 +6,9 @@ import copy
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
-from itertools import groupby, pairwise
+from itertools import chain, groupby, pairwise
 
 import numpy as np
 
@@ -315,6 +316,13 @@ class Problem:
             and all(len(set(deal(s.shares, count))) == len(s.devices) for s in layout.stages if s.shares)
             and all(layout.stages[bisect_right(ends, layer)].devices == (name,) for layer, name in self.pins.items())
         )
+
+    def in_order(self, layout: Layout) -> Layout:
+        """The same plan, in which like devices are taken in the cluster's order."""
+        left, class_of = [chain(*units) for units in self.classes.units], self.classes.class_of
+        names = {name: next(left[class_of[name]]) for name in layout.devices if name in class_of}
+        stages = (s.model_copy(update={"devices": tuple(names.get(n, n) for n in s.devices)}) for s in layout.stages)
+        return replace(layout, stages=tuple(stages))
 
     def fits(self, layout: Layout) -> bool:
         """Whether each layer can run where the layout puts it, within the memory of every device and pool."""

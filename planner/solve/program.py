@@ -7,17 +7,16 @@ their numbers are those of `docs/solver.md`. Time counts in units of `scale_s`.
 from __future__ import annotations
 
 import itertools
-import time
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from planner.cost.layout import Layout
 from planner.cost.ranges import Ranges
-from planner.schedule.topology import Floats, Ints
+from planner.schedule.topology import Floats
 from planner.solve.backends import Model
-from planner.solve.problem import Problem
 from planner.solve.stage_bounds import StageBounds, StageTerms
 
 CHECKPOINTS = 16
@@ -26,49 +25,22 @@ STEP, LEAD, TIE, STEADY, CALL_FORWARD, CALL_BACKWARD, SUMS = range(7)
 """The continuous variables. Running sums follow."""
 
 
-class Entries(NamedTuple):
-    """Coefficients. Each column has its value in the rows from `low` up to `high`."""
-
-    column: Ints
-    low: Ints
-    high: Ints
-    value: Floats
-
-    def among(self, place: Ints) -> Entries:
-        """The entries of those columns whose place is not -1, with that place as their column."""
-        at = np.flatnonzero(place[self.column] >= 0)
-        return Entries(place[self.column[at]], self.low[at], self.high[at], self.value[at])
-
-
 class PathProgram:
     """The columns are stages, and then links. A link joins two *sorts* of stage: a lone device, or any replicas."""
 
-    def __init__(self, problem: Problem, microbatch_size: int, cutoff_s: float, deadline: float) -> None:
-        """It holds for the plans whose step is `cutoff_s` at most. Raises `TimeoutError` past the deadline."""
-        self.problem, self.microbatch_size, self.cutoff_s = problem, microbatch_size, cutoff_s
-        self.bounds = bounds = StageBounds(problem, microbatch_size, cutoff_s)
-        widths = [width for width in range(1, min(problem.largest, bounds.count) + 1) if bounds.shares in (1, width)]
-        self.teams = [team for width in widths for team in itertools.combinations(range(len(problem.devices)), width)]
-        parts = []
-        for index, team in enumerate(self.teams):
-            if time.monotonic() > deadline:
-                raise TimeoutError
-            parts.append(bounds.of(index, np.array(team)))
-        self.stages = stages = StageTerms(*map(np.concatenate, zip(*parts, strict=True)))
-        self.scale_s = (cutoff_s if np.isfinite(cutoff_s) else stages.own_s.max(initial=0)) or 1.0
-        self.devices, self.layers = len(problem.devices), bounds.layers
-        self._uses = np.array([[device in team for team in self.teams] for device in range(self.devices)])
-        self.sort = np.array([team[0] if len(team) == 1 else self.devices for team in self.teams])[stages.team]
+    def __init__(self, bounds: StageBounds, stages: StageTerms) -> None:
+        """It holds for the plans of these stages whose step is at most the cutoff of their bounds."""
+        self.problem, self.bounds, self.stages, self.cutoff_s = bounds.problem, bounds, stages, bounds.cutoff_s
+        self.scale_s = (self.cutoff_s if np.isfinite(self.cutoff_s) else stages.own_s.max(initial=0)) or 1.0
+        self.devices, self.layers, self.sort = len(bounds.machines), bounds.layers, bounds.sorts[stages.team]
         self._join()
-        self.columns = len(stages.start) + len(self.cut)
         self.limits: list[float] = []
         self.continuous: list[dict[int, float]] = []
         """For each row, the coefficients of the continuous variables."""
-        self._entries: list[Entries] = []
+        self._coefficients: list[Floats] = []
         self._devices()
         self._paths()
         self._queues()
-        self.entries = Entries(*map(np.concatenate, zip(*self._entries, strict=True)))
 
     def _join(self) -> None:
         """List the links, with the figures of each pair of sorts. Replicas have the best that any device has."""
@@ -88,33 +60,33 @@ class PathProgram:
         first = len(self.limits)
         self.continuous += map(dict, continuous)
         self.limits += [limit] * (len(self.continuous) - first)
+        self._coefficients.extend(np.zeros((len(self.limits) - first, len(self.sort) + len(self.cut))))
         return first
 
     def _add(self, row: int, value: Any, low: Any = 0, high: Any = None, *, links: bool = False) -> None:
         """Give each stage, or each link, its value in the rows from `row + low` up to `row + high`."""
-        shape, high = self.cut.shape if links else self.sort.shape, low + 1 if high is None else high
-        at = np.flatnonzero(np.broadcast_to((value != 0) & (low < high), shape))
-        low, high, value = (each[at] if np.ndim(each) else np.full(len(at), each) for each in (low, high, value))
-        self._entries.append(Entries(at + links * len(self.sort), row + low, row + high, value.astype(float)))
+        high = low + 1 if high is None else high
+        columns = slice(len(self.sort), None) if links else slice(len(self.sort))
+        for at in range(np.min(low, initial=len(self.limits)), np.max(high, initial=0)):
+            if at >= 0:
+                self._coefficients[row + at][columns] += np.where((low <= at) & (at < high), value, 0)
 
     def _devices(self) -> None:
         problem, stages, scale_s = self.problem, self.stages, self.scale_s
-        lone, options, stack = self.sort < self.devices, problem.options, problem.stack if problem.folds else 1
-        load_s = np.where(lone, stages.busy_s + stages.optimizer_s, 0)
-        load_s = np.where(lone & problem.folds, load_s, np.maximum(load_s, stages.own_s))
+        lone, options = self.sort < self.devices, problem.options
         self._add(self._rows([{STEP: -1}] * self.layers), stages.own_s / scale_s, stages.start)
-        self.loads = self._rows([{STEP: -1}] * self.devices)
+        loads = self._rows([{STEP: -1}] * self.devices)
         places = self._rows([{}] * self.devices, 1)
-        for device, uses in enumerate(self._uses[:, stages.team]):
-            self._add(self.loads + device, uses * load_s / scale_s)  # (5)
-            self._add(places + device, uses * np.where(lone, 1 / stack, 1))  # (2)
+        for device, uses in enumerate(self.bounds.uses[:, stages.team]):
+            self._add(loads + device, uses * stages.load_s / scale_s)  # (5)
+            self._add(places + device, uses * np.where(lone, 1 / self.bounds.stack, 1))  # (2)
             if options.use_all_devices:
                 self._add(self._rows([{}], -1), -1.0 * uses)
             if self.bounds.shared[device]:
                 cap = self.bounds.machines[device].memory_bytes
                 self._add(self._rows([{}], 1), (self.sort == device) * stages.nbytes / cap)  # (3)
         for pool, cap in problem.pools.items():
-            members = self._uses[[machine.pool == pool for machine in self.bounds.machines]].sum(axis=0)
+            members = self.bounds.uses[[machine.pool == pool for machine in self.bounds.machines]].sum(axis=0)
             self._add(self._rows([{}], 1), members[stages.team] * stages.nbytes / max(cap, 1))
         for sign in (1, -1) if options.stages else ():
             self._add(self._rows([{}], sign * (options.stages or 0)), sign)
@@ -144,8 +116,8 @@ class PathProgram:
         for rows, seconds in [(drained, stages.drain_s), (filled, stages.busy_s)][: 1 + trains]:
             covering(rows, seconds)  # (6)
             if problem.folds and (problem.defers or rows is drained):
-                row = self._rows(rows * self.devices) + self.sort * count
-                self._add(0, seconds / scale_s * (self.sort < self.devices), row, row + high)  # (7)
+                for device in range(self.devices):
+                    self._add(self._rows(rows), seconds / scale_s * (self.sort == device), 0, high)  # (7)
         # Replicas divide a link's load among their pairs.
         pairs = problem.largest ** ((self.source == self.devices) * 1 + (self.target == self.devices))
         pairs = np.minimum(pairs, max(self.devices**2 // 4, 1))
@@ -179,99 +151,64 @@ class PathProgram:
     def _ends(self) -> dict[int, float]:
         """Bound what comes before the first forward and after the last backward. Return the step without that."""
         bounds, stages, scale_s = self.bounds, self.stages, self.scale_s
-        driver = np.array([bounds.driver_s(np.array(team)) for team in self.teams]).T
-        out_s, out_byte_s, back_s, back_byte_s = driver[:, stages.team]
+        out_s, out_byte_s, back_s, back_byte_s = bounds.driver_s[:, stages.team]
         ranges = Ranges(self.problem.setting.tables, stages.start, stages.end)
         inputs, results = ranges.input_bytes, ranges.result_bytes
         first, fewest = stages.start == 0, bounds.sizes.min()
         begin_s = first * (out_s + inputs * fewest * out_byte_s)
         self._calling_s = begin_s + (stages.end == self.layers) * (back_s + results * fewest * back_byte_s)
-        begin_s = begin_s + first * driver[2].min() * bounds.trains
-        self._add(self._rows([{LEAD: -1}]), (begin_s + first * stages.lead_s) / scale_s)
-        outputs = self.problem.profile.mode == "outputs"
+        self._add(self._rows([{LEAD: -1}]), stages.lead_s / scale_s)
+        outputs, hear_s = self.problem.profile.mode == "outputs", bounds.driver_s[2].min()
         self._driver_s = {"out": (inputs + results * outputs) * out_byte_s, "in": results * back_byte_s}
-        reader = max(bounds.tie, key=bounds.tie.__getitem__, default=0)
-        for device, tie_s in enumerate(bounds.tie_s(np.arange(self.devices))):
+        for device, tie_s in enumerate(bounds.tie_s):
             own = self.sort == device
             if self.problem.folds and (most_s := bounds.work[0, device, 2].sum() * bounds.trains):
                 row = self._rows([{LEAD: -1}], most_s / scale_s)
-                self._add(row, own * (stages.optimizer_s + begin_s + first * most_s) / scale_s)
+                self._add(row, own * (stages.optimizer_s + begin_s + first * (most_s + hear_s)) / scale_s)
             if tie_s:
-                reads = (stages.start <= reader) & (reader < stages.end)
+                reads = (stages.start <= bounds.reader) & (bounds.reader < stages.end)
                 self._add(self._rows([{TIE: -1}]), own * (first * 1.0 - reads) * tie_s / scale_s)
         return {STEP: -1, LEAD: 1}
 
     def _queues(self) -> None:
         """Each link, interface and way to the driver carries its messages one at a time."""
-        bounds, net = self.bounds, self.problem.setting.network
-        rates: dict[object, Floats] = {name: np.zeros(self._byte_s.shape) for name in self._driver_s}
-        for source, target in np.argwhere(bounds.linked):
-            for queue, byte_s in net.queues(*bounds.members[[source, target]].tolist()).items():
-                rates.setdefault(queue, np.zeros(self._byte_s.shape))[source, target] += byte_s
         rows = self.problem.profile.rows_per_step / self.scale_s
-        for queue, matrix in rates.items():
-            apart = np.where(bounds.linked, matrix[:-1, :-1], matrix.max())
-            matrix[-1, :-1], matrix[:-1, -1] = apart.min(axis=0), apart.min(axis=1)
-            link_s = bounds.wire_bytes[self.cut] * (matrix + matrix.T * bounds.trains)[self.source, self.target] * rows
+        for queue, byte_s in self.bounds.queues.items():
+            link_s = self.bounds.wire_bytes[self.cut] * byte_s[self.source, self.target] * rows
             stage_s = self._driver_s.get(str(queue), np.zeros(1)) * rows
             # A queue that no plan can keep busy for half the step decides nothing.
             if link_s.max(initial=0) * 2 * self.problem.stack + stage_s.max(initial=0) > 0.5:
                 self._add(row := self._rows([{STEP: -1}]), link_s, links=True)  # (4)
-                self._add(row, stage_s if queue in self._driver_s else 0)
+                self._add(row, stage_s)
 
-    def with_links(self, chosen: Ints) -> Ints:
-        """The columns of these stages, and of all links between them."""
-        ending, starting = np.zeros((2, self.layers + 1, self.devices + 1), dtype=bool)
-        ending[self.stages.end[chosen], self.sort[chosen]] = True
-        starting[self.stages.start[chosen], self.sort[chosen]] = True
-        links = np.flatnonzero(ending[self.cut, self.source] & starting[self.cut, self.target])
-        return np.concatenate([chosen, len(self.sort) + links])
-
-    def near(self, layout: Layout, distance: int = 0) -> Ints:
-        """The stages that differ from one of the layout's only in recomputation, and by so many layers at each end."""
-        stages, found = self.stages, np.zeros(len(self.sort), dtype=bool)
-        for stage in layout.stages if layout.microbatch_size == self.microbatch_size else ():
-            team, (start, end) = tuple(sorted(map(self.problem.devices.index, stage.devices))), stage.layers
-            if team in self.teams:
-                close = np.maximum(np.abs(stages.start - start), np.abs(stages.end - end)) <= distance
-                found |= close & (stages.team == self.teams.index(team))
-        return np.flatnonzero(found)
-
-    def model(self, columns: Ints, instead: float | None = None) -> Model:
-        """The program over some columns, which are its first variables. At the cost `instead`, it may have no plan."""
-        model, stages, count = Model(), self.stages, len(self.sort)
-        flows: dict[tuple[int, int, bool], dict[int, float]] = {(0, 0, True): {}}
-        for column in columns.tolist():
-            variable = model.variable(0, binary=column < count)
-            if column < count:
-                start, end, sort = int(stages.start[column]), int(stages.end[column]), int(self.sort[column])
-                nodes, sign = [(start, sort if start else 0, True), (end, sort, False)][: 1 + (end < self.layers)], 1
-            else:
-                cut, source, target = (int(each[column - count]) for each in (self.cut, self.source, self.target))
-                nodes, sign = [(cut, source, False), (cut, target, True)], -1
-            for node in nodes:
-                flows.setdefault(node, {})[variable] = sign
+    def model(self, instead_s: float | None = None) -> Model:
+        """The program, whose first variables are the stages. At the cost `instead_s`, it may have no plan."""
+        model = Model()
+        flows: dict[tuple[int, int, bool], dict[int, float]] = defaultdict(dict, {(0, 0, True): {}})
+        for start, end, sort in np.column_stack([self.stages.start, self.stages.end, self.sort]).tolist():
+            flows[start, sort if start else 0, True][variable := model.variable(0, binary=True)] = 1
+            if end < self.layers:
+                flows[end, sort, False][variable] = 1
+        for cut, source, target in np.column_stack([self.cut, self.source, self.target]).tolist():
+            variable = model.variable(0)
+            flows[cut, source, False][variable] = flows[cut, target, True][variable] = -1
+        columns = len(model.variables)
         for variable in range(self.variables):
             model.variable(variable == STEP)
-        none = [] if instead is None else [model.variable(instead, binary=True)]
+        none = [] if instead_s is None else [model.variable(min(instead_s / self.scale_s, 1e3), binary=True)]
         flows[0, 0, True] |= dict.fromkeys(none, 1)
         for node, terms in flows.items():
             model.require(terms, not node[0], not node[0])  # (1)
-        place = np.full(self.columns, -1)
-        place[columns] = np.arange(len(columns))
-        entries, matrix = self.entries.among(place), np.zeros((len(self.limits), len(columns)))
-        lengths = entries.high - entries.low
-        rows = np.arange(lengths.sum()) + np.repeat(entries.low - np.cumsum(lengths) + lengths, lengths)
-        np.add.at(matrix, (rows, np.repeat(entries.column, lengths)), np.repeat(entries.value, lengths))
-        for values, continuous, limit in zip(matrix, self.continuous, self.limits, strict=True):
+        for values, continuous, limit in zip(self._coefficients, self.continuous, self.limits, strict=True):
             terms = dict(zip((at := np.flatnonzero(values)).tolist(), values[at].tolist(), strict=True))
             terms |= dict.fromkeys(none if limit else (), limit)
             if terms or limit < 0 or max(continuous.values(), default=0) > 0:
-                model.require(terms | {len(columns) + int(at): v for at, v in continuous.items()}, upper=limit)
+                model.require(terms | {columns + int(at): v for at, v in continuous.items()}, upper=limit)
         return model
 
-    def layout(self, columns: Ints) -> Layout | None:
-        """The devices and cuts of a path."""
-        chosen = sorted(columns[columns < len(self.sort)], key=self.stages.start.__getitem__)
-        teams = [tuple(self.problem.devices[device] for device in self.teams[self.stages.team[c]]) for c in chosen]
-        return self.problem.layout(teams, [0, *self.stages.end[chosen].tolist()], self.microbatch_size)
+    def layout(self, values: list[float]) -> Layout | None:
+        """The devices and cuts of a solution, if it has a plan."""
+        problem, chosen = self.problem, np.flatnonzero(np.array(values[: len(self.sort)]) > 0.5)
+        path = self.stages.take(chosen[np.argsort(self.stages.start[chosen])])
+        teams = [tuple(problem.devices[device] for device in self.bounds.teams[team]) for team in path.team]
+        return problem.layout(teams, [0, *path.end.tolist()], self.bounds.microbatch_size) if teams else None

@@ -6,6 +6,7 @@ import math
 import os
 import time
 from collections.abc import Mapping, Sequence
+from functools import cache
 from itertools import chain, zip_longest
 from typing import Any
 
@@ -36,7 +37,7 @@ DocumentSource = str | os.PathLike[str] | Mapping[str, Any]
 _LEVERS = ("chunk_loss", "split", "offload")
 PARTS = (0.45, 0.7, 0.93)
 """The parts of the time limit at which the search of chains ends, that of periods, and all else."""
-VISITS, ACTIONS, MOST_ACTIONS = 12, 250, 300_000
+VISITS, ACTIONS, MOST_ACTIONS = 8, 250, 300_000
 """The effort of the search of chains, and that of the local search: for each layer and device, and at most."""
 
 
@@ -179,6 +180,7 @@ def _search(problem: Problem, chains: Found, tuner: Tuner, parts: list[Part], pe
         if tuner.best.step_s < math.inf and tuner.tries(tuner.best.layout) > 1:
             tuner.polish(tuner.tune(tuner.best.layout), tuner.effort + max(budget * part / 2, 3000))
 
+    @cache
     def improve(layout: Layout) -> None:
         best_s, (step_s, tried) = tuner.best.step_s, tuner.quick(layout)
         if step_s < best_s * BEHIND ** (1 + any(stage.recompute for stage in tried.stages)):

@@ -6,11 +6,15 @@ added is the least of them, and what is subtracted the most. `docs/solver.md` ha
 
 from __future__ import annotations
 
+import time
 from collections import Counter
+from functools import cached_property
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
 
+from planner.cost.layout import Layout
 from planner.cost.memory import footprint
 from planner.cost.ranges import microbatch_sizes
 from planner.schedule.reduction import BUCKET_BYTES
@@ -52,16 +56,25 @@ class StageTerms(NamedTuple):
     optimizer_s: Floats
     """Its optimizer's time, apart from weights that an earlier stage reads too."""
     lead_s: Floats
-    """Its optimizer's whole time."""
+    """For a first stage: the input's way, the report to the driver, and its optimizer's whole time."""
+    load_s: Floats
+    """What it adds to the step of each of its devices."""
     nbytes: Floats
     """Its least share of a lone device's memory, or what each replica needs at least."""
+    again_s: Floats
+    """What recomputing adds to a lone device's `busy_s`."""
+
+    def take(self, which: Ints) -> StageTerms:
+        """Select rows."""
+        return StageTerms._make(column[which] for column in self)
 
 
 class StageBounds:
     """Makes the terms of all stages that a plan below `cutoff_s` can have, at one micro-batch size."""
 
     def __init__(self, problem: Problem, microbatch_size: int, cutoff_s: float) -> None:
-        self.problem, self.cutoff_s, self.ranges = problem, cutoff_s, problem.ranges
+        self.problem, self.microbatch_size, self.cutoff_s = problem, microbatch_size, cutoff_s
+        self.ranges, self.stack = problem.ranges, problem.stack if problem.folds else 1
         profile, net, ranges = problem.profile, problem.setting.network, problem.ranges
         counts = Counter(microbatch_sizes(profile, microbatch_size))
         self.sizes, self._counts = np.array(list(counts)), np.array(list(counts.values()))
@@ -80,10 +93,50 @@ class StageBounds:
         self._weights_s = np.minimum(self.work[:, :, 5], self.work[:, :, 1]) * problem.defers
         self._times = np.stack([self._device_times(device) for device in range(len(self.machines))], axis=2)
         """`[figure, size, device, range]`."""
+        self._trips_s = (self._times[0] + self._times[2]).min(axis=0)
         self._runs = np.array([~ranges.work(machine.kind, self.size).unfit for machine in self.machines])
         self._steps = np.array([ranges.work(machine.kind, self.size).optimizer_s for machine in self.machines])
+        widths = [width for width in range(1, min(problem.largest, self.count) + 1) if self.shares in (1, width)]
+        self.teams = [team for width in widths for team in combinations(range(len(self.members)), width)]
+        self.uses = np.array([[device in team for team in self.teams] for device in range(len(self.members))])
+        self.sorts = np.array([team[0] if len(team) == 1 else len(self.members) for team in self.teams])
+        ways = [m[way] for way in ((-1, self.members), (self.members, -1)) for m in (net.latency_s, net.byte_s)]
+        self.driver_s = np.where(self.uses, np.array(ways)[..., None], np.inf).min(axis=1)
+        """`[4, team]`: the best latency and time for a byte from the driver, and the same to the driver."""
         self._surroundings(microbatch_size)
         self._memories()
+
+    def stages(self, deadline: float) -> StageTerms:
+        """The stages of all teams. Raises `TimeoutError` past the deadline."""
+        parts = []
+        for index, team in enumerate(self.teams):
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            parts.append(self._of(index, np.array(team)))
+        return StageTerms(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def near(self, stages: StageTerms, layout: Layout, distance: int = 0) -> Ints:
+        """The stages that differ from one of the layout's only in recomputation, and by so many layers at each end."""
+        found = np.zeros(len(stages.start), dtype=bool)
+        for stage in layout.stages if layout.microbatch_size == self.microbatch_size else ():
+            team, (start, end) = tuple(sorted(map(self.problem.devices.index, stage.devices))), stage.layers
+            if team in self.teams:
+                close = np.maximum(np.abs(stages.start - start), np.abs(stages.end - end)) <= distance
+                found |= close & (stages.team == self.teams.index(team))
+        return np.flatnonzero(found)
+
+    @cached_property
+    def queues(self) -> dict[object, Floats]:
+        """For each queue, `[sort, sort]`: its time for a byte at a cut. The last sort stands for all replicas."""
+        net, shape = self.problem.setting.network, (len(self.members) + 1,) * 2
+        rates: dict[object, Floats] = {"in": np.zeros(shape), "out": np.zeros(shape)}
+        for source, target in np.argwhere(self.linked):
+            for queue, byte_s in net.queues(*self.members[[source, target]].tolist()).items():
+                rates.setdefault(queue, np.zeros(shape))[source, target] += byte_s
+        for matrix in rates.values():
+            apart = np.where(self.linked, matrix[:-1, :-1], matrix.max())
+            matrix[-1, :-1], matrix[:-1, -1] = apart.min(axis=0), apart.min(axis=1)
+        return {queue: matrix + matrix.T * self.trains for queue, matrix in rates.items()}
 
     def _device_times(self, device: int) -> Floats:
         """A forward, its sending, a backward without what can wait, its sending, and what can wait."""
@@ -116,17 +169,17 @@ class StageBounds:
         link_s = np.zeros(self.layers + 1)
         link_s[1:-1] = np.nan_to_num(latency_s, posinf=0) + self.wire_bytes[1:-1] * self.sizes.min() * byte_s
         self._head_s, self._tail_s = _running(ways_s[0]) + link_s, _running(ways_s[1]) + link_s * self.trains
-        both_s = _running(ways_s[0] + ways_s[1])
+        self.around_s, both_s = self._head_s + self._tail_s, _running(ways_s[0] + ways_s[1])
         self._after_s = both_s[-1] - both_s + link_s * (1 + self.trains)
-        self._speeds = np.array([problem.speed(name, microbatch_size) for name in problem.devices])
+        self.speeds = np.array([problem.speed(name, microbatch_size) for name in problem.devices])
 
         def poured(times: Floats) -> Floats:
-            return _running(self._counts @ (np.maximum(times, 0) * self._speeds[:, None]).min(axis=1))
+            return _running(self._counts @ (np.maximum(times, 0) * self.speeds[:, None]).min(axis=1))
 
         self._amounts = poured(work[:, :, 0] + work[:, :, 1] * self.trains)
         # No device works for longer than the step, so only so much of the later layers can run on the fastest.
         later, limit_s = poured(work[:, :, 0] + backward_s), min(self.cutoff_s, 1e30)
-        full = _running(np.sort(self._speeds)[::-1]) * limit_s
+        full = _running(np.sort(self.speeds)[::-1]) * limit_s
         self._away_s = np.interp(later[-1] - later, full, np.arange(len(full)) * limit_s) + 2 * self.count * link_s
 
     def _memories(self) -> None:
@@ -147,10 +200,10 @@ class StageBounds:
             inputs = tables.crossing_bytes[:-1] * self.size * (not (offloaded and offloaded.activation_bytes))
             kept[kind] = _running(alive), _running(inputs)
         self._memory, self._kept = (np.stack([of[m.kind] for m in self.machines], axis=1) for of in (figures, kept))
-        self._caps = np.array([min(machine.memory_bytes, 1e30) for machine in self.machines])
+        self.caps = np.array([min(machine.memory_bytes, 1e30) for machine in self.machines])
         whole, crossing = self.layers - 1, 4 * self.size * tables.crossing_bytes.max()
         most = self._memory[0, :, whole] + self.count * (self._memory[3, :, whole] + crossing)
-        self.shared = (most > self._caps) & self.problem.folds
+        self.shared = (most > self.caps) & self.problem.folds
         """For each device, whether its stages may compete for its memory."""
         self._repeated = np.zeros((len(self.machines) + 1, len(ranges.start)))
         """What another stage of the same device may have counted: the optimizer's time on each device, and bytes."""
@@ -165,11 +218,18 @@ class StageBounds:
             self._repeated += np.outer([*part_s, nbytes], (first > 0) & (last > first))
             self._unshared[readers] = np.maximum(self._unshared[readers] - weight.bytes * trained, 0)
             self.tie[readers[-1]] += weight.bytes * trained * (readers[0] == 0 < readers[-1])
+        self.reader = max(self.tie, key=self.tie.__getitem__, default=0)
+        byte_s = np.where(self.linked, (self.byte_s + self.byte_s.T) / 2, np.inf).min(axis=1)
+        self.tie_s = np.nan_to_num(byte_s, posinf=0) * self.tie[self.reader]
+        """For each device, the least time to sum the largest of those weights."""
 
-    def tie_s(self, team: Ints) -> Floats:
-        """For each device, the least time to sum the largest weight that the first layer shares."""
-        byte_s = np.where(self.linked, (self.byte_s + self.byte_s.T) / 2, np.inf)[team].min(axis=1)
-        return np.nan_to_num(byte_s, posinf=0) * max(self.tie.values(), default=0)
+    def shared_byte_s(self) -> Floats:
+        """`[team, team]`: the time for a byte, if all links between two teams, and all their interfaces, share it."""
+        net, uses = self.problem.setting.network, self.uses.T
+        hosts, links = net.host[self.members], uses @ (self.neighbours / (self.byte_s + 1e-30)) @ uses.T
+        interfaces = uses @ (1 / (net.interface_byte_s[hosts] + 1e-30))
+        apart = ~(uses @ (hosts[:, None] == hosts) @ uses.T)
+        return 1 / (np.where(apart, np.minimum(links, np.minimum.outer(interfaces, interfaces)), links) + 1e-30)
 
     def _windows(self, team: Ints, at: Ints, low: Ints, high: Ints, least: Floats) -> tuple[Floats, Floats, Floats]:
         """`[replica, stage]`, where `low` to `high` layers recompute: the most in flight, the most whose weights' work
@@ -188,7 +248,7 @@ class StageBounds:
             ways += [(np.where(high > 0, first, np.inf), each, 0 * freed)]
             ways += [(np.where(middle == end, live + received, np.inf), received, freed)]
         first, each, freed = map(np.array, zip(*ways, strict=True))
-        room = np.maximum(self._caps[rows] - base - first, -1e30) + 0.5
+        room = np.maximum(self.caps[rows] - base - first, -1e30) + 0.5
         window = np.maximum(np.floor(room / np.maximum(each, 1e-9)) + 1, room + freed >= 0).max(axis=0)
         owed = np.floor((room + freed).max(axis=0) / np.maximum(ranges.deferred_bytes[at] * self.size, 1e-9)) + 1
         nbytes = base + (first - freed + (least - 1) * each).min(axis=0)
@@ -229,15 +289,10 @@ class StageBounds:
         backwards_s = _running(self.work[0, team, 1])
         again_s = forwards_s[:, layer] - forwards_s[:, start]
         left_s, all_s = (backwards_s[:, upto] - backwards_s[:, start] + again_s for upto in (layer, end))
-        tie_s = self.tie_s(team).max() * (start == 0)
-        whole_s += tie_s * (end <= max(self.tie, key=self.tie.__getitem__, default=0))
+        tie_s = self.tie_s[team].max() * (start == 0)
+        whole_s += tie_s * (end <= self.reader)
         whole_s -= backward_s * (left_s / np.maximum(all_s, 1e-30)).max(axis=0)
         return np.maximum.reduce([whole_s, last_s, tie_s, nbytes * net.reduction_cpu_s(members)])
-
-    def driver_s(self, team: Ints) -> Floats:
-        """The best latency and time for a byte from the driver to any of a team, and the same to the driver."""
-        net, members = self.problem.setting.network, self.members[team]
-        return np.array([m[way].min() for way in ((-1, members), (members, -1)) for m in (net.latency_s, net.byte_s)])
 
     def _places(self, team: Ints) -> tuple[Ints, Floats]:
         """The ranges that a team may run, and for each the fewest micro-batches that it must have in flight."""
@@ -247,17 +302,40 @@ class StageBounds:
             inside = (ranges.start <= layer) & (layer < ranges.end)
             allowed &= ~inside if names != [name] else True
             allowed &= name not in names or len(names) == 1
-        inside_s, speed = self._amounts[ranges.end] - self._amounts[ranges.start], self._speeds[team].sum()
+        inside_s, speed = self._amounts[ranges.end] - self._amounts[ranges.start], self.speeds[team].sum()
         allowed &= inside_s <= self.cutoff_s * speed
         if len(team) > 1 or not problem.folds:
-            allowed &= self._amounts[-1] - inside_s <= self.cutoff_s * (self._speeds.sum() - speed + 1e-9 * speed)
+            allowed &= self._amounts[-1] - inside_s <= self.cutoff_s * (self.speeds.sum() - speed + 1e-9 * speed)
         at = np.flatnonzero(allowed)
-        if not problem.windowed:
-            return at, np.full(len(at), problem.window(self.count) if self.trains else 1.0)
-        # Little's law: all micro-batches' round trips must fit side by side within the step.
-        held_s = self._counts @ self._times[[0, 2]][:, :, team[:, None], at].sum(axis=0).min(axis=1)
-        span_s = np.maximum(self.cutoff_s - self._head_s[ranges.start[at]] - self._tail_s[ranges.start[at]], 1e-30)
-        return at, np.maximum(np.ceil((held_s + self._away_s[ranges.end[at]]) / span_s - 1e-6), 1)
+        own_s = self._trips_s[team[:, None], at].min(axis=0)
+        after_s, span_s = self._away_s[ranges.end[at]] / self.count, self.cutoff_s - self.around_s[ranges.start[at]]
+        return at, self.least_window(own_s, after_s, span_s, lone=len(team) == 1)
+
+    def least_window(
+        self, own_s: Floats, after_s: Floats, span_s: Floats, *, lone: bool = True, each: bool = False
+    ) -> Floats:
+        """Little's law: all micro-batches' round trips, through a stage and those after it, must fit within a span.
+
+        If `after_s` holds for `each` micro-batch and not only on average, the trips come in whole windows.
+        """
+        problem, span_s = self.problem, np.maximum(span_s, 1e-30)
+        least = 1 if problem.windowed or not self.trains else problem.window(self.count)
+        # Where the loss is outside the model, each also waits for the others of its call.
+        held_s = own_s * (1 + (least - 1) / 2 * (problem.profile.mode == "outputs" and lone)) + after_s
+        window = np.ceil(self.count * held_s * self.trains / span_s - 1e-6)
+        cycles = np.floor(span_s / (own_s + after_s + 1e-30) + 1e-6).clip(1, self.count)
+        return np.maximum(window, least * np.ceil(self.count // least / cycles) if each and self.trains else least)
+
+    def holding(self, device: Ints, start: Ints, end: Ints) -> Floats:
+        """For lone devices' stages: their share of fixed memory, the bytes of a micro-batch if nothing recomputes, the
+        most of those that a second of recomputing saves, and one micro-batch's time."""
+        at = np.searchsorted(self.ranges.start, start) + end - start - 1
+        alone, _, freed, live, _, temporary = self._memory[:, device, at]
+        fixed = alone - freed * (self.count == 1) - self._repeated[-1, at] - temporary * (1 - 1 / self.problem.stack)
+        sums = self._kept[0], _running(self.work[:, :, 0].min(axis=0))
+        saved, seconds = (each[:, None] - each[..., None] for each in sums)
+        saving = np.maximum.accumulate(np.triu(saved / np.maximum(seconds, 1e-30)), axis=2)[device, start, end]
+        return np.array([fixed, live, saving * self.problem.recomputes[-1], self._trips_s[device, at]])
 
     def _brackets(self, team: Ints, at: Ints, least: Floats) -> tuple[Ints, Ints, Ints]:
         """Rows of `at`, each with the least and the most layers that recompute."""
@@ -283,7 +361,7 @@ class StageBounds:
         keep = (lows <= highs) & (tight | (np.arange(parts + 1) == 0)[:, None])
         return np.nonzero(keep)[1], lows[keep], highs[keep]
 
-    def of(self, index: int, team: Ints) -> StageTerms:
+    def _of(self, index: int, team: Ints) -> StageTerms:
         """The stages of one team of replicas."""
         problem, ranges, profile, count = self.problem, self.ranges, self.problem.profile, self.count
         at, least = self._places(team)
@@ -293,9 +371,9 @@ class StageBounds:
         start, end = ranges.start[at], ranges.end[at]
         first, last = start == 0, end == self.layers
         forward, send, backward, send_back, weight = self._times[:, :, team[:, None], at]
-        if low.any():
-            done_s = self._forwards_s[:, team]
-            backward += done_s[..., start + low] - done_s[..., start] + self.work[:, team, 6, :1] * (low > 0)
+        done_s = self._forwards_s[:, team]
+        again = done_s[..., start + low] - done_s[..., start] + self.work[:, team, 6, :1] * (low > 0)
+        backward += again
         if several and (norms := ranges.batch_norms[at] > 0).any():
             net = problem.setting.network
             sums_s = net.exchanges_s(self.members[team].tolist(), ranges.batch_norms[at], ranges.statistics_bytes[at])
@@ -310,7 +388,7 @@ class StageBounds:
         ahead_s, left_s = (window * going.max(axis=0)).max(axis=0), owed * weight.max(axis=0)
         behind_s = (window * coming.max(axis=0) + left_s + send.max(axis=0)).max(axis=0)
 
-        out_s, out_byte_s, back_s, back_byte_s = self.driver_s(team)
+        out_s, out_byte_s, back_s, back_byte_s = self.driver_s[:, index]
         fewest, rest = self.sizes.min(), profile.batch_size - self.sizes.min()
         results, outputs, returns = ranges.result_bytes[at] * last, profile.mode == "outputs", profile.mode != "loss"
         trip_s = (last * back_s + results * fewest * back_byte_s) * returns
@@ -330,7 +408,7 @@ class StageBounds:
             steady_s = np.maximum.reduce([steady_s, drain_s - ahead_s - back, span_s - behind_s - f])
         waiting_s = f + trip_s + busy_s - ahead_s if self.trains else 0 * f
         head_s, after_s = self._head_s[start], self._after_s[end]
-        around_s, held = head_s + self._tail_s[start], np.maximum(window.sum(axis=0), 1)
+        around_s, held = self.around_s[start], np.maximum(window.sum(axis=0), 1)
         cycles = np.ceil(count / held) if self.trains else 0 * held + 1
         cycled_s = around_s + cycles * (f + b + trip_s) + (count - 1) % held * np.maximum(f, b) * (not several)
         middle_s = steady_s - np.clip(self.cutoff_s - cycled_s, 0, 1e30) / cycles
@@ -339,17 +417,20 @@ class StageBounds:
         both_s, lead_s = f + back + trip_s, self._steps[team[:, None], at].max(axis=0)
         rows_s = [head_s + busy_s, around_s + drain_s, head_s + waiting_s + after_s, cycled_s + cycles * after_s]
         rows_s += [around_s + both_s + after_s + np.maximum(steady_s, middle_s + after_s)]
-        own_s = np.maximum.reduce(rows_s) + first * lead_s
         optimizer_s = lead_s - self._repeated[team[0], at] * problem.folds
-        if not several and problem.folds:
+        lead_s += out_s + ranges.input_bytes[at] * fewest * out_byte_s + self.driver_s[2].min() * self.trains
+        own_s, load_s = np.maximum.reduce(rows_s) + first * lead_s, (busy_s + optimizer_s) * (not several)
+        if several or not problem.folds:
+            load_s = np.maximum(load_s, own_s)
+        else:
             nbytes = nbytes - self._repeated[-1, at] - self._memory[5, team[0], at] * (1 - 1 / problem.stack)
         terms = StageTerms(
             *(start, end, np.full(len(at), index), f, back + trip_s, busy_s, drain_s, steady_s, waiting_s),
-            *(both_s + middle_s, cycles, cycled_s, call_forward_s, call_backward_s, own_s, optimizer_s, lead_s),
-            nbytes.min(axis=0),
+            *(both_s + middle_s, cycles, cycled_s, call_forward_s, call_backward_s, own_s, optimizer_s),
+            *(first * lead_s, load_s, nbytes.min(axis=0), self._counts @ again[:, 0] * (not several)),
         )
         keep = (own_s <= min(self.cutoff_s, 1e29)) & (window.min(axis=0) >= 1) & (window.sum(axis=0) >= least)
-        return StageTerms._make(column[keep] for column in terms)
+        return terms.take(np.flatnonzero(keep))
 
 
 def _running(values: Floats) -> Floats:

@@ -161,7 +161,7 @@ class Tuner:
             self._tuned.add(key)
             slacks: list[tuple] = [(None, 0, None), (None, 0, 1), (None, 0.3, count), (1.5, 1, count), (1, 1, 0)]
             slacks += [(1, 0.3, 2), (None, 1, None), (None, 0, count, 2), (0.7, 1, 0), (3, 0, 0), (None, 0, 2, 1.5)]
-            for slack in slacks[: self.tries(key)]:
+            for slack in [*slacks, (None, 0, 0)][: self.tries(key)]:
                 if not self.late and (loose := self.loosened(key, Slack(*slack))):
                     self.score(loose, key)
             if self.problem.options.schedule is None and count > 1 and self.tries(key) > 1 and not self.late:
@@ -320,16 +320,8 @@ class Tuner:
             owed = zip(layout.stages, step.most_owed, strict=True)
             stages = tuple(s.model_copy(update={"defer": s.defer and min(s.defer, most)}) for s, most in owed)
             self.score(with_windows(setting, replace(layout, stages=stages), list(accumulate(held[::-1], max))[::-1]))
-        scored = self.score(self._in_order(layout := plainest()))
+        scored = self.score(self.problem.in_order(layout := plainest()))
         return self.uncompressed(scored if scored.step_s <= enough_s else self.score(layout))
-
-    def _in_order(self, layout: Layout) -> Layout:
-        """Of like devices, use the cluster's first, in its order."""
-        classes = self.problem.classes
-        left = [iter(name for unit in units for name in unit) for units in classes.units]
-        names = {name: next(left[classes.class_of[name]]) for name in layout.devices if name in classes.class_of}
-        stages = (s.model_copy(update={"devices": tuple(names.get(n, n) for n in s.devices)}) for s in layout.stages)
-        return replace(layout, stages=tuple(stages))
 
     def uncompressed(self, best: Scored) -> Scored:
         """Take compression off each cut where it saves too little time."""

@@ -2,13 +2,16 @@
 
 import math
 import random
+from unittest import mock
 
 import pytest
 
 from planner import InfeasibleError
+from planner.solve import prefixes
 from planner.solve.backends import solve_model
-from planner.solve.path_prices import least_steps_s
+from planner.solve.prefixes import least_steps_s
 from planner.solve.program import PathProgram
+from planner.solve.stage_bounds import StageBounds
 from planner.spec.profile import Offloaded
 from tests.solve.cases import MB, make_problem
 from tests.solve.random_plans import orders, random_layout, small_problem, step_s
@@ -35,15 +38,19 @@ def check(seed, plans):
     every_order, ratios = list(filter(None, (list(orders(problem, count)) for count in counts))), []
     for layout in filter(None, (random_layout(problem, rng, every_order) for _ in range(20 * plans))):
         if len(ratios) < plans and (simulated_s := step_s(problem, layout)) < math.inf:
-            program = PathProgram(problem, layout.microbatch_size, simulated_s * (1 + 1e-6), math.inf)
-            own = program.near(layout)
-            value = solve_model(program.model(program.with_links(own)), "ortools", 60, 1000).bound
+            bounds = StageBounds(problem, layout.microbatch_size, simulated_s * (1 + 1e-6))
+            stages = bounds.stages(math.inf)
+            own = bounds.near(stages, problem.in_order(layout))
+            value = solve_model(PathProgram(bounds, stages.take(own)).model(), "ortools", 60, 1000).bound
             assert value <= 1 + 1e-6, layout
             assert problem.fluid_s(layout.microbatch_size) <= simulated_s * (1 + 1e-9), layout
+            alone_s = least_steps_s(bounds, stages.take(own), math.inf)[0]
+            assert alone_s.min() <= simulated_s * (1 + 1e-7), layout
             if not ratios:
-                least_s = least_steps_s(program, 0, math.inf)
+                with mock.patch.object(prefixes, "WIDTH", rng.choice([3, 100, 3000])):
+                    least_s = least_steps_s(bounds, stages, math.inf)[0]
                 for start in (stage.layers[0] for stage in layout.stages):
-                    assert least_s[own[program.stages.start[own] == start]].min() <= simulated_s * (1 + 2e-6), layout
+                    assert least_s[own[stages.start[own] == start]].min() <= simulated_s * (1 + 1e-7), layout
             ratios.append(value)
     return ratios
 

@@ -25,7 +25,7 @@ def optimum_s(path):
     return pulp.value(program.objective)
 
 
-@pytest.mark.parametrize("seed", [1002, 1004, 1005, 1007, 1008, 1010, 1011, 1012, 1018, 1025, 1072, 1132, 1180])
+@pytest.mark.parametrize("seed", [1002, 1004, 1005, 1007, 1008, 1010, 1011, 1012, 1018, 1025, 1072, 1132, 1180, 152])
 def test_brute_force_beats_neither_the_bound_nor_the_plan(seed):
     profile, cluster, options = small_problem(seed)
     problem = make_problem(profile, cluster, **options)
@@ -44,6 +44,12 @@ def test_folded_plans_do_not_crowd_out_a_short_chain_of_replicas():
     problem = make_problem(profile, cluster)
     chain = with_windows(problem.setting, problem.layout([("d1", "d3"), ("d0", "d2")], [0, 20, 50], 1), [8, 5])
     assert solve(profile, cluster).predicted.step_s <= step_s(problem, chain) * 1.01 < math.inf
+
+
+def test_the_pruning_sees_the_bubble_that_a_mix_of_plans_hides():
+    """Mixing whole plans gives a bound that is 11% below this step."""
+    plan = solve(*generated(16)[:2])
+    assert plan.microbatch_size == 4 and plan.solver.gap < 0.03
 
 
 @pytest.mark.parametrize("solver", ["ortools", "cbc"])
