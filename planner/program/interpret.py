@@ -229,6 +229,8 @@ def _seed(device: torch.device, node: Node, draws: Draws | None) -> None:
     seed = _mix(own, 0 if node.shared_draw else draws.microbatch, node.draw or 0)
     if device.type in ("cpu", "meta"):
         torch.default_generator.manual_seed(seed)
+    elif device.type == "mps":
+        torch.mps.manual_seed(seed)
     else:  # A kind of device that has no such generators raises, and does not go unseeded.
         getattr(torch, device.type).default_generators[device.index or 0].manual_seed(seed)
 

@@ -11,6 +11,8 @@ from planner.driver.direct_links import backend_for
 from planner.errors import ConfigError
 from planner.profiling.proof import is_foreign
 from planner.program.accelerators import kind_of, local_gpus
+from planner.program.graph import Graph, Node, ref
+from planner.program.interpret import Draws, Interpreter
 from planner.protocol import machine
 from planner.worker.devices import open_device
 from planner.worker.devices.accelerator import AsAccelerator
@@ -81,6 +83,15 @@ def test_an_apple_gpu_shares_the_hosts_memory_and_waits_for_its_marks(monkeypatc
     own.synchronize.reset_mock()
     first, second = device.seconds([device.working_mark(), device.mark()])
     assert first <= second and own.synchronize.call_count == 2
+
+
+def test_an_apple_gpus_draws_are_seeded(monkeypatch):
+    monkeypatch.setattr(torch.mps, "manual_seed", seeded := mock.create_autospec(torch.mps.manual_seed))
+    graph = Graph(nodes=(Node(name="y", op="aten.rand_like.default", args=(ref("x"),), draw=0),), outputs=("y",))
+    for microbatch in (0, 1, 0):
+        Interpreter(graph, torch.device("mps:0")).run({"x": torch.ones(1)}, Draws(5, microbatch))
+    first, second, again = seeded.call_args_list
+    assert first == again != second
 
 
 def test_an_amd_card_is_told_from_nvidias_and_refused_without_kernels(monkeypatch):
