@@ -43,6 +43,9 @@ class State(Protocol):
     def write_snapshot(self, folder: Path, facts: dict[str, Any]) -> None:
         """Write weights and optimizer state."""
 
+    def release_all(self) -> None:
+        """Bring all training state back to the driver, until the next call."""
+
 
 class Checkpointer:
     """The one way in which a job is saved: for recovery, to its checkpoint folder, on SIGTERM and at its end."""

@@ -42,6 +42,8 @@ class JobState:
     """One model on one cluster. `Planner`, `Caller`, `Adopted` and `Saver` each act on it in their own way."""
 
     optimizers: Adopted
+    pipeline: object
+    """The user's handle, which so lasts as long as the model, with or without a name."""
 
     def __init__(self, model: nn.Module, driver: JobDriver, options: JobOptions, display: Display) -> None:
         self.model, self.driver, self.options, self.display = model, driver, options, display

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,6 +16,7 @@ from planner.driver.checkpoint import Checkpoint
 from planner.driver.checkpoint_folder import CheckpointFolder
 from planner.driver.interface import WAIT_S, JobDriver
 from planner.errors import ConfigError, PlannerError
+from planner.frontend.adapters import called_module, with_adapters
 from planner.frontend.calling import Caller
 from planner.frontend.capturing import Capturer
 from planner.frontend.integrations import transformers
@@ -35,7 +37,6 @@ from planner.frontend.solving import (
     refuse_other_clusters_plan,
     refuse_other_models_plan,
 )
-from planner.frontend.stand_ins import Forward
 from planner.frontend.tensor_files import keep_files_off_the_gpus
 from planner.frontend.tensors.usable import refuse_unusable_tensors
 from planner.profiling.timing import Progress
@@ -52,6 +53,8 @@ from planner.spec.plan import Plan
 from planner.spec.timeline import Timeline
 
 PathLike = str | os.PathLike[str]
+_OPEN: weakref.WeakSet[Pipeline] = weakref.WeakSet()
+"""The open pipelines. Each lives as long as its model does."""
 
 
 class Pipeline:
@@ -67,14 +70,18 @@ class Pipeline:
         self._caller = Caller(job, self._planner, Capturer(job, self._planner, self._saver))
         if optimizers:
             job.driver.expect_optimizer()
+        called = called_module(job.model)
         stand_ins = {
-            MODULE_CONVERSION: Conversion(job.model, self._saver.release_all),
+            MODULE_CONVERSION: Conversion(called, self._saver.release_all),
             MODULE_REPLICATION: NoReplicas(),
         }
         self._router = Router(
-            job, self._caller, self._planner, self._saver, stand_ins | transformers.attributes(job.model)
+            job, self._caller, self._planner, self._saver, stand_ins | transformers.attributes(called)
         )
         job.weights.patches.enter_context(keep_files_off_the_gpus())
+        self._checkpoint: Path | None = None
+        job.pipeline = self
+        _OPEN.add(self)
 
     @property
     def plan(self) -> Plan:
@@ -101,7 +108,9 @@ class Pipeline:
 
     def __str__(self) -> str:
         plan = self._job.driver.plan or self._job.options.plan
-        text = str(plan) if plan else f"{type(self._job.model).__name__}: no plan yet. The model's first call makes it."
+        text = (
+            str(plan) if plan else f"{self._job.driver.replanner.name}: no plan yet. The model's first call makes it."
+        )
         return text if self._router.open else f"{text}\nThe pipeline is closed."
 
     @contextmanager
@@ -149,6 +158,7 @@ class Pipeline:
         finally:
             if not self._job.weights.tensors:  # Otherwise they are still on the workers, and a second try may get them.
                 self._router.close()
+                _OPEN.discard(self)
                 self._job.weights.patches.close()
 
     def __enter__(self) -> Pipeline:
@@ -161,6 +171,32 @@ class Pipeline:
 def job_of(pipe: Pipeline) -> JobState:
     """What the parts of a pipeline share, for `launch`. It is no part of the users' interface."""
     return pipe._job
+
+
+def pipelines_in(model: nn.Module) -> list[nn.Module]:
+    """The models of the open pipelines that have a module in common with this one."""
+    return [pipe._job.model for pipe in _overlapping(model)]
+
+
+def _overlapping(model: nn.Module) -> list[Pipeline]:
+    own = {id(module) for module in model.modules() if next(module.parameters(), None) is not None} | {id(model)}
+    return [pipe for pipe in list(_OPEN) if not own.isdisjoint(map(id, pipe._job.model.modules()))]
+
+
+def _replaced_by(model: nn.Module) -> list[Pipeline]:
+    """The open pipelines of a model and of its parts. Raises if it is itself a part of one."""
+    own, pipes = set(map(id, model.modules())), _overlapping(model)
+    if any(id(called_module(pipe._job.model)) not in own for pipe in pipes):
+        raise ConfigError(
+            "This model, or a part of it, is a part of another that runs as a pipeline. Call `close()` on that first."
+        )
+    return pipes
+
+
+def _name_for(model: nn.Module) -> str:
+    """What messages call a model: its class, and a number if an open pipeline has that name."""
+    kind, taken = type(called_module(model)).__name__, {pipe._job.driver.replanner.name for pipe in list(_OPEN)}
+    return next(name for name in (kind, *(f"{kind} #{n + 2}" for n in range(len(taken)))) if name not in taken)
 
 
 def parallelize(
@@ -182,6 +218,8 @@ def parallelize(
     **options: Any,
 ) -> Pipeline:
     """Make `model` run on `cluster`, in place. Its first call captures, profiles, solves and ships it.
+
+    A pipeline that the model already has is closed first. The new one goes on from its weights, state and steps.
 
     Args:
         optimizer: one, a list, or a library's wrapper, for the plan to count on. Any optimizer that steps on the
@@ -218,14 +256,15 @@ def parallelize(
     optimizers = [] if optimizer is None else find_optimizers(optimizer)
     if optimizers:
         planned_for(optimizers, step_on)  # Refuses now what would fail later.
-    if any(isinstance(own := vars(module).get("forward"), Forward) and own.route for module in model.modules()):
-        raise ConfigError("This model, or a part of it, already runs as a pipeline. Call `close()` on that one first.")
+    replaced = _replaced_by(model := with_adapters(model))
     check_folders(folder)
     checked = Options.of(**options)
     given = None if plan is None else Plan.load(plan)
     machines = Cluster.load(cluster) if cluster is not None else given.cluster if given else default_cluster()
     if given is not None:
         _refuse_unusable_plan(given, model, machines, checked)
+    for each in replaced:
+        each.close()
     undispatch(model)
     if weights is not None:
         map_weights(model, weights)
@@ -244,11 +283,15 @@ def parallelize(
     on_progress = progress if callable(progress) else None
     settings = JobOptions(given, keep_outputs, refresh, on_progress, step_on, overlap)
     job = JobState(model, driver, settings, Display(wanted=progress in (None, True)))
-    driver.replanner.name = type(model).__name__
+    driver.replanner.name = _name_for(model)
     driver.replanner.follow(_path(cluster))
     if folder:
-        job.checkpointer.keep_in(CheckpointFolder(folder))
-    return Pipeline(job, optimizer)
+        goes_on = any(each._checkpoint == folder.resolve() for each in replaced)
+        job.checkpointer.keep_in(CheckpointFolder(folder), replaces=goes_on)
+    driver.recorder.steps = max((each._job.checkpointer.steps for each in replaced), default=0)
+    pipe = Pipeline(job, optimizer)
+    pipe._checkpoint = folder.resolve() if folder else None
+    return pipe
 
 
 def _path(value: object) -> Path | None:

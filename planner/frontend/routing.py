@@ -8,7 +8,9 @@
 
 from __future__ import annotations
 
+import math
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -21,6 +23,7 @@ from planner.capture.export import refuse_unknown_torch
 from planner.capture.mistakes import must_be_repeated, take_buffers
 from planner.capture.state import Unwatched
 from planner.errors import CaptureError, ConfigError, InfeasibleError, PlannerError, WorkerError
+from planner.frontend.adapters import called_module
 from planner.frontend.calling import Caller, Uncapturable
 from planner.frontend.job import JobState
 from planner.frontend.pieces.graph import weight_bytes
@@ -75,7 +78,8 @@ class Router(Unwatched):
     ) -> None:
         """`attributes` are to hang on the model too."""
         self._job, self._caller, self.open = job, caller, True
-        model, self._total_bytes = job.model, max(weight_bytes(job.model), 1)
+        self._model = model = called_module(job.model)
+        self._total_bytes = max(weight_bytes(job.model), 1)
         least_bytes = min(_SMALL_SHARE * self._total_bytes, _SMALL_BYTES)
         self._stand_ins: dict[nn.Module, tuple[Forward, StandIns]] = {}
         self._stand_in_for(model, attributes)
@@ -120,6 +124,8 @@ class Router(Unwatched):
         with self._job.driver.lock, self._job.driver.trying():
             if self._spoilt:
                 raise WorkerError(self._spoilt)
+            replanner = self._job.driver.replanner
+            nested, replanner.called_at_s = replanner.called_at_s == math.inf, math.inf
             try:
                 return self._dispatch(stand_in, args, kwargs)
             except Exception as error:
@@ -133,6 +139,11 @@ class Router(Unwatched):
                         key
                     ).copy_(value)
                 raise
+            finally:
+                if not nested:
+                    replanner.called_at_s = time.monotonic()
+                    if torch.is_grad_enabled():
+                        replanner.awaits_backward_at = self._job.driver.versions
 
     def _repeat(self, error: Exception, stand_in: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """Run a call that has failed here, for what it stores before its failing line, or does in an `except`.
@@ -168,11 +179,11 @@ class Router(Unwatched):
             return forward(*args, **kwargs)
         if cause := job.last_resort.cause_for(module, forward):
             return job.last_resort.run(module, forward, args, kwargs, cause)
-        if module is not job.model and has_partial_backward_hooks(module) and torch.is_grad_enabled():
+        if module is not self._model and has_partial_backward_hooks(module) and torch.is_grad_enabled():
             return job.last_resort.run(module, forward, args, kwargs, _PARTIAL_HOOK)
         if (known := self._known_break(module)) is not None:
             return self._open(stand_in, known, args, kwargs)
-        is_piece = module in self._within and module is not job.model
+        is_piece = module in self._within and module is not self._model
         try:
             if is_piece:
                 return self._pieces.around(partial(self._as_piece, stand_in, args, kwargs), (args, kwargs))
@@ -210,7 +221,7 @@ class Router(Unwatched):
 
     def _whole(self, stand_in: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module, job = stand_in.module, self._job
-        if (part := module is not job.model) and not self._is_worth_sending(module):
+        if (part := module is not self._model) and not self._is_worth_sending(module):
             return self._plainly(stand_in, args, kwargs)
         try:
             output = self._caller.call(stand_in.__wrapped__, args, kwargs, part=part)
@@ -267,7 +278,7 @@ class Router(Unwatched):
                 if each not in self._stand_ins:
                     self._stand_in_for(each, {})
         if not any(each in self._within for each in inner) and weight_bytes(module):
-            notable = module is self._job.model or self._share(module) >= _SMALL_SHARE
+            notable = module is self._model or self._share(module) >= _SMALL_SHARE
             return self._job.last_resort.run(module, forward, args, kwargs, cause if notable else None)
         if not pieces.inside:
             pieces.cause = cause

@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -17,6 +18,8 @@ _LARGE = 0.1
 """A module with a smaller share of the largest trained model's parameters is a helper, and stays in the script."""
 _COMPARABLE = 0.25
 """The share that it needs where both have one optimizer, which then steps in the script's process."""
+_WORTH_A_CLUSTER = 10**6
+"""The parameters from which a module that nothing trains is a model, with no trained one to compare it to."""
 MOST = 0.9
 """A part with this share of the parameters is as good as the whole."""
 _NOT_THE_SCRIPTS = (f"{Path(__file__).parents[1]}/", str(Path(nn.__file__).parents[1]))
@@ -97,7 +100,7 @@ class ModuleScan:
     def label(self, module: nn.Module) -> str:
         """A name for `--model` that fits this module alone, if it has one."""
         kind, *others = self.names(module)
-        shared = sum(type(each).__name__ == kind for each in self.everything) > 1
+        shared = any(type(each).__name__ == kind and not _among(each, module.modules()) for each in self.everything)
         return others[0] if shared and others else kind
 
 
@@ -133,11 +136,27 @@ def is_large(module: nn.Module, census: ModuleScan, running: Sequence[nn.Module]
     return True
 
 
-def is_large_beside(frozen: nn.Module, trained: Sequence[nn.Module], census: Callable[[], ModuleScan]) -> bool:
+def may_be_frozen(module: nn.Module) -> bool:
+    """Whether a call that does not train a module could make a model of it. A lazy one's first call only shapes it."""
+    lazy = any(map(nn.parameter.is_lazy, module.parameters()))
+    return bool(size(module)) and not (lazy or isinstance(module, torch.jit.ScriptModule))
+
+
+def is_a_layer(module: nn.Module, census: ModuleScan) -> bool:
+    """Whether a module is but a small part of another."""
+    return any(size(module) < _COMPARABLE * size(holder) for holder in census.holders(module))
+
+
+def is_large_beside(frozen: nn.Module, others: Sequence[nn.Module], census: Callable[[], ModuleScan]) -> bool:
     """Whether a module that no optimizer has is a model in its own right, and not a helper or a layer of one."""
-    if size(frozen) < _LARGE * max(map(size, trained)):
+    return size(frozen) >= _LARGE * max(map(size, others)) and not is_a_layer(frozen, census())
+
+
+def is_large_alone(frozen: nn.Module, census: Callable[[], ModuleScan]) -> bool:
+    """The same, beside all modules of the script. It must be large in itself too, or a library's pretrained model."""
+    if size(frozen) < _WORTH_A_CLUSTER and not hasattr(type(frozen), "save_pretrained"):
         return False
-    return all(size(frozen) >= _COMPARABLE * size(holder) for holder in census().holders(frozen))
+    return is_large_beside(frozen, [frozen, *census().everything], census)
 
 
 def left_behind(module: nn.Module, census: ModuleScan) -> str | None:

@@ -58,6 +58,8 @@ def loading_on_the_host() -> Iterator[AbstractContextManager[Any]]:
         "transformers.integrations.bitsandbytes": _patch_quantizer,
         "diffusers.models.modeling_utils": lambda library: _wrap(library.ModelMixin, "from_pretrained", _load),
         "accelerate.big_modeling": lambda library: _wrap(library, "load_checkpoint_and_dispatch", _load),
+        # In a child process it may have taken that function before these patches were made.
+        "accelerate": lambda library: _wrap(library, "load_checkpoint_and_dispatch", _load),
     }.items():
         yield patches.after_import(name, make, "launch")
 

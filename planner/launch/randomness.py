@@ -60,7 +60,8 @@ class DisableRandomness(threading.local):
     def apply(self, model: nn.Module) -> None:
         """Take the draws out of a model for good. Each part gets its own, since checkpointing calls parts again."""
         for module in model.modules():
-            if not isinstance(module, torch.jit.ScriptModule):
+            done = getattr(vars(module).get("forward"), "around", None) == self._run
+            if not (done or isinstance(module, torch.jit.ScriptModule)):
                 ForwardWrapper(module, self._run)
 
     def _run(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
 from planner import patches
@@ -18,12 +19,12 @@ from planner.capture import tree
 from planner.capture.padding import zeros_for_padding
 from planner.errors import ConfigError
 from planner.frontend.optimizers.stepping import parameters_of
-from planner.frontend.pipeline import job_of
+from planner.frontend.pipeline import Pipeline, job_of
 from planner.frontend.tensors.future import remote_future
 from planner.launch.arithmetic import TOLERANCES, arithmetic_of_the_cpu, has_tf32, uses_tf32
 from planner.launch.job import LaunchedJob
+from planner.launch.process_tree import ProcessTree
 from planner.launch.randomness import DisableRandomness, repeatable
-from planner.launch.script import run_as_main
 from planner.launch.shield import Shield
 from planner.launch.watcher import FoundModel, Watcher
 from planner.program.files import save_tensors
@@ -54,6 +55,7 @@ class StepRecording:
         steps: int,
         names: Sequence[str],
         job: LaunchedJob | None,
+        tree: ProcessTree,
         say: Callable[[str], None],
         stop: Callable[[int], NoReturn],
         *,
@@ -65,8 +67,12 @@ class StepRecording:
         """
         self._rounding: AbstractContextManager[Any] = Float32Arithmetic() if widened else nullcontext()
         self._folder, self._wanted, self._job, self._say, self._stop = folder, steps, job, say, stop
-        self._watcher = Watcher(self, names, say)
+        self._watcher, self._tree, self._number = Watcher(self, names, say), tree, tree.add("recording")
+        self._modules: dict[FoundModel, nn.Module] = {}
+        """Keeps the models alive, so that they are the same in both runs."""
         self._models: list[FoundModel] = []
+        """The first that trains, and those that were called since."""
+        self._randomness = DisableRandomness(lambda precision: self._precisions.add(precision))
         self._steps: Counter[FoundModel] = Counter()
         self._order: list[FoundModel] = []
         self._calls: Counter[FoundModel] = Counter()
@@ -78,8 +84,9 @@ class StepRecording:
         self._precisions: set[torch.dtype] = set()
         self._devices: set[torch.device] = set()
 
-    def run(self, script: str, arguments: Sequence[str]) -> NoReturn:
-        """Run the script, and stop with 0 only if it took all the steps."""
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        """Surround the script."""
 
         def checked_backward(backward: Callable[..., None], *args: Any, **kwargs: Any) -> None:
             if not self._watcher.optimizers():
@@ -88,23 +95,32 @@ class StepRecording:
                 backward(*args, **kwargs)
 
         with (
-            Shield(self._folder / "files").protecting(),
-            repeatable(),
+            Shield(self._folder / f"files-{self._number}").protecting(),
+            repeatable(self._number),
             self._watcher.watching(),
             patches.wrap(
                 torch.autograd, "backward", checked_backward, "launch", "--verify counts an optimizer's steps."
             ),
             zeros_for_padding("launch"),
         ):
-            status = run_as_main(script, arguments, self._say)
-            steps = min((self._steps[model] for model in self._models if not model.frozen), default=0)
-            if status:
-                self._fail(f"The script ended with status {status} after {steps} of {self._wanted} steps.")
-            if not self._models:
-                self._fail(self._watcher.why_no_model())
-            if max(self._steps.values(), default=0) >= self._wanted:
-                self._finish()
-            self._fail(f"The script ended after {steps} of {self._wanted} steps. Give --verify fewer.")
+            yield
+
+    @property
+    def trains(self) -> bool:
+        """Whether this process has a model that trains."""
+        return bool(self._models)
+
+    def conclude(self, status: int) -> NoReturn:
+        """Stop once the script has ended: with 0 only if it took all the steps."""
+        steps = min((self._steps[model] for model in self._models if not model.frozen), default=0)
+        if status:
+            self._fail(f"The script ended with status {status} after {steps} of {self._wanted} steps.")
+        if not self._models:
+            untrained = "The script trains none of its models, and --verify compares steps of training."
+            self._fail(untrained if self._modules else self._watcher.why_no_model(self._watcher.missing))
+        if max(self._steps.values(), default=0) >= self._wanted:
+            self._finish()
+        self._fail(f"The script ended after {steps} of {self._wanted} steps. Give --verify fewer.")
 
     def _fail(self, reason: str) -> NoReturn:
         self._say(f"Nothing was verified. {reason}")
@@ -149,20 +165,42 @@ class StepRecording:
 
     def start(self, model: FoundModel, optimizers: Sequence[Optimizer]) -> None:
         """Note the first weights, and take the model's randomness out."""
-        self._models.append(model)
-        self._precisions |= {p.dtype for p in model.module.parameters() if p.is_floating_point()}
-        self._devices |= {p.device for p in model.module.parameters()}
-        if len(self._models) == 1:
+        self._modules[model] = model.module
+        if not (model.frozen or self._models):
+            if self._tree.add("trains"):
+                self._fail("Two processes of the command train at once. Verify the script of one of them.")
+            self._enter(model)
             self._write(model, optimizers)
         elif not model.frozen:
+            self._enter(model)
             for name, parameter in self._named([model], ()).items():
                 self._keep(f"{INITIAL}weight {name}", parameter)
-        DisableRandomness(self._precisions.add).apply(model.module)
+        self._randomness.apply(model.module)
         if self._job:
             self._job.start(model, optimizers)
 
+    def _enter(self, model: FoundModel) -> None:
+        self._models.append(model)
+        self._precisions |= {p.dtype for p in model.module.parameters() if p.is_floating_point()}
+        self._devices |= {p.device for p in model.module.parameters()}
+
+    def stop(self, model: FoundModel) -> None:
+        """Forget a frozen model."""
+        if self._job:
+            self._job.stop(model)
+        self._models = [each for each in self._models if each is not model]
+        del self._modules[model]
+
+    def note_own_pipeline(self) -> None:
+        """Stop a script that has no plain run."""
+        self._fail("The script calls `parallelize` itself, so it has no plain run. Take that line out.")
+
     def call(self, model: FoundModel, run: Callable[[], Any], arguments: Any) -> Any:
-        """Run a call, and note its data and its small outputs."""
+        """Run a call, and note its data and its small outputs, once training has begun."""
+        if not self._models:
+            return run()
+        if model not in self._models:
+            self._enter(model)
         self._calls[model] += 1
         which = f"of call {self._calls[model]}{self._of(model)}"
         for number, tensor in enumerate(tree.flatten(arguments)[0], 1):
@@ -173,7 +211,7 @@ class StepRecording:
             result = run()
         if self._job is None and not all(map(torch.equal, before, _generators())):
             raise ConfigError(
-                f"{type(model.module).__name__} draws random numbers in a way that --verify cannot take out. It knows "
+                f"{type(model.called).__name__} draws random numbers in a way that --verify cannot take out. It knows "
                 "dropout, rand, randn, bernoulli, normal_ and uniform_. Turn the other draws off to verify."
             )
         outputs, shape = tree.flatten(result)
@@ -181,6 +219,10 @@ class StepRecording:
             if not remote_future(tensor) and tensor.nbytes <= _OUTPUT_BYTES:
                 self._keep(f"output {f'`{path}` ' if path else ''}{which}", tensor)
         return result
+
+    def infer(self, model: FoundModel, forward: Callable[[], Any]) -> Any:
+        """Run a frozen model's forward."""
+        return self._job.infer(model, forward) if self._job else forward()
 
     def _keep_gradients(self, optimizer: Optimizer) -> None:
         if id(optimizer) not in self._read:
@@ -197,6 +239,8 @@ class StepRecording:
 
     def after_step(self, model: FoundModel, optimizers: Sequence[Optimizer]) -> None:
         """Write the step down, and stop if each trained model has taken enough."""
+        if model not in self._models:
+            return
         self._steps[model] += 1
         self._order.append(model)
         for optimizer in optimizers:
@@ -210,22 +254,26 @@ class StepRecording:
             self._finish()
 
     def _finish(self) -> NoReturn:
-        launched = self._job.launched if self._job else {}
-        names = {model: model.label if len(launched) > 1 else type(model.module).__name__ for model in launched}
+        launched = self._pipes()
+        names = {model: model.label if len(launched) > 1 else type(model.called).__name__ for model in launched}
         facts = {
             "steps": [self._of(model) for model in self._order],
             "trained": [names[model] for model in launched if self._steps[model]],
             "frozen": [names[model] for model in launched if not self._steps[model]],
             "arithmetic": self._arithmetic(),
             "chosen": self._chosen_differences(),
-            "devices": list(dict.fromkeys(name for each in launched.values() for name in each.pipe.plan.devices)),
+            "devices": list(dict.fromkeys(name for each in launched.values() for name in each.plan.devices)),
         }
         write_text(self._folder / FACTS, json.dumps(facts))
         self._end(0)
 
+    def _pipes(self) -> dict[FoundModel, Pipeline]:
+        pipes: Any = self._job.pipes if self._job else {}
+        return {model: pipes[model] for model in self._models if model in pipes}
+
     def _arithmetic(self) -> list[str]:
         """The names of the kinds of arithmetic that have run."""
-        pipes = [each.pipe for each in self._job.launched.values()] if self._job else []
+        pipes = self._pipes().values()
         workers = [job_of(pipe).driver.workers[name] for pipe in pipes for name in pipe.plan.devices]
         able = [each.device_type == "cuda" and not each.lacks_bf16 for each in workers] or map(has_tf32, self._devices)
         found = {arithmetic_of_the_cpu(), *(TOLERANCES.keys() & set(map(torch_name, self._precisions)))}
@@ -234,8 +282,8 @@ class StepRecording:
     def _chosen_differences(self) -> list[str]:
         """The options of this run that change the training on purpose."""
         found = []
-        for model, launched in self._job.launched.items() if self._job else ():
-            plan, asked = launched.pipe.plan, job_of(launched.pipe).driver.options
+        for model, pipe in self._pipes().items():
+            plan, asked = pipe.plan, job_of(pipe).driver.options
             norms = (each for each in model.module.modules() if each.training and hasattr(each, "running_mean"))
             found += ["microbatch_size"] * (asked.microbatch_size is not None and next(norms, None) is not None)
             found += ["compress"] * any(stage.compress for stage in plan.stages)
@@ -246,7 +294,7 @@ class StepRecording:
         self._other_steps[id(optimizer)] += 1
         waiting = len(self._watcher.optimizers()) > 1  # A GAN's other half may step first.
         if not self._models and self._other_steps[id(optimizer)] >= self._wanted + waiting:
-            self._fail(self._watcher.why_no_model())
+            self._fail(self._watcher.why_no_model(self._watcher.missing))
 
 
 def _generators() -> list[torch.Tensor]:

@@ -1,23 +1,62 @@
-"""Runs a script in this process, as `python script.py` would."""
+"""Runs what the user has named, as a shell would: a script or a module in this process, another command as a child."""
 
 from __future__ import annotations
 
 import builtins
+import importlib.util
+import os
 import random
+import shlex
+import shutil
+import signal
+import subprocess
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import psutil
 import torch
 
-from planner.frontend.integrations import hub_kernels
+from planner.errors import ConfigError
 from planner.frontend.refusals import shorten, without
+from planner.launch.process_tree import STARTUP, VARIABLE
 
 _PACKAGE = Path(__file__).parents[1]
 _INTERRUPTED = 130
+_LOOK_AGAIN_S = 2.0
+
+
+class Target(NamedTuple):
+    """What is launched."""
+
+    kind: Literal["script", "module", "command"]
+    name: str
+    arguments: Sequence[str]
+
+
+def find_target(name: str, arguments: Sequence[str], *, module: bool) -> Target:
+    """Tell what a name means. A console script of this Python is a script like any other."""
+    if module:
+        return Target("module", name, arguments)
+    path = os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])
+    if (file := name if Path(name).is_file() else shutil.which(name, path=path)) is None:
+        raise ConfigError(
+            f"There is no file or command {name}. After planner's own flags, name a Python script, a command on the "
+            "PATH, or `-m MODULE`."
+        )
+    with open(file, "rb") as opened:
+        first = opened.readline(1024)
+    interpreter = Path(os.fsdecode(first[2:]).strip()) if first.startswith(b"#!") else None
+    if file != name or os.access(file, os.X_OK):
+        ours = interpreter and interpreter.parent == Path(sys.executable).parent and "python" in interpreter.name
+        if not (ours or file.endswith(".py")) and (interpreter or b"\0" in first):
+            return Target("command", os.path.abspath(file), arguments)
+    return Target("script", file, arguments)
 
 
 def seed_all(seed: int) -> None:
@@ -27,22 +66,22 @@ def seed_all(seed: int) -> None:
     torch.manual_seed(seed)
 
 
-def run_as_main(script: str, arguments: Sequence[str], say: Callable[[str], None]) -> int:
-    """Run a script, show its uncaught exception, and return its exit status.
+def run_target(target: Target, say: Callable[[str], None]) -> int:
+    """Run a target, show its uncaught exception, and return its exit status.
 
-    It remains `__main__` afterwards, for its threads and exit handlers.
+    A script or a module remains `__main__` afterwards, for its threads and exit handlers.
     """
-    file = Path(script).absolute()
-    main = ModuleType("__main__")
-    loader = SourceFileLoader("__main__", str(file))
-    vars(main).update(__file__=str(file), __loader__=loader, __builtins__=builtins, __cached__=None)
-    sys.modules["__main__"], sys.argv = main, [script, *arguments]
-    sys.path[: not getattr(sys.flags, "safe_path", False)] = [str(file.resolve().parent)]
+    if target.kind == "command":
+        return _run_command([target.name, *target.arguments], say)
+    main, is_module = ModuleType("__main__"), target.kind == "module"
+    vars(main).update(__builtins__=builtins, __cached__=None)
+    sys.modules["__main__"], sys.argv = main, ["-m" if is_module else target.name, *target.arguments]
+    first = Path.cwd() if is_module else Path(target.name).resolve().parent
+    sys.path[: not getattr(sys.flags, "safe_path", False)] = [str(first)]
     if str(_PACKAGE.parent) not in sys.path:  # Under `python -m planner` in a clone, local workers need it.
         sys.path.append(str(_PACKAGE.parent))
     try:
-        with hub_kernels.prevent_swaps():
-            exec(compile(file.read_bytes(), str(file), "exec", dont_inherit=True), vars(main))
+        exec((_module_code if is_module else _script_code)(target.name, vars(main)), vars(main))
     except SystemExit as ended:
         if ended.code is None or isinstance(ended.code, int):
             return ended.code or 0
@@ -54,3 +93,68 @@ def run_as_main(script: str, arguments: Sequence[str], say: Callable[[str], None
         sys.excepthook(type(error), error, error.__traceback__)
         return _INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
     return 0
+
+
+def _script_code(name: str, variables: dict[str, Any]) -> CodeType:
+    file = Path(name).absolute()
+    variables.update(__file__=str(file), __loader__=SourceFileLoader("__main__", str(file)))
+    return compile(file.read_bytes(), str(file), "exec", dont_inherit=True)
+
+
+def _module_code(name: str, variables: dict[str, Any]) -> CodeType:
+    """The code of a module, or of a package's `__main__`. Its packages are imported first."""
+    spec: Any = None
+    try:
+        spec = importlib.util.find_spec(name) if all(name.split(".")) else None
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):  # One of its packages lacks another module.
+            raise
+    if spec and spec.submodule_search_locations is not None:
+        return _module_code(f"{name}.__main__", variables)
+    if spec is None or (code := spec.loader.get_code(name)) is None:
+        sys.exit(f"Error: There is no module {name}. Give -m a name that `python -m` finds from this folder.")
+    variables.update(__file__=spec.origin, __cached__=spec.cached, __loader__=spec.loader, __spec__=spec)
+    variables["__package__"], sys.argv[0] = spec.parent, spec.origin
+    return code
+
+
+def _run_command(words: list[str], say: Callable[[str], None]) -> int:
+    try:
+        process = subprocess.Popen(words)
+    except OSError as error:
+        raise ConfigError(f"Cannot start {words[0]}: {error.strerror}. Check that it runs without planner.") from None
+    told, interrupted = set[int](), False
+    while process.returncode is None:
+        try:
+            process.wait(_LOOK_AGAIN_S)
+        except subprocess.TimeoutExpired:
+            _tell_of_strays(told, say)
+        except KeyboardInterrupt:
+            if not _is_in_the_foreground():  # A terminal has sent it to the command too.
+                interrupted = True
+                process.send_signal(signal.SIGTERM)
+    return _INTERRUPTED if interrupted else process.returncode if process.returncode >= 0 else 128 - process.returncode
+
+
+def _is_in_the_foreground() -> bool:
+    with suppress(OSError), open("/dev/tty", "rb") as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False
+
+
+def _tell_of_strays(told: set[int], say: Callable[[str], None]) -> None:
+    """Name the processes that use torch, and that a shell has started without the variables which launch them."""
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            words, variables = process.cmdline(), process.environ()
+            launched = VARIABLE in variables and STARTUP in variables.get("PYTHONPATH", "")
+            if "planner-worker" in words or process.ppid() in told:
+                told.add(process.pid)
+            elif process.pid not in told and (not launched or {"-I", "-E", "-S"}.intersection(words[1:2])):
+                files = process.memory_maps() if psutil.LINUX else ()
+                if any("libtorch" in each.path for each in files):
+                    told.add(process.pid)
+                    say(
+                        f"Warning: `{shlex.join(words)}` uses torch without the cluster. Start it without -I, -E and "
+                        "-S, and with planner's variables: write `PYTHONPATH=$PYTHONPATH:DIR` to add a folder."
+                    )

@@ -14,7 +14,6 @@ from typing import Any
 
 from torch import nn
 
-from planner.frontend.stand_ins import ForwardWrapper
 from planner.launch.choice import MOST, size
 
 _STATEMENTS = (ast.FunctionDef, ast.Assign, ast.AugAssign, ast.AnnAssign, ast.For, ast.Return)
@@ -68,14 +67,10 @@ def _called_size(child: nn.Module) -> int:
     return 0 if type(child).forward is nn.Module.forward else size(child)
 
 
-def accept_steps(module: nn.Module) -> ForwardWrapper:
-    """Let a module's forward run a step, when `call_step` hands it one."""
-
-    def dispatch(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        step = kwargs.pop("training_step", None)
-        return forward(*args, **kwargs) if step is None else step(module, *args, **kwargs)
-
-    return ForwardWrapper(module, dispatch)
+def run_forward_or_step(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Stand in front of a module's forward, and run a step in its place when `call_step` hands over one."""
+    step = kwargs.pop("training_step", None)
+    return forward(*args, **kwargs) if step is None else step(module, *args, **kwargs)
 
 
 def call_step(module: nn.Module, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -92,7 +92,8 @@ def test_of_a_training_step_that_logs_the_largest_child_is_parallelized(launch):
 
 def test_both_nets_of_a_gan_are_parallelized_and_recorded(launch):
     ran = same_as_plain(launch, GAN)
-    assert ran.err.count("Parallelizing") == 2 and "Parallelizing maker too" in ran.err and "Warning" not in ran.err
+    assert ran.err.count("Parallelizing") == 2 and "Warning" not in ran.err
+    assert "Parallelizing Net (maker), for inference" in ran.err and "maker trains now, and is planned again" in ran.err
     assert len(json.loads(Path("run/maker/plan.json").read_text())["stages"]) == 2
     ran = launch(None, "--checkpoint kept")
     assert ran.status == 1 and "cannot resume this script: it trains a second model, maker" in ran.err
@@ -100,13 +101,13 @@ def test_both_nets_of_a_gan_are_parallelized_and_recorded(launch):
 
 def test_only_the_named_models_are_parallelized(launch):
     ran = launch(GAN, "--model Net")
-    assert ran.status == 1 and "--model Net fits several models: critic (76 parameters), maker (144" in ran.err
-    assert "--model critic" in ran.err and "planner/frontend" not in ran.err
+    assert ran.status == 1 and "--model Net fits several models: maker (144 parameters), critic (76" in ran.err
+    assert "--model maker" in ran.err and "planner/frontend" not in ran.err
     ran = same_as_plain(launch, GAN, "--model maker --model Third")
     assert ran.err.count("Parallelizing") == 1 and "What the other AdamW trains runs in this process" in ran.err
-    assert "The script trained no module called Third" in ran.err
+    assert "The script called no module named Third" in ran.err
     ran = launch(None, "--model Third")
-    assert ran.status == 0 and "Nothing was parallelized. The script trained no module called Third" in ran.err
+    assert ran.status == 0 and "Nothing was parallelized. The script called no module named Third" in ran.err
 
 
 def test_copies_as_teachers_and_a_teacher_that_cannot_be_captured(launch):

@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 from planner.cli import launch as command
+from planner.cli import launched
 from planner.driver import call_queue
 from planner.launch.recording import FACTS, step_file
 from planner.launch.verdict import compare_runs
@@ -69,16 +70,14 @@ def verify(launch, monkeypatch):
     """`--verify 2`, with both runs in this process."""
 
     def run(arguments, **_):
-        statuses, settings = [], json.loads(arguments[-1])
+        settings = json.loads(arguments[-1])
         del settings["path"]
 
         def stop(status):
-            statuses.append(status)
             raise Stopped
 
-        with mock.patch.object(command, "_stop", stop), pytest.raises(Stopped):
-            command.trace_run(**settings)
-        return mock.Mock(returncode=statuses[0])
+        with mock.patch.object(launched, "_stop", stop), pytest.raises(Stopped):
+            launched.trace_run(**settings)
 
     monkeypatch.setattr(command, "subprocess", mock.Mock(run=run))
     return lambda body: launch(

@@ -17,10 +17,12 @@ from accelerate.state import AcceleratorState, GradientState
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 import planner
-from planner.cli import launch as command
+from planner.cli import launched as command
 from planner.cli.main import main
 from planner.frontend.graph_cache import GraphCache
 from planner.frontend.optimizers.stepping import parameters_of
+from planner.frontend.pipeline import job_of
+from planner.launch.job import LaunchedJob
 from planner.program.optimizers import is_rebuilt
 from tests.support.device import ON_A_CARD
 
@@ -37,6 +39,8 @@ class Run:
     gradients: list = field(default_factory=list)
     """For each step, the gradient of each parameter that has one."""
     pipes: list = field(default_factory=list)
+    early: list = field(default_factory=list)
+    """The pipelines of the calls before the training."""
     told: list = field(default_factory=list)
     captures: int = 0
     """How many were sent to the workers."""
@@ -54,8 +58,16 @@ class Run:
 def _watched(script, arguments, folder):
     """Record a run, and leave the process as it was."""
     run, make, add = Run(), planner.Pipeline.__init__, GraphCache.add
+    stop, caches = LaunchedJob.stop, []
+
+    def replacing(job, model):
+        """A pipeline for inference that gives way to one for training counts apart."""
+        run.early.append(run.pipes.pop(run.pipes.index(job.pipes[model])))
+        run.captures -= sum(cache is job_of(run.early[-1]).graphs for cache in caches)
+        stop(job, model)
 
     def counting(cache, guarded):
+        caches.append(cache)
         run.captures += 1
         add(cache, guarded)
 
@@ -74,6 +86,7 @@ def _watched(script, arguments, folder):
         patch.setitem(sys.modules, "__main__", sys.modules["__main__"])
         patch.setattr(planner.Pipeline, "__init__", lambda pipe, *args: make(pipe, *args) or run.pipes.append(pipe))
         patch.setattr(GraphCache, "add", counting)
+        patch.setattr(LaunchedJob, "stop", replacing)
         patch.setattr(torch.cuda, "device_count", lambda: int(ON_A_CARD))  # Or a plain Trainer uses `DataParallel`.
         patch.setattr(command, "say", run.told.append)
         try:
@@ -101,7 +114,9 @@ def launched(script, arguments, folder, cluster):
             main(["launch", *flags, str(script), *arguments])
         assert not ended.value.code, run.told
         run.variables = vars(sys.modules["__main__"])
-    run.told = [line for line in run.told if not re.match(r"Parallelizing |\S+:\d+: ", line)]  # Others' warnings.
+    run.told = [
+        line for line in run.told if not re.match(r"Parallelizing |\S+ trains now|\S+:\d+: ", line)
+    ]  # Others' warnings.
     return run
 
 

@@ -81,3 +81,5 @@ def test_job(name, way, machines, tmp_path):
     assert [len(pipe.plan.stages) for pipe in run.pipes] == [2] * len(job.models)
     assert len(run.told) == len(job.told) and all(map(re.search, job.told, run.told)), run.told
     assert run.captures <= job.captures
+    if (name, way) == ("grpo", "launch"):
+        assert [len(pipe.plan.stages) for pipe in run.early] == [2], "the first samples come from the workers"

@@ -188,6 +188,8 @@ class Fault(ReplanEvent):
     def plan(self, job: Replanner, queue: CommandQueue) -> Plan:
         """The same plan if all that it needs is back; else the best for the survivors."""
         session, plan, profile = queue.session, job.claim.plan, job.claim.demand.profile
+        if job.evicted:
+            return job.keep(session, job.given) if job.given else job.solve_as_measured(session)
         if job.fixed_cuts:
             return job.exchange(reassigned(plan, list(session.workers)))
         device = self.faults[-1].device if self.faults else None

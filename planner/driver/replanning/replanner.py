@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from planner.driver.command_queue import CommandQueue
 from planner.driver.failures import is_fault
+from planner.driver.replanning import abandoned
 from planner.driver.replanning.events import Crowded, DevicesFound, ReplanEvent, Workload
 from planner.driver.replanning.node_prober import NodeProber
 from planner.driver.replanning.room import Room
@@ -55,6 +57,14 @@ class Replanner:
         self._prober: NodeProber | None = None
         self._cluster_file: Path | None = None
         self._budget: tuple[list[Claim], Plan] | None = None
+        self._session_finalizer: weakref.finalize | None = None
+        self._made_at_s = time.monotonic()
+        self.called_at_s = 0.0
+        """When the script's last call of the model ended. It is infinite during one."""
+        self.awaits_backward_at: object = None
+        """The driver's `versions` at the last call with gradients on, whose backward may come while those hold."""
+        self.evicted = False
+        """Whether the job has left its workers and its claim to another, and has its weights on the driver."""
 
     def on(self, event: ReplanEvent) -> bool:
         """Move to the plan that an event calls for, if that pays. Returns whether the event is dealt with."""
@@ -96,9 +106,14 @@ class Replanner:
             return driver.leave_for(event.claim.plan)
         before = self.claim if event.proposal else None
         cluster, options, devices = event.destination(self)
+        if driver.plan is None and _JOBS:
+            abandoned.collect()
         with self._phase(event.title):
             with self._phase("Calling the workers" if driver.plan is None else ""):
                 queue = driver.reopen(cluster, options, devices)
+            if self._session_finalizer:
+                self._session_finalizer.detach()
+            self._session_finalizer = abandoned.close_with(driver, queue.session)
             try:
                 driver.restore(queue, event.plan(self, queue))
             except BaseException:
@@ -205,7 +220,11 @@ class Replanner:
         others = self.neighbours(session)
         others.measure(session)
         room = others.capacity(claim.demand)
-        if others and not fits({at: n for at, n in claim.use.items() if at in others.taken}, less(room, others.taken)):
+
+        def has_room(jobs: Neighbours) -> bool:
+            return fits({at: n for at, n in claim.use.items() if at in jobs.taken}, less(room, jobs.taken))
+
+        if (others := self._without_idle(session, has_room)) and not has_room(others):
             if (moves := others.make_room(None, less(room, claim.use), plan.options.time_limit)) is None:
                 wanted = f"The given plan needs {holdings(plan)}. Solve again, or leave `plan` out."
                 raise InfeasibleError(f"{others.refusal(self.name)} {wanted}")
@@ -222,7 +241,7 @@ class Replanner:
         self.driver.amend(self._take(replace(self.claim, plan=plan, demand=demand)))
 
     def _take(self, claim: Claim) -> Plan:
-        self.claim, _JOBS[id(self)] = claim, self
+        self.claim, _JOBS[id(self)], self.evicted = claim, self, False
         return claim.plan
 
     def _solve_first(
@@ -248,9 +267,13 @@ class Replanner:
         if not others:
             return self._take(Claim(plan_for(demand, room), demand, room))
         demand, limit_s = demand.within(pools_of(demand)), demand.options.time_limit
-        capacity, deadline = others.capacity(demand), time.monotonic() + limit_s
-        if demand.any_use(less(capacity, others.taken), deadline) is None:
-            if demand.any_use(capacity, deadline) is None:
+        capacity = others.capacity(demand)
+
+        def has_room(jobs: Neighbours) -> bool:
+            return demand.any_use(less(capacity, jobs.taken), time.monotonic() + limit_s) is not None
+
+        if not has_room(others) and (others := self._without_idle(session, has_room)) and not has_room(others):
+            if demand.any_use(capacity, time.monotonic() + limit_s) is None:
                 plan_for(demand, room)  # If it has no plan even alone, this says why.
             had = {places.worker for places in self.claim.demand.places.values()} if after_fault else None
             lost = None if had is None else had - {places.worker for places in demand.places.values()}
@@ -259,6 +282,8 @@ class Replanner:
         try:
             return self._take(Claim(plan_for(narrow, room), demand, room))
         except InfeasibleError as error:
+            if not others:
+                raise
             raise InfeasibleError(f"{others.refusal(self.name)} In what is left: {error}") from None
 
     # The other jobs of the process.
@@ -267,6 +292,38 @@ class Replanner:
         """The other jobs that may use the memory of these workers; by default, of this job's."""
         places = places_of(session) if session else self.claim.demand.places
         return Neighbours(places, [job for job in list(_JOBS.values()) if job is not self])
+
+    def _without_idle(self, session: Session, has_room: Callable[[Neighbours], bool]) -> Neighbours:
+        """Evict the jobs that the script seems to be done with, oldest first, until there is room. Gives the rest.
+
+        A loss or a `state_dict()` that the script still holds keeps a job from being garbage after its model is gone.
+        """
+        others = self.neighbours(session)
+        for job in sorted(others.jobs, key=lambda each: each.called_at_s):
+            if job._is_idle_for(self) and not has_room(others):
+                job._evict(self.name)
+                others = self.neighbours(session)
+        return others
+
+    def _is_idle_for(self, other: Replanner) -> bool:
+        """Whether it has not been called since the other job was made, or else only computes where that one trains.
+
+        So two models that are called in turn never evict each other in turn.
+        """
+        trains = [job.driver.plan is not None and job.claim.plan.profile.mode != "inference" for job in (self, other)]
+        outranked = other.evicted and trains == [False, True] and math.isfinite(self.called_at_s)
+        at_rest = self.awaits_backward_at != self.driver.versions and self.driver.can_train and self.driver.keys
+        return bool((self.called_at_s < other._made_at_s or outranked) and at_rest and self.can_move(after_fault=False))
+
+    def _evict(self, successor: str) -> None:
+        with self.driver.lock, self.driver.witness.own_reads():
+            self.driver.checkpointer.state.release_all()
+            self.driver.disconnect()
+        self.close()
+        self.evicted = True
+        warn(
+            f"{self.name} is idle, and leaves its memory to {successor}. Its weights are in this process until a call."
+        )
 
     def can_move(self, *, after_fault: bool) -> bool:
         """Whether the job could leave its workers to another, and lose nothing."""
