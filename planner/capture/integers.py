@@ -9,10 +9,11 @@ import linecache
 import re
 import sys
 import traceback
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
 import torch
 
 from planner import patches
@@ -44,6 +45,8 @@ class _LikeNumber(type):
 
 _SYMBOLS: dict[type, type] = {int: torch.SymInt, float: torch.SymFloat}
 _STAND_INS = {cls.__name__: _LikeNumber(cls.__name__, (cls,), {}) for cls in _SYMBOLS}
+_UFUNCS = ("sqrt", "cbrt", "exp", "exp2", "log", "log2", "log10", "log1p", "sin", "cos", "tanh", "rint")
+"""NumPy computes these for an object by calling its method of that name."""
 
 
 def conversions(error: Exception) -> set[tuple[str, str]]:
@@ -61,9 +64,14 @@ def conversions(error: Exception) -> set[tuple[str, str]]:
     return set()
 
 
+def _ufunc_method(name: str, cls: type) -> Callable[[Any], Any]:
+    """A method by which `np.sqrt(size)` fixes that size, as `math.sqrt(size)` does."""
+    return lambda number: getattr(np, name)(cls(number))
+
+
 def symbolic_numbers(names: Collection[tuple[str, str]]) -> AbstractContextManager[Any]:
-    """A context in which these Python modules have the stand-ins of these names."""
-    reason = "Export cannot follow a number that Python has converted."
-    return patches.together(
-        patches.replace(sys.modules[module], name, _STAND_INS[name], "thread", reason) for module, name in names
-    )
+    """A context in which these Python modules have the stand-ins of these names, and NumPy takes symbolic sizes."""
+    reason = "Export cannot follow a number that Python or NumPy has converted."
+    changes = [(sys.modules[module], name, _STAND_INS[name]) for module, name in names]
+    methods = [(symbol, name, _ufunc_method(name, cls)) for cls, symbol in _SYMBOLS.items() for name in _UFUNCS]
+    return patches.together(patches.replace(*each, "thread", reason) for each in (*changes, *methods))

@@ -1,5 +1,6 @@
 """Code that computes otherwise for a trace is found without a branch, and though no row of the comparison shows it."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -63,6 +64,16 @@ def test_sizes_copies_and_messages_that_differ_between_the_runs_keep_a_model_who
         return torch.cat(parts, dim=1).reshape(y.size(0) * 2, -1).view(y.shape)[:, : y.size(1)] + y
 
     assert assert_exact(Custom(forward), X).chain.division.program.interface.batch_symbols
+
+
+def test_numpy_takes_a_size():
+    assert_exact(Custom(lambda m, x: np.log(x.size(1) / 2) * m.chain(x / np.sqrt(x.size(-1)))), X)
+
+
+def test_numpy_fixes_the_size_that_it_takes():
+    found = captured(Custom(lambda m, x: m.chain(x) / np.sqrt(x.size(0))), X)
+    assert found.chain.trace.interface.bind([X.shape]) is not None
+    assert found.chain.trace.interface.bind([X[:4].shape]) is None
 
 
 def test_a_librarys_model_is_not_told_of_the_export():
