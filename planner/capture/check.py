@@ -277,7 +277,8 @@ class Checker:
         if line := first_divergence(executed, self.trace.instructions) or handed.first_difference(self.trace.handovers):
             raise ComputesOtherwise(
                 f"The code at {line} takes another way when it is traced than in a plain run, as after "
-                "`type(x) is torch.Tensor` or `isinstance(size, int)`. Write it so that both take the same way."
+                "`type(x) is torch.Tensor`, `isinstance(size, int)`, or `mask is None` where transformers leaves out "
+                "a mask that hides nothing. Write it so that both take the same way."
             )
         return seen
 

@@ -16,8 +16,8 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from types import CodeType, FrameType, ModuleType
+from contextlib import AbstractContextManager, contextmanager, suppress
+from types import CodeType, FrameType, MethodType
 from typing import Any, NoReturn
 
 from torch import nn
@@ -59,6 +59,9 @@ _CALL_KERNELS = ("torch.autograd.function", OPERATORS_MODULE)
 _RUN_THE_MODEL = tuple(f"planner.capture.{name}" for name in ("call", "check", "functions.outputs", "functions.probe"))
 _PASSING_ON = frozenset({"numpy", *sys.stdlib_module_names})
 _PURE_KERNELS = "PLANNER_PURE_KERNELS"
+_UNHEARD = ("cython_function_or_method", "fused_cython_function", "nb_func", "nb_method")
+_CTYPES = ("CDLL", "CFuncPtr")
+_ATTRIBUTE_DEPTH, _TABLE_ENTRIES = 3, 64
 
 
 def refuse_outside(what: str, line: str) -> NoReturn:
@@ -165,8 +168,7 @@ def watching_calls(functions: dict[CodeType, dict[str, Any]] | None = None) -> I
     is_first, ran = functions is None, {} if functions is None else functions
     trusted: dict[int, CodeType] = {}  # A code object's hash is computed anew each time.
     found: list[CaptureError] = []
-    looked_at: set[int] = set()
-    vouched = {name.strip() for name in os.environ.get(_PURE_KERNELS, "").split(",")}
+    vouched = _named_as_pure()
 
     def refuse(how: Callable[[str, str], NoReturn], what: str, own: FrameType) -> None:
         try:
@@ -176,8 +178,12 @@ def watching_calls(functions: dict[CodeType, dict[str, Any]] | None = None) -> I
             raise
 
     def hear_of_kernel(package: str, frame: FrameType) -> None:
-        """A backward has no module around it, so what a library's forward has chosen is remembered."""
-        if package not in vouched and not is_known_library(package) and (own := _kernel_caller(frame)):
+        """A backward has no module around it, so what a library's forward has chosen is remembered.
+
+        A package's name also covers a separate extension that it calls, as `flash_attn` does `flash_attn_2_cuda`.
+        """
+        is_vouched = package in vouched or _package(_module(frame)) in vouched or is_known_library(package)
+        if not is_vouched and (own := _kernel_caller(frame)):
             if is_known_library(_module(own)):
                 vouched.add(package)
             else:
@@ -188,11 +194,8 @@ def watching_calls(functions: dict[CodeType, dict[str, Any]] | None = None) -> I
             if id(code := frame.f_code) not in trusted and code.co_name != "<module>":
                 module = _module(frame)
                 passes_on = module.partition(".")[0] in _PASSING_ON
-                if not (is_first or passes_on or id(code) in looked_at or is_known_library(module)) and (
-                    model_frame(frame) is frame
-                ):
-                    looked_at.add(id(code))
-                    for package in _unheard_packages(frame):
+                if not (is_first or passes_on or is_known_library(module)) and model_frame(frame) is frame:
+                    for package in _unheard_packages(frame) - _PURE:
                         hear_of_kernel(package, frame)
                 ran[code] = frame.f_globals
                 if _keeps_house(_module(frame)):
@@ -204,6 +207,8 @@ def watching_calls(functions: dict[CodeType, dict[str, Any]] | None = None) -> I
             reaches_out = _module(frame) in _TORCHS_FILES or not is_pure(function)
             own = model_frame(frame) if reaches_out else None
             if own and not (_is_excused(function, own) or (is_first and is_known_library(_module(own)))):
+                if is_extension(function):
+                    refuse(_refuse_bare_kernel, compiled_package(function), own)
                 refuse(refuse_outside, function.__qualname__, own)
             if own and not is_first and is_extension(function) and not is_known_library(_module(own)):
                 hear_of_kernel(compiled_package(function), frame)
@@ -215,13 +220,32 @@ def watching_calls(functions: dict[CodeType, dict[str, Any]] | None = None) -> I
 
 
 def _unheard_packages(frame: FrameType) -> set[str]:
-    """The packages of the Cython and nanobind functions that a function names. No hook hears of their calls."""
-    names = frame.f_code.co_names
-    named = [frame.f_globals.get(name) for name in names]
-    for _ in range(2):
-        named += [vars(each).get(name) for each in named if type(each) is ModuleType for name in names]
-    kinds = ("cython_function_or_method", "fused_cython_function", "nb_func")
-    return {_package(str(each.__module__)) for each in named if type(each).__name__ in kinds} - _PURE
+    """The packages of the Cython, nanobind and ctypes functions that a function names. No hook hears of their calls."""
+    names, scope = set(frame.f_code.co_names), frame.f_globals
+    latest = [*frame.f_locals.values(), *(table.get(name) for table in (scope, sys.modules) for name in names)]
+    named: dict[int, Any] = {}
+    for _ in range(_ATTRIBUTE_DEPTH + 1):
+        new = {id(each): each for each in latest if id(each) not in named}
+        named |= new
+        latest = [member for each in new.values() for member in _members(each, names)]
+    packages = {_package(str(each.__module__)) for each in named.values() if type(each).__name__ in _UNHEARD}
+    foreign = any(base.__name__ in _CTYPES for cls in set(map(type, named.values())) for base in cls.__mro__)
+    return packages | {"ctypes"} if foreign else packages
+
+
+def _members(value: Any, names: set[str]) -> list[Any]:
+    """What code with these names may reach from a value in one step. None of the value's own code runs."""
+    cls = type(value)
+    if cls in (dict, list, tuple):
+        return list(itertools.islice(value.values() if cls is dict else value, _TABLE_ENTRIES))
+    if cls is functools.partial:
+        return [value.func]
+    if cls in (MethodType, staticmethod):
+        return [value.__func__]
+    tables = [vars(base) for base in (value if issubclass(cls, type) else cls).__mro__]
+    with suppress(AttributeError, TypeError):
+        tables.append(object.__getattribute__(value, "__dict__"))
+    return [table[name] for table in tables for name in names if name in table]
 
 
 def _kernel_caller(innermost: FrameType) -> FrameType | None:
@@ -231,10 +255,27 @@ def _kernel_caller(innermost: FrameType) -> FrameType | None:
     return callers[-1] if callers else None
 
 
+def _named_as_pure() -> set[str]:
+    return {name.strip() for name in os.environ.get(_PURE_KERNELS, "").split(",")} - {""}
+
+
+def _setting_with(package: str) -> str:
+    """The setting that names one more package as pure."""
+    return f"the environment variable {_PURE_KERNELS}={','.join(sorted(_named_as_pure() | {package}))}"
+
+
 def _refuse_kernel(package: str, line: str) -> NoReturn:
     raise CaptureError(
         f"The code at {line} calls compiled code of `{package}`, which may keep state that no worker would have. If "
-        f"its results depend on its arguments alone, set the environment variable {_PURE_KERNELS}={package}."
+        f"its results depend on its arguments alone, set {_setting_with(package)}."
+    )
+
+
+def _refuse_bare_kernel(package: str, line: str) -> NoReturn:
+    raise CaptureError(
+        f"The code at {line} calls compiled code of `{package}`, which would run only when the model is captured. Do "
+        "that in the training loop. Or, if its results depend on its arguments alone, call it in a custom "
+        f"`autograd.Function` and set {_setting_with(package)}."
     )
 
 
