@@ -76,7 +76,7 @@ class Model:
         lines.append("COLUMNS")
         for index, column in enumerate(entries):
             marks = [f"    MARK      'MARKER'                 '{word}'" for word in ("INTORG", "INTEND")]
-            own = [f"    v{index:<7}  {row:<8}  {value!r}" for row, value in column]
+            own = [f"    v{index:<7}  {row:<8}  {float(value)!r}" for row, value in column]
             lines += [marks[0], *own, marks[1]] if self.variables[index].binary else own
         bounds = [f" BV BOUND     v{index}" for index, variable in enumerate(self.variables) if variable.binary]
         return "\n".join([*lines, "RHS", *limits, "BOUNDS", *bounds, "ENDATA", ""])

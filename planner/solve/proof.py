@@ -57,7 +57,7 @@ class _Size:
         """The program over so many stages with the lowest bounds below a limit, and the bound on all other plans."""
         least_s = self.stages.own_s
         order = np.argsort(least_s, kind="stable")[: int(min(count, (least_s < limit_s).sum()))]
-        others_s = np.delete(least_s, order).min(initial=self.bounds.cutoff_s)
+        others_s = float(np.delete(least_s, order).min(initial=self.bounds.cutoff_s))
         return PathProgram(self.bounds, self.stages.take(order)), others_s
 
     def written(self) -> tuple[Model, Solution, float]:
@@ -116,7 +116,8 @@ class Proof:
             with suppress(TimeoutError):
                 stages = (bounds := StageBounds(self._problem, microbatch_size, cutoff_s)).stages(deadline)
                 least_s, seen_s = least_steps_s(bounds, stages, deadline)
-                return _Size(bounds, stages._replace(own_s=least_s), seen_s, least_s.min(initial=cutoff_s))
+                open_s = float(least_s.min(initial=cutoff_s))
+                return _Size(bounds, stages._replace(own_s=least_s), float(seen_s), open_s)
         self.parts.append(Part(fluid_s))
         return None
 

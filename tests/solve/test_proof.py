@@ -8,7 +8,7 @@ from benchmarks.solver_problems import generated
 from planner import ConfigError, InfeasibleError, Plan, solve
 from planner.cli.main import main
 from planner.cost.memory import with_windows
-from planner.solve import proof
+from planner.solve import prefixes, proof
 from planner.solve.local_search import LocalSearch
 from tests.solve.cases import even_cluster, even_profile, make_problem
 from tests.solve.random_plans import fastest_s, small_problem, step_s
@@ -89,6 +89,15 @@ def test_stages_that_are_left_out_of_the_file_cost_only_what_was_proved_of_them(
     monkeypatch.setattr(proof, "WRITTEN", 2)
     bound_s = solve(*case, write_model=tmp_path / "plan.mps").solver.bound_s
     assert bound_s <= whole_s * (1 + 1e-5) and optimum_s(tmp_path / "plan.mps") == pytest.approx(bound_s, rel=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_pruning_that_gives_up_early_leaves_a_lower_bound_and_a_file_that_has_it(tmp_path, monkeypatch):
+    case = generated(0)[:2]
+    whole_s = solve(*case).solver.bound_s
+    monkeypatch.setattr(prefixes, "WIDTH", 20)
+    bound_s = solve(*case, write_model=tmp_path / "plan.mps").solver.bound_s
+    assert bound_s < whole_s and optimum_s(tmp_path / "plan.mps") == pytest.approx(bound_s, rel=1e-5)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
