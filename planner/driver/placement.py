@@ -7,17 +7,21 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
+import torch
+
 from planner.driver.command_queue import CommandQueue
 from planner.driver.interrupts import uninterrupted
 from planner.driver.weight_layout import MESSAGE_BYTES, WeightLayout
-from planner.program.files import digest, digest_of_all
+from planner.program.files import LEAST_HASHED_BYTES, MARKED_BYTES, digest, digest_of_all, mark_of
 from planner.program.model import Program
 from planner.program.nested import map_tensors
 from planner.protocol.job_messages import (
     PARTS,
+    FindInFiles,
     ForgetWeights,
     KeepRetained,
     LoadCachedWeights,
+    LoadFromFiles,
     MeasureNorms,
     ReadWeights,
     ReuseRetained,
@@ -26,7 +30,6 @@ from planner.protocol.job_messages import (
 )
 from planner.protocol.link_messages import Message
 
-_CACHED_FROM_BYTES = 2**18
 _PIECE_BYTES = 2**24
 
 
@@ -81,10 +84,10 @@ class Placement:
             for device in remote
         }
         weights = {key: parcels[device][key]["weight"] for device in remote for key in fresh[device]}
-        digests = {key: digest(weight) for key, weight in weights.items() if weight.nbytes >= _CACHED_FROM_BYTES}
+        digests = {key: digest(weight) for key, weight in weights.items() if weight.nbytes >= LEAST_HASHED_BYTES}
         offers = {device: {key: digests[key] for key in fresh[device] if key in digests} for device in remote}
         missed = self._queue.ask_one({d: LoadCachedWeights(offer) for d, offer in offers.items() if offer})
-        requests = {}
+        missed, requests = self._less_in_files(missed, weights), {}
         for device, entries in lacking.items():
             for key in offers.get(device, {}).keys() - set(missed.get(device, ())):
                 del entries[key]["weight"]
@@ -93,6 +96,22 @@ class Placement:
         for device, entries in parcels.items():
             for key, entry in entries.items():
                 self._layout.add(key, entry["weight"], device)
+
+    def _less_in_files(
+        self, lacking: Mapping[str, Sequence[str]], weights: Mapping[str, torch.Tensor]
+    ) -> dict[str, list[str]]:
+        """Have the workers read what they lack from model files of their own, and return the rest."""
+        dense = {key: weights[key] for keys in lacking.values() for key in keys if weights[key].is_contiguous()}
+        marks = {key: mark_of(each.dtype, each.shape, each.view(-1)[:MARKED_BYTES]) for key, each in dense.items()}
+        asked = {device: {key: marks[key] for key in keys if key in marks} for device, keys in lacking.items()}
+        found = self._queue.ask_one({device: FindInFiles(own) for device, own in asked.items() if own})
+        loads = {
+            device: LoadFromFiles({key: (marks[key], digest(dense[key], challenge)) for key in keys})
+            for device, (challenge, keys) in found.items()
+            if keys
+        }
+        loaded = self._queue.ask_one(loads)
+        return {device: [key for key in keys if key not in loaded.get(device, ())] for device, keys in lacking.items()}
 
     def _less_retained(self, parcels: dict[str, dict[str, WeightParts]]) -> dict[str, dict[str, WeightParts]]:
         """Have the workers take over what they still hold of their parcels, and return the rest."""

@@ -21,7 +21,10 @@ from planner.spec.files import replacing
 
 TensorType = Tuple[torch.dtype, List[int]]
 
-_CODES = {
+LEAST_HASHED_BYTES = 2**18
+"""A smaller weight is sent without asking whether the worker has it."""
+MARKED_BYTES = 2**12
+DTYPE_CODES = {
     "float64": "F64",
     "float32": "F32",
     "float16": "F16",
@@ -50,9 +53,19 @@ def checksum(tensor: torch.Tensor) -> int:
     return zlib.crc32(tensor_bytes(tensor))
 
 
-def digest(tensor: torch.Tensor) -> str:
-    """A hash of a tensor's layout and bytes, under which workers cache it."""
-    hashed = hashlib.sha256(f"{tensor.dtype}{tuple(tensor.shape)}{tensor.stride()}".encode())
+def kind_of(dtype: torch.dtype, shape: Iterable[int]) -> str:
+    """A dtype and a shape, as the first part of a mark."""
+    return f"{dtype}{tuple(shape)}"
+
+
+def mark_of(dtype: torch.dtype, shape: Iterable[int], start: torch.Tensor) -> str:
+    """What a weight is looked for by in files: its kind, and a hash of the first bytes, which `start` has."""
+    return f"{kind_of(dtype, shape)}:{hashlib.sha256(tensor_bytes(start)[:MARKED_BYTES]).hexdigest()}"
+
+
+def digest(tensor: torch.Tensor, challenge: str = "") -> str:
+    """A hash of a tensor's layout and bytes, under which workers cache it. One with a `challenge` takes the bytes."""
+    hashed = hashlib.sha256(f"{challenge}{tensor.dtype}{tuple(tensor.shape)}{tensor.stride()}".encode())
     hashed.update(tensor_bytes(tensor))
     return hashed.hexdigest()
 
@@ -71,10 +84,10 @@ class TensorWriter:
         offset = 0
         # The widest dtypes come first, which keeps all aligned.
         for name, (dtype, shape) in sorted(layouts.items(), key=lambda item: -item[1][0].itemsize):
-            if torch_name(dtype) not in _CODES:
+            if torch_name(dtype) not in DTYPE_CODES:
                 raise ConfigError(f"{name} is {dtype}, which safetensors cannot store. Use another dtype.")
             end = offset + prod(shape) * dtype.itemsize
-            header[name] = {"dtype": _CODES[torch_name(dtype)], "shape": shape, "data_offsets": [offset, end]}
+            header[name] = {"dtype": DTYPE_CODES[torch_name(dtype)], "shape": shape, "data_offsets": [offset, end]}
             self._offsets[name], offset = offset, end
         text = json.dumps(header).encode()
         text += b" " * (-len(text) % 8)

@@ -137,6 +137,18 @@ class LoadCachedWeights(Message):
     digests: dict[str, str]
 
 
+class FindInFiles(Message):
+    """Asks which weights the worker's own model files may have. The answer is a challenge, and those keys."""
+
+    marks: dict[str, str]
+
+
+class LoadFromFiles(Message):
+    """Fills weights from those files, each by its mark and its digest after the challenge. The answer names them."""
+
+    proofs: dict[str, tuple[str, str]]
+
+
 class WriteWeights(Message):
     """Sets parts of weights, and caches those that have a digest."""
 

@@ -27,6 +27,7 @@ from planner.worker.measuring.footprint import storages
 from planner.worker.measuring.layer_timer import LayerTimer
 from planner.worker.measuring.meter import Meter
 from planner.worker.measuring.proving import ROOM_TO_SPARE, in_memory, sketch_beside
+from planner.worker.model_files import ModelFiles
 from planner.worker.offload import Offloader
 from planner.worker.pieces import PieceTasks
 from planner.worker.stage import LoadedStage
@@ -54,6 +55,7 @@ class Job:
         self._store = Store(Offloader(context.device, self._folder))
         context.device.limit.holders.append(self._held_bytes)
         self._cache = WeightCache(context.cache_dir, context.cache_limit_bytes)
+        self._model_files = ModelFiles(context.cache_dir)
         self._settings = current_settings()
         self._stages: dict[int, dict[int, LoadedStage]] = {}
         """The loaded stages, by program and index."""
@@ -179,7 +181,12 @@ class Job:
             store.write(found := {key: self._context.retained.take(key, own) for key, own in command.digests.items()})
             return {key: list(parts) for key, parts in found.items()}
         elif isinstance(command, messages.LoadCachedWeights):
-            return [key for key, digest in command.digests.items() if not self._load_cached(key, digest)]
+            return [key for key, digest in command.digests.items() if not self._load(key, self._cache.get(digest))]
+        elif isinstance(command, messages.FindInFiles):
+            files = self._model_files
+            return files.challenge, [key for key, mark in command.marks.items() if files.may_have(mark)]
+        elif isinstance(command, messages.LoadFromFiles):
+            return [key for key, proof in command.proofs.items() if self._load(key, self._model_files.get(*proof))]
         elif isinstance(command, messages.WriteWeights):
             store.write(command.entries)
             for key, digest in command.digests.items():
@@ -220,8 +227,9 @@ class Job:
             }
         return known[way]
 
-    def _load_cached(self, key: str, digest: str) -> bool:
-        if (weight := self._cache.get(digest)) is not None:
+    def _load(self, key: str, weight: torch.Tensor | None) -> bool:
+        self._context.tick()
+        if weight is not None:
             self._store.write({key: {"weight": weight}})
         return weight is not None
 
