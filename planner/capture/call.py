@@ -16,6 +16,7 @@ from torch import nn
 
 from planner.capture import effects, tree
 from planner.capture.derived import DerivedWeight, derived_weights
+from planner.capture.instructions import Unhooked
 from planner.capture.memory import device_of
 from planner.capture.quantized import InnerTensorWatch, inner_tensors
 from planner.capture.reads import Reads
@@ -126,7 +127,7 @@ class ModuleCall:
         held = set() if torch.is_grad_enabled() else set(map(id, tree.flatten(effects.objects_among(containers))[0]))
         versions = {number: version(tensor) for number, tensor in enumerate(tensors) if id(tensor) in held}
         finds = state is not None and slots is None and self.derived_value is not None
-        writes: AbstractContextManager[Any] = state.writes() if state and finds else nullcontext({})
+        writes: AbstractContextManager[Any] = Unhooked(state.writes()) if state and finds else nullcontext({})
         self.reads.begin_run()
         with (
             writes as in_state,

@@ -11,8 +11,8 @@ import functools
 import linecache
 import sys
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from types import CodeType, FrameType
 from typing import Any
 
@@ -74,14 +74,38 @@ class UnwatchedOperators(TorchFunctionMode):
     """Runs torch's functions without this thread's hooks on calls and instructions, which would slow an export."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        profile, trace = sys.getprofile(), sys.gettrace()
-        sys.setprofile(None)
-        sys.settrace(None)
+        hooks = _swap_hooks(None, None)
         try:
             return func(*args, **(kwargs or {}))
         finally:
-            sys.settrace(trace)
-            sys.setprofile(profile)
+            _swap_hooks(*hooks)
+
+
+class Unhooked:
+    """Enters and leaves a context of planner's own without those hooks. The block within it has them."""
+
+    def __init__(self, context: AbstractContextManager[Any]) -> None:
+        self._context = context
+
+    def _call(self, method: Callable[..., Any], *args: Any) -> Any:
+        hooks = _swap_hooks(None, None)
+        try:
+            return method(*args)
+        finally:
+            _swap_hooks(*hooks)
+
+    def __enter__(self) -> Any:
+        return self._call(self._context.__enter__)
+
+    def __exit__(self, *error: Any) -> Any:
+        return self._call(self._context.__exit__, *error)
+
+
+def _swap_hooks(profile: Any, trace: Any) -> tuple[Any, Any]:
+    before = sys.getprofile(), sys.gettrace()
+    sys.settrace(trace)
+    sys.setprofile(profile)
+    return before
 
 
 @functools.lru_cache(maxsize=1024)

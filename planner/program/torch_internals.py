@@ -513,6 +513,10 @@ def unbatched(tensor: Tensor) -> Tensor:
 
 def leaves(value: Any) -> list[Any]:
     """All that nested containers hold."""
+    if (cls := type(value)) in (tuple, list, dict):
+        return [leaf for item in (value.values() if cls is dict else value) for leaf in leaves(item)]
+    if isinstance(value, (Tensor, int, float, str, type(None))):
+        return [value]
     return _imported("torch.utils._pytree").tree_leaves(value)
 
 
@@ -597,7 +601,8 @@ class FakeTemplate:
     def __init__(self, fake: Any) -> None:
         self._geometry, self._mode = (fake.shape, fake.stride(), fake.storage_offset()), fake.fake_mode
         self._in_kernel = _imported("torch._subclasses.fake_tensor").in_kernel_invocation_manager
-        self._dtype, self._device, self._class = fake.dtype, fake.fake_device, type(fake)
+        self._dtype, self._device = fake.dtype, fake.fake_device
+        self._class: Any = type(fake)
         self._meta: Tensor | None = None
 
     def _pair(self, meta: Tensor) -> tuple[Tensor, Tensor]:
@@ -655,6 +660,7 @@ def lean_export() -> AbstractContextManager[Any]:
         (torch.fx.GraphModule, "recompile"),
         (_proxies(), "_extract_tensor_metadata"),
         (importlib.import_module("torch._export.utils"), "_insert_aten_to_metadata_assert_pass"),
+        (importlib.import_module("torch.export._trace"), "_replace_unbacked_bindings"),
     ]
     return patches.together(patches.wrap(*each, nothing, "thread", "Only the nodes are read.") for each in needless)
 
@@ -945,7 +951,7 @@ NEEDED: dict[str, Callable[[], object]] = {
     "the _forward_cls of an autograd.Function's node": _sees_custom_functions,
     "torch.autograd.function._SingleLevelFunction": _intercepts_functions,
     "torch._subclasses.FakeTensor": lambda: not is_fake(torch.zeros(1)),
-    "torch.utils._pytree.tree_leaves": lambda: leaves({"a": [1]}) == [1],
+    "torch.utils._pytree.tree_leaves": lambda: leaves(OrderedDict(a=[1])) == [1],
     "torch.export._trace.produce_guards_and_solve_constraints": lambda: (
         importlib.import_module("torch.export._trace").produce_guards_and_solve_constraints
     ),
