@@ -542,7 +542,9 @@ def around_traced_operators(handler: Callable[..., Any]) -> AbstractContextManag
 
     def call(plain: Any, mode: Any, operator: Any, before_autograd: bool, args: Any, kwargs: Any) -> Any:
         run = functools.partial(plain, mode, operator, before_autograd, args, kwargs)
-        if not before_autograd or operator in mode.decomposition_table or in_transform() or in_forward_mode():
+        own = hasattr(mode, "decomposition_table")  # torch 2.9 has it in a global.
+        table = mode.decomposition_table if own else _proxies().CURRENT_DECOMPOSITION_TABLE
+        if not before_autograd or operator in table or in_transform() or in_forward_mode():
             return run()
         return handler(run, mode.tracer, operator, args, kwargs)
 
@@ -606,8 +608,8 @@ class FakeTemplate:
         self._meta: Tensor | None = None
 
     def _pair(self, meta: Tensor) -> tuple[Tensor, Tensor]:
-        make, cls, mode, device = self._class.__new__, self._class, self._mode, self._device
-        return make(cls, mode, meta, device, requires_grad=False), make(cls, mode, meta, device, requires_grad=False)
+        cls: Any = self._class
+        return cls.__new__(cls, self._mode, meta, self._device), cls.__new__(cls, self._mode, meta, self._device)
 
     def new(self) -> tuple[Tensor, Tensor]:
         """One at the start of memory of its own."""
@@ -618,7 +620,7 @@ class FakeTemplate:
 
     def _in_memory_of(self, base: Tensor) -> tuple[Tensor, Tensor]:
         with torch._C._DisablePythonDispatcher(), self._in_kernel(self._mode), torch._C._AutoDispatchBelowAutograd():
-            meta = base.as_strided(*self._geometry)
+            meta = base.as_strided(*self._geometry).detach()
         return self._pair(meta)
 
     def copy_of(self, fake: Tensor) -> Tensor:

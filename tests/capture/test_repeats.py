@@ -1,5 +1,7 @@
 """An export that reuses what it found for like operators gives the trace that it gives without."""
 
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -113,7 +115,7 @@ def test_a_forward_that_differentiates_is_exported_without_reuse(monkeypatch):
         try:
             return traced(model, numbers(3, 4).float())
         except CaptureError as error:
-            return str(error)
+            return re.sub(r"0x\w+|\d{9,}", "an address", str(error))
 
     model = Forces()
     reusing = outcome()
