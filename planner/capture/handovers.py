@@ -77,7 +77,9 @@ def _agree(plain: Any, traced: Any, evaluate: Callable[[Any], Any]) -> bool:
     """Whether two descriptions may be of one value. `...` stands for what cannot be told."""
     if isinstance(traced, sympy.Basic):
         value = evaluate(traced)
-        traced = float(value) if value.is_Number else bool(value) if value in (sympy.true, sympy.false) else ...
+        if not value.free_symbols:  # torch 2.9 leaves the truth value in `size + False`.
+            value = value.xreplace({sympy.true: sympy.S.One, sympy.false: sympy.S.Zero})
+        traced = float(value) if value.is_Number else ...
     if plain is ... or traced is ...:
         return True
     if plain is None or traced is None:

@@ -17,7 +17,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from types import CodeType, FrameType, MethodType
+from types import BuiltinFunctionType, CodeType, FrameType, MethodType
 from typing import Any, NoReturn
 
 from torch import nn
@@ -229,6 +229,8 @@ def _unheard_packages(frame: FrameType) -> set[str]:
         named |= new
         latest = [member for each in new.values() for member in _members(each, names)]
     packages = {_package(str(each.__module__)) for each in named.values() if type(each).__name__ in _UNHEARD}
+    bound = [each.func for each in named.values() if type(each) is functools.partial]  # It calls from C.
+    packages |= {compiled_package(each) for each in bound if type(each) is BuiltinFunctionType and is_extension(each)}
     foreign = any(base.__name__ in _CTYPES for cls in set(map(type, named.values())) for base in cls.__mro__)
     return packages | {"ctypes"} if foreign else packages
 
