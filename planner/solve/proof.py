@@ -23,7 +23,7 @@ from planner.solve.tuning import BEHIND, CLOSE, Tuner
 MOST_DEVICES, MOST_TEAMS, MOST_STAGES = 16, 255, 6_000_000
 KERNEL, WRITTEN = 250, 1500
 """The most stages that the solver gets, and the most that are written, at each micro-batch size."""
-COLUMNS, NODES, FEW_COLUMNS = 200, 20, 150
+COLUMNS, NODES, FEW_COLUMNS = 300, 20, 150
 """Effort is counted in the columns solved, for each device, and in nodes,
  and not in seconds, so that the same input gives the same plan."""
 MARGIN = 2e-6
