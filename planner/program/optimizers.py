@@ -177,6 +177,9 @@ def step(
     if is_separable(cls):
         optimizer.param_groups = [part for group in optimizer.param_groups for part in _in_parts(group)]
     optimizer.step()
+    for state in optimizer.state.values() if cls is torch.optim.SGD and torch.__version__ < "2.5" else ():
+        if state.get("momentum_buffer") is None:  # Without momentum, a current SGD has no such entry.
+            state.pop("momentum_buffer", None)
     states.update({key: optimizer.state.pop(weights[key], {}) for key in dict.fromkeys(keys)})
     if optimizer.state:
         raise ConfigError(
@@ -231,7 +234,9 @@ def agreed(description: Description, changes: Iterable[Changes]) -> Changes:
 
 def _fused(cls: type[Optimizer], group: dict[str, Any], state: Mapping[Any, Any]) -> dict[str, Any]:
     """Adam in one pass over memory and with no temporaries, unless the user chose how it runs."""
-    if cls not in (torch.optim.Adam, torch.optim.AdamW) or torch.__version__ < "2.5":
+    if torch.__version__ < "2.5":  # It may have no fused kernels for a CPU, which the Trainer asks for by default.
+        return {**group, "fused": False} if group.get("fused") and any(w.is_cpu for w in group["params"]) else group
+    if cls not in (torch.optim.Adam, torch.optim.AdamW):
         return group
     chosen = group.get("fused") is not None or group.get("foreach") is not None
     numbers = all(isinstance(value, float) for value in (group["lr"], *group["betas"]))

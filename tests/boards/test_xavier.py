@@ -1,6 +1,7 @@
 """What a worker does, on Python 3.8 and torch 2.1, beside a current worker and against plain PyTorch."""
 
 import subprocess
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -133,6 +134,12 @@ def test_replicas_offloading_recomputation_and_pieces(arena, layout):
     calls = [("backward", "twice", 0.25), ("accumulate", 3, "before"), ("evaluate", "eval", 5), ("train", "inside", 6)]
     pieces = [[("toggle_pieces", "draws"), *calls]] * (layout == "v")
     replay(arena, [begin, calls, *pieces])
+
+
+@pytest.mark.parametrize("make", [partial(adamw, fused=True), partial(torch.optim.SGD, lr=0.1)], ids=["fused", "plain"])
+def test_optimizers_that_the_boards_torch_has_otherwise(make, mixed):
+    plan = hand_plan(tiny.language(), tiny.words(0), mixed, [["old"], ["new"]])
+    compare(tiny.language(), tiny.train, mixed, optimizer=make, plan=plan, on_driver="unused")
 
 
 def test_a_checkpoint_of_the_board_opens_on_a_current_worker(mixed, tmp_path):
