@@ -39,6 +39,7 @@ def first_calls_s(layers):
 
     import planner
 
+    torch.set_num_threads(1)  # As in `benchmarks.overhead`.
     deep = runpy.run_path(str(HERE / "benchmarks" / "overhead.py"))  # The other release has no such file.
     model, batches = deep["deep_narrow_model"](layers), deep["rows"]()
     optimizer, began_cpu_s, marks_s = deep["optimizer_for"](model), cpu_s(), [time.perf_counter()]
