@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from planner.errors import ConfigError
+from planner.frontend.frames import variables_of
 from planner.frontend.optimizers.stepping import parameters_of
 
 _LARGE = 0.1
@@ -89,10 +90,9 @@ class ModuleScan:
         frame = inspect.currentframe()
         while frame := frame and frame.f_back:
             if not frame.f_code.co_filename.startswith(_NOT_THE_SCRIPTS):
-                variables = [*frame.f_locals.items(), *frame.f_globals.items()]
                 names += [
                     name
-                    for name, value in variables
+                    for name, value in variables_of(frame)
                     if name != "self" and issubclass(type(value), nn.Module) and unwrapped(value) is module
                 ]
         return list(dict.fromkeys(names))

@@ -92,7 +92,7 @@ def test_the_model_of_each_fold_is_found_and_is_not_kept(launch, flags):
     body = """
 import gc, weakref
 result = []
-for fold in range(2):
+def fold():
     model = Net()
     train(lambda x, _: model(x).square().mean(), torch.optim.AdamW(model.parameters()), 2)
     result.append(torch.no_grad()(model)(torch.ones(4, 8)))
@@ -101,6 +101,7 @@ for fold in range(2):
     del model
     gc.collect()
     places.append(last())
+fold(), fold()
 """
     said, places = beside_plain(launch, body, flags)
     assert places == ["away", None] * 2 and "Parallelizing Net-2." in said

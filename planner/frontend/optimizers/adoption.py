@@ -18,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from planner import patches
 from planner.errors import ConfigError
+from planner.frontend.frames import variables_of
 from planner.frontend.job import JobState
 from planner.frontend.optimizers.state import RemoteStates
 from planner.frontend.optimizers.stepping import Stepper, parameters_of, reason_for_driver, state_ratio
@@ -156,7 +157,7 @@ def _watch(reference: Callable[[], Adopted | None]) -> Iterator[patches.Patch]:
 def _in_variables() -> list[Optimizer]:
     """The optimizers that the callers have in a variable, or up to two containers or attributes inside one."""
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
-    values = {id(each): each for frame in frames for each in (*frame.f_locals.values(), *frame.f_globals.values())}
+    values = {id(each): each for frame in frames for _, each in variables_of(frame)}
     for _ in range(2):
         values |= {id(each): each for value in values.values() for each in _members(value)}
     return [each for each in values.values() if issubclass(type(each), Optimizer) and _is_hooked(each)]
