@@ -64,8 +64,8 @@ class Place:
         """The dict without a write to which the contents cannot change, if there is one."""
         if not HAS_TAGS and (self.keys is not None or self.ignored):  # Its other keys would raise false alarms.
             return None
-        if self.keys is None and issubclass(type(self.holder), dict):
-            return self.holder
+        if self.keys is None and issubclass(type(self.holder), dict):  # `move_to_end` counts as no write.
+            return None if issubclass(type(self.holder), OrderedDict) and len(self.saved) > 1 else self.holder
         return dict_behind(vars(self.holder) if isinstance(self.holder, type) else self.holder)
 
     def slot(self, key: Any) -> StateSlot:
@@ -97,14 +97,22 @@ class Place:
             return []
         return [key for key in before | now if not same(before.get(key, ABSENT), now.get(key, ABSENT))]
 
+    def _is_reordered(self) -> bool:
+        """Whether a loop over a dict would meet its entries in another order."""
+        if self.keys is not None or self.module is not None or not issubclass(type(self.holder), dict):
+            return False
+        now = self.contents()
+        common = (now.keys() & self.saved.keys()).difference(self.ignored)
+        return [*filter(common.__contains__, now)] != [*filter(common.__contains__, self.saved)]
+
     def is_as_saved(self) -> bool:
         """Whether it has not changed, and cannot without a write to the holder. An equal list in it still could."""
-        return all(key in self.ignored for key in self.changed(self.saved, _same_for_good))
+        return all(key in self.ignored for key in self.changed(self.saved, _same_for_good)) and not self._is_reordered()
 
     def change(self) -> str | None:
         """The name of a slot that matters, and holds something else now."""
         keys = (key for key in self.changed(self.saved) if key not in self.ignored and not self.unread(key))
-        return next((self.slot(key).label for key in keys), None)
+        return next((self.slot(key).label for key in keys), None) or (self.label if self._is_reordered() else None)
 
     def restore(self) -> None:
         """Put back the very objects that it held. Export leaves equal copies of lists, which no alias follows."""

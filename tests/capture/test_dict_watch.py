@@ -100,3 +100,16 @@ def test_python_looks_into_as_many_places_however_deep_the_model_is(monkeypatch,
         model[-1][0].bias.requires_grad_(False)
         assert snapshot.change() == f"{layers - 1}.0.bias.requires_grad"
     assert len(looks[0]) == len(looks[1])
+
+
+@pytest.mark.parametrize("cls", [dict, OrderedDict, nn.ModuleDict])
+def test_another_order_of_the_same_entries_is_a_change(cls):
+    model = deep(1)
+    table = model.steps = cls({"a": nn.ReLU(), "b": nn.Tanh()})
+    snapshot = StateSnapshot(model, {}, Reads())
+    assert snapshot.change() is None
+    if cls is OrderedDict:
+        table.move_to_end("a")
+    else:
+        table["a"] = table.pop("a")
+    assert snapshot.change() == "Sequential.steps"
