@@ -103,6 +103,10 @@ class Checkpointer:
         """The number of steps that the weights have taken, in earlier runs too."""
         return self._driver.recorder.steps + self._steps_by_hand + self._stepped_by_hand
 
+    def count_from(self, steps: int) -> None:
+        """Note the steps that the weights took before this job."""
+        self._driver.recorder.steps, self._steps_by_hand = steps, 0
+
     @property
     def _resumable(self) -> bool:
         """Whether a step could begin again from here. Its first calls may have changed buffers."""
@@ -125,7 +129,7 @@ class Checkpointer:
 
     def note_loaded(self, checkpoint: Checkpoint) -> None:
         """Go on from the count of steps and the random state of a checkpoint whose values were just loaded."""
-        self._driver.recorder.steps, self._steps_by_hand = checkpoint.facts["step"], 0
+        self.count_from(checkpoint.facts["step"])
         self._trained_at = self._random_after_step = self._snapshot_at = self._buffers_changed_at = None
         if "random" in checkpoint.facts:
             set_random_state(checkpoint.facts["random"])

@@ -11,6 +11,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -272,6 +273,15 @@ class JobDriver(RecoveringDriver):
     def expect_optimizer(self) -> None:
         """Have a step last until an optimizer's `end_step`. Until then, each call is timed as a step."""
         self.recorder.has_optimizer = True
+
+    def hold_processes(self) -> ExitStack:
+        """Keep the local workers running after this job, until the result is closed."""
+        return self.session.hold_processes()
+
+    @property
+    def has_optimizer(self) -> bool:
+        """Whether an optimizer ends the steps."""
+        return self.recorder.has_optimizer
 
     def end_step(self, reports: Reports | None = None) -> None:
         """Count an optimizer's step: one on the workers, with their `reports`, or else one on the driver."""

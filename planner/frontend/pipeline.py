@@ -288,7 +288,7 @@ def parallelize(
     if folder:
         goes_on = any(each._checkpoint == folder.resolve() for each in replaced)
         job.checkpointer.keep_in(CheckpointFolder(folder), replaces=goes_on)
-    driver.recorder.steps = max((each._job.checkpointer.steps for each in replaced), default=0)
+    job.checkpointer.count_from(max((each._job.checkpointer.steps for each in replaced), default=0))
     pipe = Pipeline(job, optimizer)
     pipe._checkpoint = folder.resolve() if folder else None
     return pipe

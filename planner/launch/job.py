@@ -143,7 +143,7 @@ class LaunchedJob:
         driver = job_of(pipe).driver
         if model not in self._holding and driver.connected:
             self._holding.add(model)
-            self._workers.push(driver.session.hold_processes())
+            self._workers.push(driver.hold_processes())
         if self._recorded_steps and driver.timed_plan:
             last, known = pipe.timeline(), self._measured.get(model)
             self._measured[model] = Measured(

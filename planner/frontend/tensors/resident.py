@@ -106,7 +106,7 @@ class ResidentTensors:
         entry = RunCall(
             call_settings(number, program, (), likes), "inference", count, map_tensors(torch.clone, feeds), {}
         )
-        timed = not self.driver.recorder.has_optimizer
+        timed = not self.driver.has_optimizer
         run = Run(entry, takes, self.driver.versions, list(batch.parts) if count > 1 else [], timed)
         run.leaves.update({name: Resident(run) for name in likes})
         self.driver.start_resident(run)
