@@ -62,9 +62,12 @@ def parallelize(side, layout, schedule, passed, step_on):
         side.pipe = planner.parallelize(side.model, optimizer, side.arena.cluster, **options)
 
 
-@operation(1, ["at_once", "after_a_step"], *PLACES)
+@operation(1, ["at_once", "after_a_step", "without_closing"], *PLACES)
 def reopen(side, when, *place):
-    side.close()
+    if when == "without_closing":  # `parallelize` then replaces the pipeline.
+        side.parallel = side.called = False
+    else:
+        side.close()
     if when == "after_a_step":
         train(side, "inside", 4)
     parallelize(side, *place)
