@@ -164,8 +164,10 @@ class LaunchedJob:
 
     def after_step(self, model: FoundModel, optimizers: Sequence[Optimizer]) -> None:
         """Note that a model's step has ended."""
-        if model is not self._first:
+        if self._first not in (None, model):
             self._refuse_to_resume(model)
+        elif self._first is None and self._resuming:
+            self._resuming.note_early_step(model.label)
         if not (model.frozen or (self._resuming and self._resuming.replaying)):
             self._count_step(model)
 

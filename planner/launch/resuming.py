@@ -72,7 +72,7 @@ class Resuming:
         self._history: Callable[[], History | None] = lambda: None
         self.folder: CheckpointFolder | None = None
         self._found: Checkpoint | None = None
-        self._told_of_hand = False
+        self._told_of_hand = self._stepped_early = False
         [first] = tree.values("resuming")[:1] or [self._look()]
         self._step: int | None = first["step"]
         """The step to resume after."""
@@ -170,6 +170,16 @@ class Resuming:
             )
         if history := self._history():
             history.give_up(reason, now=True)
+
+    def note_early_step(self, label: str) -> None:
+        """Hear of a step before the first training call. One follows a call that came before its optimizer, and is
+        taken again on resuming."""
+        if self._path and self._stepped_early:
+            raise ConfigError(
+                f"--checkpoint cannot resume this script: it steps {label}, but does not call it with gradients on. "
+                "Leave it out, and let the script save."
+            )
+        self._stepped_early = True
 
     def note_training_by_hand(self, label: str) -> None:
         """Hear that a model has gradients, though no optimizer has it."""

@@ -59,6 +59,21 @@ result = first, torch.no_grad()(model)(torch.ones(4, 8))
     assert "after step 3" in beside_plain(launch, body, "--checkpoint kept")[0]
 
 
+def test_a_script_resumes_whose_first_call_comes_before_its_optimizer(launch, monkeypatch):
+    monkeypatch.setattr("planner.launch.choice._WORTH_A_CLUSTER", 100)
+    body = """
+model = Net()
+model(torch.randn(4, 8)).sum().backward()
+(optimizer := torch.optim.AdamW(model.parameters())).step()
+train(lambda x, _: model(x).square().mean(), optimizer, STEPS)
+result = model.state_dict(), optimizer.state_dict()["state"]
+"""
+    beside_plain(launch, body.replace("STEPS", "2"), "--checkpoint kept")
+    assert "Resuming from" in beside_plain(launch, body.replace("STEPS", "4"), "--checkpoint kept")[0]
+    ran = launch(body.replace("train(", "optimizer.step(), train("), "--checkpoint other")
+    assert ran.status == 1 and "it steps Net, but does not call it with gradients on" in ran.err
+
+
 def test_a_model_that_no_plan_holds_for_inference_runs_in_the_script(launch, cluster):
     Path("cluster.json").write_text(json.dumps(cluster(2, memory="4KiB")))
     said, places = beside_plain(launch, INFERRING.replace("Net()", "Net(width=512)"), "--model model --no-split")
