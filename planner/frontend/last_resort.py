@@ -23,6 +23,7 @@ from planner.frontend.tensors.off_the_card import OffTheCard
 from planner.program.files import checksum
 from planner.program.torch_internals import (
     around_functional_calls,
+    counts_flops,
     in_backward,
     in_forward_mode,
     in_transform,
@@ -70,6 +71,8 @@ class LastResort:
             return (
                 f"{current_line()}\nis under `torch.func` or forward-mode differentiation, which workers cannot follow."
             )
+        if counts_flops():
+            return f"{current_line()}\nis under `FlopCounterMode`, which sees only the operators of this process."
         if not (torch.is_grad_enabled() and (self._expected or self._ran_here)):
             return None
         if module in self._ran_here and in_backward():

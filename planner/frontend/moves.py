@@ -19,7 +19,7 @@ from planner.capture.call import weights_of
 from planner.capture.memory import device_of, size_bytes
 from planner.capture.quantized import wrappers
 from planner.capture.state import Unwatched
-from planner.errors import ConfigError
+from planner.errors import CaptureError, ConfigError
 from planner.frontend.stand_ins import swapped
 from planner.frontend.tensors.aliases import aliased
 from planner.frontend.tensors.future import ordinary, remote_future
@@ -49,6 +49,7 @@ from planner.program.torch_internals import (
     own_tensors,
     unhandled,
 )
+from planner.spec.units import format_bytes
 
 
 def _unwrapped_weights(model: nn.Module) -> list[torch.Tensor]:
@@ -122,6 +123,17 @@ def return_to_gpus(model: nn.Module, optimizers: Iterable[torch.optim.Optimizer]
         _enter_gpus(each for number, each in enumerate(backed) if number not in held and not in_graph(each))
     if backed and has_room(backed[0].device, size_bytes(weights_of(model).values())):
         move_wrappers(model, backed[0].device)
+
+
+def really_move_to_gpus(model: nn.Module) -> None:
+    """Put a model's weights on the GPUs that they report, for an exporter. Raises if there is no room."""
+    if backed := [each for each in weights_of(model).values() if shown_device(each)]:
+        if not has_room(device := backed[0].device, nbytes := size_bytes(backed), 2):
+            raise CaptureError(
+                f"An exporter needs the model on one device, and {device} has no room for {format_bytes(nbytes)} of "
+                "weights. Call `model.cpu()` first, and give it inputs on the CPU."
+            )
+        _enter_gpus(backed)
 
 
 @contextmanager

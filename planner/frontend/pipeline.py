@@ -19,6 +19,7 @@ from planner.errors import ConfigError, PlannerError
 from planner.frontend.adapters import called_module, with_adapters
 from planner.frontend.calling import Caller
 from planner.frontend.capturing import Capturer
+from planner.frontend.exporting import allow_exports
 from planner.frontend.integrations import transformers
 from planner.frontend.integrations.accelerate import undispatch
 from planner.frontend.job import JobOptions, JobState
@@ -79,6 +80,7 @@ class Pipeline:
             job, self._caller, self._planner, self._saver, stand_ins | transformers.attributes(called)
         )
         job.weights.patches.enter_context(keep_files_off_the_gpus())
+        allow_exports(job)
         self._checkpoint: Path | None = None
         job.pipeline = self
         _OPEN.add(self)

@@ -25,6 +25,7 @@ from planner.capture.state import Unwatched
 from planner.errors import CaptureError, ConfigError, InfeasibleError, PlannerError, WorkerError
 from planner.frontend.adapters import called_module
 from planner.frontend.calling import Caller, Uncapturable
+from planner.frontend.exporting import refuse_tracing
 from planner.frontend.job import JobState
 from planner.frontend.pieces.graph import weight_bytes
 from planner.frontend.pieces.runner import Pieces
@@ -177,6 +178,7 @@ class Router(Unwatched):
         module, forward, job = stand_in.module, stand_in.__wrapped__, self._job
         if job.capturing or job.last_resort.busy or self._plain:
             return forward(*args, **kwargs)
+        refuse_tracing()
         if cause := job.last_resort.cause_for(module, forward):
             return job.last_resort.run(module, forward, args, kwargs, cause)
         if module is not self._model and has_partial_backward_hooks(module) and torch.is_grad_enabled():

@@ -76,6 +76,20 @@ class StandIns(Unwatched):
 
 
 @contextmanager
+def plain_forwards(model: nn.Module) -> Iterator[None]:
+    """A context in which the modules of a model have the forwards that they had before planner stood in for them."""
+    tables = [(own, own["forward"]) for own in map(vars, model.modules()) if isinstance(own.get("forward"), Forward)]
+    for own, _ in tables:
+        while isinstance(forward := own.get("forward"), Forward):
+            own.update(forward=forward.own) if forward.own else own.pop("forward")
+    try:
+        yield
+    finally:
+        for own, forward in tables:
+            own["forward"] = forward
+
+
+@contextmanager
 def swapped(model: nn.Module, chosen: Callable[[Any], bool], make: Callable[[Any], Any]) -> Iterator[bool]:
     """A context in which a model has `make(tensor)` for each `chosen` weight. Yields whether there is any."""
     tables = [table for module in model.modules() for table in own_tensors(module)]

@@ -24,6 +24,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from planner import patches
 from planner.frontend.adapters import called_module, with_adapters
+from planner.frontend.exporting import following_exporters, is_exporting
 from planner.frontend.optimizers.stepping import parameters_of
 from planner.frontend.pipeline import pipelines_in
 from planner.frontend.stand_ins import ForwardWrapper
@@ -150,6 +151,7 @@ class Watcher:
 
     def _patches(self) -> Iterator[AbstractContextManager[Any]]:
         yield from placing_on_the_host()
+        yield following_exporters()
         reason = "The script does not say which of its modules are models, nor when a step ends."
         yield patches.wrap(nn.Module, "__call__", self._on_call, "launch", reason)
         yield patches.wrap(nn.Module, "__init__", self._note_module, "launch", reason)
@@ -163,7 +165,7 @@ class Watcher:
             yield patches.register(target, hook.remove, "launch", reason)
 
     def _on_call(self, plain: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or self._place.in_model or os.getpid() != self._process:
+        if torch.compiler.is_compiling() or self._place.in_model or is_exporting() or os.getpid() != self._process:
             return plain(module, *args, **kwargs)
         if self._seeking or not self._place.in_module or id(module) in self._models:
             self._consider(unwrapped(module))
@@ -173,7 +175,9 @@ class Watcher:
 
     def _on_forward(self, model: FoundModel, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Stand in front of a frozen model's forward, which a script may also call itself, and train through."""
-        if model.get() is None or self._model_of(module := model.called) is not model or os.getpid() != self._process:
+        if is_exporting() or model.get() is None or os.getpid() != self._process:
+            return forward(*args, **kwargs)
+        if self._model_of(module := model.called) is not model:
             return forward(*args, **kwargs)
         if self._place.in_model or torch.compiler.is_compiling():
             return self._listener.infer(model, functools.partial(forward, *args, **kwargs))

@@ -293,6 +293,38 @@ def around_functional_calls(handler: Callable[[Any, nn.Module, Any], Any], reaso
     return patches.wrap(nn.utils.stateless, "_functional_call", call, "pipeline", reason)
 
 
+def around_exporters(handler: Callable[[Callable[[], Any], Any], Any], reason: str) -> AbstractContextManager[Any]:
+    """Have an export of a module be `handler(run, module)`, also where the script has imported the exporter by name."""
+
+    def wrap(owner: Any, name: str, first: str) -> patches.Patch:
+        def call(plain: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return handler(functools.partial(plain, *args, **kwargs), args[0] if args else kwargs.get(first))
+
+        return patches.wrap(owner, name, call, "pipeline", reason)
+
+    def wrap_all() -> Iterator[AbstractContextManager[Any]]:
+        yield from (wrap(owner, "trace_module", "mod") for owner in (torch.jit, torch.jit._trace))
+        yield wrap(torch.jit, "_get_trace_graph", "f")
+        yield wrap(torch.jit._recursive, "create_script_module", "nn_module")
+        yield patches.after_import("torch.export._trace", lambda own: [wrap(own, "_export", "mod")], "pipeline")
+
+    return patches.together(wrap_all())
+
+
+def around_script_saves(around: Callable[..., Any], reason: str) -> AbstractContextManager[Any]:
+    """Have each way to save a module of TorchScript be `around(plain, *args, **kwargs)`."""
+    names = ("save", "save_to_buffer", "_save_for_lite_interpreter", "_save_to_buffer_for_lite_interpreter")
+    owners = (torch.jit.ScriptModule, torch.jit.RecursiveScriptModule)
+    pairs = [(owner, name) for owner in owners for name in names if name in vars(owner)]
+    return patches.together(patches.wrap(owner, name, around, "pipeline", reason) for owner, name in pairs)
+
+
+def counts_flops() -> bool:
+    """Whether torch's `FlopCounterMode` is on."""
+    modes = map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))
+    return any(type(mode).__module__ == "torch.utils.flop_counter" for mode in modes)
+
+
 def own_tensors(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """The live tables of a module's own parameters and buffers."""
     return module._parameters, module._buffers
