@@ -28,7 +28,7 @@ from torch.overrides import TorchFunctionMode
 from planner.program.torch_internals import FUNCTION_MODULES, is_fake, leaves
 
 _PASSING_ON = ("torch.overrides", "torch.functional", "torch.nn.functional", *FUNCTION_MODULES)
-_UNLIKE = re.compile(r"planner\.|sympy|weakref|torch\.(_|fx|export|utils\.(_|weak)|nn\.modules\.module$)")
+_UNLIKE = re.compile(r"planner\.|sympy|weakref|torch\.(_|fx|export|utils\.(_|weak|checkpoint)|nn\.modules\.module$)")
 """The modules that only one of the runs calls, or that are called back when an object goes."""
 _BACKWARDS = ("backward", "vjp")
 _BY_A_LIBRARY = "by a library"

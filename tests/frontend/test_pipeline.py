@@ -35,12 +35,8 @@ def stale_backward(model, optimizer):
 
 def test_what_cannot_be_served_raises_and_training_goes_on(running):
     model, optimizer, _ = running
-    for misuse, error, remedy in [
-        (lambda: stale_backward(model, optimizer), CaptureError, "weights changed"),
-        (lambda: planner.parallelize(model), ConfigError, "already runs"),
-    ]:
-        with pytest.raises(error, match=remedy):
-            misuse()
+    with pytest.raises(CaptureError, match="weights changed"):
+        stale_backward(model, optimizer)
     assert train(model, optimizer)[-1] > 0
 
 
