@@ -11,8 +11,10 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -22,6 +24,7 @@ import numpy as np
 import psutil
 import torch
 
+from planner import patches
 from planner.errors import ConfigError
 from planner.frontend.refusals import shorten, without
 from planner.launch.process_tree import STARTUP, VARIABLE
@@ -29,6 +32,7 @@ from planner.launch.process_tree import STARTUP, VARIABLE
 _PACKAGE = Path(__file__).parents[1]
 _INTERRUPTED = 130
 _LOOK_AGAIN_S = 2.0
+_ISOLATING = frozenset({"-I", "-E", "-S"})
 
 
 class Target(NamedTuple):
@@ -81,7 +85,8 @@ def run_target(target: Target, say: Callable[[str], None]) -> int:
     if str(_PACKAGE.parent) not in sys.path:  # Under `python -m planner` in a clone, local workers need it.
         sys.path.append(str(_PACKAGE.parent))
     try:
-        exec((_module_code if is_module else _script_code)(target.name, vars(main)), vars(main))
+        with _watching_isolated_children(say):
+            exec((_module_code if is_module else _script_code)(target.name, vars(main)), vars(main))
     except SystemExit as ended:
         if ended.code is None or isinstance(ended.code, int):
             return ended.code or 0
@@ -128,7 +133,7 @@ def _run_command(words: list[str], say: Callable[[str], None]) -> int:
         try:
             process.wait(_LOOK_AGAIN_S)
         except subprocess.TimeoutExpired:
-            _tell_of_strays(told, say)
+            _tell_of_strays(psutil.Process().children(recursive=True), told, say)
         except KeyboardInterrupt:
             if not _is_in_the_foreground():  # A terminal has sent it to the command too.
                 interrupted = True
@@ -142,15 +147,34 @@ def _is_in_the_foreground() -> bool:
     return False
 
 
-def _tell_of_strays(told: set[int], say: Callable[[str], None]) -> None:
-    """Name the processes that use torch, and that a shell has started without the variables which launch them."""
-    for process in psutil.Process().children(recursive=True):
+def _watching_isolated_children(say: Callable[[str], None]) -> AbstractContextManager[Any]:
+    """A context in which a child that ignores Python's variables is named, should it use torch."""
+
+    def watch(pid: int) -> None:
+        told = set[int]()
+        with suppress(psutil.Error):
+            process = psutil.Process(pid)
+            while not told and process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                _tell_of_strays([process], told, say)
+                time.sleep(_LOOK_AGAIN_S / 4)
+
+    def start(plain: Any, process: Any, *args: Any, **kwargs: Any) -> None:
+        plain(process, *args, **kwargs)
+        if isinstance(words := process.args, (list, tuple)) and _ISOLATING.intersection(words[1:2]):
+            threading.Thread(target=watch, args=(process.pid,), name="planner-stray", daemon=True).start()
+
+    return patches.wrap(subprocess.Popen, "__init__", start, "launch", "Such a child trains without the cluster.")
+
+
+def _tell_of_strays(processes: Sequence[psutil.Process], told: set[int], say: Callable[[str], None]) -> None:
+    """Name the processes that use torch, and that were started without the variables which launch them."""
+    for process in processes:
         with suppress(psutil.Error):
             words, variables = process.cmdline(), process.environ()
             launched = VARIABLE in variables and STARTUP in variables.get("PYTHONPATH", "")
             if "planner-worker" in words or process.ppid() in told:
                 told.add(process.pid)
-            elif process.pid not in told and (not launched or {"-I", "-E", "-S"}.intersection(words[1:2])):
+            elif process.pid not in told and (not launched or _ISOLATING.intersection(words[1:2])):
                 files = process.memory_maps() if psutil.LINUX else ()
                 if any("libtorch" in each.path for each in files):
                     told.add(process.pid)

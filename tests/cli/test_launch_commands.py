@@ -74,3 +74,11 @@ def test_a_child_with_its_own_environment_trains_saves_and_is_recorded(launch, p
     assert_same(torch.load("result.pt"), expected, 1e-5)
     assert Checkpoint(Path("kept")).facts["step"] == 3
     assert len(json.loads(Path("run/plan.json").read_text())["stages"]) == 2
+
+
+def test_a_child_that_ignores_pythons_variables_is_named(launch, planner):
+    Path("parent.py").write_text(
+        "import subprocess, sys\n"
+        "subprocess.run([sys.executable, '-I', '-c', 'import time, torch; time.sleep(1)'], check=True, timeout=100)"
+    )
+    assert "time.sleep(1)'` uses torch without the cluster" in planner("launch parent.py").err
