@@ -204,9 +204,11 @@ class Conversion(Unwatched):
 
 def apply_on_gpu(function: Any, args: tuple[Any, ...], plain: Callable[[], Any]) -> Any:
     """Apply a custom Function. Its backward makes gradients on the GPU, so the tensors that get them must be there."""
-    shown = [arg for arg in args if isinstance(arg, HostBacked) and shown_device(arg) and arg.requires_grad]
+    shown = [arg for arg in args if isinstance(arg, (HostBacked, Handle)) and shown_device(arg) and arg.requires_grad]
     if not (shown and torch.is_grad_enabled()) or function.__module__.startswith("planner."):
         return plain()
+    if fetched := {id(tensor): tensor.clone() for tensor in shown if isinstance(tensor, Handle)}:
+        return function.apply(*(fetched.get(id(arg), arg) for arg in args))
     devices = {id(tensor): tensor.device for tensor in shown}
     with unhandled():
         moved = [torch.Tensor.to(arg, devices[id(arg)]) if id(arg) in devices else arg for arg in args]
