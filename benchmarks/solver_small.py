@@ -33,7 +33,10 @@ def main(seeds):
     results, behind, losses, faults = [], [], [], 0
     for seed in seeds:
         profile, cluster, options = small_problem(seed)
-        problem, began = make_problem(profile, cluster, **options), time.process_time()
+        try:
+            problem, began = make_problem(profile, cluster, **options), time.process_time()
+        except InfeasibleError:  # The options ask for more stages than there is room for.
+            continue
         try:
             result = solve(profile, cluster, **options).solver
         except InfeasibleError:
