@@ -114,7 +114,7 @@ def test_code_that_insists_on_a_gpu_is_captured_there(room, cluster, monkeypatch
     assert compare(Custom(forward), loop, cluster(), stages=2)[1] == []
     model = Custom(lambda m, x: forward(m, x) * (1 + is_fake(x)))
     call = call_of(model, model.forward, (numbers(4, 4).cpu(),), {})
-    with pytest.raises(planner.CaptureError, match="does not compute what"):
+    with pytest.raises(planner.CaptureError, match="another way when it is traced"):
         capture_place.capture_off_the_gpu(call, microbatch_size=None, skip=None)
 
 

@@ -151,3 +151,9 @@ def test_pieces_in_one_loop(cluster, workers, tmp_path, layout):
     crash = ("crash_between_pieces", "forward" if layout == "v" else "backward", 0)
     actions = [begin, [("toggle_pieces", "draws"), *calls], [crash], [("toggle_pieces", "draws"), *calls]]
     replay(state.Arena(cluster(), tmp_path, workers), actions)
+
+
+def test_a_gradient_that_a_hook_keeps_does_not_follow_later_edits(cluster, tmp_path):
+    start = [("start", 35, "decaying", "twice", "adaptive"), ("parallelize", "1x2", "1f1b", "list", "driver")]
+    burst = [("hooked_backward", "keep", "all", "before", "penalty_before"), ("edit", "copy", "grad", "all")]
+    replay(state.Arena(cluster(), tmp_path), [start, burst])

@@ -306,7 +306,8 @@ def _call_hook(hook: Callable[[Tensor], Tensor | None], device: torch.device, gr
     if grad.is_cuda:  # It reports the GPU already, or its parameter has gone there since.
         return hook(grad)
     changed = hook(show(grad.detach(), device))
-    return None if changed is None else on_host(changed).cpu()
+    # The hook may keep what it saw. That is a view, which autograd would not notice before it made this memory `.grad`.
+    return (grad if changed is None else on_host(changed).cpu()).clone()
 
 
 def _backward(func: Any, args: Any, kwargs: dict[str, Any], backed: Sequence[Tensor]) -> Any:
