@@ -19,9 +19,23 @@ from typing import Any
 import numpy as np
 
 HAS_TAGS = sys.implementation.name == "cpython" and sys.version_info < (3, 13) and sys.maxsize > 2**32
-_TAG_BYTES = 8
+_WORD_BYTES = 8
 _TAG_OFFSET = object.__basicsize__ + 8
 """The tag follows the object's header and the dict's length."""
+
+
+class MemoryWords:
+    """Words at ascending addresses, each in an object that the caller keeps alive."""
+
+    def __init__(self, addresses: np.ndarray) -> None:
+        self._first = int(addresses[0]) if len(addresses) else 0
+        self._offsets = (addresses - self._first) // _WORD_BYTES
+
+    def read(self) -> np.ndarray:
+        """What they hold now. There must be at least one."""
+        # Only those words of this array may be read, so it must never be stored where anything could find it.
+        span = {"data": (self._first, True), "shape": (int(self._offsets[-1]) + 1,), "typestr": "=u8", "version": 3}
+        return np.asarray(SimpleNamespace(__array_interface__=span)).take(self._offsets)
 
 
 class DictWatch:
@@ -34,14 +48,13 @@ class DictWatch:
         self._suspected = np.ones(len(self._dicts), dtype=bool)
         addresses = np.fromiter(map(id, self._dicts), np.int64, len(self._dicts)) + _TAG_OFFSET
         self._order = np.argsort(addresses)  # Memory is read quicker in its own order.
-        self._first = int(addresses.min()) if self._dicts else 0
-        self._offsets = (addresses[self._order] - self._first) // _TAG_BYTES
+        self._tags = MemoryWords(addresses[self._order])
         self._seen: Any = None
 
     def suspects(self) -> list[int]:
         """The indices of the dicts that may have changed since they were last cleared."""
         if HAS_TAGS and self._dicts:
-            now: Any = self._tags()
+            now: Any = self._tags.read()
             if self._seen is not None:
                 self._suspected[self._order[now != self._seen]] = True
         else:
@@ -54,11 +67,6 @@ class DictWatch:
     def clear(self, indices: int | list[int]) -> None:
         """Note that these dicts were looked at, and found in order, after the last call of `suspects`."""
         self._suspected[indices] = False
-
-    def _tags(self) -> np.ndarray:
-        # Only the tags of this array may be read, so it must never be stored where anything could find it.
-        span = {"data": (self._first, True), "shape": (int(self._offsets[-1]) + 1,), "typestr": "=u8", "version": 3}
-        return np.asarray(SimpleNamespace(__array_interface__=span)).take(self._offsets)
 
     def _contents(self) -> tuple[list[int], list[Any]]:
         lengths = list(map(dict.__len__, self._dicts))

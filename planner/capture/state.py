@@ -25,6 +25,7 @@ import torch
 from torch import nn
 
 from planner.capture import opaque
+from planner.capture.identities import IdentityWatch
 from planner.capture.outside import refuse_outside
 from planner.capture.places import SIMPLE, Place, PlaceWatch, same_value
 from planner.capture.quantized import unwatched_tensors
@@ -122,7 +123,7 @@ class StateSnapshot:
         self._opaque: list[tuple[Place, Any]] = []
         self._unstoppable: list[str] = []
         """The iterators and random generators that are in no slot, such as a function's defaults."""
-        self._globals = TorchGlobals(_MACHINERY)
+        self._globals, self._identities = TorchGlobals(_MACHINERY), IdentityWatch()
         self._parameters = dict(model.named_parameters())
         self._trainable = self._trainable_now()
         own = (*self._parameters.values(), *model.buffers(), *unwatched_tensors(model))
@@ -194,6 +195,7 @@ class StateSnapshot:
 
     def _visit_module(self, label: str, module: nn.Module) -> None:
         own = vars(module)
+        self._identities.add_object(label, module)
         self._places.append(place := Place(label, own))
         place.module, place.ignored = module, self._carried.get(id(own), ())
         if self._reads:
@@ -213,6 +215,7 @@ class StateSnapshot:
         self._waiting.append(("", vars(function).get("__wrapped__"), 0))
         code = function.__code__
         if not code.co_filename.startswith(_NOT_THE_USERS):
+            self._identities.add_function(function)
             self._visit_code(code, function.__globals__)
             self._namespaces.append((function.__name__, vars(function), set(), 0))
             self._waiting.append((function.__name__, (function.__defaults__, function.__kwdefaults__), 0))
@@ -286,6 +289,7 @@ class StateSnapshot:
             self._waiting.append((label, type(value), 0))
 
     def _visit_object(self, label: str, value: Any, depth: int) -> None:
+        self._identities.add_object(label, value)
         if read := opaque.reader_of(value):
             self._readings.append((label, read, read()))
             self._waiting.append((label, self._readings[-1][2], depth))
@@ -313,7 +317,8 @@ class StateSnapshot:
             return changed
         if (trainable := self._trainable_now()) != self._trainable:
             return f"{next(compress(self._parameters, map(operator.ne, trainable, self._trainable)))}.requires_grad"
-        return self._new_name() or self._cleared_cache() or self._globals.change() or self.changed_memory()
+        replaced = self._identities.change() or self._new_name()
+        return replaced or self._cleared_cache() or self._globals.change() or self.changed_memory()
 
     def _new_name(self) -> str | None:
         """A name that the code mentions, and that a class, a Python module or a distant object has gained."""

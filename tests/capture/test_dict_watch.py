@@ -1,6 +1,7 @@
 """Every way to write to a dict makes it a suspect, with version tags and without."""
 
 import ctypes
+import threading
 from collections import OrderedDict
 
 import pytest
@@ -8,6 +9,7 @@ from torch import nn
 
 from planner.capture import dict_watch, places
 from planner.capture.dict_watch import DictWatch, dict_behind
+from planner.capture.identities import IdentityWatch
 from planner.capture.reads import Reads
 from planner.capture.state import StateSnapshot
 
@@ -113,3 +115,22 @@ def test_another_order_of_the_same_entries_is_a_change(cls):
     else:
         table["a"] = table.pop("a")
     assert snapshot.change() == "Sequential.steps"
+
+
+def test_an_objects_class_and_dict_are_watched_without_a_look_at_each(has_tags):
+    class Proxy:
+        __dict__ = property(lambda self: {"made": "anew"})
+
+    class Local(threading.local):
+        pass
+
+    watch, modules = IdentityWatch(), [nn.ReLU() for _ in range(5)]
+    for number, value in enumerate([*modules, Proxy(), Local(), threading.local(), iter(())]):
+        watch.add_object(str(number), value)
+    assert watch.change() is None and bool(watch._suspects()) != has_tags
+    for name, other in (("__class__", nn.Tanh), ("__dict__", dict(vars(modules[3])))):
+        before = getattr(modules[3], name)
+        setattr(modules[3], name, other)
+        assert watch.change() == f"3.{name}"
+        setattr(modules[3], name, before)
+        assert watch.change() is None

@@ -75,3 +75,38 @@ def test_switching_between_known_variants_captures_nothing_again(cluster):
     with counted_captures() as capture:
         _, notes = compare(model, loop, cluster(), plan=hand_plan(model, (numbers(4, 4),), cluster(), CHAIN))
     assert (capture.call_count, notes) == (3, [])
+
+
+def test_a_replaced_class_dict_code_or_default_is_followed(cluster):
+    class Doubling(torch.nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    class Inverse(Notes):
+        scale = property(lambda self: 1 / vars(self)["scale"])
+
+    def loop(model, optimizer):
+        def shifted(x, shift=1.0, *, slope=1.0):
+            return slope * x + shift
+
+        def waved(x, shift, *, slope):
+            return (slope * x + shift).sin()
+
+        model.finish, found = shifted, []
+        edits = [
+            (model, "unread", None),
+            (model.b, "__class__", Doubling),
+            (model.notes, "__dict__", {"scale": 3}),
+            (model.notes, "__class__", Inverse),
+            (model.c, "__dict__", vars(model.c) | {"forward": lambda x: model.a(x)}),
+            (shifted, "__defaults__", (2.0,)),
+            (shifted, "__kwdefaults__", {"slope": 2.0}),
+            (shifted, "__code__", waved.__code__),
+        ]
+        for edit in edits:
+            setattr(*edit)
+            found += [model(numbers(4, 4)).detach() for _ in range(2)]
+        return found
+
+    model = Custom(lambda m, x: m.finish(m.chain(x) * m.notes.scale), notes=Notes())
+    assert captures(model, loop, cluster) == (8, [])
