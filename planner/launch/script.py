@@ -31,7 +31,7 @@ from planner.launch.process_tree import STARTUP, VARIABLE
 
 _PACKAGE = Path(__file__).parents[1]
 _INTERRUPTED = 130
-_LOOK_AGAIN_S = 2.0
+_LOOK_AGAIN_S = 1.0
 _ISOLATING = frozenset({"-I", "-E", "-S"})
 
 
@@ -128,12 +128,12 @@ def _run_command(words: list[str], say: Callable[[str], None]) -> int:
         process = subprocess.Popen(words)
     except OSError as error:
         raise ConfigError(f"Cannot start {words[0]}: {error.strerror}. Check that it runs without planner.") from None
-    told, interrupted = set[int](), False
+    _watch_for_strays(process.pid, say)
+    interrupted = False
     while process.returncode is None:
         try:
-            process.wait(_LOOK_AGAIN_S)
-        except subprocess.TimeoutExpired:
-            _tell_of_strays(psutil.Process().children(recursive=True), told, say)
+            with suppress(subprocess.TimeoutExpired):  # A signal that another thread takes would not end the wait.
+                process.wait(_LOOK_AGAIN_S)
         except KeyboardInterrupt:
             if not _is_in_the_foreground():  # A terminal has sent it to the command too.
                 interrupted = True
@@ -150,20 +150,26 @@ def _is_in_the_foreground() -> bool:
 def _watching_isolated_children(say: Callable[[str], None]) -> AbstractContextManager[Any]:
     """A context in which a child that ignores Python's variables is named, should it use torch."""
 
-    def watch(pid: int) -> None:
-        told = set[int]()
-        with suppress(psutil.Error):
-            process = psutil.Process(pid)
-            while not told and process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                _tell_of_strays([process], told, say)
-                time.sleep(_LOOK_AGAIN_S / 4)
-
     def start(plain: Any, process: Any, *args: Any, **kwargs: Any) -> None:
         plain(process, *args, **kwargs)
         if isinstance(words := process.args, (list, tuple)) and _ISOLATING.intersection(words[1:2]):
-            threading.Thread(target=watch, args=(process.pid,), name="planner-stray", daemon=True).start()
+            _watch_for_strays(process.pid, say)
 
     return patches.wrap(subprocess.Popen, "__init__", start, "launch", "Such a child trains without the cluster.")
+
+
+def _watch_for_strays(pid: int, say: Callable[[str], None]) -> None:
+    """Start a thread that looks at a child and its descendants for as long as that child runs."""
+
+    def watch() -> None:
+        told = set[int]()
+        with suppress(psutil.Error):
+            child = psutil.Process(pid)
+            while child.is_running() and child.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(_LOOK_AGAIN_S)
+                _tell_of_strays([child, *child.children(recursive=True)], told, say)
+
+    threading.Thread(target=watch, name="planner-stray", daemon=True).start()
 
 
 def _tell_of_strays(processes: Sequence[psutil.Process], told: set[int], say: Callable[[str], None]) -> None:

@@ -82,3 +82,11 @@ def test_a_child_that_ignores_pythons_variables_is_named(launch, planner):
         "subprocess.run([sys.executable, '-I', '-c', 'import time, torch; time.sleep(1)'], check=True, timeout=100)"
     )
     assert "time.sleep(1)'` uses torch without the cluster" in planner("launch parent.py").err
+
+
+def test_a_shells_child_without_planners_variables_is_named_once(launch, planner):
+    child = f"PYTHONPATH=. {sys.executable} -c 'import time, torch; time.sleep(2)'"
+    Path("run.sh").write_text(f"#!/bin/sh\n{child}\nexit 3")
+    Path("run.sh").chmod(0o700)
+    status, _, err = planner("launch ./run.sh")
+    assert (status, err.count("time.sleep(2)'` uses torch without the cluster")) == (3, 1)
