@@ -13,15 +13,6 @@ from tests.support.loops.registry import OPERATIONS
 LOOPS = 50
 
 
-@pytest.fixture(autouse=True)
-def _one_thread():
-    """On tensors this small, more threads only wait for each other."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
 def test_generated_loops_train_as_plain_pytorch_does(cluster, tmp_path):
     tally = Tally()
     search(state.Arena(cluster(), tmp_path), 0, LOOPS, tally, shrink=False)

@@ -67,14 +67,6 @@ def assert_same(stage, values, precision=None, **tolerances):
     return [step.function.__name__ for step in simplified.steps(values)]
 
 
-@pytest.fixture(autouse=True)
-def _one_thread():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
 @pytest.mark.parametrize(
     ("dtype", "precision"), [(torch.float64, None), (torch.bfloat16, None), (torch.float32, "bfloat16")]
 )

@@ -3,10 +3,7 @@ import struct
 import torch
 
 import planner
-from planner.driver.command_queue import CommandQueue
 from planner.program.files import digest, mark_of, save_tensors
-from planner.protocol.credentials import Credentials
-from planner.protocol.job_messages import WriteWeights
 from planner.worker.model_files import ModelFiles
 from tests.support.parity import assert_same
 from tests.support.tiny import numbers
@@ -43,21 +40,12 @@ def test_only_a_driver_that_has_a_weight_gets_it_loaded(tmp_path, monkeypatch):
     assert files.get(mark(weight), digest(weight, files.challenge)) is None
 
 
-def test_a_worker_is_not_sent_the_weights_that_its_files_have(tmp_path, monkeypatch):
-    sent, ask = [], CommandQueue.ask_one
-
-    def spy(self, questions):
-        writes = [question.entries for question in questions.values() if isinstance(question, WriteWeights)]
-        sent.extend(key for entries in writes for key, entry in entries.items() if "weight" in entry)
-        return ask(self, questions)
-
-    monkeypatch.setattr(CommandQueue, "ask_one", spy)
+def test_a_worker_is_not_sent_the_weights_that_its_files_have(tmp_path, key, sent):
     torch.manual_seed(0)
     model = torch.nn.Sequential(*(torch.nn.Linear(300, 300, bias=False) for _ in range(2)))
     stored(tmp_path / "cache/models/mine", first=model[0].weight, second=model[1].weight)
     with torch.no_grad():
         model[1].weight[-1] += 1
-    Credentials.generate().save(key := tmp_path / "cluster.key")
     worker, x = Worker(key, options=("--cache-dir", str(tmp_path / "cache"))), torch.ones(1, 300)
     try:
         revive([worker])

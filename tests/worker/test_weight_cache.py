@@ -4,9 +4,7 @@ from unittest import mock
 import torch
 
 import planner
-from planner.driver.command_queue import CommandQueue
 from planner.program.files import digest
-from planner.protocol.job_messages import WriteWeights
 from planner.worker.weight_cache import WeightCache
 from tests.support.parity import assert_same
 
@@ -38,15 +36,7 @@ def test_the_folder_is_not_listed_for_each_weight_and_its_files_are_private(tmp_
     assert [path.stat().st_mode & 0o777 for path in tmp_path.iterdir()] == [0o600] * 200
 
 
-def test_a_restart_does_not_send_the_weights_again(cluster, monkeypatch):
-    sent, ask = [], CommandQueue.ask_one
-
-    def spy(self, questions):
-        writes = [question.entries for question in questions.values() if isinstance(question, WriteWeights)]
-        sent.extend(key for entries in writes for key, entry in entries.items() if "weight" in entry)
-        return ask(self, questions)
-
-    monkeypatch.setattr(CommandQueue, "ask_one", spy)
+def test_a_restart_does_not_send_the_weights_again(cluster, sent):
     model, x = torch.nn.Linear(300, 301), torch.ones(1, 300)
     for expected in (["weight", "bias"], ["bias"]):
         sent.clear()
