@@ -1,15 +1,18 @@
 """Calls that wait in the queue and share a micro-batch."""
 
 import contextlib
+import math
 from unittest import mock
 
 import pytest
 import torch
 
 import planner
+from planner.driver import reconnecting
 from planner.driver.dispatch import Dispatcher
-from planner.driver.replanning import replanner
+from planner.driver.replanning import events, replanner
 from planner.profiling import profiler
+from planner.solve import search
 from planner.spec.profile import GraphRewrite
 from tests.support import tiny
 from tests.support.loops import state
@@ -145,7 +148,9 @@ def test_calls_that_would_outgrow_the_memory_together_run_alone(cluster):
     assert counts == [4, 1, 1, 1, 1]
 
 
-def test_merged_calls_are_timed_and_chosen_once_the_loop_is_known(cluster, monkeypatch):
+@pytest.fixture
+def free_rows(monkeypatch):
+    """Each layer takes a second, however many rows it has."""
     timing = profiler._timing
 
     def free_for_more_rows(kind, size, row):
@@ -153,11 +158,31 @@ def test_merged_calls_are_timed_and_chosen_once_the_loop_is_known(cluster, monke
         return timing(kind, size, row).model_copy(update=times)
 
     monkeypatch.setattr(profiler, "_timing", free_for_more_rows)
+
+
+def test_merged_calls_are_timed_and_chosen_once_the_loop_is_known(free_rows, cluster, monkeypatch):
     monkeypatch.setattr(replanner, "_STEPS_TO_COME", 10**9)
     with microbatches() as counts:
         pipe, _ = compare(tiny.language(), lambda *pair: [step(*pair, (9,) * 4) for _ in range(2)], cluster(1))
     assert [(each.microbatch_size, each.unfit) for each in pipe.plan.profile.timings] == [(1, ()), (2, ()), (4, ())]
     assert pipe.plan.microbatch_size == 4 and counts == [1, 1, 1, 1, 4]
+
+
+def test_calls_are_merged_where_they_are_if_a_move_to_the_best_plan_does_not_pay(free_rows, cluster, monkeypatch):
+    solve, plans = search.solve, []
+
+    def unevenly_at_first(profile, machines, **options):
+        plans.append(solve(profile, machines, **options | ({} if plans else {"pin": {"0": "w0", "1": "w1"}})))
+        return plans[-1]
+
+    monkeypatch.setattr(search, "solve", unevenly_at_first)
+    monkeypatch.setattr(events, "_LIKELY_GAIN", math.inf)
+    monkeypatch.setattr(reconnecting, "_LEAST_SETUP_S", 1e9)
+    options = {"stages": 2, "stages_per_device": 1, "max_replicas": 1, "calls_per_step": 8}
+    with microbatches() as counts:
+        pipe, _ = compare(tiny.language(), lambda *p: [step(*p, (9,) * 8) for _ in range(2)], cluster(2), **options)
+    assert [events.same_placement(each, plans[0]) for each in (plans[1], pipe.plan)] == [False, True]
+    assert counts == [1] * 8 + [4, 4]
 
 
 @pytest.mark.parametrize("layout", state.MERGING)

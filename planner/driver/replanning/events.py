@@ -58,6 +58,16 @@ class Destination(NamedTuple):
     """The devices to call. None stands for all that the options do not exclude."""
 
 
+def same_placement(one: Plan, other: Plan) -> bool:
+    """Whether two plans have each weight in the same place."""
+
+    def placement(plan: Plan) -> object:
+        shares = {name: each.share for name, each in plan.profile.offloaded.items()}
+        return plan.profile.form, shares, [(stage.devices, stage.layers) for stage in plan.stages]
+
+    return placement(one) == placement(other)
+
+
 class ReplanEvent:
     """A reason to plan again."""
 
@@ -267,16 +277,33 @@ class ProfileCorrected(ReplanEvent):
     setback = "A better plan could not be started, so the job goes on under the old one."
 
     def gain_s(self, job: Replanner) -> float:
-        claim, now_s = job.claim, job.claim.plan.predicted.step_s
+        now_s = job.claim.plan.predicted.step_s
         if not self.solved and job.pays(_LIKELY_GAIN * now_s):
-            self.solved, options = True, claim.demand.options
-            brief = options.model_copy(update={"time_limit": min(options.time_limit, _TIME_LIMIT_S)})
-            try:
-                better = solve_with_room(claim.plan.profile, claim.demand.cluster, brief, claim.room)
-                self.proposal = lengthened(better.model_copy(update={"options": claim.plan.options}), self.overhead_s)
-            except PlannerError as error:
-                logger.info("no plan for the corrected profile: %s", error)
+            self.solved, self.proposal = True, self._solve(job.claim)
+            if self.proposal and not job.pays(now_s - self.proposal.predicted.step_s):
+                self.proposal = self._merging_in_place(job.claim, self.proposal) or self.proposal
         return now_s - self.proposal.predicted.step_s if self.proposal else 0
+
+    def _solve(self, claim: Claim, **changes: object) -> Plan | None:
+        options = claim.demand.options
+        brief = options.model_copy(update={"time_limit": min(options.time_limit, _TIME_LIMIT_S), **changes})
+        try:
+            better = solve_with_room(claim.plan.profile, claim.demand.cluster, brief, claim.room)
+        except PlannerError as error:
+            logger.info("no plan for the corrected profile: %s", error)
+            return None
+        return lengthened(better.model_copy(update={"options": claim.plan.options}), self.overhead_s)
+
+    def _merging_in_place(self, claim: Claim, best: Plan) -> Plan | None:
+        """A quicker plan with the present cuts, if the `best` begins to merge calls. That alone takes no move."""
+        plan = claim.plan
+        merges, would_merge = (each.profile.calls_in(each.microbatch_size) > 1 for each in (plan, best))
+        if merges or not would_merge or same_placement(best, plan) or any(len(s.devices) > 1 for s in plan.stages):
+            return None
+        pin = {str(layer): stage.devices[0] for stage in plan.stages for layer in range(*stage.layers)}
+        found = self._solve(claim, pin=pin)
+        quicker = found and found.predicted.step_s < plan.predicted.step_s and same_placement(found, plan)
+        return found if quicker else None
 
     def destination(self, job: Replanner) -> Destination:
         return super().destination(job)._replace(devices=self.proposal.devices if self.proposal else None)

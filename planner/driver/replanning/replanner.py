@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Any
 from planner.driver.command_queue import CommandQueue
 from planner.driver.failures import is_fault
 from planner.driver.replanning import abandoned
-from planner.driver.replanning.events import Crowded, DevicesFound, ReplanEvent, Workload
+from planner.driver.replanning.events import Crowded, DevicesFound, ReplanEvent, Workload, same_placement
 from planner.driver.replanning.node_prober import NodeProber
 from planner.driver.replanning.room import Room
 from planner.driver.replanning.sharing import Claim, Neighbours, holdings, places_of, plan_for, pools_of
-from planner.driver.replanning.step_monitor import StepMonitor, same_placement
+from planner.driver.replanning.step_monitor import StepMonitor
 from planner.driver.replanning.survivors import capped, relaxed, with_relays
 from planner.driver.session import Session
 from planner.errors import InfeasibleError, PlannerError, warn

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from planner.cost.correction import corrected, lengthened, predicted_anew, slowdowns
-from planner.driver.replanning.events import ProfileCorrected
+from planner.driver.replanning.events import ProfileCorrected, same_placement
 from planner.spec.plan import Plan
 from planner.spec.timeline import Timeline
 
@@ -38,16 +38,6 @@ class _LoopStep:
     gaps_s: list[float] = field(default_factory=list)
     """From each reading of a loss to the next call."""
     began_s: float = 0.0
-
-
-def same_placement(one: Plan, other: Plan) -> bool:
-    """Whether two plans have each weight in the same place."""
-
-    def placement(plan: Plan) -> object:
-        shares = {name: each.share for name, each in plan.profile.offloaded.items()}
-        return plan.profile.form, shares, [(stage.devices, stage.layers) for stage in plan.stages]
-
-    return placement(one) == placement(other)
 
 
 class StepMonitor:
