@@ -4,6 +4,8 @@ python -m benchmarks.speed [--workloads gpt cnn albert lm lora mixed] [--beds eq
 
 A bed that is a number is two equal hosts on a link of so many Mbit/s; `equal` is the same, unshaped.
 
+The best rival is the quickest in the row, even if that is in brackets, as one is that took no turns.
+
 `--near-best` is for tuning. It races only against a row's leaders, as its last race left them in `build/`.
 """
 
@@ -36,13 +38,14 @@ def main():
         how = {"loops": options.loops, "compiles": options.compile, "near_best": options.near_best}
         results, leads = run(workload, bed, options.rounds, **how), {}
         for loop, seconds, facts, dropped in results:
-            *others_s, own_s, limit_s = (each for name, each in seconds.items() if name not in dropped)
+            *others_s, own_s, limit_s = seconds.values()
             shown = {name: f"({each:.2f})" if name in dropped else f"{each:.2f}" for name, each in seconds.items()}
             cells = [workload, loop, bed, *(shown.get(name, "") for name in names)]
-            leads[loop] = min(others_s) / own_s
             # The loops run one after the other, so they are compared through the rivals' turns.
+            leads[loop] = min(each for name, each in seconds.items() if name in set(RIVALS) - dropped) / own_s
             to_calls = f"{leads[loop] / leads['calls']:.2f}x" if "calls" in leads and loop != "calls" else ""
-            print(f"| {' | '.join(cells)} | {leads[loop]:.2f}x | {limit_s / own_s:.0%} | {to_calls} |", flush=True)
+            cells += [f"{min(others_s) / own_s:.2f}x", f"{limit_s / own_s:.0%}", to_calls]
+            print(f"| {' | '.join(cells)} |", flush=True)
             if options.record:
                 record(options.record / f"{workload}-{loop}-{bed}", facts)
             if options.chart and workload == options.workloads[0] and (bed == "equal" or bed not in BEDS):
