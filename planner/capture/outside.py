@@ -7,7 +7,6 @@ its arguments alone.
 from __future__ import annotations
 
 import builtins
-import functools
 import gc
 import io
 import itertools
@@ -16,38 +15,19 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
-from types import BuiltinFunctionType, CodeType, FrameType, MethodType
+from contextlib import AbstractContextManager, contextmanager
+from types import CodeType, FrameType
 from typing import Any, NoReturn
 
 from torch import nn
 
 from planner import patches
+from planner.capture.compiled import UnheardCode, compiled_package, is_extension, is_pure, package_of
 from planner.capture.source import LIBRARIES
 from planner.errors import CaptureError
 from planner.program.known_libraries import is_known_library
 from planner.program.torch_internals import OPERATORS_MODULE, compiled_namespace
 
-_PURE = frozenset(
-    {"builtins", "math", "cmath", "operator", "itertools", "functools", "collections", "heapq", "bisect", "struct"}
-    | {"re", "sre", "string", "codecs", "unicodedata", "json", "ast", "opcode", "typing", "types", "abc", "weakref"}
-    | {"decimal", "statistics", "datetime", "hashlib", "blake2", "zlib", "binascii", "array", "pickle", "stat", "gc"}
-    | {"sys", "thread", "contextvars", "warnings", "torch", "numpy", "scipy", "optree", "pydantic_core"}
-)
-"""The compiled modules whose functions read and change only what they are given, or what a snapshot follows."""
-_EXCEPTIONS = frozenset(
-    {"builtins.print", "builtins.input", "builtins.breakpoint", "torch.from_file", "torch.cuda_memoryStats"}
-    | {
-        "datetime.now",
-        "datetime.utcnow",
-        "datetime.today",
-        "numpy.fromfile",
-        "numpy.tofile",
-        "numpy.load_from_filelike",
-    }
-    | {"posix.fspath", "posix.getpid", "posix.path_normpath", "posix.cpu_count"}
-)
-"""The functions that are unlike the rest of their module."""
 _HOUSEKEEPING = frozenset(
     {"torch", "planner", "sympy", "triton", "importlib", "importlib_metadata", "pkgutil", "platform", "sysconfig"}
     | {"warnings", "py_warnings", "logging", "inspect", "linecache", "traceback", "psutil", "mpmath"}
@@ -59,9 +39,6 @@ _CALL_KERNELS = ("torch.autograd.function", OPERATORS_MODULE)
 _RUN_THE_MODEL = tuple(f"planner.capture.{name}" for name in ("call", "check", "functions.outputs", "functions.probe"))
 _PASSING_ON = frozenset({"numpy", *sys.stdlib_module_names})
 _PURE_KERNELS = "PLANNER_PURE_KERNELS"
-_UNHEARD = ("cython_function_or_method", "fused_cython_function", "nb_func", "nb_method")
-_CTYPES = ("CDLL", "CFuncPtr")
-_ATTRIBUTE_DEPTH, _TABLE_ENTRIES = 3, 64
 
 
 def refuse_outside(what: str, line: str) -> NoReturn:
@@ -76,12 +53,8 @@ def _module(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 
-def _package(module: str) -> str:
-    return module.partition(".")[0].lstrip("_")
-
-
 def _keeps_house(module: str) -> bool:
-    return _package(module) in _HOUSEKEEPING and module not in _TORCHS_FILES
+    return package_of(module) in _HOUSEKEEPING and module not in _TORCHS_FILES
 
 
 def _frames_of_the_forward(innermost: FrameType) -> list[FrameType]:
@@ -103,7 +76,7 @@ def model_frame(innermost: FrameType) -> FrameType | None:
             return None
         if module.partition(".")[0] not in _PASSING_ON and module not in _TORCHS_FILES:
             outer = set(map(_module, frames))
-            imports = any("importlib" in _package(each) for each in outer)
+            imports = any("importlib" in package_of(each) for each in outer)
             return None if imports or (OPERATORS_MODULE in outer and is_known_library(module)) else frame
     return None
 
@@ -111,35 +84,6 @@ def model_frame(innermost: FrameType) -> FrameType | None:
 def _line(frame: FrameType) -> str:
     [summary] = traceback.extract_stack(frame, 1)
     return f"{summary.filename}:{summary.lineno}: {summary.line}"
-
-
-@functools.lru_cache(maxsize=4096)
-def _defining_module(cls: type, name: str) -> str:
-    """The module of the compiled class from which a class has a method."""
-    own = (base for base in cls.__mro__ if hasattr(vars(base).get(name), "__objclass__"))
-    owner = next(own, next((base for base in cls.__mro__ if name in vars(base)), cls))
-    return "builtins" if owner in (io.StringIO, io.BytesIO) or name == "__new__" else owner.__module__
-
-
-def compiled_package(function: Any) -> str:
-    """The package, without a leading underscore, that defines a built-in function or method."""
-    if isinstance(module := function.__module__, str):
-        return _package(module)
-    cls = function.__self__ if isinstance(function.__self__, type) else type(function.__self__)
-    known = hasattr(cls, function.__name__) and (cls is not function.__self__ or not hasattr(type, function.__name__))
-    return _package(_defining_module(cls, function.__name__)) if known else "builtins"
-
-
-def is_pure(function: Any) -> bool:
-    """Whether a built-in function depends on its arguments alone, and changes nothing else."""
-    package = compiled_package(function)
-    return (package in _PURE) != (f"{package}.{function.__name__.lstrip('_')}" in _EXCEPTIONS)
-
-
-def is_extension(function: Any) -> bool:
-    """Whether a built-in function is another package's than Python's own, torch or NumPy."""
-    package = compiled_package(function)
-    return package not in _PURE and sys.stdlib_module_names.isdisjoint((package, f"_{package}"))
 
 
 @contextmanager
@@ -168,7 +112,7 @@ def watching_calls(functions: dict[CodeType, dict[str, Any]] | None = None) -> I
     is_first, ran = functions is None, {} if functions is None else functions
     trusted: dict[int, CodeType] = {}  # A code object's hash is computed anew each time.
     found: list[CaptureError] = []
-    vouched = _named_as_pure()
+    vouched, unheard = _named_as_pure(), UnheardCode()
 
     def refuse(how: Callable[[str, str], NoReturn], what: str, own: FrameType) -> None:
         try:
@@ -182,7 +126,7 @@ def watching_calls(functions: dict[CodeType, dict[str, Any]] | None = None) -> I
 
         A package's name also covers a separate extension that it calls, as `flash_attn` does `flash_attn_2_cuda`.
         """
-        is_vouched = package in vouched or _package(_module(frame)) in vouched or is_known_library(package)
+        is_vouched = package in vouched or package_of(_module(frame)) in vouched or is_known_library(package)
         if not is_vouched and (own := _kernel_caller(frame)):
             if is_known_library(_module(own)):
                 vouched.add(package)
@@ -195,7 +139,7 @@ def watching_calls(functions: dict[CodeType, dict[str, Any]] | None = None) -> I
                 module = _module(frame)
                 passes_on = module.partition(".")[0] in _PASSING_ON
                 if not (is_first or passes_on or is_known_library(module)) and model_frame(frame) is frame:
-                    for package in _unheard_packages(frame) - _PURE:
+                    for package in unheard.packages(frame):
                         hear_of_kernel(package, frame)
                 ran[code] = frame.f_globals
                 if _keeps_house(_module(frame)):
@@ -217,37 +161,6 @@ def watching_calls(functions: dict[CodeType, dict[str, Any]] | None = None) -> I
         yield
     for error in found:  # The forward has caught it.
         raise error
-
-
-def _unheard_packages(frame: FrameType) -> set[str]:
-    """The packages of the Cython, nanobind and ctypes functions that a function names. No hook hears of their calls."""
-    names, scope = set(frame.f_code.co_names), frame.f_globals
-    latest = [*frame.f_locals.values(), *(table.get(name) for table in (scope, sys.modules) for name in names)]
-    named: dict[int, Any] = {}
-    for _ in range(_ATTRIBUTE_DEPTH + 1):
-        new = {id(each): each for each in latest if id(each) not in named}
-        named |= new
-        latest = [member for each in new.values() for member in _members(each, names)]
-    packages = {_package(str(each.__module__)) for each in named.values() if type(each).__name__ in _UNHEARD}
-    bound = [each.func for each in named.values() if type(each) is functools.partial]  # It calls from C.
-    packages |= {compiled_package(each) for each in bound if type(each) is BuiltinFunctionType and is_extension(each)}
-    foreign = any(base.__name__ in _CTYPES for cls in set(map(type, named.values())) for base in cls.__mro__)
-    return packages | {"ctypes"} if foreign else packages
-
-
-def _members(value: Any, names: set[str]) -> list[Any]:
-    """What code with these names may reach from a value in one step. None of the value's own code runs."""
-    cls = type(value)
-    if cls in (dict, list, tuple):
-        return list(itertools.islice(value.values() if cls is dict else value, _TABLE_ENTRIES))
-    if cls is functools.partial:
-        return [value.func]
-    if cls in (MethodType, staticmethod):
-        return [value.__func__]
-    tables = [vars(base) for base in (value if issubclass(cls, type) else cls).__mro__]
-    with suppress(AttributeError, TypeError):
-        tables.append(object.__getattribute__(value, "__dict__"))
-    return [table[name] for table in tables for name in names if name in table]
 
 
 def _kernel_caller(innermost: FrameType) -> FrameType | None:
@@ -296,7 +209,7 @@ def watching_doors(variables: set[str | None]) -> AbstractContextManager[Any]:
 
     def caller() -> FrameType | None:
         frame: Any = sys._getframe(3)
-        while _package(_module(frame)) == "logging" or _module(frame) == patches.__name__:
+        while package_of(_module(frame)) == "logging" or _module(frame) == patches.__name__:
             frame = frame.f_back
         return model_frame(frame)
 

@@ -9,6 +9,7 @@ import sys
 import sysconfig
 import types
 
+import cffi
 import pytest
 import torch
 from grpc._cython import cygrpc
@@ -99,6 +100,8 @@ def imported(_):
 
 
 TABLE = {"epoch": functools.partial(cygrpc.get_fork_epoch)}
+LONG = [*range(1000), cygrpc.get_fork_epoch]
+DEEP = functools.reduce(lambda a, _: types.SimpleNamespace(a=a), range(5), types.SimpleNamespace(kernel=LONG[-1]))
 ROUTES = {
     "a global": lambda m: cygrpc.get_fork_epoch(),
     "an attribute": lambda m: m.holder.kernel(),
@@ -106,6 +109,10 @@ ROUTES = {
     "a closure": (lambda module: lambda m: module.get_fork_epoch())(cygrpc),
     "a table": lambda m: TABLE["epoch"](),
     "an import": imported,
+    "a long chain": lambda m: DEEP.a.a.a.a.a.kernel(),
+    "a long list": lambda m: LONG[-1](),
+    "a computed name": lambda m: getattr(m.holder, "lenrek"[::-1])(),
+    "a module's name": lambda m: sys.modules["grpc._cython.cygrpc"].get_fork_epoch(),
 }
 
 
@@ -124,6 +131,14 @@ def test_a_call_through_ctypes_is_found():
     library = ctypes.CDLL(None)
     with pytest.raises(CaptureError, match="compiled code of `ctypes`"):
         captured(Custom(lambda m, x: m.chain(x) * library.abs(-2)), X)
+
+
+def test_a_call_through_cffi_is_found():
+    (ffi := cffi.FFI()).cdef("int abs(int);")
+    library = ffi.dlopen(None)
+    for forward in (lambda m, x: m.chain(x) * library.abs(-2), lambda m, x, f=library.abs: m.chain(x) * f(-2)):
+        with pytest.raises(CaptureError, match="compiled code of `cffi`"):
+            captured(Custom(forward), X)
 
 
 def test_an_operator_with_a_compiled_kernel_is_found(monkeypatch):

@@ -17,7 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from planner.capture.outside import compiled_package, is_extension, profiled
+from planner.capture.compiled import compiled_package, is_extension
+from planner.capture.outside import profiled
 from planner.program.nested import map_tensors
 from planner.program.torch_internals import TorchDispatchMode, call_kernel, custom_operator_module, leaves, schema
 
