@@ -27,7 +27,7 @@ EMULATOR = $(if $(filter 0,$(CARDS)),$(BIN)/python -m tests.support.emulated_gpu
 ON_CARDS = tests/libraries/test_jobs.py tests/libraries/test_example.py tests/driver/test_recovery.py \
 	tests/driver/test_faults.py tests/frontend/test_generated_loops.py tests/frontend/test_one_gpu.py tests/test_cuda.py \
 	tests/frontend/tensors/test_host_backed.py tests/frontend/test_capture_place.py tests/frontend/tensors/test_placeholders.py \
-	tests/frontend/test_threads.py tests/frontend/test_pieces.py tests/frontend/test_backward.py
+	tests/frontend/test_threads.py tests/frontend/test_interleaving.py tests/frontend/test_pieces.py tests/frontend/test_backward.py
 test-gpu: $(VENV)/.installed-libraries
 	$(BIN)/pytest --numprocesses $(JOBS) tests/gpu
 	PLANNER_TEST_DEVICE=cuda:0 $(EMULATOR) $(BIN)/pytest --numprocesses $(JOBS) $(ON_CARDS)

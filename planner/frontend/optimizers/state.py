@@ -21,7 +21,15 @@ from planner.driver.interface import JobDriver
 from planner.driver.interrupts import uninterrupted
 from planner.errors import ConfigError
 from planner.frontend.tensors.aliases import held
-from planner.frontend.tensors.handles import RESHAPING, TARGET, Valueless, fill, make_ordinary, sealed_placeholder
+from planner.frontend.tensors.handles import (
+    RESHAPING,
+    TARGET,
+    Valueless,
+    fill,
+    give_target,
+    make_ordinary,
+    sealed_placeholder,
+)
 from planner.frontend.tensors.host_backed import (
     ask_about,
     beside,
@@ -247,8 +255,7 @@ class RemoteStates:
         mirror.signature = _signature(entry)
 
     def _make_handle(self, tensor: torch.Tensor, key: str, place: Any) -> torch.Tensor:
-        vars(tensor)[TARGET], tensor.__class__ = (self, key, place), StateHandle
-        self._mirrors[key].handles[place] = tensor
+        self._mirrors[key].handles[place] = give_target(tensor, StateHandle, (self, key, place))
         return tensor
 
     def follow_step(self, optimizer: Optimizer, keys: Collection[str], *, same_layout: bool) -> None:

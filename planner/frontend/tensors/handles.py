@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -28,6 +29,7 @@ from planner.frontend.tensors.host_backed import (
     on_host,
     own_class,
     real_device,
+    recast,
     show,
     shown_device,
 )
@@ -35,8 +37,10 @@ from planner.frontend.tensors.threads import plain_class
 from planner.program.nested import map_tensors
 from planner.program.torch_internals import (
     before_transforms,
+    handled,
     in_transform,
     intercept_sealed,
+    is_sealed,
     leaves,
     outside_transforms,
     seal,
@@ -105,20 +109,22 @@ def sealed_placeholder(like: torch.Tensor, device: torch.device | None = None) -
 
 def make_handle(tensor: torch.Tensor, target: Target) -> torch.Tensor:
     """Change a tensor's class in place, so that optimizers and all else that holds it keep holding it."""
-    vars(tensor)[TARGET] = target
+    cls: type[Handle] = Handle
     if isinstance(tensor, nn.Parameter):
-        tensor.__class__ = ParameterHandle if plain_class(tensor) is nn.Parameter else SubclassHandle
-    else:
-        tensor.__class__ = Handle
+        cls = ParameterHandle if plain_class(tensor) is nn.Parameter else SubclassHandle
+    return give_target(tensor, cls, target)
+
+
+def give_target(tensor: torch.Tensor, cls: type[Valueless], target: object) -> torch.Tensor:
+    """Give a tensor its target and its class. Python does not change threads between the two."""
+    vars(tensor)[TARGET], tensor.__class__ = target, cls
     return tensor
 
 
 def make_ordinary(handle: torch.Tensor, value: torch.Tensor, cls: type[torch.Tensor] = torch.Tensor) -> None:
     """Turn a handle back into a tensor of class `cls`, on the memory of `value`."""
     fill(handle, value)
-    handle.__class__ = cls
-    vars(handle).pop(TARGET, None)
-    show(handle, shown_device(value))
+    recast(handle, cls, shown_device(value), dropping=TARGET)
 
 
 def fill(handle: torch.Tensor, value: torch.Tensor) -> None:
@@ -213,13 +219,18 @@ class Valueless(torch.Tensor):
         return self.true_memory()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        return memo.setdefault(id(self), copy.deepcopy(self._ordinary()))
+        return memo.setdefault(id(self), copy.deepcopy(_as_ordinary(self)))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._ordinary().__reduce_ex__(protocol)
+        return _as_ordinary(self).__reduce_ex__(protocol)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self._ordinary())
+        return repr(_as_ordinary(self))
+
+
+def _as_ordinary(tensor: Any) -> torch.Tensor:
+    """Another thread may make a tensor ordinary at any time, so its class is read once."""
+    return cls._ordinary(tensor) if issubclass(cls := type(tensor), Valueless) else tensor
 
 
 class Handle(Valueless):
@@ -235,7 +246,7 @@ class Handle(Valueless):
             return torch.Tensor.numel(self)
 
     def true_memory(self) -> torch.Tensor:
-        with locked(self):
+        with locked(self), handled():  # A copy that is made without its class would not report the GPU.
             if (target := target_of(self)) is None:
                 return self
             fill(self, memory := target.share())
@@ -251,11 +262,12 @@ class Handle(Valueless):
                 return self
             value = (target.fetch() if (sparse := target.sparse()) is None else sparse).clone()
             cls: Any = target.owner.class_of(target.slot.key)
+            attributes = {name: item for name, item in vars(self).items() if name != TARGET}
         device, value = shown_device(value), on_host(value)
         if isinstance(self, nn.Parameter):
             value = nn.Parameter(value, self.requires_grad)
             value.__class__ = cls
-        vars(value).update({name: item for name, item in vars(self).items() if name != TARGET})
+        vars(value).update(attributes)
         return show(value, device)
 
     @classmethod
@@ -331,19 +343,39 @@ def guard_handles() -> Iterator[AbstractContextManager[Any]]:
     """The patches that handles need where torch does not ask their class."""
     yield intercept_sealed(_readable, _viewable, _before_assignment)
     yield before_transforms(for_transforms, "`torch.func` would wrap a placeholder.")
+    reason = "They read a tensor's class and attributes bit by bit, while another thread may make a handle of it."
+    for cls, name in itertools.product((torch.Tensor, nn.Parameter), ("__deepcopy__", "__reduce_ex__")):
+        yield patches.wrap(cls, name, _whole_copy, "pipeline", reason)
+
+
+def _whole_copy(plain: Any, tensor: torch.Tensor, argument: Any) -> Any:
+    """Copy or pickle an ordinary tensor, and begin again if it has not stayed that. `argument` may be a memo."""
+    if not issubclass(cls := type(tensor), Valueless):
+        try:
+            result = plain(tensor, argument)
+            if type(result) is tuple and len(result) == 2:  # The pickler reads the attributes only later.
+                result = result[0], tuple(each.copy() if each is vars(tensor) else each for each in result[1])
+            if type(tensor) is cls:
+                return result
+        except Exception:
+            if type(tensor) is cls:
+                raise
+    if isinstance(argument, dict):
+        argument.pop(id(tensor), None)
+    return getattr(tensor, plain.__name__)(argument)
 
 
 def _viewable(tensor: Any) -> torch.Tensor:
-    return tensor.true_memory() if isinstance(tensor, Valueless) else tensor
+    return cls.true_memory(tensor) if issubclass(cls := type(tensor), Valueless) else tensor
 
 
 def _readable(tensor: torch.Tensor) -> torch.Tensor:
-    if not isinstance(tensor, Valueless):
+    if (memory := _viewable(tensor)) is tensor and is_sealed(tensor) and not isinstance(tensor, Valueless):
         raise CaptureError(
             "Compiled code, such as TorchScript, has made a view of a tensor that is on a worker, and cannot read it. "
             "Give that code a `.clone()` of the tensor, or call `pipe.close()` first."
         )
-    return tensor.true_memory()
+    return memory
 
 
 def _before_assignment(target: torch.Tensor, source: torch.Tensor) -> None:

@@ -8,6 +8,7 @@ it does, unless the GPU has no room.
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -74,22 +75,28 @@ def real_device(tensor: Tensor) -> torch.device:
 
 def own_class(tensor: Any) -> Any:
     """The class that a tensor would have if it really were on its GPU."""
-    if not issubclass(type(tensor), HostBacked):
-        return type(tensor)
+    if not issubclass(cls := type(tensor), HostBacked):  # It is read once, since another thread may change it.
+        return cls
     # `nn.Parameter(tensor)` keeps a subclass, and only marks it.
-    return nn.Parameter if tensor.own_class is Tensor and isinstance(tensor, nn.Parameter) else tensor.own_class
+    return nn.Parameter if cls.own_class is Tensor and isinstance(tensor, nn.Parameter) else cls.own_class
 
 
 def show(tensor: Tensor, device: torch.device | None) -> Tensor:
     """Make a tensor on the host report a GPU, in place; or with None, the device that it is on."""
-    cls = own_class(tensor)
+    if device != shown_device(tensor) or isinstance(tensor, HostBacked) != (device is not None):
+        recast(tensor, own_class(tensor), device)
+    return tensor
+
+
+def recast(tensor: Tensor, cls: type[Tensor], device: torch.device | None, *, dropping: str = "") -> None:
+    """Give a tensor another class and the GPU to report, and drop an attribute before another thread can look."""
+    own = vars(tensor)
+    if device is not None:
+        own.update({SHOWN: device, _HOLD: _adaptations()})
+    tensor.__class__ = cls if device is None else _host_backed(cls)
+    own.pop(dropping, None)
     if device is None:
         _pop_shown(tensor)
-    else:
-        vars(tensor).update({SHOWN: device, _HOLD: _adaptations()})
-        cls = _host_backed(cls)
-    tensor.__class__ = cls
-    return tensor
 
 
 def _pop_shown(tensor: Tensor) -> dict[str, Any]:
@@ -168,22 +175,25 @@ class HostBacked(Tensor):
 
     def to(self, *args: Any, **kwargs: Any) -> Tensor:
         """A library's class may build a new tensor even where nothing changes, and that would report the CPU."""
-        return self if changes_nothing(Tensor.to, self, *args, **kwargs) else super().to(*args, **kwargs)
+        if changes_nothing(Tensor.to, self, *args, **kwargs):
+            return self
+        return own_class(self).to(self, *args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        device = shown_device(self)
-        with not_shown([self]):
-            return show(own_class(self).__deepcopy__(self, memo), device)
+        device = self.device
+        with _hosts_own(self) as plain:
+            return show(copy.deepcopy(plain, memo), device)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        vars(self.untyped_storage()).update({SHOWN: self.device, _HOLD: _adaptations()})
-        with not_shown([self]):
-            return own_class(self).__reduce_ex__(self, protocol)
+        device = self.device
+        with _hosts_own(self) as plain:
+            vars(on_host(plain).untyped_storage()).update({SHOWN: device, _HOLD: _adaptations()})
+            return plain.__reduce_ex__(protocol)
 
     def __repr__(self) -> str:  # type: ignore[override]
         device = self.device
-        with not_shown([self]):
-            return f"{own_class(self).__repr__(self)[:-1]}, device='{device}')"
+        with _hosts_own(self) as plain:
+            return f"{repr(plain)[:-1]}, device='{device}')"
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -200,8 +210,9 @@ class HostBacked(Tensor):
         backed = [tensor for tensor in tensors if isinstance(tensor, HostBacked) and shown_device(tensor)]
         if any(hasattr(each, "has_no_values") or hasattr(each, "__tensor_flatten__") for each in types):
             return NotImplemented  # Such a class calls the function again, with values.
-        if not backed:
-            with unhandled():
+        if not backed:  # Perhaps another thread has just made a handle of it.
+            is_handle = any(hasattr(each, "has_no_values") for each in tensors) and cls not in map(type, tensors)
+            with nullcontext() if is_handle else unhandled():
                 return func(*args, **kwargs)
         if func in _BACKWARDS:
             return _backward(func, args, kwargs, backed)
@@ -210,6 +221,27 @@ class HostBacked(Tensor):
         if name in ("to", "cpu", "cuda", "type", "type_as"):
             return _converted(func, args, kwargs)
         return _Operation(func, args, kwargs, tensors, backed).run()
+
+
+@contextmanager
+def _hosts_own(tensor: Tensor) -> Iterator[Tensor]:
+    """A context with the tensor as one that reports the host.
+
+    For a leaf that is a twin on the same memory: meanwhile another thread may make a handle of the leaf itself.
+    """
+    if not tensor.is_leaf:
+        with not_shown([tensor]):
+            yield tensor
+        return
+    twin, grad, cls = on_host(tensor.detach()).requires_grad_(tensor.requires_grad), tensor.grad, own_class(tensor)
+    if hasattr(cls, "has_no_values"):
+        cls = nn.Parameter if isinstance(tensor, nn.Parameter) else Tensor
+    elif grad is not None:
+        with unhandled():
+            twin.grad = grad
+    vars(twin).update({name: item for name, item in vars(tensor).copy().items() if not name.startswith("_planner_")})
+    twin.__class__ = cls.__base__ if hasattr(cls, MUST_WAIT) else cls
+    yield twin
 
 
 @patches.Shared

@@ -19,7 +19,7 @@ from torch.autograd.graph import get_gradient_edge
 from planner import patches
 from planner.capture.on_host import accessor_of
 from planner.capture.source import LIBRARIES
-from planner.frontend.tensors.host_backed import MUST_WAIT, own_class, show, shown_device
+from planner.frontend.tensors.host_backed import MUST_WAIT, HostBacked, own_class, recast, shown_device
 from planner.program.torch_internals import in_backward, unhandled
 
 _NO_TENSORS = frozenset({"planner", "grpc", *sys.stdlib_module_names})
@@ -28,6 +28,7 @@ _WAITS = frozenset({"sleep", "wait", "acquire", "select", "poll", "recv", "accep
 _POOLS = ("threading", "concurrent.futures.thread")
 _HANDLE_OTHERS = ("has_no_values", "own_class", "__tensor_flatten__")
 """The attributes of the classes of tensors that serve a function first, and call it again."""
+_SERVES_HOST_BACKED = HostBacked.__torch_function__.__code__
 
 
 class Position(NamedTuple):
@@ -73,8 +74,15 @@ def _may_compute(frame: FrameType) -> bool:
 
 def operators_under_way() -> set[Position]:
     """Where other threads are that may be in the middle of an operator."""
-    frames = ((thread, frame) for thread, frame in sys._current_frames().items() if thread != threading.get_ident())
-    return {Position(thread, frame.f_code, frame.f_lasti) for thread, frame in frames if _may_compute(frame)}
+    tops = ((thread, top) for thread, top in sys._current_frames().items() if thread != threading.get_ident())
+    frames = ((thread, _operators_caller(top)) for thread, top in tops)
+    return {Position(thread, frame.f_code, frame.f_lasti) for thread, frame in frames if frame}
+
+
+def _operators_caller(top: FrameType) -> FrameType | None:
+    """The frame of a stack whose operator may be running. That of a host-backed tensor has frames of its own."""
+    serving = [frame for frame, _ in traceback.walk_stack(top) if frame.f_code is _SERVES_HOST_BACKED]
+    return serving[-1].f_back if serving else top if _may_compute(top) else None
 
 
 def still_at(positions: set[Position]) -> set[Position]:
@@ -158,5 +166,4 @@ def plain_class(tensor: torch.Tensor) -> Any:
 
 def _recast(tensor: torch.Tensor, cls: type[torch.Tensor]) -> None:
     if cls is not own_class(tensor):
-        device, tensor.__class__ = shown_device(tensor), cls
-        show(tensor, device)
+        recast(tensor, cls, shown_device(tensor))
