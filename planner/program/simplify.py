@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from planner.program.torch_internals import schema
 
 _END = 2**63 - 1
 _ADD, _MUL, _SLICE = "aten.add.Tensor", "aten.mul.Tensor", "aten.slice.Tensor"
+_ARITHMETIC = frozenset({_ADD, _MUL, "aten.sub.Tensor", "aten.div.Tensor"})
 _LITERAL = "aten.lift_fresh_copy.default"
 """What `torch.tensor([1, 2])` in a forward is traced to: a copy of a constant, in case it is written to."""
 _VIEWS = frozenset({"aten.unsqueeze.default", "aten.select.int", "aten.expand.default"})
@@ -42,8 +43,16 @@ def simplified(steps: list[Step], stage: Stage, device: torch.device, ranks: Map
     written = _written(stage)
     # With what crosses between its layers left as it is, a stage is rewritten as each of them is when it is profiled.
     kept = {*stage.graph.outputs, *(name for layer in stage.layers for name in layer.sends), *written}
-    steps = _Fuser(list(_pruned(steps, kept, ranks)), kept, written, device).fused()
-    return flattened(steps, kept, written, ranks)
+    scalars = fused.Scalars()
+    steps = _Fuser(list(_pruned(steps, kept, ranks)), kept, written, device, scalars).fused()
+    steps = flattened(steps, kept, written, ranks)
+    return [_with_scalars(step, scalars) for step in steps] if device.type == "cpu" else steps
+
+
+def _with_scalars(step: Step, scalars: fused.Scalars) -> Step:
+    if step.op in _ARITHMETIC and len(step.args) == 2 and not step.kwargs and type(n := step.args[1]) is float and n:
+        return step._replace(function=partial(scalars.apply, step.function))
+    return step
 
 
 @lru_cache(maxsize=4096)
@@ -117,12 +126,15 @@ def _pruned(steps: list[Step], kept: Collection[str], weights: Collection[str]) 
 class _Fuser:
     """Finds each run of operators from its last step backwards."""
 
-    def __init__(self, steps: list[Step], kept: Collection[str], written: set[str], device: torch.device) -> None:
+    def __init__(
+        self, steps: list[Step], kept: Collection[str], written: set[str], device: torch.device, scalars: fused.Scalars
+    ) -> None:
         self._steps, self._kept, self._written = steps, kept, written
         self._by_name = {step.name: step for step in steps}
         self._readers = Counter(name for step in steps for name in step.reads())
         self._rules = {_MUL: [self._rotation]}
-        if device.type == "cuda" and fused.HAS_RECENT_KERNELS:
+        self._normalize = scalars.rms_normalized if device.type == "cpu" else fused.rms_normalized
+        if device.type == "cpu" or (device.type == "cuda" and fused.HAS_RECENT_KERNELS):
             self._rules[_MUL].append(self._rms_norm)
         if device.type == "cpu" and fused.HAS_RECENT_KERNELS:  # With a mask, a GPU's fused kernels take no groups.
             self._rules["aten.scaled_dot_product_attention.default"] = [self._grouped_attention]
@@ -170,7 +182,7 @@ class _Fuser:
             and (power := self._inner(mean[0], "aten.pow.Tensor_Scalar", 2))
             and (power, mean[1:], type(total[1])) == ([step.args[0], 2], [[-1], True], float)
         ):
-            return [_calling(step, fused.rms_normalized, step.args[0], total[1])]
+            return [_calling(step, self._normalize, step.args[0], total[1])]
         return []
 
     def _rotation(self, step: Step) -> list[Step]:
@@ -207,7 +219,11 @@ class _Fuser:
                 return []
             sources.append(apart[0])
             shapes.append([wide[1], flat[1]])
-        return [_calling(step, fused.attend_in_groups, step.args[0], *sources, shapes, *step.args[3:])]
+        rest, shared = step.args[3:], []
+        if rest and type(mask := rest[0]) is Ref:
+            shared = [Step(f"{mask} shared", "", fused.SharedMask, [mask], {}, step.node)]
+            rest[0] = Ref(shared[0].name)
+        return [*shared, _calling(step, fused.attend_in_groups, step.args[0], *sources, shapes, *rest)]
 
 
 def _calling(step: Step, function: Any, *args: Any) -> Step:

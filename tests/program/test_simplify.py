@@ -64,7 +64,7 @@ def assert_same(stage, values, precision=None, **tolerances):
     simplified = Interpreter(stage.graph, DEVICE, stage=stage)
     expected = observed(Interpreter(stage.graph, DEVICE), values, precision)
     torch.testing.assert_close(observed(simplified, values, precision), expected, **tolerances)
-    return [step.function.__name__ for step in simplified.steps(values)]
+    return [getattr(step.function, "func", step.function).__name__ for step in simplified.steps(values)]
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_a_decoder_is_fused_and_computes_the_same(dtype, precision):
     loose = {} if dtype == torch.float64 else {"rtol": 0.02, "atol": 0.05}
     called = assert_same(op.stage(h, weights="qkvb"), values, precision, **loose)
     counts = {"rotated_times": 4, "signed_table": 1, "_as_rows": 4, "_as_batch": 2, "dropout": 0}
-    counts |= {"attend_in_groups": 2} if DEVICE.type == "cpu" else {"rms_normalized": 2}
+    counts |= {"rms_normalized": 2} | ({"attend_in_groups": 2} if DEVICE.type == "cpu" else {})
     assert {name: called.count(name) for name in counts} == counts
 
 
@@ -112,6 +112,43 @@ def test_attention_to_keys_that_are_repeated_otherwise_is_run_as_it_is_written(k
     op = Builder()
     output = op("scaled_dot_product_attention", ref("q"), *(op.repeated(ref(name), wide, flat) for name in "kv"))
     assert_same(op.stage(output), tensors(q=[2, 4, 5, 4], k=key, v=key))
+
+
+@pytest.mark.parametrize("precision", [None, "bfloat16"])
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
+def test_layers_share_a_mask_that_may_hide_a_whole_row(dtype, precision):
+    op, h = Builder(), ref("q")
+    for _ in range(2):
+        keys = (op.repeated(op("neg", ref(name)), [2, 2, 2, 5, 4], [2, 4, 5, 4]) for name in "kv")
+        h = op("scaled_dot_product_attention", h, *keys, op("detach", ref("m")) if dtype != torch.bool else ref("m"))
+    mask = torch.ones(2, 1, 5, 5, device=DEVICE).tril(-1).to(dtype)
+    values = tensors(q=[2, 4, 5, 4], k=[2, 2, 5, 4], v=[2, 2, 5, 4]) | {"m": mask}
+    called = assert_same(op.stage(h), values, precision, **({"rtol": 0.02, "atol": 0.05} if precision else {}))
+    assert called.count("SharedMask") == (DEVICE.type == "cpu") * (1 if dtype == torch.bool else 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.complex64])
+@pytest.mark.parametrize("shape", [[], [0], [3, 37]])
+def test_arithmetic_with_a_number_is_the_same_to_the_bit(dtype, shape):
+    op, values = Builder(), {"x": (10 * tensors(x=shape)["x"]).to(dtype)}
+    numbers = 0.1, -3.0, 1e-50, 1e30, 0.0, -0.0
+    outputs = [op(f"{name}.Tensor", ref("x"), number) for name in ("add", "sub", "mul", "div") for number in numbers]
+    if dtype.is_complex:
+        outputs = [op("abs", each) for each in outputs]
+    assert_same(op.stage(*outputs), values, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="A GPU has a kernel of its own.")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("shape", [[], [2, 0], [3, 37], [2, 3, 1000]])
+def test_a_norm_is_the_same_to_the_bit_and_trains_after_inference(dtype, shape):
+    op, values = Builder(), tensors(dtype, x=shape)
+    stage = op.stage(op.norm(ref("x")))
+    simplified = Interpreter(stage.graph, DEVICE, stage=stage)
+    expected = observed(Interpreter(stage.graph, DEVICE), values, None)
+    with torch.inference_mode():
+        torch.testing.assert_close(simplified.run(values), expected[0], rtol=0, atol=0)
+    torch.testing.assert_close(observed(simplified, values, None), expected)
 
 
 @pytest.mark.parametrize("x", [[4], [3, 4], [2, 4, 4], [2, 0, 4], [2, 1, 4, 4]])
