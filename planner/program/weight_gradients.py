@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -84,13 +84,16 @@ class WeightGradients:
         Lookups in the weights `lookups_last` wait for `settle`. That fixes the order in which two stages of a device
         add to a tied embedding, and so how it rounds. With `hand_over` no piece waits, and that hears of its weight.
         """
-        self._hand_over = hand_over
-        self._separable = {each.node.name: each for each in separable}
+        self._hand_over, self._listed = hand_over, separable
         self._defers, self._least_flops = defers, least_flops
         self._pieces: deque[deque[Piece]] = deque()
         self._lookups_last = lookups_last
         self._last: deque[Piece] = deque()
         self._owed: Counter[int] = Counter()
+
+    @cached_property
+    def _separable(self) -> dict[str, Separable]:
+        return {each.node.name: each for each in self._listed}
 
     def operators(self) -> dict[str, Callable[..., Tensor]]:
         """What to call in place of the operators' own, whatever their weights."""

@@ -11,6 +11,7 @@ import torch
 
 from planner.program.batch import Values
 from planner.program.interpret import Draws, failed_node
+from planner.program.nested import map_tensors
 from planner.program.operators import normalises_over_batch
 from planner.program.weight_gradients import WeightGradients
 from planner.protocol.job_messages import DeviceProgram, Neighbour, StageProgram
@@ -26,6 +27,11 @@ from planner.worker.store import Store
 
 Downloads = Dict[int, Callable[[], Values]]
 """For each micro-batch, a function that waits for values on their way to the host."""
+
+
+def _ordinary(tensor: torch.Tensor) -> torch.Tensor:
+    """Another package's code may do with a tensor what one from inference mode refuses."""
+    return tensor.clone() if tensor.is_inference() else tensor
 
 
 class Execution:
@@ -47,7 +53,7 @@ class Execution:
         self.keys = loaded.stage.weights.values()
         weights = {name: store.weights[key] for name, key in loaded.stage.weights.items()}
         self._weights = loaded.with_buffers_copied(weights) if call.repeat else weights
-        for name, key in loaded.stage.weights.items():
+        for name, key in loaded.stage.weights.items() if call.buffers else ():
             if key in call.buffers:
                 self._weights[name] = context.device.upload(call.buffers[key])
         self._before = {name: self._weights[name].clone() for name in loaded.stage.once}
@@ -62,7 +68,7 @@ class Execution:
         self.results: Downloads = {}
         self.input_gradients: Downloads = {}
         self._device = device = context.device
-        last = {name for name, key in loaded.stage.weights.items() if key in shared}
+        last = {name for name, key in loaded.stage.weights.items() if key in shared} if shared else set()
         self.weight_gradients = WeightGradients(
             loaded.separable, defers=own.defer is not None, least_flops=device.least_apart_flops, lookups_last=last
         )
@@ -97,7 +103,11 @@ class Execution:
         residence = program.resident.get(self.own.index)
         here = self._store.resident.take(residence, microbatch) if residence else {}
         received = self._receive(Kind.FORWARD, microbatch)
-        outputs = self.compute_forward(microbatch, {**here, **self._device.upload({**feeds, **received})})
+        inputs = {**here, **self._device.upload({**feeds, **received})}
+        if residence and self._loaded.only_computes and not (program.train or self._offloader or self.own.replicas):
+            outputs = self._infer(microbatch, inputs)
+        else:
+            outputs = self.compute_forward(microbatch, map_tensors(_ordinary, inputs) if residence else inputs)
         self._send(Kind.FORWARD, microbatch, {name: outputs[name] for name in self._stage.sends})
         if residence:
             self._store.resident.leave(residence, microbatch, outputs)
@@ -105,6 +115,13 @@ class Execution:
             kept.setdefault(microbatch, {}).update({n: outputs[n] for n in self._stage.results if n in program.kept})
         if results := {name: outputs[name] for name in self._stage.results if name in program.call.wanted}:
             self.results[microbatch] = self._device.download(results)
+
+    def _infer(self, microbatch: int, inputs: Values) -> Values:
+        """Run a forward that fills a cache. Only other such calls read what it leaves here."""
+        with self._meter.timing("forward", self.own.index, self.program.first + microbatch, like_the_last=True):
+            outputs = self._loaded.infer(inputs, self._weights, Draws(self.program.call.seed, microbatch))
+        self.forwards_left -= 1
+        return outputs
 
     def compute_forward(self, microbatch: int, inputs: Values) -> Values:
         """Run a micro-batch's forward on inputs that are on the device, and give its outputs."""

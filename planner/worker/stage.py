@@ -86,6 +86,13 @@ class LoadedStage:
         return self._full or self
 
     @cached_property
+    def only_computes(self) -> bool:
+        """Whether it runs only torch's own operators, and changes no weight."""
+        stage = self.stage
+        own = all(not node.function and node.op.startswith(("aten.", "python.")) for node in stage.graph.nodes)
+        return own and not stage.once and stage.weights.keys().isdisjoint(stage.overwrites)
+
+    @cached_property
     def layers(self) -> list[LoadedStage]:
         """The stage's layers, each loaded by itself."""
         parts = self._constants, self._precision, self.device, self._may_import
@@ -143,6 +150,15 @@ class LoadedStage:
         with torch.set_grad_enabled(train and not recompute):
             activation.outputs = outputs = self._run(activation)
         return map_tensors(torch.Tensor.detach, outputs), later
+
+    def infer(self, inputs: Values, weights: Values, draws: Draws) -> Values:
+        """Run a micro-batch of a stage that `only_computes` in inference mode, which spares each operator autograd's
+        counting of views and versions. No backward may ever see the outputs."""
+        with torch.inference_mode():
+            outputs = self._run(Activation(inputs, weights, draws, None))
+        return {
+            name: value.detach() if getattr(value, "requires_grad", 0) else value for name, value in outputs.items()
+        }
 
     def backward(
         self, activation: Activation, gradients: list[tuple[str, torch.Tensor]], *, summed_meanwhile: bool = False
