@@ -75,6 +75,7 @@ def as_tensor(number: Any) -> torch.Tensor:
     )
 
 
+@functools.lru_cache(maxsize=256)
 def _may_be_routine(cls: type) -> bool:
     """A routine can be called, or is a descriptor. To ask that first is many times as fast."""
     return any("__call__" in names or "__get__" in names for names in map(vars, cls.__mro__))

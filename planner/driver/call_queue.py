@@ -38,6 +38,7 @@ _MAX_CALLS, _MAX_BYTES = 256, 2**28
 """The most calls and bytes that may be open before the loop waits."""
 _BACKLOG = 3
 """The number of unanswered forwards that keeps the workers busy while a loop calls `backward()`."""
+_PROMPT_S = 0.005
 
 
 class CallQueue:
@@ -61,7 +62,9 @@ class CallQueue:
         self._open: list[Call] = []
         self._gathering = Gathering()
         self._held: Call | None = None
-        self._bytes, self._loss_scale = 0, 1.0
+        self._bytes, self._loss_scale, self._started_at_s = 0, 1.0, 0.0
+        self._prompt = False
+        """Whether the latest backward came right after its call, before the loop had waited for that."""
         self._epoch: tuple[Driver, int] | None = None
         """The workers that have what was sent."""
 
@@ -163,6 +166,7 @@ class CallQueue:
             if not (self._open[-1:] == [call] and call.state is CallState.FORWARD and call.can_resume(uncommitted)):
                 (again := call.again(uncommitted)).returned = True
                 return self._start(again, CallState.BACKWARD)
+            self._prompt = not call.done and time.perf_counter() - self._started_at_s < _PROMPT_S
             with uninterrupted():
                 call.set_gradients(uncommitted)
                 call.state = CallState.BACKWARD
@@ -233,8 +237,15 @@ class CallQueue:
         self._bytes += call.nbytes
         # While the workers are behind, a forward waits to go in one message with its backward, which halves the cost.
         earlier = [each.sent for each in self._open[-1 - _BACKLOG : -_BACKLOG] if each.sent]
-        if state is CallState.BACKWARD or all(reply.done for sent in earlier for reply in sent.replies.values()):
+        behind = not all(reply.done for sent in earlier for reply in sent.replies.values())
+        if state is CallState.BACKWARD or not (behind or self._has_work_until_backward()):
             self._guarded(self._send)
+        self._started_at_s = time.perf_counter()
+
+    def _has_work_until_backward(self) -> bool:
+        """Whether a lone device has the call before the latest to work on, and the loop's backwards come at once."""
+        plan, busy = self._runner.plan, len(self._open) > 1 and self._open[-2].backward_sent
+        return self._prompt and busy and plan is not None and len(plan.devices) == 1
 
     def _guarded(self, action: Callable[[Driver], None]) -> None:
         try:
@@ -291,7 +302,10 @@ class CallQueue:
         self._send(driver)
         calls, journal = [call for call in self._open if call.state is CallState.BACKWARD], self._runner.journal
         runs, counts = [call.entry for call in calls], tuple(map(len, microbatches_of(calls)))
-        logged = [replace(run, mode="loss", call=replace(run.call, wanted=[])) for run in runs]
+        logged = [
+            replace(run, mode="loss", call=replace(run.call, wanted=[], trainable=[] if turn else run.call.trainable))
+            for turn, run in enumerate(runs)
+        ]
         journal.write(RunCalls(logged, counts, layout_of(driver.plan)) if len(counts) < len(runs) else RunCalls(logged))
         ending = self._open[: -1 if self._open[-1].state is CallState.FORWARD else None]
         try:

@@ -100,6 +100,7 @@ class CommandQueue:
         asked = {device: [(None, question) for question in each] for device, each in questions.items()}
         self._interrupted = True
         replies = {device: self.session.request(device, own) for device, own in self._lists(asked).items()}
+        self.session.let_send()
         return lambda: self._answers(asked, lambda: self.session.wait(replies))
 
     def _lists(self, asked: Mapping[str, Sequence[Command]]) -> dict[str, CommandList]:

@@ -147,7 +147,8 @@ class Dispatcher:
             tuple((each,) * run.microbatches for each in self.hosts()) if resident else self.owners(run, len(after))
         )
         sent = Sent(next(self.numbers), program, owners, {})
-        call, train = replace(run.call, trainable=self._shards.of(run.call.trainable)), run.mode != "inference"
+        train = run.mode != "inference"
+        call = replace(run.call, trainable=self._shards.of(run.call.trainable) if train and not joins else [])
         with self._all_or_none():
             for device in self._plan.devices:
                 indices = [index for index, stage in enumerate(self._plan.stages) if device in stage.devices]

@@ -141,6 +141,11 @@ class Session:
         number = next(self._numbers)
         return self._send(device, number, self._encode(device, number, body))
 
+    def let_send(self) -> None:
+        """Have the queued requests leave now, before a stretch of Python that would hold them up."""
+        for link in list(self._links.values()):
+            link.let_send()
+
     def expect(self, device: str) -> tuple[int, PendingReply]:
         """A number under which a worker may send a value, and the reply that will have it."""
         with self._changed:

@@ -28,6 +28,7 @@ from planner.errors import WorkerError
 from planner.frontend import output_cache
 from planner.frontend.output_cache import OutputCache
 from planner.frontend.shapes import ShapeBinder
+from planner.frontend.tensors.resident import meta_tensor
 from planner.profiling.layers import Layers
 from planner.profiling.merged import ready_to_merge
 from planner.profiling.proof import Prover, has_unknown_code, is_foreign
@@ -217,7 +218,7 @@ class GuardedGraph:
 
     def like(self, name: str, symbols: dict[str, int]) -> torch.Tensor:
         """A tensor like that result, on the meta device."""
-        return torch.empty(self.trace.values[name].size(symbols), dtype=self.trace.values[name].dtype, device="meta")
+        return meta_tensor(tuple(self.trace.values[name].size(symbols)), self.trace.values[name].dtype)
 
     @cached_property
     def indices(self) -> IndexCheck:

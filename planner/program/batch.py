@@ -103,10 +103,9 @@ class Batch:
         self._starts = [0, *accumulate(parts)]
         self._lengths: dict[str, list[int]] = {}
         self._sizes = {
-            rows: {
-                name: evaluate(size, program.interface.with_rows(symbols, rows)) for name, size in program.sizes.items()
-            }
+            rows: {name: evaluate(size, own) for name, size in program.sizes.items()}
             for rows in set(parts)
+            for own in [program.interface.with_rows(symbols, rows) if program.sizes else symbols]
         }
 
     def resplit(self, feeds: Mapping[str, Sequence[Any]], parts: Sequence[int]) -> Batch:

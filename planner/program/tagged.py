@@ -15,6 +15,7 @@ import torch
 from planner.errors import ConfigError
 
 MAX_DEPTH = 100
+_MAX_INT = 2**63
 
 Writers = Mapping[type, Tuple[str, Callable[[Any], Any]]]
 """For a type, its tag and a function that gives the content."""
@@ -58,11 +59,11 @@ _READERS: Readers = {
 
 def encode(value: Any, writers: Writers, depth: int = 0) -> Any:
     """Turn a value into JSON. Raises TypeError, with words for the part that has no form."""
-    if type(value) in _PLAIN or isinstance(value, str):
-        return value
-    if isinstance(value, int):  # Python refuses to convert very long integers to and from decimal.
-        return int(value) if -(2**63) <= value < 2**63 else {"int": hex(value)}
-    if isinstance(value, float):
+    if value is None or isinstance(value, (str, int, float)):
+        if type(value) in _PLAIN or isinstance(value, str):
+            return value
+        if isinstance(value, int):  # Python refuses to convert very long integers to and from decimal.
+            return int(value) if -_MAX_INT <= value < _MAX_INT else {"int": hex(value)}
         return value if math.isfinite(value) else {"float": repr(float(value))}
     if depth >= MAX_DEPTH:
         raise TypeError(f"value that is nested more than {MAX_DEPTH} deep, or holds itself,")
@@ -70,7 +71,12 @@ def encode(value: Any, writers: Writers, depth: int = 0) -> Any:
         if _PLAIN.issuperset(map(type, value)):  # Such as the names of all weights.
             items = list(value)
         else:
-            items = [item if type(item) in _PLAIN else encode(item, writers, depth + 1) for item in value]
+            items = [
+                item
+                if (cls := type(item)) in _PLAIN or (cls is int and -_MAX_INT <= item < _MAX_INT)
+                else encode(item, writers, depth + 1)
+                for item in value
+            ]
         return items if isinstance(value, list) else {"tuple": items}
     if isinstance(value, dict):
         if _PLAIN.issuperset(map(type, value)):
@@ -80,8 +86,8 @@ def encode(value: Any, writers: Writers, depth: int = 0) -> Any:
             raise TypeError("dict whose keys are not strings or numbers")
         return {"dict": [[encode(key, {}), encode(item, writers, depth + 1)] for key, item in value.items()]}
     for table in (writers, _WRITERS):
-        for cls, (tag, write) in table.items():
-            if isinstance(value, cls):
+        for kind, (tag, write) in table.items():
+            if isinstance(value, kind):
                 return {tag: encode(write(value), writers, depth + 1)}
     raise TypeError(type(value).__qualname__)
 

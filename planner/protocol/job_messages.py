@@ -180,6 +180,7 @@ class CallSettings(Message):
     wanted: list[str]
     """The results to bring back."""
     trainable: list[str]
+    """Left empty, in a message and in the journal, for a call that joins others. It trains what they do."""
     seed: int
     torch_settings: dict[str, Any]
     repeat: bool

@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 MIN_CHUNK_BYTES = 2**15
 MAX_CHUNK_BYTES = 2**20
 DATA, BEAT = b"D", b"B"
+_HAND_OVER_S = 0.002
 _QUICK_BEATS = 8
 """The number of heartbeats that are answered at once, to compare the clocks of a new link."""
 
@@ -48,7 +49,8 @@ class Link:
         self.reason = ""
         self.silence = Stall()
 
-        self._changed = threading.Condition()
+        lock = threading.RLock()
+        self._changed, self._taken = threading.Condition(lock), threading.Condition(lock)
         self._queue: deque[wire.Encoded] = deque()
         self._sending: _Cutter | None = None
         self._finishing = False
@@ -79,6 +81,11 @@ class Link:
             if not self.closed.is_set() and not self._finishing:
                 self._queue.append(encoded)
                 self._changed.notify()
+
+    def let_send(self) -> None:
+        """Wait a moment for the transport to take what is queued. Its thread could not, while this one runs Python."""
+        with self._changed:
+            self._taken.wait_for(lambda: not self._queue, _HAND_OVER_S)
 
     def discard_queued(self) -> None:
         """Drop the messages of which nothing was sent yet."""
@@ -129,6 +136,7 @@ class Link:
             while True:
                 if self._sending is None and self._queue:
                     self._sending = _Cutter(self._queue.popleft())
+                    self._taken.notify_all()
                 message, now = self._sending, time.monotonic()
                 if self.closed.is_set() or (self._finishing and message is None):
                     return None

@@ -13,7 +13,7 @@ from typing_extensions import Annotated, dataclass_transform
 from planner.compat import zip_strict
 from planner.spec.files import Record
 
-PROTOCOL_VERSION = 9
+PROTOCOL_VERSION = 10
 JOB_MODULE = "planner.worker.job"
 
 Endpoint = Tuple[str, int]

@@ -61,6 +61,8 @@ class Calls:
         self._calls: dict[int, _RunningCall] = {}
         self._to_answer: list[_RunningCall] = []
         """The calls whose results go to the driver unasked."""
+        self._trainable: set[str] = set()
+        """The weights that the latest training call trains, and so do those that join it."""
 
     def begin(self, program: DeviceProgram, stages: Mapping[int, LoadedStage]) -> None:
         """Set a call up. An earlier training call that has not been given its backward never will be."""
@@ -75,10 +77,11 @@ class Calls:
         self._store.kept = {program.call.number: {}} if program.kept else {}
         apply_settings(program.call.torch_settings)
         if program.train:
-            trainable = set(program.call.trainable)
+            self._trainable = trainable = self._trainable if program.joins else set(program.call.trainable)
             self._store.bring_back(trainable if self._store.offloader.share else ())
             for key, weight in self._store.weights.items():
-                weight.requires_grad_(key in trainable)
+                if weight.requires_grad != (key in trainable):
+                    weight.requires_grad_(key in trainable)
         if calls := range(len(program.seeds)):
             wanted = [of_call(name, call) for name in program.call.wanted for call in calls]
             program = replace(program, call=replace(program.call, wanted=wanted))

@@ -12,6 +12,7 @@ import torch
 import planner
 from planner.driver.session import Session
 from planner.frontend.tensors.future import FutureTensor
+from planner.protocol.job_messages import Act, DeviceProgram
 from tests.support import tiny
 from tests.support.parity import adamw, assert_same, compare, grads
 
@@ -68,6 +69,26 @@ def test_a_step_waits_once(overlap, expected, cluster, chain_plan):
         with mock.patch("planner.driver.journal.Journal.due", return_value=False), waits() as wait:
             accumulate(model, optimizer, steps=1)
     assert sum(bool(call.args[1]) for call in wait.call_args_list) - 5 * overlap == expected
+
+
+def test_a_lone_device_gets_a_forward_with_its_backward_and_the_trainable_weights_once(cluster, monkeypatch):
+    def loop(model, optimizer):
+        found = [accumulate(model, optimizer, read=read, steps=1) for read in ("before", None, "after")]
+        with mock.patch.object(Session, "post", autospec=True, side_effect=Session.post) as post:
+            found.append(accumulate(model, optimizer, read="after", steps=1))
+        sent[:] = [[command for _, command in call.args[2].commands] for call in post.call_args_list]
+        for frozen in (True, False):  # Within a step.
+            model(**tiny.words(0, rows=2))["loss"].backward()
+            list(model.parameters())[-1].requires_grad_(not frozen)
+        return found, accumulate(model, optimizer, read="after", steps=1)
+
+    sent = []
+    monkeypatch.setattr("planner.driver.call_queue._PROMPT_S", 60)
+    monkeypatch.setattr("planner.driver.journal.Journal.due", lambda *_, **__: False)
+    compare(tiny.language(), loop, cluster(), optimizer=adamw, plan=tiny.language_plan(cluster(), [["w0"]]))
+    assert [sum(isinstance(each, Act) for each in commands) for commands in sent] == [1, 1, 2, 2, 2, 2]
+    begun = [each for commands in sent for each in commands if isinstance(each, DeviceProgram)]
+    assert [bool(each.call.trainable) for each in begun] == [True, False, False, False, False]
 
 
 def test_a_later_loss_does_what_a_tensor_does(same):

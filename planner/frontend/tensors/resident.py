@@ -31,8 +31,9 @@ def _index(numbers: tuple[int, ...]) -> torch.Tensor:
     return torch.tensor(numbers, dtype=torch.int64, device=_CPU)
 
 
-@functools.lru_cache(maxsize=16)
-def _like(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+@functools.lru_cache(maxsize=64)
+def meta_tensor(shape: tuple[int, ...], dtype: torch.dtype | None) -> torch.Tensor:
+    """A tensor without values, which is shared, and only to be asked for its sizes, strides and dtype."""
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
@@ -67,7 +68,7 @@ class _ResidentFuture(Future):
             return None
         shape[dim] = len(numbers)
         self.cache.driver.select_resident(resident := Resident(Selection(self.resident, dim, _index(numbers))))
-        like = _like(tuple(shape), tensor.dtype)
+        like = meta_tensor(tuple(shape), tensor.dtype)
         return show(self.cache.stand_in(like, resident), shown_device(tensor))
 
 
@@ -98,7 +99,8 @@ class ResidentTensors:
     def run(self, number: int, batch: Batch, kept: Iterable[tuple[str, tuple[int, ...], torch.dtype]]) -> Values:
         """Run a call without gradients, and give its results. Those that are `kept`, each named with its shape and
         dtype, stay on their workers."""
-        program, count, likes = batch.program, len(batch.parts), {name: _like(*like) for name, *like in kept}
+        program, count = batch.program, len(batch.parts)
+        likes = {name: meta_tensor(shape, dtype) for name, shape, dtype in kept}
         futures = {name: remote_future(batch.values[name]) for name in program.stages[0].feeds}
         takes = {n: f.resident for n, f in futures.items() if isinstance(f, _ResidentFuture) and f.cache is self}
         feeds = {name: [batch.feed(name, index) for index in range(count)] for name in futures if name not in takes}
