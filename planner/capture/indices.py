@@ -24,6 +24,8 @@ from planner.program.sizes import Expression, evaluate, symbols_in
 _CPU = torch.device("cpu")
 _GROWTH = 4
 """An index is left to the workers if a value on the way to it is so much larger than all inputs together."""
+_FEW = 128
+"""Python looks through so many indices sooner than five operators do."""
 _LOSSES = ("cross_entropy_loss", "nll_loss", "nll_loss_nd", "nll_loss2d")
 _INDEXING = {
     "embedding": ("weight", "indices", 0, "IndexError"),
@@ -122,6 +124,8 @@ class IndexCheck:
         high = 1 if allowed.size is None else int(evaluate(allowed.size, symbols)) - 1
         low = -1 - high if allowed.wraps else 0
         indices = indices if indices.is_floating_point() else indices.long()
+        if indices.numel() <= _FEW and all(low <= n <= high or n == allowed.ignored for n in indices.ravel().tolist()):
+            return
         if (wrong := (indices.clamp(low, high) != indices) & (indices != allowed.ignored)).any():
             trace = self._trace
             # The model would have drawn its branches up to here.

@@ -83,6 +83,8 @@ def _may_be_routine(cls: type) -> bool:
 
 def members(value: Any) -> tuple[dict[Any, Any] | None, dict[str, Any] | None]:
     """A value's items and its attributes, each None if it has none that are taken apart."""
+    if type(value) in (list, tuple):
+        return dict(enumerate(value)), None
     if isinstance(value, _WHOLE) or (_may_be_routine(type(value)) and inspect.isroutine(value)):
         return None, None
     items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, (list, tuple)) else None
@@ -123,6 +125,8 @@ def flatten(
     """
     leaves: list[Any] = []
     indices = {id(each): index for index, each in enumerate(given) if not isinstance(each, tuple)}
+    whole = () if is_leaf or numbers else _SIMPLE - {int, float}
+    """The classes whose values go into the shape as they are, wherever they stand."""
 
     def shape_of(value: Any, depth: int, counts: bool = False, lent_at: int | None = None) -> TreeSpec:
         if counts and type(value) is int and value >= 0:
@@ -148,7 +152,12 @@ def flatten(
         depth += 1
         lent_at = depth if type(value) is Numbers else lent_at
         inside = None if items is None else tuple([(k, shape_of(v, depth, False, lent_at)) for k, v in items.items()])
-        own = [(k, shape_of(v, depth, (type(value), k) in counters, lent_at)) for k, v in (attributes or {}).items()]
+        own = [
+            (k, _spec((type(v), v, None, None)))
+            if type(v) in whole
+            else (k, shape_of(v, depth, (type(value), k) in counters, lent_at))
+            for k, v in (attributes or {}).items()
+        ]
         return _spec((type(value), None, inside, tuple(own)))
 
     try:
@@ -181,7 +190,9 @@ def unflatten(shape: TreeSpec, leaves: Iterable[Any], given: Sequence[Any] = ())
         return given[shape.value.index]
     if shape.attributes is None:
         return shape.value
-    items = [(key, unflatten(item, leaves, given)) for key, item in shape.items or ()]
+    items = [
+        (key, next(leaves) if item is _LEAF else unflatten(item, leaves, given)) for key, item in shape.items or ()
+    ]
     if issubclass(cls, tuple):
         value = (cls._make if hasattr(cls, "_make") else cls)([item for _, item in items])
     else:
