@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from planner.capture.call import ModuleCall, untouched, weights_of
+from planner.capture.call import ModuleCall, untouched
 from planner.capture.convert import convert
 from planner.capture.divide import differentiable_values, early_values
 from planner.capture.export import ExportFailed, export
@@ -64,11 +64,12 @@ def trace_branches(call: ModuleCall, *, symbolic_len: bool) -> Trace:
         trace = replace(
             convert(exported, call), verdicts=verdicts, instructions=exported.instructions, handovers=exported.handovers
         )
-        if exported.functions:
-            trace = with_habits(trace, differentiable_values(trace), _symbols(call, trace))
         names, lines = list(trace.conditions), [line for _, line in exported.branches]
-        trace = _sorted_out(trace, lines)
-        taken, answers = list(trace.branches.answers), _outcomes(call, trace, names, settled)
+        with untouched(call) if exported.functions or names else contextlib.nullcontext():  # Nodes may run Python.
+            if exported.functions:
+                trace = with_habits(trace, differentiable_values(trace), _symbols(call, trace))
+            trace = _sorted_out(trace, lines)
+            taken, answers = list(trace.branches.answers), _outcomes(call, trace, names, settled)
         if answers == taken:
             return trace
         settled, failure = 1 + next(i for i, answer in enumerate(answers) if answer != taken[i]), None
@@ -185,7 +186,7 @@ def _outcomes(call: ModuleCall, trace: Trace, names: Sequence[str], settled: int
 def _evaluate(call: ModuleCall, trace: Trace, conditions: dict[int, str]) -> dict[int, bool]:
     if not conditions:
         return {}
-    symbols, weights = _symbols(call, trace), weights_of(call.model)
+    symbols, weights = _symbols(call, trace), call.weights
     known = {**trace.constants, **dict(zip(trace.interface.inputs, call.tensors, strict=True))}
     known |= {name: evaluate(size, symbols) for name, size in trace.sizes.items()}
     known |= {name: weights[key] for name, key in trace.weights.items()}

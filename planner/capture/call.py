@@ -99,12 +99,18 @@ class ModuleCall:
         """Where the model is."""
         return device_of(itertools.chain(self.model.parameters(), self.tensors))
 
+    @functools.cached_property
+    def weights(self) -> dict[str, torch.Tensor]:
+        """`weights_of` the model when this was first asked. It is for one capture, which has a copy of the call."""
+        return weights_of(self.model)
+
     def carried(self) -> set[StateSlot]:
         """The slots that the forward writes at every call, and that a capture does not freeze."""
-        return {*(slot for slot, _ in self.kept), *self._derived}
+        return {*(slot for slot, _ in self.kept), *self.derived}
 
     @functools.cached_property
-    def _derived(self) -> dict[StateSlot, DerivedWeight]:
+    def derived(self) -> dict[StateSlot, DerivedWeight]:
+        """The model's derived weights, by the slot that each is left in."""
         return {StateSlot(vars(each.module), each.name): each for each in derived_weights(self.model).values()}
 
     def watch(self, outside: Sequence[torch.Tensor | type] = (), *, only_read: bool = False) -> StateSnapshot:
@@ -158,8 +164,8 @@ class ModuleCall:
         changes = {target: effects.stored(value, containers, original) for target, value in in_kept.items()}
         kept = {slot for slot, _ in self.kept}
         for slot in (slot for slot in slots if slot not in kept):
-            if slot in self._derived and self.derived_value:
-                make = functools.partial(self.derived_value, self._derived[slot], slot.get().requires_grad)
+            if slot in self.derived and self.derived_value:
+                make = functools.partial(self.derived_value, self.derived[slot], slot.get().requires_grad)
                 changes[effects.EffectTarget("state", 0, slot)] = effects.made_after_the_call(make)
             else:
                 effects.refuse_new_weights(slot, original)
@@ -192,7 +198,7 @@ def call_of(
 def untouched(call: ModuleCall) -> Iterator[StateSnapshot]:
     """A context that puts back attributes, buffers and every random state. It yields the state that it found."""
     watch, python, numpy = call.watch(), random.getstate(), np.random.get_state()
-    with untouched_tensors(call.model):
+    with untouched_tensors(call):
         try:
             with watch.sealed():
                 yield watch
@@ -203,11 +209,11 @@ def untouched(call: ModuleCall) -> Iterator[StateSnapshot]:
 
 
 @contextmanager
-def untouched_tensors(model: nn.Module) -> Iterator[None]:
+def untouched_tensors(call: ModuleCall) -> Iterator[None]:
     """A context that puts back buffers and torch's random states."""
-    changing = [*model.buffers(), *(weight.buffer for weight in derived_weights(model).values())]
+    changing = [*call.model.buffers(), *(weight.buffer for weight in call.derived.values())]
     buffers = [(buffer, buffer.detach().clone()) for buffer in changing]
-    gpus = {tensor.device for tensor in weights_of(model).values() if tensor.is_cuda}
+    gpus = {tensor.device for tensor in call.weights.values() if tensor.is_cuda}
     try:
         with torch.random.fork_rng(devices=gpus):
             yield

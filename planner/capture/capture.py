@@ -12,7 +12,7 @@ import torch
 
 from planner.capture import tree
 from planner.capture.branches import trace_branches
-from planner.capture.call import ModuleCall, untouched, weights_of
+from planner.capture.call import ModuleCall
 from planner.capture.check import Checker, ComputesOtherwise, refuse_lasting_state
 from planner.capture.collector import few_collections
 from planner.capture.cuts import Chain
@@ -84,7 +84,7 @@ def capture(
 def _capture(call: ModuleCall, microbatch_size: int | None, skip: str | None) -> Captured:
     refuse_unknown_torch()
     refuse_hooks(call.model)
-    with raising_as_plain(call), untouched(call):
+    with raising_as_plain(call):
         trace = call.traced or _trace(call)
     symbols = trace.interface.bind([tensor.shape for tensor in call.tensors])
     assert symbols is not None, "a trace is valid for its own example"
@@ -139,8 +139,7 @@ def _divided(
 
 def _leave_to_the_driver(call: ModuleCall, trace: Trace, error: WeightsDepend) -> None:
     """Raise `WritesState` if the driver could keep the buffers that need the whole batch."""
-    weights = weights_of(call.model)
-    found = [kept_buffer(call.model, weights[key], trace.outside) for key in error.written]
+    found = [kept_buffer(call.model, call.weights[key], trace.outside) for key in error.written]
     if call.derived_value and found and all(found):
         raise WritesState(f"The batch cannot be cut into micro-batches: {error}.", list(filter(None, found)))
 
@@ -202,8 +201,7 @@ def _check_structure(call: ModuleCall, trace: Trace) -> None:
         refuse_lasting_state(call, trace, lambda: call.forward(*args, **kwargs))
         return output
 
-    with untouched(call):
-        export(replace(call, forward=twice), trace.branches.answers * 2)
+    export(replace(call, forward=twice), trace.branches.answers * 2)
 
 
 def _compare(call: ModuleCall, chain: Chain, symbols: dict[str, int]) -> int:

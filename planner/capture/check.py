@@ -14,7 +14,7 @@ import torch
 
 from planner.capture import tree
 from planner.capture.branches import steered
-from planner.capture.call import ModuleCall, untouched, untouched_tensors, weights_of
+from planner.capture.call import ModuleCall, untouched, untouched_tensors
 from planner.capture.collector import collect_new
 from planner.capture.cuts import Chain
 from planner.capture.divide import SamplesDepend, lowest_precision
@@ -134,7 +134,7 @@ class Checker:
         for tensor, shape in zip(call.tensors, interface.shapes, strict=True):
             index = tuple(slice(rows if size in interface.batch_symbols else None) for size in shape)
             self.tensors.append(tensor.detach()[index].clone().requires_grad_(tensor.requires_grad))
-        self.weights = weights_of(call.model)
+        self.weights = call.weights
         self._condenses = size_bytes(w for w in self.weights.values() if w.requires_grad) > _WHOLE_GRADIENTS_BYTES
         self._arithmetic = Arithmetic(lowest_precision(self.trace))
         pre_post = PrePostGraph(self.program, self.trace.constants, device)
@@ -188,7 +188,7 @@ class Checker:
     def _untouched_by_nodes(self) -> contextlib.AbstractContextManager[Any]:
         """A context for a run of the program. torch's own operators reach no Python state."""
         runs_python = any(node.function or node.package for node in self.trace.nodes)
-        return untouched(self.call) if runs_python else untouched_tensors(self.call.model)
+        return untouched(self.call) if runs_python else untouched_tensors(self.call)
 
     def _run(self, program: Program, parts: Sequence[int], *, calls: int = 1) -> dict[str, Any]:
         """Run a program as the workers do, with their own backwards for products and convolutions. A second

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import traceback
 from collections.abc import Sequence
@@ -76,6 +77,12 @@ def _describe(example: Any, source: str = "") -> Value:
 def _guard_source(frame: Any) -> str:
     """The file and line of a guard. Without folders, since guards are stored in emitted programs."""
     return f"{Path(frame.filename).name}:{frame.lineno}" if isinstance(frame, traceback.FrameSummary) else ""
+
+
+@functools.lru_cache(maxsize=4096)
+def _written_arguments(operator: Any) -> list[str]:
+    arguments = torch_internals.schema(operator).arguments
+    return [item.name for item in arguments if item.alias_info and item.alias_info.is_write]
 
 
 def _module(node: fx.Node) -> str:
@@ -299,7 +306,8 @@ class _Converter:
         while name in self.values:
             name += "_"
         value = _describe(source.meta.get("val"), line_of(source))
-        value = replace(value, storages=value.storages.union(*(self._shared.get(s, ()) for s in value.storages)))
+        if self._shared:
+            value = replace(value, storages=value.storages.union(*(self._shared.get(s, ()) for s in value.storages)))
         if str(target) in (ENTER, LEAVE):
             self.values[name] = value
             self._add_mark(name, source, self._encode(source, source.args, known), region)
@@ -382,8 +390,7 @@ class _Converter:
 
     def _written(self, node: Node) -> frozenset[int]:
         named = operators.named_arguments(node)
-        schema = torch_internals.schema(operators.resolve(node))
-        changed = [named.get(item.name) for item in schema.arguments if item.alias_info and item.alias_info.is_write]
+        changed = [named.get(name) for name in _written_arguments(operators.resolve(node))]
         if named.get("training", named.get("use_input_stats")):  # Normalisation's schema does not admit to this.
             changed += [named.get(name) for name in STATISTICS]
         return frozenset().union(*(self.values[name].storages for name in references(changed)))

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from planner import patches
 from planner.capture import reentrant, tree
-from planner.capture.call import ModuleCall, unlisted_tensors
+from planner.capture.call import ModuleCall, unlisted_tensors, untouched
 from planner.capture.derived import copied_to_buffers, derived_weights
 from planner.capture.floats import FloatArguments, counts_as_floats
 from planner.capture.functions.intercept import CallByName, Interceptor
@@ -58,7 +58,6 @@ def _length(plain: Callable[[Any], int], value: Any) -> Any:
 
 def _stand_ins(*, symbolic_len: bool) -> Iterator[contextlib.AbstractContextManager[Any]]:
     """The patches that replace, while the forward is traced, what export would get wrong or stop at."""
-    yield lines_on_nodes()
     yield counts_as_floats()
     yield plain_answers()
     yield torch_internals.unbatched_vmap()
@@ -113,7 +112,7 @@ class _TensorsOnly(nn.Module):
                 copied_to_buffers(derived, self.inner.stand_in),
                 UnwatchedOperators(),
                 watching_calls(),
-                noting_instructions(exported.instructions, log),
+                noting_instructions(exported.instructions, log, spares_known=True),  # They may set themselves up here.
             ):
                 leaves, exported.output_shape = tree.flatten(call.run(tensors, state), numbers=True)
             _refuse_custom_backward(leaves)
@@ -209,7 +208,7 @@ def _free_dims(tensor: torch.Tensor, *, fixed_images: bool) -> dict[int, Any]:
 def export(call: ModuleCall, answers: Sequence[bool], *, symbolic_len: bool = False) -> Exported:
     """Export a call with every size as free as the model allows. Branches beyond `answers` are answered with False.
 
-    Some failures show what the next attempt must do otherwise.
+    The model is left as it was. Some failures show what the next attempt must do otherwise.
     """
     by_name: tuple[type, ...] = ()
     converting: set[tuple[str, str]] = set()
@@ -218,21 +217,24 @@ def export(call: ModuleCall, answers: Sequence[bool], *, symbolic_len: bool = Fa
         # Export takes one tensor passed twice for one input, and relates the sizes of a view to those of its base.
         examples = tuple(tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in call.tensors)
         free = tuple(_free_dims(tensor, fixed_images=fixed_images) for tensor in examples)
-        exported, watch = Exported(keeps_sizes=keeps_sizes), call.watch()
-        repeats = RepeatedOperators()
+        exported, repeats = Exported(keeps_sizes=keeps_sizes), RepeatedOperators()
         try:
-            wrapper = _TensorsOnly(call, answers, exported, symbolic_len, by_name, watch, repeats if reuses else None)
-            with (
-                _quiet(),
-                torch_internals.unsolved_guards(),
-                torch_internals.lean_export(),
-                shared_symbols(examples),
-                wrapper.inner.hidden(),
-                symbolic_numbers(converting),
-            ):
-                exported.program = torch.export.export(
-                    wrapper, examples, dynamic_shapes=(free,) if free else None, strict=False
+            with untouched(call) as state:
+                wrapper = _TensorsOnly(
+                    call, answers, exported, symbolic_len, by_name, state, repeats if reuses else None
                 )
+                with (
+                    _quiet(),
+                    torch_internals.unsolved_guards(),
+                    torch_internals.lean_export(),
+                    lines_on_nodes(),
+                    shared_symbols(examples),
+                    wrapper.inner.hidden(),
+                    symbolic_numbers(converting),
+                ):
+                    exported.program = torch.export.export(
+                        wrapper, examples, dynamic_shapes=(free,) if free else None, strict=False
+                    )
             if not repeats.differentiated:
                 return exported
         except CallByName as untraced:
@@ -252,4 +254,3 @@ def export(call: ModuleCall, answers: Sequence[bool], *, symbolic_len: bool = Fa
                 raise ExportFailed(error, exported.branches) from error
         finally:
             reuses &= not repeats.differentiated
-            watch.restore()

@@ -31,9 +31,19 @@ _ACCESSORS = ("__getattr__", "__getattribute__", "__setattr__")
 
 
 @contextmanager
-def noting_instructions(executed: Instructions, log: HandoverLog) -> Iterator[None]:
-    """Note what the user's code executes in the block, and the modules of packages that are not known libraries."""
+def noting_instructions(executed: Instructions, log: HandoverLog, *, spares_known: bool = False) -> Iterator[None]:
+    """Note what the user's code executes in the block, and the modules of packages that are not known libraries.
+
+    With `spares_known`, this thread's profile hook is on only while some function runs that is not a known library's.
+    """
     trusted: dict[int, CodeType] = {}
+    profile, outermost = sys.getprofile(), list[FrameType]()
+
+    def leave(frame: FrameType, event: str, _: Any) -> Any:
+        if event == "return" and outermost and frame is outermost[0]:
+            outermost.clear()
+            sys.setprofile(None)
+        return leave
 
     def step(frame: FrameType, event: str, result: Any) -> Any:
         if event == "opcode":
@@ -41,6 +51,7 @@ def noting_instructions(executed: Instructions, log: HandoverLog) -> Iterator[No
             log.step(frame.f_lasti)
         elif event == "return":
             log.leave(result)
+            leave(frame, event, result)
         return step
 
     def enter(frame: FrameType, *_: Any) -> Any:
@@ -51,11 +62,15 @@ def noting_instructions(executed: Instructions, log: HandoverLog) -> Iterator[No
         if is_known_library(module) or (installed and module.partition(".")[0] in _WITHOUT_TENSORS):
             trusted[id(code)] = code
             return None
+        if starts := spares_known and not outermost:
+            outermost.append(frame)
+            sys.setprofile(profile)
         caller = frame.f_back
         if caller and caller.f_trace is not step:
             of_a_module = code.co_name == "forward" or caller.f_globals.get("__name__") == nn.Module.__module__
             if code.co_name in _ACCESSORS or (installed and not of_a_module):
-                return None
+                frame.f_trace_lines &= not starts
+                return leave if starts else None
         executed.setdefault(code, set())
         log.enter(frame)
         frame.f_trace, frame.f_trace_lines, frame.f_trace_opcodes = step, False, True
@@ -64,10 +79,14 @@ def noting_instructions(executed: Instructions, log: HandoverLog) -> Iterator[No
     sys._getframe().f_trace_opcodes = True  # Python 3.12 reports instructions only if a frame has asked beforehand.
     before = sys.gettrace()
     sys.settrace(enter)
+    if spares_known:
+        sys.setprofile(None)
     try:
         yield
     finally:
         sys.settrace(before)
+        if spares_known:
+            sys.setprofile(profile)
 
 
 class UnwatchedOperators(TorchFunctionMode):

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 
 from planner.capture import tree
-from planner.capture.call import ModuleCall, untouched, weights_of
+from planner.capture.call import ModuleCall, untouched
 from planner.capture.effects import Effects, lent, tracked
 from planner.capture.export import ExportFailed
 from planner.capture.indices import IndexCheck
@@ -105,7 +105,7 @@ def checking_the_batch(call: ModuleCall, trace: Trace, symbols: dict[str, int]) 
     try:
         if (writes := writes and call.guesses.weights_at_hand) and not trace.branches.late:
             inputs = dict(zip(trace.interface.inputs, call.tensors, strict=True))
-            IndexCheck(trace, symbols).run(inputs, symbols, weights_of(call.model).__getitem__)
+            IndexCheck(trace, symbols).run(inputs, symbols, call.weights.__getitem__)
         yield
     except (RuntimeError, IndexError, ValueError) as failure:
         if writes:

@@ -40,6 +40,10 @@ def _same_for_good(a: Any, b: Any) -> bool:
     return a is b or (isinstance(a, SIMPLE) and same_value(a, b))
 
 
+def _never(_: Any) -> bool:
+    return False
+
+
 def _frozen(value: Any) -> Any:
     """TorchScript gives a new copy of a list or a dict at each reading, so they are compared as tuples."""
     if isinstance(value, (list, tuple, dict)):
@@ -56,8 +60,8 @@ class Place:
         self.label, self.holder, self.keys = label, holder, keys
         self.ignored: Collection[Any] = ()
         self.module: nn.Module | None = None
-        self.unread: Callable[[Any], bool] = lambda key: False
-        self.saved = dict(self.contents())
+        self.unread: Callable[[Any], bool] = _never
+        self.saved = dict(contents) if (contents := self.contents()) else {}
 
     @property
     def table(self) -> dict[Any, Any] | None:
@@ -73,6 +77,8 @@ class Place:
 
     def contents(self) -> dict[Any, Any]:
         holder = self.holder
+        if self.keys is None and type(holder) in (dict, OrderedDict):
+            return holder
         if self.keys is not None:
             if not isinstance(holder, (dict, type, type(os.environ))):
                 return {key: getattr(holder, key) for key in self.keys if hasattr(holder, key)}
@@ -84,15 +90,14 @@ class Place:
             return dict.fromkeys(holder)
         if isinstance(holder, types.CellType):
             return {} if (value := self.slot("").get()) is ABSENT else {"": value}
-        if type(holder) in (dict, OrderedDict):
-            return holder
         if isinstance(holder, dict):  # A subclass may make a new value at each lookup.
             return dict((OrderedDict if isinstance(holder, OrderedDict) else dict).items(holder))
         return dict(enumerate(holder))
 
     def changed(self, before: dict[Any, Any], same: Callable[[Any, Any], bool] = same_value) -> list[Any]:
         """The keys that hold something else than `before`."""
-        now = self.contents()
+        if not (now := self.contents()) and not before:
+            return []
         if len(now) == len(before) and all(map(operator.is_, now.values(), before.values())) and [*now] == [*before]:
             return []
         return [key for key in before | now if not same(before.get(key, ABSENT), now.get(key, ABSENT))]

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 import re
 import sys
-import traceback
 from contextlib import AbstractContextManager
+from types import FrameType
 from typing import Any
 
 import torch
@@ -25,14 +25,21 @@ message, or pick another kernel for the same function. A model's own file may do
 it otherwise ignores."""
 
 
+@functools.lru_cache(maxsize=4096)
+def _may_know(module: str, function: str) -> bool | None:
+    """Whether a known library's function is told of an export. None if it asks for its caller."""
+    if module == patches.__name__ or _PASSES_THE_QUESTION_ON.search(function):
+        return None
+    return bool(_MAY_KNOW.match(module)) or module.startswith("planner.")
+
+
 def _library_asks() -> bool:
     """Whether the answer is for the own use of a module that may know."""
-    for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe(1)), 1, None):
-        module = str(frame.f_globals.get("__name__"))
-        if not is_known_library(module):
-            return False
-        if module != patches.__name__ and not _PASSES_THE_QUESTION_ON.search(frame.f_code.co_name):
-            return bool(_MAY_KNOW.match(module)) or module.startswith("planner.")
+    frame: FrameType | None = sys._getframe(2)
+    while frame and is_known_library(module := str(frame.f_globals.get("__name__"))):
+        if (answer := _may_know(module, frame.f_code.co_name)) is not None:
+            return answer
+        frame = frame.f_back
     return False
 
 

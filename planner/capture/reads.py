@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from types import CodeType, FrameType
@@ -17,6 +18,7 @@ from planner.capture.slots import StateSlot
 from planner.capture.source import current_line
 
 _OWN_BOOKKEEPING = frozenset({"torch", "planner", *sys.stdlib_module_names})
+_OF_MODULES = vars(nn.modules.module)
 _IMMUTABLE = 1 << 8
 """The flag of a class that is built in."""
 
@@ -60,11 +62,12 @@ class Reads:
         """Note what the block looks up. Code that goes through a module's `__dict__` may have read anything."""
 
         def look_up(module: nn.Module, name: str) -> Any:
-            if (id(module), name) not in self._assigned:
-                self._names.add(name)
-            if name == "__dict__":
-                self._everything |= not _is_bookkeeping(sys._getframe(1))
-            return plain_look_up(module, name)
+            # Each call from here would pass through the hooks that watch the forward, so the usual case makes none.
+            if name not in names and (id(module), name) not in self._assigned:
+                names.add(name)
+            if name == "__dict__" and (frame := sys._getframe(1)).f_globals is not _OF_MODULES:
+                self._everything |= not _is_bookkeeping(frame)
+            return following.look_up(module, name)
 
         def look_into(value: object, name: str) -> Any:
             if name != "__class__" and not (name == "__dict__" and _is_bookkeeping(sys._getframe(1))):
@@ -76,7 +79,12 @@ class Reads:
             if id(module) in own:
                 self._assigned[id(module), name], self.lines[name] = module, current_line()
 
-        own, plain_look_up = set(map(id, model.modules())), nn.Module.__getattribute__
+        class Following(threading.local):
+            look_up = staticmethod(nn.Module.__getattribute__)
+
+        own, names, following = set(map(id, model.modules())), self._names, Following()
+        if getattr(following.look_up, "__module__", "").startswith("planner."):  # It only makes other threads wait.
+            following.look_up = object.__getattribute__
         values = (value for module in model.modules() for value in vars(module).values())
         self._untouched = {id(value): value for value in values if _is_plain_object(value)}
         reason = "A capture holds for as long as what the forward has read stays the same."

@@ -3,26 +3,36 @@
 Nearly all of an export's time goes to deriving the sizes and strides of each operator's results from symbolic ones.
 Those, and the guards that come with them, follow from the operator, its plain arguments and what is known of its
 tensors. So a call that repeats an earlier one in all of these gets its node, and stand-ins like the earlier results.
-The model's Python still runs in full, so blocks may differ in any way.
+A call of one of torch's functions that repeats an earlier one in the same way gets that one's operators, and does not
+pass through torch at all. The model's Python still runs in full, so blocks may differ in any way.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
+import operator as python_operator
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
+from planner.capture.source import note_line
 from planner.program import torch_internals
 from planner.program.torch_internals import FakeTemplate, original_expression, storage_id
 
 _PLAIN = frozenset(
-    {bool, int, float, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format},
+    {bool, int, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format}
 )
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_COMPILED = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
+_IN_PYTHON = ("torch.nn.functional", "torch.functional", *torch_internals.FUNCTION_MODULES)
 _UNREPEATABLE = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view)
 _LIKE_INPUTS = 8
 """So many inputs of one shape are taken for the layers of a cache."""
@@ -45,6 +55,29 @@ class _Results(NamedTuple):
 
     container: type | None
     tensors: list[_Result]
+
+
+class _Step(NamedTuple):
+    """One call of an operator, with its results."""
+
+    operator: Any
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    results: _Results
+
+
+@dataclass(frozen=True)
+class _Numbered:
+    """Stands for a tensor in a `_Recipe`: first come the function's arguments, and then the results of each step."""
+
+    number: int
+
+
+class _Recipe(NamedTuple):
+    """The operators that a function came to, and what it returned."""
+
+    steps: list[_Step]
+    result: Any
 
 
 class _Link(torch.autograd.Function):
@@ -76,6 +109,12 @@ def _node_name(operator: Any) -> str | None:
     return None if unrepeatable or name.startswith(("lift", "__")) else name
 
 
+@functools.lru_cache(maxsize=4096)
+def _is_factory(operator: Any) -> bool:
+    """Whether an operator is like `zeros_like`, whose function returns a copy without a node if its result is held."""
+    return any(argument.name == "pin_memory" for argument in torch_internals.schema(operator).arguments)
+
+
 def _size(size: int | torch.SymInt) -> Any:
     if isinstance(size, int):
         return size
@@ -91,79 +130,204 @@ def _layout(tensor: Any) -> tuple[Any, ...]:
     return sizes, tensor.dtype, tensor.fake_device, tensor.requires_grad, tensor.is_inference()
 
 
-class RepeatedOperators:
-    """Remembers the results of the operators of one export."""
+def _described(tracer: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, list[Tensor]]:
+    """All that a call's outcome depends on beside its callee, and its tensors. Raises `_Unusual`."""
+    tensors: list[Tensor] = []
+    numbers: dict[int, int] = {}
+
+    def described(value: Any) -> Any:
+        if (cls := type(value)) in _PLAIN:
+            return cls, value
+        if cls is float:
+            return value.hex()  # -0.0 equals 0.0.
+        if cls is torch.SymInt:
+            return cls, _size(value)
+        if cls in (list, tuple, torch.Size):
+            return cls, *map(described, value)
+        if cls is slice:
+            return cls, *map(described, (value.start, value.stop, value.step))
+        if not isinstance(value, Tensor) or torch_internals.node_of_tensor(tracer, value) is None:
+            raise _Unusual
+        if (constant := torch_internals.has_known_values(tracer, value)) and value.numel():  # A new cache is empty.
+            raise _Unusual
+        tensors.append(value)
+        return _layout(value), constant, numbers.setdefault(id(value), len(tensors))
+
+    return (described(args), described([*kwargs.items()]), torch_internals.dispatch_state()), tensors
+
+
+def _mapped(value: Any, cls: type, function: Callable[[Any], Any]) -> Any:
+    """Nested arguments, with `function(each)` for each instance of a class."""
+    if isinstance(value, cls):
+        return function(value)
+    if type(value) is dict:
+        return {name: _mapped(each, cls, function) for name, each in value.items()}
+    return type(value)([_mapped(each, cls, function) for each in value]) if type(value) in (list, tuple) else value
+
+
+def _tensors_of(result: Any) -> Sequence[Any]:
+    return result if type(result) in (tuple, list) else [result]
+
+
+def _is_torchs_own(function: Any) -> bool:
+    """Whether a function is torch's, and so does nothing but what its arguments and torch's settings say."""
+    return (
+        function.__globals__.get("__name__") in _IN_PYTHON
+        if type(function) is FunctionType
+        else type(function) in _COMPILED
+    )
+
+
+class RepeatedOperators(TorchFunctionMode):
+    """Remembers the results of the operators of one export, and the operators of its functions."""
 
     def __init__(self) -> None:
+        super().__init__()
         self._known: dict[Any, _Results | None] = {}
+        self._recipes: dict[Any, _Recipe | None] = {}
+        self._queries: set[Any] = set()
+        """The functions that have given something else than tensors."""
+        self._log: list[tuple[_Step, Any] | None] | None = None
+        """The operators of the function that is running for the first time, with what they gave."""
+        self._examples: dict[int, list[Any]] = {}
+        """For each stand-in, the nodes that have that very object for their example."""
         self.differentiated = False
         """The forward has run a backward through a repeated operator, so the export is void."""
 
-    def reused(self) -> AbstractContextManager[Any]:
-        """A context for the traced forward."""
-        return torch_internals.around_traced_operators(self._record)
+    @contextmanager
+    def reused(self) -> Iterator[None]:
+        """A context for the traced forward. A mode of the script's would not hear of a repeated function."""
+        packages = {type(mode).__module__.partition(".")[0] for mode in torch_internals.function_modes()}
+        with (
+            torch_internals.around_traced_operators(self._record),
+            self if packages <= {"torch", "planner"} else nullcontext(),
+        ):
+            yield
 
-    def _record(self, plain: Callable[[], Any], tracer: Any, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if (name := _node_name(operator)) is None:
-            return plain()
-        nodes: dict[int, Any] = {}
-        tensors: list[Tensor] = []
-
-        def described(value: Any) -> Any:
-            if (cls := type(value)) in _PLAIN:
-                return cls, value
-            if cls is torch.SymInt:
-                return cls, _size(value)
-            if isinstance(value, (list, tuple)):
-                return tuple(map(described, value))
-            if not isinstance(value, Tensor) or (node := torch_internals.node_of_tensor(tracer, value)) is None:
-                raise _Unusual
-            if (constant := torch_internals.has_known_values(tracer, value)) and value.numel():  # A new cache is empty.
-                raise _Unusual
-            nodes[id(value)] = node
-            tensors.append(value)
-            return _layout(value), constant
-
-        def encoded(value: Any) -> Any:
-            if isinstance(value, (list, tuple)):
-                return list(map(encoded, value))
-            if type(value) is torch.SymInt:
-                return torch_internals.node_of_size(tracer, value)
-            return nodes.get(id(value), value)
-
-        key: Any = None
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not _is_torchs_own(func) or func in self._queries or (tracer := torch_internals.current_tracer()) is None:
+            return func(*args, **kwargs)
+        described = None
         with torch_internals.without_function_modes():
             with suppress(_Unusual):
-                key = operator, described(args), described([*kwargs.items()]), torch_internals.dispatch_state()
-            if known := self._known.get(key):
-                given = tuple(map(encoded, args)), {each: encoded(value) for each, value in kwargs.items()}
-                return self._repeat(known, tracer, tracer.create_node("call_function", operator, *given, name), tensors)
-        if key is None or key in self._known or not tensors:
-            return plain()
-        sizes: Any = tensors[0].fake_mode.shape_env.var_to_range  # type: ignore[attr-defined]
-        symbols, result = len(sizes), plain()
-        with torch_internals.without_function_modes():
-            try:  # A new symbol is a number that only the data tells, and the next call's would be another.
-                self._known[key] = _results(tracer, result, tensors) if len(sizes) == symbols else None
-            except _Unusual:
-                self._known[key] = None
+                described, tensors = _described(tracer, args, kwargs)
+            if recipe := self._recipes.get(key := (func, described)):
+                return self._follow(recipe, tracer, tensors)
+        if described is None or key in self._recipes or not tensors:
+            return func(*args, **kwargs)
+        last, self._log = next(iter(reversed(tracer.graph.nodes))), []
+        try:
+            result, log = func(*args, **kwargs), self._log
+        finally:
+            self._log = None
+        self._recipes[key] = None
+        if not all(isinstance(each, Tensor) for each in _tensors_of(result)):
+            self._queries.add(func)
+        elif log or func is Tensor.contiguous:  # Another that comes to no operator is called for some other effect.
+            nodes = itertools.takewhile(lambda node: node is not last, reversed(tracer.graph.nodes))
+            with torch_internals.without_function_modes(), suppress(_Unusual):
+                if _described(tracer, args, kwargs)[0] == described and sum(map(_computes, nodes)) == len(log):
+                    self._recipes[key] = _recipe(log, tensors, result)
         return result
 
-    def _repeat(self, known: _Results, tracer: Any, node: Any, arguments: Sequence[Tensor]) -> Any:
-        made, copy = [], None
-        for kind, template, requires_grad in known.tensors:
-            if kind == "same":
-                tensor, copy = arguments[0], template.copy_of(arguments[0])
-            elif kind == "view":
-                tensor, copy = template.view(arguments[0])
-            else:
-                tensor, copy = template.new()
-                if requires_grad:
-                    tensor = torch_internals.with_backward(_Link, self, [tensor], *arguments)
-            made.append(tensor)
-        result = known.container(made) if known.container else made[0]
-        torch_internals.track_result(tracer, node, result, None if known.container else copy)
+    def _follow(self, recipe: _Recipe, tracer: Any, tensors: list[Tensor]) -> Any:
+        with torch_internals.below_the_tracer():
+            for step in recipe.steps:
+                tensors += _tensors_of(self._repeat(step, tracer, tensors))
+        return _mapped(recipe.result, _Numbered, lambda each: tensors[each.number])
+
+    def _record(self, plain: Callable[[], Any], tracer: Any, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if _node_name(operator) is None:  # It may change the shape of an argument.
+            for tensor in torch_internals.leaves((args, kwargs)):
+                for node in self._examples.pop(id(tensor), ()):
+                    torch_internals.keep_example(node)
+        known, result = self._result(plain, tracer, operator, args, kwargs)
+        if self._log is not None:
+            self._log.append(
+                (_Step(operator, args, kwargs, known), result) if known and not _is_factory(operator) else None
+            )
         return result
+
+    def _result(
+        self, plain: Callable[[], Any], tracer: Any, operator: Any, args: Any, kwargs: dict[str, Any]
+    ) -> tuple[_Results | None, Any]:
+        """What an operator gives, after its description if the call can be repeated."""
+        if tracer is None or _node_name(operator) is None:
+            return None, plain()
+        described = None
+        with torch_internals.without_function_modes():
+            with suppress(_Unusual):
+                described, tensors = _described(tracer, args, kwargs)
+            if known := self._known.get(key := (operator, described)):
+                return known, self._repeat(_Step(operator, args, kwargs, known), tracer, ())
+        if described is None or key in self._known or not tensors:
+            return None, plain()
+        sizes: Any = tensors[0].fake_mode.shape_env.var_to_range  # type: ignore[attr-defined]
+        with torch_internals.uncached(tensors[0]):
+            symbols, result = len(sizes), plain()
+        self._known[key] = None
+        if len(sizes) == symbols:  # A new symbol is a number that only the data tells, and the next would be another.
+            with torch_internals.without_function_modes(), suppress(_Unusual):
+                self._known[key] = _results(tracer, result, tensors)
+        return self._known[key], result
+
+    def _repeat(self, step: _Step, tracer: Any, numbered: Sequence[Tensor]) -> Any:
+        """Add the node of an operator, and return stand-ins for its results."""
+        arguments: list[Tensor] = []
+
+        def encoded(value: Any) -> Any:
+            if (cls := type(value)) is _Numbered or isinstance(value, Tensor):
+                arguments.append(numbered[value.number] if cls is _Numbered else value)
+                return torch_internals.node_of_tensor(tracer, arguments[-1])
+            if isinstance(value, (list, tuple)):
+                return list(map(encoded, value))
+            return torch_internals.node_of_size(tracer, value) if cls is torch.SymInt else value
+
+        given = tuple(map(encoded, step.args)), {name: encoded(value) for name, value in step.kwargs.items()}
+        note_line(node := torch_internals.add_node(tracer, step.operator, *given, _node_name(step.operator) or ""))
+        made = []
+        for kind, template, requires_grad in step.results.tensors:
+            tensor = (
+                arguments[0] if kind == "same" else template.view(arguments[0]) if kind == "view" else template.new()
+            )
+            if kind == "new" and requires_grad:
+                tensor = torch_internals.with_backward(_Link, self, [tensor], *arguments)
+            made.append(tensor)
+        result = step.results.container(made) if step.results.container else made[0]
+        torch_internals.track_result(tracer, node, result)
+        if _is_factory(step.operator):
+            torch_internals.keep_example(node)
+        elif not step.results.container:
+            self._examples.setdefault(id(result), []).append(node)
+        return result
+
+
+def _computes(node: Any) -> bool:
+    """Whether a node does more than work out a size, or take a result from a list."""
+    return node.target is not python_operator.getitem and not isinstance(node.meta.get("val"), _SYMBOLIC)
+
+
+def _recipe(log: Sequence[tuple[_Step, Any] | None], arguments: Sequence[Tensor], result: Any) -> _Recipe:
+    """Describe how a function got its result from these tensors. Raises `_Unusual` if the operators do not tell all."""
+    tensors, steps = list(arguments), []
+
+    def numbered(tensor: Tensor) -> _Numbered:
+        for number in (number for number, each in enumerate(tensors) if each is tensor):
+            return _Numbered(number)
+        raise _Unusual
+
+    for entry in log:
+        if entry is None:
+            raise _Unusual
+        step, made = entry[0], _tensors_of(entry[1])
+        # `asarray(x, copy=True, requires_grad=True)` sets that afterwards.
+        if [each.requires_grad for each in made] != [each.requires_grad for each in step.results.tensors]:
+            raise _Unusual
+        args, kwargs = _mapped((step.args, step.kwargs), Tensor, numbered)
+        steps.append(step._replace(args=args, kwargs=kwargs))
+        tensors += made
+    return _Recipe(steps, _mapped(result, Tensor, numbered))
 
 
 def _results(tracer: Any, result: Any, arguments: Sequence[Tensor]) -> _Results:
@@ -207,7 +371,7 @@ def shared_symbols(inputs: Sequence[Tensor]) -> AbstractContextManager[Any]:
 
     def stand_in(plain: Callable[[], Any], tensor: Any) -> Any:
         if (own := alike.get(id(tensor))) in templates:
-            return templates[own].new()[0]
+            return templates[own].new()
         fake = plain()
         if own is not None:
             templates[own] = FakeTemplate(fake)

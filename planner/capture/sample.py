@@ -15,7 +15,7 @@ import torch
 
 from planner.capture import tree
 from planner.capture.branches import steered
-from planner.capture.call import ModuleCall, untouched, weights_of
+from planner.capture.call import ModuleCall, untouched
 from planner.capture.cuts import Chain
 from planner.capture.divide import lowest_precision
 from planner.capture.memory import free_bytes, size_bytes
@@ -49,7 +49,7 @@ def shortened(call: ModuleCall, chain: Chain, symbols: dict[str, int]) -> tuple[
     They must take the same branches. Padding, or a prompt without labels, will not do: its loss is NaN or 0, and any
     capture would agree with that.
     """
-    interface, weights = chain.division.program.interface, weights_of(call.model)
+    interface, weights = chain.division.program.interface, call.weights
     quick = size_bytes(weights.values()) <= _QUICK_WEIGHT_BYTES
     if quick and _activation_bytes(chain, symbols) <= free_bytes(call.device) / 4:
         return call, symbols
@@ -84,7 +84,7 @@ def _is_telling(call: ModuleCall, chain: Chain, symbols: dict[str, int]) -> bool
         sizes = program.interface.with_rows(symbols, count)
         tensors = _window(call, chain, sizes, 0).tensors
         try:
-            if pre_post.start(tensors, sizes, weights_of(call.model).__getitem__) is None:
+            if pre_post.start(tensors, sizes, call.weights.__getitem__) is None:
                 continue
             with untouched(call), torch.no_grad(), NoRandomness(), steered(chain.trace.branches, []):
                 outputs = tree.flatten(call.run([tensor.detach().clone() for tensor in tensors]))[0]
@@ -98,7 +98,7 @@ def _is_telling(call: ModuleCall, chain: Chain, symbols: dict[str, int]) -> bool
 @contextlib.contextmanager
 def saving_within_memory(call: ModuleCall, chain: Chain, symbols: dict[str, int]) -> Iterator[None]:
     """A context in which what autograd saves goes to the disk, if it might not fit."""
-    weights = weights_of(call.model).values()
+    weights = call.weights.values()
     if _activation_bytes(chain, symbols) + _widening(chain) * size_bytes(weights) <= free_bytes(call.device) / 2:
         yield
         return

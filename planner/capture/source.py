@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import inspect
+import linecache
+import sys
 import sysconfig
 import traceback
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import torch
@@ -25,22 +27,25 @@ def user_line(frames: Sequence[traceback.FrameSummary]) -> str:
     return f"{frame.filename}:{frame.lineno}: {frame.line}" if frame else "a module of torch"
 
 
-def _running_frame() -> traceback.FrameSummary | None:
-    """The innermost of this thread's frames that is the user's. The stack is walked no further than that."""
-    for frame, number in traceback.walk_stack(inspect.currentframe()):
-        if not (file := frame.f_code.co_filename).startswith(_NOT_THE_USERS):
-            return traceback.FrameSummary(file, number, "", lookup_line=False)
-    return None
+def _running_frame() -> FrameType | None:
+    """The innermost of this thread's frames that is the user's."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+        frame = frame.f_back
+    return frame
 
 
 def current_line() -> str:
     """`user_line` of this thread's stack."""
-    return user_line([frame] if (frame := _running_frame()) else [])
+    if (frame := _running_frame()) is None:
+        return user_line([])
+    file, number = frame.f_code.co_filename, frame.f_lineno
+    return f"{file}:{number}: {linecache.getline(file, number).strip()}"
 
 
 def current_place() -> str:
     """The file and the number of the user's line that is running."""
-    return f"{frame.filename}:{frame.lineno}" if (frame := _running_frame()) else "the prompt"
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if (frame := _running_frame()) else "the prompt"
 
 
 def lines_on_nodes() -> AbstractContextManager[Any]:
@@ -52,12 +57,16 @@ def lines_on_nodes() -> AbstractContextManager[Any]:
     def create_node(plain: Any, tracer: fx.proxy.TracerBase, *args: Any, **kwargs: Any) -> fx.Node:
         tracer.record_stack_traces = False
         node = plain(tracer, *args, **kwargs)
-        node.meta[__name__] = current_line()
-        if modules := node.meta.get("nn_module_stack"):  # Export would go through the outer ones again and again.
-            node.meta["nn_module_stack"] = dict([next(reversed(modules.items()))])
+        if node.op != "placeholder":
+            note_line(node)
         return node
 
     return patches.wrap(fx.proxy.TracerBase, "create_node", create_node, "thread", "Errors name the user's line.")
+
+
+def note_line(node: fx.Node) -> None:
+    """Give a node the user's line that is running."""
+    node.meta[__name__] = current_line()
 
 
 def line_of(node: fx.Node) -> str:

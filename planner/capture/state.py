@@ -13,7 +13,7 @@ import sys
 import types
 import weakref
 import zlib
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain, compress
@@ -38,6 +38,8 @@ from planner.program import torch_internals
 from planner.program.compare import condensed
 
 _PLAIN_DATA = (list, dict, deque, set, tuple, torch.Tensor, np.ndarray)
+_CONTAINERS = frozenset({dict, OrderedDict, list, set})
+_SIMPLEST = frozenset({bool, int, float, str, type(None)})
 _VIEWS: tuple[type, ...] = (
     weakref.ref,
     types.MappingProxyType,
@@ -79,6 +81,15 @@ def _is_users(owner: Any) -> bool:
     module = owner if isinstance(owner, types.ModuleType) else sys.modules.get(owner.__module__)
     file = vars(module).get("__file__") if module else None
     return not file.startswith(LIBRARIES) if file else module is None or module.__name__ == "__main__"
+
+
+def _is_simple(value: Any) -> bool:
+    """`isinstance` would ask a module for its `__class__` once for each class, and a capture hears of every lookup."""
+    return not issubclass(type(value), nn.Module) and isinstance(value, SIMPLE)
+
+
+def _is_skipped(value: Any) -> bool:
+    return issubclass(type(value), (logging.Logger, Unwatched, opaque.Tripwire)) or _is_simple(value)
 
 
 def _table(holder: Any) -> Mapping[str, Any]:
@@ -180,12 +191,12 @@ class StateSnapshot:
                 self._follow(place, key, depth)
 
     def _follow(self, place: Place, key: Any, depth: int) -> None:
-        if not isinstance(value := place.saved[key], SIMPLE) and key not in place.ignored:
+        if not _is_simple(value := place.saved[key]) and key not in place.ignored:
             if opaque.is_opaque(value) and opaque.reader_of(value) is None:
                 self._opaque += [(place, key)] if depth <= _WHOLE_DEPTH and not isinstance(place.holder, set) else []
                 return
             self._waiting.append((f"{place.label}.{key}".strip("."), value, depth))
-            if isinstance(value, (list, deque)) or type(value) is dict:
+            if issubclass(type(value), (list, deque)) or type(value) is dict:
                 self._found_in.setdefault(id(value), (place, key))
 
     def _visit_script(self, label: str, module: torch.jit.ScriptModule) -> None:
@@ -203,6 +214,8 @@ class StateSnapshot:
         for key in torch_internals.MODULE_MEMBERS:
             self._add(Place(label, own[key]), 0)
         for key, value in own.items():
+            if (key in _INTERNAL and key not in torch_internals.MODULE_HOOKS) or type(value) in _SIMPLEST:
+                continue
             # The wrapped model's own hooks run on the driver, as they always did.
             hooks = key in torch_internals.MODULE_HOOKS and module is not self._model
             # That an object's name was not read is not enough: a library's closure may hold it too.
@@ -249,10 +262,14 @@ class StateSnapshot:
             self._tensors.append((label, tensor, torch_internals.version(tensor), _fingerprint(tensor, copy=True)))
 
     def _visit(self, label: str, value: Any, depth: int) -> None:
-        if isinstance(value, (*SIMPLE, logging.Logger, Unwatched, opaque.Tripwire)) or id(value) in self._seen:
+        if id(value) in self._seen or _is_skipped(value):
             return
         self._seen[id(value)] = value
-        if type(value) is opaque.CACHED:
+        if (cls := type(value)) in _CONTAINERS:  # These two cases only spare the commonest values the tests below.
+            self._add(Place(label, value), depth + 1)
+        elif issubclass(cls, nn.Module) and not issubclass(cls, (torch.jit.ScriptModule, *_PLAIN_DATA)):
+            self._visit_module(label, value)
+        elif type(value) is opaque.CACHED:
             self._visit_cache(label, value, depth)
         elif type(value) in _VIEWS:
             inner = [value()] if callable(value) else gc.get_referents(value)
@@ -285,8 +302,8 @@ class StateSnapshot:
             self._visit_module(label, value)
         elif not torch_internals.is_operator(value):  # Its attributes are torch's caches.
             self._visit_object(label, value, depth)
-        if not isinstance(value, type):
-            self._waiting.append((label, type(value), 0))
+        if id(cls) not in self._seen and not issubclass(cls, type):
+            self._waiting.append((label, cls, 0))
 
     def _visit_object(self, label: str, value: Any, depth: int) -> None:
         self._identities.add_object(label, value)

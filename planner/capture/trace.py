@@ -50,8 +50,12 @@ class Value:
 
     def size(self, symbols: Mapping[str, int]) -> list[int]:
         """The shape under these symbols. A size that depends on the data is taken to be the inputs' largest."""
-        guessed = {DATA_DEPENDENT: max(symbols.values(), default=1), **symbols}
-        return [int(evaluate(dimension, guessed)) for dimension in self.shape or ()]
+        try:
+            return [size if type(size) is int else int(evaluate(size, symbols)) for size in self.shape or ()]
+        except KeyError:
+            if DATA_DEPENDENT in symbols:
+                raise
+            return self.size({DATA_DEPENDENT: max(symbols.values(), default=1), **symbols})
 
     def nbytes(self, symbols: Mapping[str, int]) -> int:
         """The bytes of its tensors under these symbols."""
@@ -157,7 +161,13 @@ class Trace:
 
     def ordered(self, names: Any) -> tuple[Node, ...]:
         """The nodes of these names, in the order of the trace."""
-        return tuple(node for node in self.nodes if node.name in names)
+        if not isinstance(names, (set, frozenset, dict)):
+            return tuple(node for node in self.nodes if node.name in names)
+        return tuple(self.nodes[at] for at in sorted(self._positions[name] for name in names if name in self.by_name))
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        return {node.name: at for at, node in enumerate(self.nodes)}
 
     def place(self, name: str) -> str:
         """Where a node comes from, for a message."""

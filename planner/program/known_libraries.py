@@ -6,6 +6,7 @@ stand for their ordinary ones. All other code, the user's or an installed packag
 
 from __future__ import annotations
 
+import functools
 import sys
 from pathlib import Path
 
@@ -25,7 +26,11 @@ def is_known_library(module: str) -> bool:
 
 def is_installed(module: str) -> bool:
     """Whether an imported Python module comes from an installed package."""
-    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    return _is_in_a_site(getattr(sys.modules.get(module), "__file__", None) or "")
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_in_a_site(file: str) -> bool:
     return not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
 
 

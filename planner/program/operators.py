@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import math
 import operator
@@ -37,6 +38,8 @@ the stacks of merged calls."""
 IMPORT_REMEDY = "Install the driver's version on the worker, and start it with `--allow-import {}`."
 
 _DENIED = frozenset({"from_file", "save", "load", "_print", "set", "set_", "set_data", "_reshape_alias"})
+_ATEN: dict[str, Callable[..., Any]] = {}
+"""torch's own operators that have been found to be allowed, by name."""
 
 
 def anything(module: str) -> bool:
@@ -63,6 +66,8 @@ def registering_module(namespace: str, name: str) -> str:
 def resolve(node: Node, may_import: MayImport = anything) -> Callable[..., Any]:
     """The function behind a node. Of `aten`, only tensor kernels count: TorchScript's built-ins, such as `save`,
     share that namespace."""
+    if (known := _ATEN.get(node.op)) is not None:
+        return known
     namespace, name, *overload = node.op.split(".")
     refusal = ConfigError(f"The operator {node.op} is not allowed in a program. Leave it out of the model's forward.")
     if namespace == "python":
@@ -84,16 +89,24 @@ def resolve(node: Node, may_import: MayImport = anything) -> Callable[..., Any]:
         ) from None
     if name in _DENIED or "Storage" in str(schema) or not torch_internals.has_kernel(op):
         raise refusal
+    if namespace == "aten":
+        _ATEN[node.op] = op
     return op
+
+
+@functools.lru_cache(maxsize=4096)
+def _parameters(op: Any) -> tuple[list[str], dict[str, Any]]:
+    """The names of an operator's arguments, and their defaults."""
+    items = torch_internals.schema(op).arguments
+    return [item.name for item in items], {item.name: item.default_value for item in items if item.has_default_value()}
 
 
 def named_arguments(node: Node) -> dict[str, Any]:
     """A node's arguments under the names of its schema, defaults included."""
     if node.op.startswith("python.") or node.function:
         return {}
-    schema = torch_internals.schema(resolve(node))
-    defaults = {item.name: item.default_value for item in schema.arguments if item.has_default_value()}
-    return {**defaults, **dict(zip((item.name for item in schema.arguments), node.args)), **node.kwargs}
+    names, defaults = _parameters(resolve(node))
+    return {**defaults, **dict(zip(names, node.args)), **node.kwargs}
 
 
 def normalises_over_batch(node: Node) -> bool:

@@ -547,7 +547,7 @@ def leaves(value: Any) -> list[Any]:
     """All that nested containers hold."""
     if (cls := type(value)) in (tuple, list, dict):
         return [leaf for item in (value.values() if cls is dict else value) for leaf in leaves(item)]
-    if isinstance(value, (Tensor, int, float, str, type(None))):
+    if isinstance(value, (Tensor, int, float, str, type(None), torch.SymInt, torch.dtype, slice, type(...))):
         return [value]
     return _imported("torch.utils._pytree").tree_leaves(value)
 
@@ -569,18 +569,38 @@ def _proxies() -> Any:
 def around_traced_operators(handler: Callable[..., Any]) -> AbstractContextManager[Any]:
     """A context in which export records an operator as `handler(plain, tracer, operator, args, kwargs)`.
 
-    `plain()` adds the node and works the results out.
+    `plain()` adds the node and works the results out. The tracer is None where export does more than that.
     """
 
     def call(plain: Any, mode: Any, operator: Any, before_autograd: bool, args: Any, kwargs: Any) -> Any:
         run = functools.partial(plain, mode, operator, before_autograd, args, kwargs)
         own = hasattr(mode, "decomposition_table")  # torch 2.9 has it in a global.
         table = mode.decomposition_table if own else _proxies().CURRENT_DECOMPOSITION_TABLE
-        if not before_autograd or operator in table or in_transform() or in_forward_mode():
-            return run()
-        return handler(run, mode.tracer, operator, args, kwargs)
+        does_more = not before_autograd or operator in table or in_transform() or in_forward_mode()
+        return handler(run, None if does_more else mode.tracer, operator, args, kwargs)
 
     return patches.wrap(_proxies(), "proxy_call", call, "thread", "Like blocks apply like operators to like tensors.")
+
+
+def current_tracer() -> Any:
+    """The tracer that `around_traced_operators` would now be given."""
+    mode = torch._ops._get_dispatch_mode_pre_dispatch(torch._C._TorchDispatchModeKey.PROXY)
+    return None if mode is None or in_transform() or in_forward_mode() else mode.tracer
+
+
+@contextmanager
+def below_the_tracer() -> Iterator[None]:
+    """A context like that in which the handler of `around_traced_operators` runs."""
+    mode = torch._ops._pop_mode_from_pre_dispatch()
+    try:
+        yield
+    finally:
+        torch._ops._set_mode_pre_dispatch(mode)
+
+
+def function_modes() -> list[Any]:
+    """The modes that now hear of torch's functions."""
+    return torch.overrides._get_current_function_mode_stack()
 
 
 def without_function_modes() -> AbstractContextManager[Any]:
@@ -592,7 +612,8 @@ def dispatch_state() -> tuple[Any, ...]:
     """What decides, beside its arguments, which kernels an operator comes to and which dtype it gives."""
     keys = torch._C._dispatch_tls_local_include_set().raw_repr(), torch._C._dispatch_tls_local_exclude_set().raw_repr()
     dtypes = torch.get_default_dtype(), torch.get_autocast_dtype("cpu"), torch.get_autocast_dtype("cuda")
-    return keys, dtypes, torch.is_grad_enabled()
+    settings = torch.are_deterministic_algorithms_enabled(), _imported("torch.utils._device").CURRENT_DEVICE
+    return keys, dtypes, settings, torch.is_grad_enabled()
 
 
 def node_of_tensor(tracer: Any, tensor: Tensor) -> Any:
@@ -612,13 +633,36 @@ def node_of_size(tracer: Any, size: torch.SymInt) -> Any:
     return getattr(found, "node", found)
 
 
-def track_result(tracer: Any, node: Any, result: Any, copy: Tensor | None) -> None:
-    """Have export take a sequence of stand-ins for a node's result; or one, of known sizes, that comes with a copy."""
+def add_node(tracer: Any, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], name: str) -> Any:
+    """Append a call to the graph that is being traced. Of export's notes, it gets only that of the running module."""
+    node = tracer.graph.create_node("call_function", operator, name=name)
+    node.args, node.kwargs = args, kwargs  # Given at once, they would be searched for sizes, which takes longer.
+    node.meta["nn_module_stack"] = tracer.module_stack
+    return node
+
+
+def track_result(tracer: Any, node: Any, result: Any) -> None:
+    """Have export take stand-ins for a node's result. One alone is itself the node's example, until `keep_example`."""
     proxy = torch.fx.Proxy(node, tracer)
-    if copy is None:
-        _proxies().track_tensor_tree(result, proxy, constant=None, tracer=tracer)
+    if isinstance(result, Tensor):
+        node.meta["val"], tracer.tensor_tracker[result] = result, _proxies()._ProxyTensor(proxy, None)
     else:
-        node.meta["val"], tracer.tensor_tracker[result] = copy, _proxies()._ProxyTensor(proxy, None)
+        _proxies().track_tensor_tree(result, proxy, constant=None, tracer=tracer)
+
+
+def keep_example(node: Any) -> None:
+    """Give a node a copy of its example in the same memory, which no later change of the stand-in's shape reaches."""
+    node.meta["val"] = _proxies().extract_val(node.meta["val"])
+
+
+@contextmanager
+def uncached(fake: Any) -> Iterator[None]:
+    """A context in which a stand-in's mode keeps no results. To keep one takes longer than to work it out."""
+    before, fake.fake_mode.cache_enabled = fake.fake_mode.cache_enabled, False
+    try:
+        yield
+    finally:
+        fake.fake_mode.cache_enabled = before
 
 
 def with_backward(function: type, *args: Any) -> Any:
@@ -627,10 +671,7 @@ def with_backward(function: type, *args: Any) -> Any:
 
 
 class FakeTemplate:
-    """Makes stand-ins with the sizes, strides, dtype and device of one, and does no arithmetic with its sizes.
-
-    Each comes with a copy in the same memory, which no later change of its shape reaches.
-    """
+    """Makes stand-ins with the sizes, strides, dtype and device of one, and does no arithmetic with its sizes."""
 
     def __init__(self, fake: Any) -> None:
         self._geometry, self._mode = (fake.shape, fake.stride(), fake.storage_offset()), fake.fake_mode
@@ -638,30 +679,30 @@ class FakeTemplate:
         self._dtype, self._device = fake.dtype, fake.fake_device
         self._class: Any = type(fake)
         self._meta: Tensor | None = None
+        self._attributes: dict[str, Any] = {}
 
-    def _pair(self, meta: Tensor) -> tuple[Tensor, Tensor]:
-        cls: Any = self._class
-        return cls.__new__(cls, self._mode, meta, self._device), cls.__new__(cls, self._mode, meta, self._device)
+    def _around(self, meta: Tensor) -> Tensor:
+        """The class's own constructor is slow, so later stand-ins take the attributes that it gave the first."""
+        if not self._attributes or self._mode._allow_unsafe_data_ptr_access:
+            self._attributes = dict(vars(fake := self._class.__new__(self._class, self._mode, meta, self._device)))
+            return fake
+        fake = Tensor._make_subclass(self._class, meta, dispatch_device=True, device_for_backend_keys=self._device)
+        torch._C._set_throw_on_mutable_data_ptr(fake)
+        vars(fake).update(self._attributes)
+        return fake
 
-    def new(self) -> tuple[Tensor, Tensor]:
+    def new(self) -> Tensor:
         """One at the start of memory of its own."""
         with torch._C._DisablePythonDispatcher(), torch._C._DisableTorchDispatch():
             if self._meta is None:
                 self._meta = torch.empty_strided(*self._geometry[:2], dtype=self._dtype, device="meta")
-            return self._pair(torch._lazy_clone(self._meta))
+            return self._around(torch._lazy_clone(self._meta))
 
-    def _in_memory_of(self, base: Tensor) -> tuple[Tensor, Tensor]:
+    def view(self, base: Tensor) -> Tensor:
+        """One that autograd knows as a view of another."""
         with torch._C._DisablePythonDispatcher(), self._in_kernel(self._mode), torch._C._AutoDispatchBelowAutograd():
             meta = base.as_strided(*self._geometry).detach()
-        return self._pair(meta)
-
-    def copy_of(self, fake: Tensor) -> Tensor:
-        """The copy for a stand-in that is like the template."""
-        return self._in_memory_of(fake)[1]
-
-    def view(self, base: Tensor) -> tuple[Tensor, Tensor]:
-        """One that autograd knows as a view of another."""
-        (made, copy), plain = self._in_memory_of(base), self._mode.dispatch
+        made, plain = self._around(meta), self._mode.dispatch
 
         def dispatch(operator: Any, *args: Any) -> Any:
             return made if operator is torch.ops.aten.as_strided.default else plain(operator, *args)
@@ -669,7 +710,7 @@ class FakeTemplate:
         self._mode.dispatch = dispatch
         try:
             with torch._C._DisablePythonDispatcher():
-                return base.as_strided(*self._geometry), copy
+                return base.as_strided(*self._geometry)
         finally:
             del self._mode.dispatch
 
@@ -690,13 +731,34 @@ def lean_export() -> AbstractContextManager[Any]:
     def nothing(*_: Any, **__: Any) -> None:
         pass
 
+    def call_module(_plain: Any, tracer: Any, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        path, outer = tracer.path_of_module(module), tracer.module_stack
+        tracer.module_stack = {path: (path, type(module).__name__)}  # Only the innermost.
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            tracer.module_stack = outer
+
+    def compute_size(plain: Any, mode: Any, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        """Most arithmetic on sizes is for a guard, so its node is made only when an operator takes it."""
+        sizes = [each.node for each in leaves(args) if hasattr(each, "node")]
+        before = mode.tracer.enable_thunkify
+        mode.tracer.enable_thunkify = before or all(size.has_hint() for size in sizes)
+        try:
+            return plain(mode, function, types, args, kwargs)
+        finally:
+            mode.tracer.enable_thunkify = before
+
     needless = [
         (torch.fx.GraphModule, "recompile"),
         (_proxies(), "_extract_tensor_metadata"),
         (importlib.import_module("torch._export.utils"), "_insert_aten_to_metadata_assert_pass"),
         (importlib.import_module("torch.export._trace"), "_replace_unbacked_bindings"),
     ]
-    return patches.together(patches.wrap(*each, nothing, "thread", "Only the nodes are read.") for each in needless)
+    changes: list[tuple[Any, str, Any]] = [(*each, nothing) for each in needless]
+    changes.append((torch.fx.Tracer, "call_module", call_module))
+    changes.append((_proxies().ProxyTorchDispatchMode, "__sym_dispatch__", compute_size))
+    return patches.together(patches.wrap(*each, "thread", "Only the nodes are read.") for each in changes)
 
 
 def export_denied(reason: str) -> AbstractContextManager[Any]:
@@ -993,7 +1055,14 @@ NEEDED: dict[str, Callable[[], object]] = {
         lambda name: getattr(_proxies(), name),
         "torch.fx.experimental.proxy_tensor",
         *("proxy_call", "fetch_sym_proxy", "track_tensor_tree", "_ProxyTensor", "_extract_tensor_metadata"),
+        "extract_val",
     ),
+    **_each(
+        lambda name: getattr(torch._ops, name),
+        "torch._ops",
+        *("_get_dispatch_mode_pre_dispatch", "_pop_mode_from_pre_dispatch", "_set_mode_pre_dispatch"),
+    ),
+    "torch.overrides._get_current_function_mode_stack": lambda: isinstance(function_modes(), list),
     "torch._C._dispatch_tls_local_include_set": dispatch_state,
     "torch._functorch.apis.vmap_impl": lambda: importlib.import_module("torch._functorch.apis").vmap_impl,
     "torch.utils._python_dispatch._disable_current_modes": lambda: torch.utils._python_dispatch._disable_current_modes,

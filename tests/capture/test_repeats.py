@@ -44,6 +44,22 @@ def differs(block, x):
     return x + hidden[..., :1] + hidden.sum(block.number % 2 + 1, keepdim=True) + torch.cat([torch.tensor([]), x], 1)
 
 
+def calls_alike(block, x):
+    """Each pair of calls differs only in something that the operators of the first do not show."""
+    hidden, other = block.linear(x), x.tanh().requires_grad_()
+    zeros = (hidden * 0.0 + hidden * -0.0).contiguous(), hidden * hidden, hidden * other
+    free = torch.zeros_like(x, requires_grad=True)
+    rows = hidden[0, 1].sum() + hidden[[0, 1]].sum() + hidden[:, None, : x.shape[1] - 1, ..., 1:3].sum()
+    return sum(zeros) + free * (2 if free.requires_grad else 3) + rows + other * (2 if other.requires_grad else 3)
+
+
+def reshapes_in_place(block, x):
+    hidden = block.linear(x).to(x.dtype)
+    turned = hidden.transpose(1, 2)
+    turned.transpose_(1, 2)
+    return hidden.unsqueeze_(0)[0] + turned
+
+
 class Block(nn.Module):
     def __init__(self, number, function):
         super().__init__()
@@ -74,15 +90,18 @@ def repeated(monkeypatch):
     """The nodes that were made from what was known."""
     nodes, plain = [], repeats.RepeatedOperators._repeat
 
-    def repeat(self, known, tracer, node, arguments):
-        nodes.append(node.name)
-        return plain(self, known, tracer, node, arguments)
+    def repeat(self, step, *others):
+        nodes.append(step.operator)
+        return plain(self, step, *others)
 
     monkeypatch.setattr(repeats.RepeatedOperators, "_repeat", repeat)
     return nodes
 
 
-@pytest.mark.parametrize("function", [attends, writes_through_views, changes_modes, selects_by_value, differs])
+@pytest.mark.parametrize(
+    "function",
+    [attends, writes_through_views, changes_modes, selects_by_value, differs, calls_alike, reshapes_in_place],
+)
 def test_the_trace_is_the_same_without_reuse(function, repeated, monkeypatch):
     model, x = stack(function), numbers(3, 5, 4).float()
     traced(model, x)
@@ -90,7 +109,8 @@ def test_the_trace_is_the_same_without_reuse(function, repeated, monkeypatch):
     monkeypatch.undo()  # The line that counts would be taken for the user's.
     reusing = traced(model, x)
     monkeypatch.setattr(repeats, "_node_name", lambda _: None)
-    assert reusing == traced(model, x)
+    assert repr(reusing[0]) == repr((plain := traced(model, x))[0])  # -0.0 equals 0.0.
+    assert reusing == plain
 
 
 def test_further_blocks_work_nothing_out(repeated):
@@ -99,6 +119,31 @@ def test_further_blocks_work_nothing_out(repeated):
         return len(traced(stack(attends, count), numbers(3, 5, 4).float())[0]) - len(repeated)
 
     assert worked_out(6) - worked_out(3) == 3 * 2  # Taking a chunk from its list is a node too.
+
+
+def test_further_blocks_call_no_operator(monkeypatch):
+    calls, plain = [], repeats.RepeatedOperators._result
+    monkeypatch.setattr(repeats.RepeatedOperators, "_result", lambda *args: calls.append(args[3]) or plain(*args))
+
+    def operators(count):
+        calls.clear()
+        traced(stack(attends, count), numbers(3, 5, 4).float())
+        return len(calls)
+
+    assert operators(6) == operators(3) > 5
+
+
+def test_a_mode_of_the_scripts_hears_of_every_function():
+    class Counting(torch.overrides.TorchFunctionMode):
+        calls = 0
+
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            self.calls += func is torch.tanh
+            return func(*args, **(kwargs or {}))
+
+    with Counting() as mode:
+        traced(stack(lambda block, x: torch.tanh(x)), numbers(3, 4).float())
+    assert mode.calls == 4
 
 
 def test_a_forward_that_differentiates_is_exported_without_reuse(monkeypatch):
