@@ -83,9 +83,10 @@ def _may_be_routine(cls: type) -> bool:
 
 def members(value: Any) -> tuple[dict[Any, Any] | None, dict[str, Any] | None]:
     """A value's items and its attributes, each None if it has none that are taken apart."""
-    if type(value) in (list, tuple):
+    cls: type = type(value)
+    if cls is list or cls is tuple:
         return dict(enumerate(value)), None
-    if isinstance(value, _WHOLE) or (_may_be_routine(type(value)) and inspect.isroutine(value)):
+    if isinstance(value, _WHOLE) or (_may_be_routine(cls) and inspect.isroutine(value)):
         return None, None
     items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, (list, tuple)) else None
     attributes = getattr(value, "__dict__", None)

@@ -59,11 +59,11 @@ _READERS: Readers = {
 
 def encode(value: Any, writers: Writers, depth: int = 0) -> Any:
     """Turn a value into JSON. Raises TypeError, with words for the part that has no form."""
-    if value is None or isinstance(value, (str, int, float)):
-        if type(value) in _PLAIN or isinstance(value, str):
-            return value
-        if isinstance(value, int):  # Python refuses to convert very long integers to and from decimal.
-            return int(value) if -_MAX_INT <= value < _MAX_INT else {"int": hex(value)}
+    if type(value) in _PLAIN or isinstance(value, str):
+        return value
+    if isinstance(value, int):  # Python refuses to convert very long integers to and from decimal.
+        return int(value) if -_MAX_INT <= value < _MAX_INT else {"int": hex(value)}
+    if isinstance(value, float):
         return value if math.isfinite(value) else {"float": repr(float(value))}
     if depth >= MAX_DEPTH:
         raise TypeError(f"value that is nested more than {MAX_DEPTH} deep, or holds itself,")
