@@ -43,10 +43,10 @@ class Scalars(Dict[Tuple[float, torch.dtype], Tensor]):
     def rms_normalized(self, x: Tensor, epsilon: float) -> Tensor:
         """`rms_normalized` for a CPU, whose mean is a sum and a division."""
         if type(x) is Tensor and (dtype := x.dtype) in _WIDE and x.layout is torch.strided and x.ndim and epsilon:
-            total, count, least = x.mul(x).sum(-1, True), self[x.shape[-1], dtype], self[epsilon, dtype]
-            if total.requires_grad:
-                return x.mul(total.div(count).add(least).rsqrt())
-            return x.mul(total.div_(count).add_(least).rsqrt_())
+            count, least = self[x.shape[-1], dtype], self[epsilon, dtype]
+            if x.requires_grad:  # A product's backward would give two gradients to add.
+                return x.mul(x.pow(2).sum(-1, True).div(count).add(least).rsqrt())
+            return x.mul(x.mul(x).sum(-1, True).div_(count).add_(least).rsqrt_())
         return _rms_as_written(x, epsilon)
 
 
