@@ -61,6 +61,11 @@ class _Package(types.ModuleType):
             raise AttributeError(f"module 'planner' has no attribute {name!r}")
         if TOO_OLD_TO_DRIVE:
             raise ConfigError(TOO_OLD_TO_DRIVE)
+        if _HOMES[name] not in sys.modules:
+            from planner.program.collector import few_collections
+
+            with few_collections():
+                importlib.import_module(_HOMES[name])
         return getattr(importlib.import_module(_HOMES[name]), name)
 
     def __setattr__(self, name: str, value: Any) -> None:

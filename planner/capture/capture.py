@@ -14,7 +14,6 @@ from planner.capture import tree
 from planner.capture.branches import trace_branches
 from planner.capture.call import ModuleCall
 from planner.capture.check import Checker, ComputesOtherwise, refuse_lasting_state
-from planner.capture.collector import few_collections
 from planner.capture.cuts import Chain
 from planner.capture.divide import (
     Division,
@@ -34,6 +33,7 @@ from planner.capture.precision import precision_of_a_capture
 from planner.capture.sample import SAMPLE_ROWS, saving_within_memory, shortened
 from planner.capture.trace import Trace
 from planner.errors import CaptureError
+from planner.program.collector import few_collections
 from planner.program.integrations.bitsandbytes import settled_layers
 from planner.program.operators import normalises_over_batch
 

@@ -15,7 +15,6 @@ import torch
 from planner.capture import tree
 from planner.capture.branches import steered
 from planner.capture.call import ModuleCall, untouched, untouched_tensors
-from planner.capture.collector import collect_new
 from planner.capture.cuts import Chain
 from planner.capture.divide import SamplesDepend, lowest_precision
 from planner.capture.effects import STATE_REMEDY, Effects, KeptSlot, WritesState, kept_buffer, texts_in
@@ -28,7 +27,8 @@ from planner.capture.slots import ABSENT, StateSlot
 from planner.capture.state import StateSnapshot
 from planner.capture.trace import Trace
 from planner.errors import CaptureError
-from planner.program.batch import Batch, PrePostGraph, run_in_process
+from planner.program.batch import Batch, PrePostGraph, run_in_process, stage_interpreters
+from planner.program.collector import collect_new
 from planner.program.compare import NoRandomness, condensed, first_difference, probe_gradients
 from planner.program.graph import Graph, Node
 from planner.program.interpret import Interpreter
@@ -211,7 +211,7 @@ class Checker:
         deferred = WeightGradients(separable, defers=True, hand_over=condense if self._condenses else None)
 
         def forward(parts: Sequence[int] = parts) -> list[Any]:
-            return run_in_process(pre_post, weights, values, self.symbols, parts, deferred.operators())
+            return run_in_process(pre_post, weights, values, self.symbols, parts, deferred.operators(), interpreters)
 
         def backward(outputs: Sequence[Any]) -> dict[str, torch.Tensor | None]:
             deferred.begin_backward()
@@ -223,6 +223,7 @@ class Checker:
             return found
 
         with self._untouched_by_nodes(), self._arithmetic.run():
+            interpreters = stage_interpreters(pre_post)
             widened = self._arithmetic.widens and pre_post.start(self.tensors, self.symbols, weights.__getitem__)
             values.update(widened or {})
             seen = self._observe(forward, backward)

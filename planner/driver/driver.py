@@ -20,6 +20,7 @@ from planner.driver.residents import Residents
 from planner.driver.row_shares import RowShares
 from planner.driver.weight_layout import WeightLayout
 from planner.errors import ConfigError
+from planner.program.collector import few_collections
 from planner.program.model import Program
 from planner.program.optimizers import Changes, agreed
 from planner.protocol import job_messages as messages
@@ -82,7 +83,8 @@ class Driver:
         for device in loads.keys() & self.plan.profile.offloaded.keys():
             share = self.plan.profile.offloaded[device].share
             loads[device].append(messages.Offload(share, self.layout.shards.of(trainable), anchored))
-        self.queue.ask(loads)
+        with few_collections():  # Encoding makes several objects for each node, and none lasts.
+            self.queue.ask(loads)
         self.placement.place(self.layout.wanted_by(program), source)
         self.programs[number] = program
 

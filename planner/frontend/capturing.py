@@ -15,7 +15,6 @@ from torch import nn
 from planner.capture import tree
 from planner.capture.call import ModuleCall, call_of, weights_of
 from planner.capture.capture import WHOLE
-from planner.capture.collector import few_collections
 from planner.capture.effects import STATE_REMEDY, KeptSlot, Overwrites, WritesState
 from planner.capture.export import ExportFailed
 from planner.capture.memory import size_bytes
@@ -32,6 +31,7 @@ from planner.frontend.tensors.derived import latest_value
 from planner.frontend.tensors.resident import is_resident, with_values
 from planner.frontend.tensors.usable import refuse_foreign_tensors
 from planner.frontend.tensors.wrappers import guard_wrappers
+from planner.program.collector import few_collections
 
 _MAX_LESSONS = 8
 """How often one capture starts again because its forward turned out to write more."""

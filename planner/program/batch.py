@@ -162,6 +162,11 @@ class Batch:
         return total
 
 
+def stage_interpreters(pre_post: PrePostGraph) -> list[Interpreter]:
+    """An interpreter for each stage of a program, in this process."""
+    return [Interpreter(stage.graph, pre_post.device, stage=stage) for stage in pre_post.program.stages]
+
+
 def run_in_process(
     pre_post: PrePostGraph,
     weights: Mapping[str, torch.Tensor],
@@ -169,14 +174,15 @@ def run_in_process(
     symbols: dict[str, int],
     parts: Sequence[int],
     operators: Mapping[str, Callable[..., Any]] | None = None,
+    interpreters: Sequence[Interpreter] | None = None,
 ) -> list[Any]:
     """The outputs of a program whose stages all run here. What crosses a cut is copied, as the network would.
 
-    `operators` replace those of some nodes.
+    `operators` replace those of some nodes. Several runs may share their `interpreters`, as a worker's calls do.
     """
     program = pre_post.program
     batch = Batch(program, values, symbols, parts)
-    interpreters = [Interpreter(stage.graph, pre_post.device, stage=stage) for stage in program.stages]
+    interpreters = interpreters or stage_interpreters(pre_post)
     pieces: dict[str, list[Any]] = {name: [] for name in program.results}
     before = {name: weights[stage.weights[name]].clone() for stage in program.stages for name in stage.once}
     for microbatch in range(len(parts)):

@@ -1,4 +1,4 @@
-"""Keeps Python's garbage collector from going through the whole heap again and again during a capture."""
+"""Keeps Python's garbage collector from going through the whole heap again and again while a graph is made."""
 
 from __future__ import annotations
 
