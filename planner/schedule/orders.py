@@ -94,8 +94,8 @@ def in_flight(dealt: Sequence[int], replicas: int, sizes: Sequence[int]) -> NDAr
     owner = np.asarray(dealt)[position]
     held = np.tile(np.minimum(counts, 1), (len(window), 1))
     for apart in range(1, min(counts.max(), window.max())):
-        same = owner[apart:] == owner[:-apart]
-        closest = np.full(replicas, np.inf)
-        np.minimum.at(closest, owner[apart:][same], (position[apart:] - position[:-apart])[same])
-        held += closest < window
+        spans = np.full(len(owner) + 1, np.inf)
+        same = np.flatnonzero(owner[apart:] == owner[:-apart])
+        spans[same] = position[same + apart] - position[same]
+        held += (np.minimum.reduceat(spans, counts.cumsum() - counts) < window) & (counts > 0)
     return held

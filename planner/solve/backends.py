@@ -9,10 +9,7 @@ import warnings
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from planner.errors import ConfigError, warn
-from planner.schedule.topology import Floats
 from planner.spec.options import Backend
 
 TOLERANCE = 1e-7
@@ -191,30 +188,3 @@ def _with_pulp(model: Model, backend: Backend, seconds: float) -> Solution:
     finished = program.sol_status == pulp.LpSolutionOptimal and (in_time or not blind)
     bound = pulp.value(program.objective) or 0.0 if finished else -math.inf
     return Solution([[variable.value() or 0.0 for variable in variables]], bound, finished)
-
-
-class GrowingProgram:
-    """A linear program with fixed rows, solved again from its last basis as columns are added."""
-
-    def __init__(self, lower: Floats, upper: Floats) -> None:
-        from ortools.linear_solver import pywraplp
-
-        self._solver = pywraplp.Solver.CreateSolver("GLOP")
-        self._solver.SetSolverSpecificParametersAsString("use_preprocessing: false max_number_of_iterations: 5000")
-        self._rows = [self._solver.Constraint(*limits) for limits in zip(lower.tolist(), upper.tolist(), strict=True)]
-        self._variables: list[Any] = []
-
-    def add(self, cost: float, entries: Floats, lower: float = 0.0) -> None:
-        """Add a column, with one entry for each row."""
-        variable = self._solver.NumVar(float(lower), math.inf, "")
-        self._solver.Objective().SetCoefficient(variable, float(cost))
-        for row in np.flatnonzero(np.abs(entries) > 1e-10):
-            self._rows[row].SetCoefficient(variable, float(entries[row]))
-        self._variables.append(variable)
-
-    def solve(self) -> tuple[float, Floats, Floats] | None:
-        """Return the optimum, the values and the duals; None after numerical trouble."""
-        if self._solver.Solve() != self._solver.OPTIMAL:
-            return None
-        values = np.array([variable.solution_value() for variable in self._variables])
-        return self._solver.Objective().Value(), values, np.array([row.dual_value() for row in self._rows])

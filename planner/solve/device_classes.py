@@ -55,7 +55,7 @@ class DeviceClasses:
         self.speeds = np.array([sum(speed[name] for name in units[0]) for units in self.units])
         net = setting.network
         typical_bytes = np.median(setting.tables.crossing_bytes)
-        cost = self.between(net.latency_s + max(typical_bytes, 1) * net.byte_s)
+        cost = self.worst((net.latency_s + max(typical_bytes, 1) * net.byte_s)[np.ix_(*self.ends())])
         self._cost = np.maximum(cost, cost.T)
         site, worst = find_sites(self._cost)
         sites = site == np.arange(site.max() + 1)[:, None]
@@ -95,16 +95,11 @@ class DeviceClasses:
                 alike[key].append([index])
         return [[units[index] for index in twins] for sets in alike.values() for twins in sets]
 
-    def ends(self) -> tuple[list[list[int]], list[list[int]]]:
-        """The network's indices of each class's first unit and of its last."""
+    def ends(self) -> tuple[list[int], list[int]]:
+        """The network's indices of the devices in each class's first unit, and of those in its last."""
         index = self._setting.network.index
-        first, last = ([[index[name] for name in units[at]] for units in self.units] for at in (0, -1))
+        first, last = ([index[name] for units in self.units for name in units[at]] for at in (0, -1))
         return first, last
-
-    def between(self, matrix: Floats) -> Floats:
-        """Reduce a figure for pairs of devices to the worst for two different units of each pair of classes."""
-        first, last = self.ends()
-        return self.worst(matrix[np.ix_(np.concatenate(first), np.concatenate(last))])
 
     def worst(self, block: Floats) -> Floats:
         """Reduce a matrix over the devices of one unit of each class to its largest entry for each pair of classes."""

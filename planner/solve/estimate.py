@@ -58,8 +58,8 @@ class Estimate:
             self._constant[at, index] = times[6, 0], cap - works[:, 3].max()
         first, last = ([own[end] for own in members] for end in (0, -1))
         figures = (net.latency_s, net.byte_s, net.cpu_message_s, net.cpu_byte_s)
-        self._links = np.nan_to_num(np.stack([m[np.ix_(last, first)] for m in figures], axis=2), posinf=1e6)
-        self._best_byte_s = self._links[..., 1].min(initial=1, where=self._links[..., 1] > 0)
+        self.links = np.nan_to_num(np.stack([m[np.ix_(last, first)] for m in figures], axis=2), posinf=1e6)
+        self._best_byte_s = self.links[..., 1].min(initial=1, where=self.links[..., 1] > 0)
 
     def __call__(self, plans: Sketches, caution: Floats | float) -> Floats:
         """With `caution` 0, stages interlock as well as they can; with 1, each device adds its longest to the fill."""
@@ -76,7 +76,7 @@ class Estimate:
             return (among @ values[..., None])[..., 0]
 
         following, nbytes = np.roll(teams, -1, axis=1), tables.wire_bytes[ends] * rows
-        latency, byte, message, copying = np.moveaxis(self._links[teams, following], 2, 0) * (ends < ends[:, -1:])
+        latency, byte, message, copying = np.moveaxis(self.links[teams, following], 2, 0) * (ends < ends[:, -1:])
         wire, cpu = nbytes * byte, message + nbytes * copying
         extra = call * live + (cpu + np.roll(cpu, 1, axis=1)) / width
         forward, backward, hop = forward + extra, backward + extra * trains, latency + wire
@@ -89,7 +89,7 @@ class Estimate:
             tied, trained = shared.bytes, shared.trainable and trains
             pair = teams[every, one], teams[every, other]
             fixed[every, other] -= (pair[0] == pair[1]) * tied * (1 + trained * (1 + profile.optimizer_state_ratio))
-            tie_s += self._links[pair][:, 1] * tied * trained
+            tie_s += self.links[pair][:, 1] * tied * trained
 
         trips = ((ways := (forward + backward - weight) * width) + 2 * hop)[:, ::-1].cumsum(axis=1)[:, ::-1]
         period = np.maximum(own(forward + backward), wires).max(axis=1, keepdims=True) + 1e-12

@@ -66,7 +66,9 @@ class StageGraph:
         """
         self.problem, self.microbatch_size, classes = problem, microbatch_size, problem.classes
         self.formula = Formula(problem.setting, microbatch_size, problem.options.objective)
-        self.last, self._periodic = len(problem.cuts) - 1, periodic
+        self.last, self.periodic = len(problem.cuts) - 1, periodic
+        self.periods = self.formula.count * self.formula.fullness - 1
+        """The micro-batches that a steady term counts."""
         self.crossing_bytes = problem.setting.tables.wire_bytes[problem.cuts]
         self.depth = int(classes.counts @ classes.widths)
         """The most devices that a plan can have."""
@@ -101,9 +103,8 @@ class StageGraph:
     def _join_groups(self) -> None:
         """Fill the matrices `[earlier group, later group]` of links and tied weights."""
         classes, formula, present = self.problem.classes, self.formula, self.uses > 0
-        first, last = classes.ends()
         figures = np.zeros((len(LinkFigures._fields), len(present), len(present)))
-        blocks = formula.wires(np.concatenate(first).tolist(), np.concatenate(last).tolist())
+        blocks = formula.wires(*classes.ends())
         for figure, block in zip(figures, blocks, strict=True):
             worst = np.nan_to_num(classes.worst(block), nan=0, posinf=np.inf)
             rows = np.where(present[:, :, None], worst, 0).max(axis=1)
@@ -217,7 +218,7 @@ class StageGraph:
             levels, reached = held[:, replicas[0]], np.full(len(deepest), -1)
             for way, (most_each, pool) in zip(ways, pool_uses, strict=True):
                 fixed, each = footprint(ranges, kind, size, turns, recompute=way, replicated=len(team.devices) > 1)
-                if self._periodic:
+                if self.periodic:
                     # A deeper warm-up in the stage before lets one more message wait here.
                     fixed = fixed + ranges.received_bytes * size
                 np.maximum(most_each, each, out=most_each)

@@ -5,21 +5,21 @@ from __future__ import annotations
 import copy
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
-from planner.cost.layout import Layout, Setting
+from planner.cost.layout import Layout
 from planner.cost.memory import excess, footprint, layout_memory
 from planner.cost.ranges import Ranges, split_batch
-from planner.errors import InfeasibleError, PlannerError
-from planner.solve.branch import Search
+from planner.errors import InfeasibleError
+from planner.solve.chains import Search
 from planner.solve.local_search import MOST_DEVICES, LocalSearch
 from planner.solve.problem import Problem
-from planner.solve.remedies import Ladder, smaller_problems
+from planner.solve.remedies import Ladder, ladder_of, smaller_problems
 from planner.solve.tuning import Slack, Tuner
 from planner.spec.options import Options
 from planner.spec.units import format_bytes
@@ -125,9 +125,10 @@ def diagnose(problem: Problem, deadline: float, cause: str | None = None, known:
 
 def any_plan(problem: Problem, deadline: float) -> Layout | None:
     """Some plan that fits and keeps to the options, if a short search finds one."""
-    found = Search(problem).run(min(deadline, time.monotonic() + SECONDS_PER_TRY), any_plan=True)
+    found = Search(problem)
+    found.run(min(deadline, time.monotonic() + SECONDS_PER_TRY), any_plan=True)
     if found.candidates or len(problem.devices) > MOST_DEVICES:
-        return found.candidates[0].layout if found.candidates else None
+        return next(iter(found.candidates), None)
     tuner = Tuner(problem, deadline)
     layouts = (one for one in LocalSearch(problem).guesses(tuner) if problem.allows(one) and not problem.obstacle(one))
     fitting = filter(None, (tuner.loosened(layout, Slack(0, 0, None)) for layout in layouts))
@@ -179,22 +180,18 @@ def _accumulating(problem: Problem) -> Ladder:
             yield f"set microbatch_size={size}{_ACCUMULATES}", Problem(problem.setting, smaller)
 
 
-def _variants(problem: Problem) -> Iterator[tuple[str, Problem]]:
+def _variants(problem: Problem) -> Ladder:
     profile, cluster, options, defaults = problem.profile, problem.setting.cluster, problem.options, Options()
     names = ("stages", "stages_per_device", "microbatch_size", "schedule", "max_replicas", "use_all_devices", "pin")
     given = [name for name in (*names, "exclude", "recompute") if getattr(options, name) != getattr(defaults, name)]
-    changes = [(f"drop the option {n}", profile, options.model_copy(update={n: getattr(defaults, n)})) for n in given]
+    changes = {f"drop the option {name}": {name: getattr(defaults, name)} for name in given}
     if problem.sizes[0] > 1 and options.microbatch_size is None and not profile.batch_statistics:
-        changes.append(("set microbatch_size=1", profile, options.model_copy(update={"microbatch_size": 1})))
+        changes["set microbatch_size=1"] = {"microbatch_size": 1}
+    for remedy, change in changes.items():
+        yield from ladder_of(problem, {remedy: (profile, cluster)}, options.model_copy(update=change))
     if profile.mode == "outputs":
         remedy = "have the model return its loss, with no term over the whole batch such as a router's"
-        changes.append((remedy, profile.model_copy(update={"mode": "loss"}), options))
+        yield from ladder_of(problem, {remedy: (profile.model_copy(update={"mode": "loss"}), cluster)})
     if profile.optimizer_state_ratio and profile.mode != "inference":
         remedy = "use an optimizer without state, such as plain SGD"
-        changes.append((remedy, profile.model_copy(update={"optimizer_state_ratio": 0.0}), options))
-    for remedy, other_profile, other_options in changes:
-        kept = tuple(device.name for device in cluster.devices if device.name not in other_options.exclude)
-        try:
-            yield remedy, Problem(Setting(other_profile, cluster, kept), other_options, problem.admitted)
-        except PlannerError:
-            continue
+        yield from ladder_of(problem, {remedy: (profile.model_copy(update={"optimizer_state_ratio": 0.0}), cluster)})

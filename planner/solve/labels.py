@@ -1,7 +1,7 @@
 """A dynamic program over partial plans, which grow from the last stage towards the first.
 
 A partial plan is dropped when its bound meets the cutoff, or when another with the same future is at least as good.
-That is exact. If more than `width` remain, those with the highest bounds go too, and the result says how low those
+That is exact. If more than `width` remain, those with the highest bounds go too, and `dropped_s` says how low those
 bounds were.
 """
 
@@ -16,8 +16,8 @@ import numpy as np
 from planner.cost.objective import crossing_part
 from planner.schedule.topology import Floats, Ints
 from planner.solve.graph import Path
-from planner.solve.perturbed_prices import PerturbedPrices
-from planner.solve.relaxation import Distances, Prices, Relaxation
+from planner.solve.pricing import perturbed
+from planner.solve.relaxation import Distances, Relaxation
 
 CHUNK = 400_000
 """Candidates that are in memory at once."""
@@ -52,44 +52,42 @@ class Labels(NamedTuple):
         return Labels._make(column[which] for column in self)
 
 
-class LabellingResult(NamedTuple):
-    """The whole plans that were found, each with its value."""
-
-    plans: list[tuple[float, Path]]
-    dropped_s: float
-    """No plan that was missed is below this. It is infinite if the program was exact."""
+Plans = list[tuple[float, Path]]
+"""Whole plans, each after its value."""
 
 
-def run_labelling(
-    relaxation: Relaxation, prices: Prices, distances: Distances, cutoff_s: float, width: int, deadline: float
-) -> LabellingResult:
-    """Find plans below the cutoff, keeping at most `width` partial plans at each step."""
-    return _Labelling(relaxation, prices, distances, cutoff_s, width).run(deadline)
+class Labelling:
+    """Finds plans below a cutoff, and keeps at most `width` partial plans at each step."""
 
-
-class _Labelling:
-    def __init__(self, relaxation: Relaxation, prices: Prices, distances: Distances, cutoff_s: float, width: int):
-        self.relaxation, self.graph, self.box = relaxation, relaxation.graph, relaxation.box
-        self.prices, self.distances, self.cutoff_s, self.width = prices, distances, cutoff_s, width
+    def __init__(self, relaxation: Relaxation, distances: Distances, cutoff_s: float, width: int) -> None:
+        self.relaxation, self.graph, self.limit_s = (
+            relaxation,
+            relaxation.graph,
+            min(relaxation.limits.steady_s, cutoff_s),
+        )
+        self.distances, self.cutoff_s, self.width = distances, cutoff_s, width
         self.classes, self.options = self.graph.problem.classes, self.graph.problem.options
-        self.weights = Prices.by_speed(self.graph).steady
-        self.load_ending, self.load_before = relaxation.least_load(self.weights)
         self.target, self.dropped_s = relaxation.target, np.inf
-        self.plans: list[tuple[float, Path]] = []
+        """No plan below the cutoff that was missed is below `dropped_s`. It is infinite if the program was exact."""
+        self.plans: Plans = []
         columns = len(self.classes.counts) + len(self.graph.ties) + 3
         self.hashing = np.random.default_rng(0).integers(1, 2**62, columns)
 
-    def run(self, deadline: float) -> LabellingResult:
+    def run(self, deadline: float) -> Plans:
+        """Grow the plans until all are whole or dropped, or until the deadline. Return the whole, best first."""
+        if self.distances.bound_s >= self.cutoff_s:
+            return []
         # A target period leaves a plan so little room that it is easy to grow one which cannot be finished.
-        self.perturbed = self.target and PerturbedPrices(self.relaxation, self.prices, self.distances, deadline)
+        self.perturbed = perturbed(self.relaxation, self.distances, deadline) if self.target else []
+        self.load_ending, self.load_before = self.relaxation.least_load()
         graph, zero = self.graph, np.zeros(1)
         labels = Labels(
             cut=np.array([graph.last]),
             group=np.array([-1]),
             used=np.zeros((1, len(self.classes.counts)), dtype=np.int16),
             fill_s=zero,
-            steady_s=zero,
-            tail_s=zero,
+            steady_s=zero + self.relaxation.charged_s[0],
+            tail_s=zero + self.relaxation.charged_s[1],
             pool_bytes=np.zeros((1, len(graph.pool_caps))),
             host_s=np.zeros((1, len(graph.host_rates))),
             anchors=np.full((1, len(graph.ties)), -1),
@@ -98,35 +96,34 @@ class _Labelling:
             path=np.zeros((1, 0), dtype=np.int32),
             bound_s=zero + self.distances.bound_s,
         )
-        while len(labels.cut):
-            for grow in (self._choose_group, self._choose_start):
-                if len(labels.cut):
-                    if time.monotonic() > deadline:
-                        return LabellingResult(self.plans, min(self.dropped_s, labels.bound_s.min()))
-                    labels = self._select(grow(labels))
-        return LabellingResult(self.plans, self.dropped_s)
+        while len(labels.cut) and time.monotonic() < deadline:
+            if len((labels := self._select(self._choose_group(labels))).cut):
+                labels = self._select(self._choose_start(labels))
+        self.dropped_s = labels.bound_s.min(initial=self.dropped_s)
+        return sorted(self.plans)
 
-    def _left(self, labels: Labels) -> Floats:
-        """`[4, label]`: the prices of the pools and of the units not yet used, and their weight by speed."""
-        prices = self.prices
-        left = np.stack([prices.unit, prices.steady, prices.tail, self.weights]) @ (self.classes.counts - labels.used).T
-        left[0] += prices.pool.sum()
+    def _rise_s(self, table: str, cells: tuple[Ints, ...], used: Ints) -> Floats | float:
+        """The most that perturbed prices add to the bounds of partial plans at these cells of a table of distances."""
+        if not self.perturbed:
+            return 0
+        changes = np.array([other.prices - self.distances.prices for other in self.perturbed])[:, :-1]
+        own_s, *others_s = (getattr(each, table)[cells] for each in (self.distances, *self.perturbed))
+        return (others_s - own_s - changes @ (self.classes.counts - used).T).max(axis=0, initial=0)
+
+    def _left(self, labels: Labels, placed: int) -> Floats:
+        """`[2, label]`: the price of the units and stages that are not yet used, and the units' weight by speed."""
+        prices = self.distances.prices
+        left = np.stack([prices[:-1], self.relaxation.weights]) @ (self.classes.counts - labels.used).T
+        left[0] += prices[-1] * ((self.options.stages or placed) - placed)
         return left
-
-    def _pool_s(self, pool_bytes: Floats) -> Floats:
-        return pool_bytes @ (self.prices.pool / self.graph.pool_caps)
 
     def _bound(self, paid_s: Floats, steady_s: Floats, tail_s: Floats, left: Floats, load_s: Floats) -> Floats:
         """`paid_s` is the fill so far and the priced shortest path for the rest, whose weighted load is `load_s`."""
         # The units that are left must carry the layers that are left, however evenly they share them.
-        forced_s = np.minimum(load_s, 1e200) / np.maximum(left[3], 1e-30) * (1 - 1e-12)
-        steady_s = np.maximum(np.maximum(steady_s, self.box.least_steady_s), forced_s)
-        tail_s = np.maximum(tail_s, self.box.least_tail_s)
-        bound_s = paid_s - left[0] + steady_s * (1 - left[1]) + tail_s * (1 - left[2])
-        return np.where(forced_s > min(self.box.most_steady_s, self.cutoff_s, 1e20), np.inf, bound_s)
-
-    def _stages_left_s(self, placed: int) -> float:
-        return float(self.prices.stage[0] * ((self.options.stages or 0) - placed))
+        forced_s = np.minimum(load_s, 1e200) / np.maximum(left[1], 1e-30) * (1 - 1e-12)
+        steady, tail = (1 - left[1] * free for free in self.relaxation.free)
+        bound_s = paid_s - left[0] + np.maximum(steady_s, forced_s) * steady + tail_s * tail
+        return np.where(forced_s > min(self.limit_s, 1e20), np.inf, bound_s)
 
     def _choose_group(self, every: Labels) -> Iterator[Labels]:
         """Add the link to an earlier stage, and that stage's devices."""
@@ -146,22 +143,18 @@ class _Labelling:
                     owed_s = labels.owed_s[:, None] + trip_s
                     depth = depth + self.target.expected(owed_s)
                 link_s = nbytes * graph.link_steady_byte_s.T[labels.group]
-                fill_s[link_s > self.box.most_steady_s] = np.inf
+                fill_s[link_s > self.limit_s] = np.inf
                 steady_s = np.maximum(steady_s, link_s)
             for used, uses, count in zip(labels.used.T, graph.uses.T, self.classes.counts, strict=True):
                 takers = np.flatnonzero(uses)
                 fill_s[:, takers] += np.where(used[:, None] + uses[takers] > count, np.inf, 0)
             depth = self.relaxation.depth_index(depth)
             cell = (labels.cut[:, None], every_group, depth) if self.target else (labels.cut, slice(None), depth[:, 0])
-            paid_s = fill_s + self.distances.ending[cell] - self._stages_left_s(placed)
-            paid_s += self._pool_s(labels.pool_bytes)[:, None]
-            load_s = self.load_ending[cell]
-            bound_s = self._bound(paid_s, steady_s, labels.tail_s[:, None], self._left(labels)[..., None], load_s)
+            paid_s, left = fill_s + self.distances.ending[cell], self._left(labels, placed)[..., None]
+            bound_s = self._bound(paid_s, steady_s, labels.tail_s[:, None], left, self.load_ending[cell])
             row, group = np.unravel_index(self._promising(bound_s.ravel()), bound_s.shape)
             parent = labels.take(row)
-            bound_s = bound_s[row, group]
-            if self.perturbed:
-                bound_s += self.perturbed.ending_s((parent.cut, group, depth[row, group]), parent.used)
+            bound_s = bound_s[row, group] + self._rise_s("ending", (parent.cut, group, depth[row, group]), parent.used)
             host_s = parent.host_s
             if placed and len(graph.host_rates):
                 parts = crossing_part(graph.host_parts[group], graph.host_parts[parent.group])
@@ -216,14 +209,12 @@ class _Labelling:
         done = np.flatnonzero(whole)
         self._finish(labels, row[done], arc[done], fill_s[done] + steady_s[done] + tail_s[done])
         cell = start, relaxation.links.type[group], relaxation.depth_index(depth)
-        paid_s = fill_s + self.distances.before[cell] - self._stages_left_s(placed)
-        paid_s += self._pool_s(pool_bytes)
-        bound_s = self._bound(paid_s, steady_s, tail_s, self._left(labels)[:, row], self.load_before[cell])
+        paid_s, left = fill_s + self.distances.before[cell], self._left(labels, placed)[:, row]
+        bound_s = self._bound(paid_s, steady_s, tail_s, left, self.load_before[cell])
         bound_s[whole | (devices == graph.depth)] = np.inf
         keep = self._promising(bound_s)
-        if self.perturbed:
-            bound_s[keep] += self.perturbed.before_s(tuple(index[keep] for index in cell), labels.used[row[keep]])
         parent = labels.take(row[keep])
+        bound_s[keep] += self._rise_s("before", tuple(index[keep] for index in cell), parent.used)
         return parent._replace(
             cut=start[keep],
             fill_s=fill_s[keep],
@@ -266,8 +257,7 @@ class _Labelling:
     def _undominated(self, labels: Labels) -> Ints:
         """Compare each label with the best few that have the same cut, devices and neighbour."""
         state = np.column_stack([labels.used, labels.anchors, labels.cut, labels.group, labels.extra]) @ self.hashing
-        steady_s = np.maximum(labels.steady_s, self.box.least_steady_s)
-        tail_s = np.maximum(labels.tail_s, self.box.least_tail_s)
+        steady_s, tail_s = labels.steady_s, labels.tail_s
         rest = np.lexsort((labels.fill_s + steady_s + tail_s, state))
         kept = []
         for _ in range(8):

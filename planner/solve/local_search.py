@@ -8,14 +8,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from planner.cost.layout import Layout
-from planner.schedule.topology import Ints
+from planner.schedule.topology import Ints, spanning_order
 from planner.solve.estimate import Estimate, Sketches
 from planner.solve.problem import Problem
 from planner.solve.tuning import BEHIND, CLOSE, Tuner, bare
 
 MOST_DEVICES = 16
 """Beyond this, only the cuts of given plans are moved."""
-CAUTIONS, NEIGHBOURS = (0.0, 0.3, 0.7), 40
+CAUTIONS, NEIGHBOURS = (0.0, 0.3, 0.7, 1.0), 40
+HEAT = 0.01
+"""How much worse a neighbour may be that a climber moves to at first, to get past local optima."""
 
 
 class LocalSearch:
@@ -58,12 +60,18 @@ class LocalSearch:
         ends = np.interp(parts / parts[:, -1:] * done[-1], done, np.arange(len(done))).round().astype(np.int64)
         return np.diff(ends, axis=1, prepend=0)
 
-    def _moved(self, plans: Sketches, reshaping: float) -> Sketches:
-        """A random neighbour of each plan. So large a part of them get other devices, or another order or size."""
+    def _moved(self, plans: Sketches, reshaping: float, rigid: np.ndarray | bool = False) -> Sketches:
+        """A random neighbour of each plan. So large a part of them get other devices, or another order or size.
+
+        A `rigid` plan keeps its shape: its devices only swap all their stages.
+        """
         (size, teams, lengths), random = (column.copy() for column in plans), self._random
         every, stages = np.arange(len(size)), (lengths > 0).sum(axis=1)
-        one, other = random.integers(stages, size=(2, len(size)))
-        kind = np.where(random.random(len(size)) < reshaping, random.integers(1, 8, len(size)), 0)
+        (one, giver), _ = ends = random.integers(stages, size=(2, 2, len(size)))
+        # A move between distant stages shifts every cut between them, so most go to a neighbour.
+        beside = (ends[0] + random.choice([-1, 1], ends[0].shape)) % stages
+        other, taker = np.where(random.random(beside.shape) < 0.7, beside, ends[1])
+        kind = np.where(random.random(len(size)) < reshaping, random.integers(1, 8 - 5 * rigid, len(size)), 0)
         team, old = random.integers(len(self._teams), size=len(size)), teams[every, one]
         places = np.tile(np.arange(teams.shape[1], dtype=float), (len(size), 1))
         amount = np.where(random.random(len(size)) < 0.6, 1, random.integers(1, lengths[every, one] + 1))
@@ -79,10 +87,9 @@ class LocalSearch:
         lengths[every, one] -= amount
         lengths[every, other] += amount
         # A second small move gets past plans in which two devices are the busiest.
-        one, other = random.integers(stages, size=(2, len(size)))
-        amount = (random.random(len(size)) < 0.3) & (lengths[every, one] > 1)
-        lengths[every, one] -= amount
-        lengths[every, other] += amount
+        amount = (random.random(len(size)) < 0.4) & (lengths[every, giver] > 1)
+        lengths[every, giver] -= amount
+        lengths[every, taker] += amount
         plans = self._tidied(Sketches(size, teams, lengths), places)
         anew = (kind > 0) & (kind < 7) & (random.random(len(size)) < 0.6)
         return self._tidied(plans._replace(lengths=np.where(anew[:, None], self._balanced(plans), plans.lengths)))
@@ -101,11 +108,13 @@ class LocalSearch:
         return Sketches(size, teams * (lengths > 0), lengths)
 
     def _starts(self) -> Sketches:
-        """The known plans, and chains, Vs, loops and rounds: in the order of speed, its reverse, and the known ones."""
+        """The known plans, and chains, Vs, loops and rounds: by speed and by links, each way, and as the known ones."""
         problem, layers = self._problem, len(self._problem.profile.layers)
         fastest = np.argsort([-problem.speed(n, problem.sizes[0]) for n in problem.devices], kind="stable").tolist()
         shapes = [pinned] if (pinned := [*map(problem.devices.index, problem.pinned_order)]) else []
-        orders = [fastest, fastest[::-1], *([*map(problem.devices.index, k.devices)] for k in self._known[:1])]
+        nearest = [fastest[at] for at in spanning_order(self._estimate.links[np.ix_(fastest, fastest)][..., 1])[0]]
+        orders = [fastest, fastest[::-1], nearest, nearest[::-1]]
+        orders += ([*map(problem.devices.index, layout.devices)] for layout in self._known[:1])
         for order in orders:
             shapes += [order, *([order + order[-2::-1], order + order[:1], order * problem.stack] * problem.folds)]
         shapes = [list(shape) for shape in dict.fromkeys(tuple(s[: problem.options.stages or layers]) for s in shapes)]
@@ -125,26 +134,30 @@ class LocalSearch:
         if not self.few:
             return []
         problem, plans = self._problem, (starts := self._starts())
-        caution, plans = np.repeat(CAUTIONS, len(plans.size)), plans.take(np.tile(range(len(plans.size)), 3))
+        caution, plans = np.repeat(CAUTIONS, len(plans.size)), plans.take(np.tile(range(len(plans.size)), 4))
         scores = self._estimate(plans, caution)
         rounds = int(np.clip(len(problem.devices) * len(problem.profile.layers) ** 0.5 / 3, 4, 24))
         for part, most in ((0.5, 6), (1, 3), (max(2, rounds - 19), 2)):
             back = np.take_along_axis(plans.teams, (plans.lengths > 0).sum(axis=1, keepdims=True) - [1, 2], axis=1)
-            family = caution + (back == plans.teams[:, :2]).cumprod(axis=1).sum(axis=1)  # Vs, loops and the rest.
-            ranks = [np.flatnonzero(family == each) for each in sorted(set(family))]
+            shape = (back == plans.teams[:, :2]).cumprod(axis=1).sum(axis=1)  # Vs, loops and the rest.
+            # The estimate flatters all folds but Vs, so the most cautious climbers have those, and keep their shapes.
+            family = np.where(caution < 1, caution + shape, np.where(shape == 2, 3 + plans.teams[:, 0] % 4, -1))
+            ranks = [np.flatnonzero(family == each) for each in sorted(set(family) - {-1})]
             keep = np.concatenate([rows[np.argsort(scores[rows], kind="stable")[:most]] for rows in ranks])
             plans, caution, scores = plans.take(keep), caution[keep], scores[keep]
-            for _ in range(0 if tuner.late else math.ceil(part * rounds)):
+            for heat in np.linspace(HEAT, -HEAT / 4, 0 if tuner.late else math.ceil(part * rounds)).clip(0):
                 rows = np.repeat(np.arange(len(scores)), each := min(NEIGHBOURS, 6 * rounds) * 3 // (2 * most) + 3)
-                moved = self._moved(plans.take(rows), 0.5)
+                moved = self._moved(plans.take(rows), 0.5, caution[rows] == 1)
                 guessed = self._estimate(moved, caution[rows])
                 best = guessed.reshape(-1, each).argmin(axis=1) + np.arange(len(scores)) * each
+                taken = guessed[best] < scores * (1 + heat)
                 for column, new in zip((*plans, scores), (*moved, guessed), strict=True):
-                    column[guessed[best] < scores] = new[best[guessed[best] < scores]]
+                    column[taken] = new[best[taken]]
         # The estimate can mislead the climbers, so the best starts with the most stages stay in the running.
-        even = np.lexsort((self._estimate(starts, CAUTIONS[1]), -(starts.lengths > 0).sum(axis=1)))[: rounds // 6]
-        found = [self._layout(plans, row) for row in np.argsort(self._estimate(plans, CAUTIONS[1]), kind="stable")]
-        return list(dict.fromkeys(filter(None, [*found[:3], *(self._layout(starts, row) for row in even), *found])))
+        even = np.lexsort((self._estimate(starts, CAUTIONS[1]), -(starts.lengths > 0).sum(axis=1)))[: rounds // 6 + 2]
+        order = np.argsort(self._estimate(plans, CAUTIONS[1]), kind="stable")
+        found = [self._layout(plans, row) for row in (*np.lexsort((scores, caution < 1))[:4], *order)]
+        return list(dict.fromkeys(filter(None, [*found[:6], *(self._layout(starts, row) for row in even), *found])))
 
     def climb(self, tuner: Tuner, until: float, stages: float = math.inf) -> None:
         """Simulate promising neighbours of the best plans with at most so many stages, up to a total effort."""
@@ -159,7 +172,10 @@ class LocalSearch:
             moved = self._moved(own.take(np.zeros(min(NEIGHBOURS * len(key.stages), 400), dtype=int)), 0.3 * self.few)
             moved = moved.take(np.unique(np.column_stack(moved), axis=0, return_index=True)[1])
             hopeful, guessed = self._estimate(moved, 0.0), self._estimate(moved, CAUTIONS[1])
-            wanted_s = tuner.best.step_s * max(self._estimate(own, 0.0)[0] / start.step_s, 1) * 1.02
+            ratio = self._estimate(own, 0.0)[0] / start.step_s
+            wanted_s = tuner.best.step_s * max(ratio, 1) * 1.02
+            # The further off the estimate is here, the less its order counts.
+            guessed *= 1 + abs(1 - ratio) * self._random.random(len(guessed))
             step_s, tries = start.step_s, 3 * len(key.stages) + 2
             for row in np.argsort(guessed, kind="stable"):
                 if not tries or tuner.effort > until or tuner.late:

@@ -11,7 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from planner.cost.layout import Layout
+from planner.cost.memory import with_windows
+from planner.schedule.orders import windows
 from planner.schedule.topology import Floats, Ints
+from planner.solve.graph import Path, StageGraph
 
 USUAL_IDLE = 0.1
 """The part of a period that stages not yet chosen are expected to have to spare for a link."""
@@ -44,6 +48,20 @@ class TargetPeriod(NamedTuple):
     def expected(self, owed_s: Floats) -> Ints:
         """Estimate the further micro-batches of a stage whose idle time is not known yet."""
         return self._periods_in(owed_s - USUAL_IDLE * self.period_s)
+
+    def warmed(self, graph: StageGraph, path: Path) -> Layout:
+        """The layout of a path, with the warm-ups that keep it to this period."""
+        layout, arcs, count = graph.layout(path), graph.arcs.take(np.array(path)), graph.formula.count
+        idle_s = self.idle_s(arcs.steady_s, graph.widths[arcs.group], graph.gaps[arcs.group])
+        pairs = arcs.group[:-1], arcs.group[1:]
+        trips_s = np.append(graph.link_s[pairs] + graph.crossing_bytes[arcs.end[:-1]] * graph.link_byte_s[pairs], 0)
+        extras, left_s = np.zeros(len(path), dtype=np.int64), np.zeros(())
+        for at in reversed(range(len(path))):
+            extra, left_s = self.cover(trips_s[at] - left_s, idle_s[at])
+            extras[: at + 1] += extra
+        extras[-1] = 0
+        sizes = np.minimum(windows(layout.stages, "1f1b", count, "loss") + extras, min(count, graph.reach))
+        return with_windows(graph.problem.setting, layout, sizes.tolist())
 
     def _periods_in(self, seconds: Floats) -> Ints:
         return np.ceil(np.clip(seconds / self.period_s, 0, self.periods)).astype(np.int64)

@@ -13,7 +13,7 @@ from itertools import chain, groupby, pairwise
 import numpy as np
 
 from planner.cost.layout import Layout, Setting
-from planner.cost.memory import footprint, layout_excess
+from planner.cost.memory import footprint
 from planner.cost.objective import ReplicaGroup
 from planner.cost.ranges import Ranges, split_batch
 from planner.cost.simulate import unfit_layer
@@ -240,10 +240,10 @@ class Problem:
         rest_s = np.nan_to_num(np.min(list(short), axis=0), posinf=0).sum() if rest else 0
         return float((work.sum() * whole + rest_s) / speed * (self.profile.rows_per_step // rows))
 
-    def narrowed(self, largest: int, most_groups: int = MOST_GROUPS) -> Problem:
-        """Copy the problem with smaller replica groups, or fewer. What has been derived so far is shared."""
+    def narrowed(self, most_groups: int) -> Problem:
+        """Copy the problem with fewer replica groups. What has been derived so far is shared."""
         other = copy.copy(self)
-        other.largest, other._most_groups = largest, most_groups
+        other._most_groups = most_groups
         other.__dict__.pop("groups", None)
         return other
 
@@ -323,10 +323,6 @@ class Problem:
         names = {name: next(left[class_of[name]]) for name in layout.devices if name in class_of}
         stages = (s.model_copy(update={"devices": tuple(names.get(n, n) for n in s.devices)}) for s in layout.stages)
         return replace(layout, stages=tuple(stages))
-
-    def fits(self, layout: Layout) -> bool:
-        """Whether each layer can run where the layout puts it, within the memory of every device and pool."""
-        return not (self.obstacle(layout) or layout_excess(self.setting, layout))
 
     def obstacle(self, layout: Layout) -> str | None:
         """Say why the layout cannot run in any memory, if it cannot."""

@@ -1,11 +1,10 @@
 """Shortest paths in which devices may be used any number of times, at a price.
 
-For any prices, such a path gives a lower bound on every plan in a region: the Lagrangian of the arc flow.
+For any prices, such a path gives a lower bound on every plan: the Lagrangian of the arc flow.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -19,33 +18,14 @@ MOST_CELLS = 1_500_000
 """Arcs times depths in one pass."""
 
 
-class Box(NamedTuple):
-    """The plans whose largest steady and tail terms lie in these ranges."""
+class Limits(NamedTuple):
+    """The largest steady and tail terms of a path.
 
-    least_steady_s: float = 0.0
-    most_steady_s: float = np.inf
-    least_tail_s: float = 0.0
-    most_tail_s: float = np.inf
+    A path is charged a finite limit in full. Of a term without one it is charged the mean, with weights by speed.
+    """
 
-
-class Prices(NamedTuple):
-    """Multipliers of the rows that a path ignores. `steady` and `tail` each sum to at most 1 over all units."""
-
-    unit: Floats
-    steady: Floats
-    tail: Floats
-    """For each class: of a unit, and of a second of its steady and tail terms."""
-    pool: Floats
-    """For each pool: of all its memory."""
-    stage: Floats
-    """One number, of a stage, where their count is fixed."""
-
-    @classmethod
-    def by_speed(cls, graph: StageGraph) -> Prices:
-        """The prices at which all devices are equally good value if work can be divided freely among them."""
-        classes = graph.problem.classes
-        weights = classes.speeds / (classes.speeds @ classes.counts)
-        return cls(np.zeros_like(weights), weights, weights, np.zeros(len(graph.pool_caps)), np.zeros(1))
+    steady_s: float = np.inf
+    tail_s: float = np.inf
 
 
 class Links:
@@ -80,36 +60,41 @@ class Links:
         return np.minimum.reduceat(by_group[self.order], self.starts)
 
 
-@dataclass(frozen=True)
-class Distances:
+class Distances(NamedTuple):
     """The cheapest way to run all layers before a cut, given the depth of what follows."""
 
     ending: Floats
     """`[cut, group, depth]`: with a stage of this group that ends at the cut."""
     before: Floats
     """`[cut, type, depth]`: up to and with the link into a stage of this type that starts at the cut."""
+    prices: Floats
+    """Of a unit of each class; and last of a stage, where their count is fixed."""
     arc_s: Floats
     bound_s: float
 
 
 class Relaxation:
-    """The paths of a box, over some of a graph's arcs."""
+    """The paths of a graph that keep to some limits."""
 
-    def __init__(
-        self, graph: StageGraph, links: Links, box: Box, arcs: Ints, target: TargetPeriod | None = None
-    ) -> None:
-        """With a `target` period, slow links add to the depth. That guides a search, and gives no bound."""
-        table = graph.arcs
-        self.graph, self.links, self.box, self.target = graph, links, box, target
-        self.index = arcs[(table.steady_s[arcs] <= box.most_steady_s) & (table.tail_s[arcs] <= box.most_tail_s)]
+    def __init__(self, graph: StageGraph, links: Links, limits: Limits) -> None:
+        """In a periodic graph the limit sets a target period, and slow links add to the depth. That gives no bound."""
+        classes, stages = graph.problem.classes, graph.problem.options.stages
+        self.graph, self.links, self.limits, self.free = graph, links, limits, np.isinf(limits)
+        self.charged_s = np.where(self.free, 0, limits)
+        self.target = target = TargetPeriod(limits.steady_s, graph.periods) if graph.periodic else None
+        self.supply = np.append(classes.counts, stages or 0)
+        """What has a price: the units of each class, and the stages."""
+        self.uses = np.column_stack([graph.uses, np.full(len(graph.uses), bool(stages))])
+        self.weights = classes.speeds / (classes.speeds @ classes.counts)
+        self.index = np.flatnonzero((graph.arcs.steady_s <= limits.steady_s) & (graph.arcs.tail_s <= limits.tail_s))
         """Into the graph's arcs."""
-        self.arcs = arcs_ = table.take(self.index)
+        self.arcs = arcs_ = graph.arcs.take(self.index)
+        self._weights = (graph.uses @ self.weights)[arcs_.group]
+        self._cost_s = arcs_.fill_s + self._weights * (self.free @ np.array([arcs_.steady_s, arcs_.tail_s]))
         groups = len(graph.uses)
         self.offsets = np.searchsorted(arcs_.end * groups + arcs_.group, np.arange((graph.last + 1) * groups + 1))
         """Where the arcs of each end and group begin."""
-        self.pool_parts = graph.pool_use(self.index, graph.widths[arcs_.group]) / graph.pool_caps
-        """`[arc, pool]`: the least part that the arc takes, which is when no device follows it."""
-        self._link_fill_s = np.where(links.steady_s <= box.most_steady_s, links.fill_s, np.inf)
+        self._link_fill_s = np.where(links.steady_s <= limits.steady_s, links.fill_s, np.inf)
         self.step, self.depths = self._depth_grid()
         reach = np.arange(self.depths)
         self._extra = (
@@ -140,24 +125,16 @@ class Relaxation:
         """The cell of the depth grid that each depth falls in."""
         return np.minimum(depth // self.step, self.depths - 1)
 
-    def price(self, prices: Prices) -> Distances:
+    def price(self, prices: Floats) -> Distances:
         """Find the shortest paths at these prices, and the lower bound that they give."""
-        graph, arcs, box, counts = self.graph, self.arcs, self.box, self.graph.problem.classes.counts
-        arc_s = arcs.fill_s + (graph.uses @ prices.unit + prices.stage)[arcs.group]
-        arc_s += (graph.uses @ prices.steady)[arcs.group] * arcs.steady_s
-        arc_s += (graph.uses @ prices.tail)[arcs.group] * arcs.tail_s
-        if prices.pool.any():
-            arc_s += self.pool_parts @ prices.pool
+        arc_s = self._cost_s + (self.uses @ prices)[self.arcs.group]
         ending, before = self._walk(arc_s, self._link_fill_s)
-        rest_s = box.least_steady_s * (1 - prices.steady @ counts) + box.least_tail_s * (1 - prices.tail @ counts)
-        rest_s -= prices.unit @ counts + prices.pool.sum() + prices.stage[0] * (graph.problem.options.stages or 0)
-        return Distances(ending, before, arc_s, float(ending[-1, :, 0].min(initial=np.inf) + rest_s))
+        rest_s = self.charged_s.sum() - prices @ self.supply
+        return Distances(ending, before, prices, arc_s, float(ending[-1, :, 0].min(initial=np.inf) + rest_s))
 
-    def least_load(self, weights: Floats) -> tuple[Floats, Floats]:
-        """Find `ending` and `before` as in `Distances`, for the sum of steady terms with a weight for each class."""
-        arc_s = (self.graph.uses @ weights)[self.arcs.group] * self.arcs.steady_s
-        link_s = np.where(np.isinf(self._link_fill_s), np.inf, 0)
-        return self._walk(arc_s, link_s)
+    def least_load(self) -> tuple[Floats, Floats]:
+        """Find `ending` and `before` as in `Distances`, for the sum of steady terms with weights by speed."""
+        return self._walk(self._weights * self.arcs.steady_s, np.where(np.isinf(self._link_fill_s), np.inf, 0))
 
     def _walk(self, arc_s: Floats, link_s: Floats) -> tuple[Floats, Floats]:
         cuts = self.graph.last + 1
@@ -180,35 +157,21 @@ class Relaxation:
         deeper = np.minimum(self._extra[cut, ..., None] + np.arange(self.depths), self.depths - 1)
         return ending[np.arange(len(ending))[:, None, None], deeper]
 
-    def shortest(self, distances: Distances) -> tuple[list[int], float]:
-        """The cheapest path, from its last arc to its first, and the fill of its links."""
+    def demand(self, distances: Distances) -> Floats:
+        """What the cheapest path takes of each thing that has a price."""
         graph, types, groups = self.graph, self.links.type, len(self.graph.uses)
         cells = np.append(distances.before.ravel(), np.inf)
         cut, depth, group = graph.last, 0, int(distances.ending[-1, :, 0].argmin())
-        path, links_s = [], 0.0
+        demand = np.zeros(len(self.supply))
         while True:
             low, high = self.offsets[cut * groups + group : cut * groups + group + 2]
             arc = int(low + (cells[self._source[low:high, depth]] + distances.arc_s[low:high]).argmin())
-            path.append(arc)
+            demand += self.uses[group]
             cut, depth, later = self.arcs.start[arc], self._source[arc, depth] % self.depths, types[group]
             if not cut:
-                return path, links_s
+                return demand
             deeper = np.minimum(depth + self._extra[cut, types, later], self.depths - 1)
             group = int(
                 (distances.ending[cut, np.arange(groups), deeper] + self._link_fill_s[cut, types, later]).argmin()
             )
             depth = deeper[group]
-            links_s += self._link_fill_s[cut, types[group], later]
-
-    def survivors(self, distances: Distances, cutoff_s: float) -> Ints:
-        """The graph's arcs that lie on a path whose bound is below the cutoff."""
-        arcs, types = self.arcs, self.links.type[self.arcs.group]
-        starting = np.full(distances.before.shape[:2], np.inf)
-        onward_s = np.full(len(self.index), np.inf)
-        cell = arcs.start * self.links.count + types
-        for end, part, _, _ in reversed(self._slices):
-            after_s = (self._link_fill_s[end] + starting[end]).min(axis=1)[types[part]] if end < self.graph.last else 0
-            onward_s[part] = distances.arc_s[part] + after_s
-            np.minimum.at(starting.ravel(), cell[part], onward_s[part])
-        through_s = np.append(distances.before.ravel(), np.inf)[self._source[:, 0]] + onward_s
-        return self.index[through_s - distances.ending[-1, :, 0].min() + distances.bound_s < cutoff_s]

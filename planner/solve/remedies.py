@@ -9,6 +9,7 @@ from planner.cost.scaling import enlarged
 from planner.errors import PlannerError
 from planner.solve.problem import Problem
 from planner.spec.cluster import Cluster, DeviceSpec, LinkSpeed
+from planner.spec.options import Options
 from planner.spec.profile import Layer, Profile
 
 Ladder = Iterator[tuple[str, Problem]]
@@ -24,11 +25,11 @@ def smaller_problems(problem: Problem) -> Iterator[Ladder]:
     if frozen > _MOSTLY * sum(layer.parameter_bytes for layer in profile.layers):
         sizes = {2: "half their size, as from 16 bits to 8", 4: "a quarter of their size, as from 16 bits to 4"}
         changes = {f"quantize the frozen weights to {w}": (_quantized(profile, by), cluster) for by, w in sizes.items()}
-        yield _ladder(problem, changes)
+        yield ladder_of(problem, changes)
     lengths = {2: "half", 4: "a quarter"}
     # Activations are taken to be in proportion to the length. Temporaries, which may be of weights, stay.
     shorter = {w: enlarged(profile, 1 / by, temporaries=False) for by, w in lengths.items()}
-    yield _ladder(problem, {f"make the inputs {w} as long": (each, cluster) for w, each in shorter.items()})
+    yield ladder_of(problem, {f"make the inputs {w} as long": (each, cluster) for w, each in shorter.items()})
     largest = max((problem.setting.machines[name] for name in problem.devices), key=lambda each: each.memory_bytes)
     if largest.memory_bytes < float("inf"):
         name = "+".join(["one", *(device.name[:1] for device in cluster.devices)])[:90]
@@ -36,14 +37,16 @@ def smaller_problems(problem: Problem) -> Iterator[Ladder]:
         twin = DeviceSpec(name="more").model_copy(update=figures)
         link = LinkSpeed(kind="1GbE")  # Whether a plan fits does not depend on its speed.
         larger = cluster.model_copy(update={"devices": (*cluster.devices, twin), "default_link": link})
-        yield _ladder(problem, {f"add one more device like {largest.name}": (profile, larger)})
+        yield ladder_of(problem, {f"add one more device like {largest.name}": (profile, larger)})
 
 
-def _ladder(problem: Problem, changes: dict[str, tuple[Profile, Cluster]]) -> Ladder:
+def ladder_of(problem: Problem, changes: dict[str, tuple[Profile, Cluster]], options: Options | None = None) -> Ladder:
+    """The problem with each change, and with other options if given, as far as those do not conflict."""
+    options = options or problem.options
     for words, (profile, cluster) in changes.items():
-        names = tuple(device.name for device in cluster.devices if device.name not in problem.options.exclude)
+        names = tuple(device.name for device in cluster.devices if device.name not in options.exclude)
         try:
-            yield words, Problem(Setting(profile, cluster, names), problem.options, problem.admitted)
+            yield words, Problem(Setting(profile, cluster, names), options, problem.admitted)
         except PlannerError:
             continue
 

@@ -16,13 +16,12 @@ from planner.cost.simulate import fingerprint, predict
 from planner.errors import ConfigError, InfeasibleError
 from planner.solve.backends import check_backend
 from planner.solve.baselines import baseline_trials, score_baseline
-from planner.solve.branch import GAP, Found, Search
+from planner.solve.chains import CANDIDATES, GAP, Search
 from planner.solve.explain_limit import find_limit
 from planner.solve.explain_unused import explain_unused
 from planner.solve.forms import best_plan
 from planner.solve.infeasible import NoPlan, diagnose, oversized_layer
 from planner.solve.local_search import MOST_DEVICES, LocalSearch
-from planner.solve.period_search import search_periods
 from planner.solve.problem import Problem
 from planner.solve.proof import MARGIN, Part, Proof, has_program, whole_model
 from planner.solve.tuning import BEHIND, CLOSE, Scored, Tuner, bare
@@ -37,8 +36,8 @@ DocumentSource = str | os.PathLike[str] | Mapping[str, Any]
 _LEVERS = ("chunk_loss", "split", "offload")
 PARTS = (0.45, 0.7, 0.93)
 """The parts of the time limit at which the search of chains ends, that of periods, and all else."""
-VISITS, ACTIONS, MOST_ACTIONS = 8, 250, 300_000
-"""The effort of the search of chains, and that of the local search: for each layer and device, and at most."""
+ACTIONS, MOST_ACTIONS = 250, 400_000
+"""The effort of the local search: for each layer and device, and at most."""
 
 
 def solve(
@@ -110,11 +109,13 @@ def _solve(problem: Problem, parts: list[Part]) -> Plan | NoPlan:
     chains_end, periods_end, deadline = (began + part * chosen.time_limit for part in PARTS)
     trials, tuner, exact = baseline_trials(problem), Tuner(problem, deadline), has_program(problem)
     seeds = [t.layout for tried in trials.values() for t in tried if t.layout and not t.reason]
-    effort = VISITS * problem.patience * (2 if problem.largest == 1 else 1)
-    visits = 0 if exact else effort if chosen.objective == "step" else math.inf
-    search = Search(problem.narrowed(problem.largest, 15) if exact else problem, filter(problem.allows, seeds))
-    chains = search.run(chains_end, visits=visits)
-    plan_s = layout_value(problem.setting, chains.candidates[0].layout, "step") if chains.candidates else math.inf
+    chains = Search(problem.narrowed(15) if exact else problem, filter(problem.allows, seeds))
+    chains.run(chains_end, prove=chosen.objective != "step")
+    if chosen.objective == "step" and not exact:
+        chains.shorten(chains_end)
+    plan_s = min(
+        (layout_value(problem.setting, layout, "step") for layout in [*chains.candidates][:1]), default=math.inf
+    )
     references = [score_baseline(problem, name, tried, plan_s, tuner.simulate) for name, tried in trials.items()]
     plain = [b for b in references if b.allowed and b.simulated and b.step_s is not None and b.microbatch_size]
     if chosen.objective == "step":
@@ -124,7 +125,7 @@ def _solve(problem: Problem, parts: list[Part]) -> Plan | NoPlan:
     else:
         parts.append(Part(chains.bound_s))
         finished = chains.finished
-        ties = [c.layout for c in chains.candidates if c.value_s <= chains.candidates[0].value_s * (1 + GAP)]
+        ties = [layout for layout, value_s in chains.candidates.items() if value_s <= chains.best_s * (1 + GAP)]
         tuner.best = min(map(tuner.tune, ties[:4]), key=lambda s: (s.step_s, len(s.layout.devices)), default=tuner.best)
     if tuner.best.step_s == math.inf:
         if chains.candidates:
@@ -160,11 +161,11 @@ def _solve(problem: Problem, parts: list[Part]) -> Plan | NoPlan:
     )
 
 
-def _search(problem: Problem, chains: Found, tuner: Tuner, parts: list[Part], periods_end: float) -> bool:
+def _search(problem: Problem, chains: Search, tuner: Tuner, parts: list[Part], periods_end: float) -> bool:
     """Give the integer program a first plan, and simulate its choices. Return whether no plan is left to try."""
-    places = max(len(problem.profile.layers), 6 * (len(problem.devices) - 2) ** 2, 18) * len(problem.devices)
-    budget = min(ACTIONS * places, MOST_ACTIONS // (1 if has_program(problem) else 3)) * problem.patience
-    known = [candidate.layout for candidate in chains.candidates]
+    places = max(len(problem.profile.layers), 4 * (len(problem.devices) - 2) ** 3, 18) * len(problem.devices)
+    budget = min(ACTIONS * places, MOST_ACTIONS // (1 if has_program(problem) else 4)) * problem.patience
+    known = [*chains.candidates][:CANDIDATES]
     parts += (Part(problem.fluid_s(size)) for size in problem.sizes if not has_program(problem))
     if not known and len(problem.devices) > MOST_DEVICES:
         return False
@@ -177,8 +178,10 @@ def _search(problem: Problem, chains: Found, tuner: Tuner, parts: list[Part], pe
         local.climb(tuner, tuner.effort + budget * part)
         # Plans of many stages have more neighbours, and would crowd out those of few.
         local.climb(tuner, tuner.effort + budget * part / 3 * local.few, len(tuner.best.layout.stages) // 2 + 1)
-        if tuner.best.step_s < math.inf and tuner.tries(tuner.best.layout) > 1:
-            tuner.polish(tuner.tune(tuner.best.layout), tuner.effort + max(budget * part / 2, 3000))
+        # The climbs give each plan only a setting or two, so the fastest of them need not be the best once tuned.
+        for scored in tuner.leaders()[: max(leaders - 2, 1)]:
+            if tuner.tries(scored.layout) > 1:
+                tuner.polish(tuner.tune(scored.layout), tuner.effort + max(budget * part / 3, 3000))
 
     @cache
     def improve(layout: Layout) -> None:
@@ -191,7 +194,12 @@ def _search(problem: Problem, chains: Found, tuner: Tuner, parts: list[Part], pe
     for layout in filter(None, chain(*zip_longest(known[:8], local.guesses(tuner)))):
         if tuner.best.step_s == math.inf or not (tuner.late or tuner.effort > spent + budget * 0.4):
             tuner.quick(bare(problem, tuner.score(layout).layout if layout in known[:1] else layout))
-    search_periods(problem, chains.candidates, tuner, periods_end)
+    # The formula takes transfers to overlap with computing, which needs the memory for more micro-batches in flight.
+    for layout in chains.warmed(tuner.best.step_s, periods_end - 4 * tuner.longest_s):
+        if not tuner.late and (tuner.score(layout).step_s == math.inf or tuner.tries(layout)):
+            tuner.quick(bare(problem, layout))
+        if not tuner.tries(layout):
+            break
     refine(min(len(problem.devices), 5), 0.4)
     if not has_program(problem):
         return chains.finished

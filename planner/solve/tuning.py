@@ -129,15 +129,16 @@ class Tuner:
         return Scored(self._scores[layout], layout)
 
     def quick(self, layout: Layout) -> Scored:
-        """Simulate a bare layout with all the slack that fits; if that takes recomputation, also with less."""
+        """Simulate a bare layout with the likeliest slacks; if that takes recomputation, also with less."""
         self.seen.setdefault(layout, Scored(math.inf, layout))
         if layout not in self._loose and not self.problem.obstacle(layout):
             self._loose.add(layout)
             lag = 4 * len(layout.stages)
-            for slack in [Slack(None, 0, lag, 3)] * layout.folded + [Slack(1, 1, lag), Slack(0, 1, lag)]:
+            slacks = [Slack(None, 0, lag, 1.5), Slack(1.25, 0, lag)] * layout.folded
+            for slack in [*slacks, Slack(1, 1, lag), Slack(0, 1, lag)]:
                 if loose := self.loosened(layout, slack):
                     self.score(loose, layout)
-                plain = loose and slack.need and not any(stage.recompute for stage in loose.stages)
+                plain = loose and slack.need == 1 and not any(stage.recompute for stage in loose.stages)
                 if plain or self.late or (loose and actions(self.problem, layout) > 60_000):
                     break
         return self.seen[layout]
@@ -161,7 +162,8 @@ class Tuner:
             self._tuned.add(key)
             slacks: list[tuple] = [(None, 0, None), (None, 0, 1), (None, 0.3, count), (1.5, 1, count), (1, 1, 0)]
             slacks += [(1, 0.3, 2), (None, 1, None), (None, 0, count, 2), (0.7, 1, 0), (3, 0, 0), (None, 0, 2, 1.5)]
-            for slack in [*slacks, (None, 0, 0)][: self.tries(key)]:
+            deep = [(None, 0, 4 * count, 3), (None, 0, 4 * count)] * key.folded
+            for slack in [*deep, *slacks, (None, 0, 0)][: self.tries(key)]:
                 if not self.late and (loose := self.loosened(key, Slack(*slack))):
                     self.score(loose, key)
             if self.problem.options.schedule is None and count > 1 and self.tries(key) > 1 and not self.late:

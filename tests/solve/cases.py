@@ -5,6 +5,7 @@ import math
 import random
 
 from planner.cost.layout import Layout
+from planner.cost.memory import layout_excess
 from planner.cost.objective import layout_value
 from planner.solve.problem import Problem
 from planner.spec.cluster import Cluster
@@ -114,6 +115,11 @@ def _add_extras(profile, cluster, rng):
     ]
 
 
+def fits(problem, layout):
+    """Whether each layer can run where the layout puts it, within the memory of every device and pool."""
+    return not (problem.obstacle(layout) or layout_excess(problem.setting, layout))
+
+
 def make_problem(profile, cluster, **options):
     return Problem.of(Profile.load(profile), Cluster.load(cluster), Options.of(**options))
 
@@ -130,7 +136,7 @@ def brute_force(problem):
             for flags in itertools.product(problem.recomputes, repeat=len(teams)):
                 stages = tuple(map(problem.stage, teams, cuts, cuts[1:], flags))
                 layout = Layout(stages, size, problem.schedule)
-                if problem.allows(layout) and problem.fits(layout):
+                if problem.allows(layout) and fits(problem, layout):
                     best_s = min(best_s, layout_value(problem.setting, layout, problem.options.objective))
                     if not any(flags):  # Recomputing on top of a layout that fits only slows it.
                         break

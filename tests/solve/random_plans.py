@@ -10,7 +10,7 @@ from planner.cost.memory import with_recomputed, with_windows
 from planner.cost.ranges import microbatch_sizes, split_batch
 from planner.cost.step import SimulatedStep
 from planner.errors import ConfigError
-from tests.solve.cases import MB, random_case
+from tests.solve.cases import MB, fits, random_case
 
 OPTIONS = [{}] * 8 + [
     {"schedule": "gpipe"},
@@ -50,7 +50,7 @@ def small_problem(seed, layers=None, devices=None, batches=(2, 3, 4, 6)):
 def step_s(problem, layout):
     """The simulated step; infinite where the layout is not allowed, does not fit, or cannot connect."""
     try:
-        usable = problem.allows(layout) and problem.fits(layout)
+        usable = problem.allows(layout) and fits(problem, layout)
         return SimulatedStep(problem.setting, layout).step_s if usable else math.inf
     except ConfigError:
         return math.inf
@@ -138,13 +138,13 @@ def _settings(problem, layout):
     for base, lag in itertools.product(windowed, [None, 0, 1, count] if problem.defers else [None]):
         deferring = replace(base, stages=tuple(stage.model_copy(update={"defer": lag}) for stage in base.stages))
         enough = []
-        if not (problem.fits(deferring) or any(problem.fits(thrifty) for thrifty in _thrifty(deferring))):
+        if not (fits(problem, deferring) or any(fits(problem, thrifty) for thrifty in _thrifty(deferring))):
             continue
         for layers in itertools.product(*counts) if len(problem.recomputes) > 1 else [()]:
             if not any(all(map(int.__le__, less, layers)) for less in enough):
                 trial = deferring
                 for index, own in enumerate(layers):
                     trial = with_recomputed(trial, index, own)
-                if problem.fits(trial):
+                if fits(problem, trial):
                     enough.append(layers)
                     yield trial

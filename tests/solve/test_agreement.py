@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from planner.cost.objective import layout_value
-from planner.solve import branch, relaxation
+from planner.solve import chains, relaxation
 from planner.solve.graph import StageGraph
-from planner.solve.labels import run_labelling
+from planner.solve.labels import Labelling
 from planner.solve.pricing import improve
-from planner.solve.relaxation import Box, Links, Prices, Relaxation
-from tests.solve.cases import brute_force, make_problem, random_case
+from planner.solve.relaxation import Limits, Links, Relaxation
+from tests.solve.cases import brute_force, fits, make_problem, random_case
 
 VARIANTS = [
     {},
@@ -29,17 +29,18 @@ def relaxations(problem):
     for size in problem.sizes:
         graph = StageGraph(problem, size, math.inf, math.inf)
         if len(graph.arcs.start):
-            yield Relaxation(graph, Links(graph), Box(), np.arange(len(graph.arcs.start)))
+            yield Relaxation(graph, Links(graph), Limits())
 
 
 def by_program(problem, width):
     """The best value that the dynamic program finds, and its bound."""
     best_s = bound_s = math.inf
     for paths in relaxations(problem):
-        priced = improve(paths, Prices.by_speed(paths.graph), [], math.inf, 30, math.inf)
-        plans, dropped_s = run_labelling(paths, priced.prices, priced.distances, math.inf, width, math.inf)
-        best_s = min([best_s, *(value_s for value_s, _ in plans)])
-        bound_s = min(bound_s, best_s, max(dropped_s, priced.distances.bound_s))
+        distances = improve(paths, np.zeros(len(paths.supply)), math.inf, math.inf)
+        labelling = Labelling(paths, distances, math.inf, width)
+        best_s = min([best_s, *(value_s for value_s, _ in labelling.run(math.inf))])
+        assert width < 10**6 or labelling.dropped_s == math.inf
+        bound_s = min(bound_s, best_s, max(labelling.dropped_s, distances.bound_s))
     return best_s, bound_s
 
 
@@ -48,18 +49,20 @@ def check(profile, cluster, **options):
     truth_s = brute_force(problem)
     assert by_program(problem, 10**6)[0] == pytest.approx(truth_s, rel=1e-9)
     assert by_program(problem, 1)[1] <= truth_s * (1 + 1e-9)
-    found = branch.Search(problem).run(math.inf)
+    found = chains.Search(problem)
+    found.run(math.inf)
     assert found.finished and found.bound_s == pytest.approx(truth_s, rel=2e-6)
-    for value_s, layout in found.candidates:
-        assert problem.fits(layout) and problem.allows(layout)
+    for layout, value_s in found.candidates.items():
+        assert fits(problem, layout) and problem.allows(layout)
         assert layout_value(problem.setting, layout, problem.options.objective) == pytest.approx(value_s)
 
 
 @pytest.fixture
 def narrow(monkeypatch):
-    """Make the dynamic program too narrow to finish, so that pricing, splitting and widening must do the proof."""
+    """Make the dynamic program too narrow to finish, so that pricing and widening must do the proof."""
     for name in ("FIRST_WIDTH", "WIDTH"):
-        monkeypatch.setattr(branch, name, 1)
+        monkeypatch.setattr(chains, name, 1)
+    monkeypatch.setattr(chains, "WIDENINGS", 8)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -101,8 +104,12 @@ def test_coarse_relaxations_on_two_sites_cut_off_no_optimum(seed, monkeypatch):
     truth_s = by_program(problem, 10**6)[0]
     monkeypatch.setattr(relaxation, "MOST_TYPES", 2)
     monkeypatch.setattr(relaxation, "MOST_CELLS", 1)
-    for name, setting in {"FIRST_WIDTH": 1, "WIDTH": 4, "MANY_GROUPS": 5}.items():
-        monkeypatch.setattr(branch, name, setting)
-    search = branch.Search(problem)
-    assert search.run(math.inf, visits=3).bound_s <= truth_s * (1 + 2e-6)
-    assert search.run(math.inf).bound_s == pytest.approx(truth_s, rel=2e-6)
+    for name, setting in {"FIRST_WIDTH": 1, "WIDTH": 4, "WIDENINGS": 8}.items():
+        monkeypatch.setattr(chains, name, setting)
+    search = chains.Search(problem)
+    search.run(math.inf, prove=False)
+    first_s = search.best_s
+    search.shorten(math.inf)
+    assert search.bound_s <= truth_s * (1 + 2e-6) and truth_s * (1 - 2e-6) <= search.best_s <= first_s
+    search.run(math.inf)
+    assert search.bound_s == pytest.approx(truth_s, rel=2e-6)

@@ -8,13 +8,12 @@ import pytest
 
 from planner.cost.step import SimulatedStep
 from planner.solve.graph import StageGraph
-from planner.solve.labels import run_labelling
+from planner.solve.labels import Labelling
 from planner.solve.period import TargetPeriod
-from planner.solve.period_search import warmed
 from planner.solve.pricing import improve
-from planner.solve.relaxation import Box, Links, Prices, Relaxation
+from planner.solve.relaxation import Limits, Links, Relaxation
 from planner.solve.search import solve
-from tests.solve.cases import MB, even_cluster, even_profile, make_problem
+from tests.solve.cases import MB, even_cluster, even_profile, fits, make_problem
 
 
 def test_idle_time_on_either_side_covers_a_round_trip():
@@ -35,19 +34,17 @@ def test_the_simulator_keeps_to_the_period(seed):
         device["kind"] = rng.choice(["quick", "slow"])
     problem = make_problem(profile, cluster, max_replicas=1)
     graph, target = StageGraph(problem, 1, math.inf, math.inf, periodic=True), TargetPeriod(47 * 10.0, 47)
-    paths = Relaxation(
-        graph, Links(graph), Box(target.steady_s, target.steady_s), np.arange(len(graph.arcs.start)), target
-    )
-    priced = improve(paths, Prices.by_speed(graph), [], math.inf, 10, math.inf)
-    plans = run_labelling(paths, priced.prices, priced.distances, math.inf, 100, math.inf).plans
+    paths = Relaxation(graph, Links(graph), Limits(target.steady_s))
+    distances = improve(paths, np.zeros(len(paths.supply)), math.inf, math.inf)
+    plans = Labelling(paths, distances, math.inf, 100).run(math.inf)
     assert plans
     for _, path in plans:
-        layout = warmed(graph, path, target)
+        layout = target.warmed(graph, path)
         trips_s = sum(graph.link_s[0, -1] + graph.link_byte_s[0, -1] * graph.crossing_bytes[graph.arcs.end[list(path)]])
         promised_s = graph.arcs.fill_s[list(path)].sum() + trips_s + target.steady_s
         # The condition is exact for 1F1B's fixed order. A device that takes whatever is ready can lose a little on it.
         assert SimulatedStep(problem.setting, layout).step_s <= promised_s * 1.06
-    assert problem.fits(warmed(graph, min(plans)[1], target))
+    assert fits(problem, target.warmed(graph, min(plans)[1]))
 
 
 def test_scarce_micro_batches_go_to_the_slow_link_alone():
