@@ -4,9 +4,9 @@ python -m benchmarks.speed [--workloads gpt cnn albert lm lora mixed] [--beds eq
 
 A bed that is a number is two equal hosts on a link of so many Mbit/s; `equal` is the same, unshaped.
 
-The best rival is the quickest in the row, even if that is in brackets, as one is that took no turns.
+A ratio is the median of the rounds' ratios. The best rival may be one in brackets, which took no turns.
 
-`--near-best` is for tuning. It races only against a row's leaders, as its last race left them in `build/`.
+`--near-best` races only against a row's leaders, as its last race left them in `build/`.
 """
 
 import argparse
@@ -37,14 +37,18 @@ def main():
     for workload, bed in itertools.product(options.workloads, options.beds):
         how = {"loops": options.loops, "compiles": options.compile, "near_best": options.near_best}
         results, leads = run(workload, bed, options.rounds, **how), {}
-        for loop, seconds, facts, dropped in results:
-            *others_s, own_s, limit_s = seconds.values()
+        for loop, seconds, facts, dropped, lead in results:
+            *_, own_s, limit_s = seconds.values()
             shown = {name: f"({each:.2f})" if name in dropped else f"{each:.2f}" for name, each in seconds.items()}
             cells = [workload, loop, bed, *(shown.get(name, "") for name in names)]
             # The loops run one after the other, so they are compared through the rivals' turns.
-            leads[loop] = min(each for name, each in seconds.items() if name in set(RIVALS) - dropped) / own_s
+            leads[loop] = lead
             to_calls = f"{leads[loop] / leads['calls']:.2f}x" if "calls" in leads and loop != "calls" else ""
-            cells += [f"{min(others_s) / own_s:.2f}x", f"{limit_s / own_s:.0%}", to_calls]
+            cells += [
+                f"{min([lead, *(seconds[name] / own_s for name in dropped)]):.2f}x",
+                f"{limit_s / own_s:.0%}",
+                to_calls,
+            ]
             print(f"| {' | '.join(cells)} |", flush=True)
             if options.record:
                 record(options.record / f"{workload}-{loop}-{bed}", facts)

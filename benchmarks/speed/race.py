@@ -2,6 +2,7 @@
 
 import json
 import math
+import operator
 import select
 import statistics
 import subprocess
@@ -35,6 +36,8 @@ class Result(NamedTuple):
     """planner's plan and timeline."""
     dropped: set[str]
     """The rivals that took no turns. Their seconds are of another time, when the machine may have had another speed."""
+    lead: float
+    """Over the best rival that took turns: the median of the rounds' ratios, which the machine's drift moves least."""
 
 
 class Race:
@@ -148,6 +151,7 @@ def run(workload, bed_name, rounds, *, loops=None, compiles=False, near_best=Fal
             rivals = enter_rivals(race, workload, hosts, alone, speeds, names)
             best_s = min(map(race.best_s.get, rivals.values()))
             ahead = {name: rival for name, rival in rivals.items() if race.best_s[rival] < BEHIND * best_s}
+            ahead = rivals if names is not RIVALS else ahead
             leaders.save(row, alone, ahead)
         for loop in (each for each in LOOPS[workload] if not loops or each in loops):
             for _ in range(FIRST_STEPS):
@@ -164,4 +168,5 @@ def run(workload, bed_name, rounds, *, loops=None, compiles=False, near_best=Fal
             plan = {key: facts["plan"][key] for key in ("microbatch_size", "stages")}
             print(f"{workload}, {loop} on {bed_name}: {rivals}\n{plan}\n{turns}", file=sys.stderr)
             seconds = {name: statistics.median(each or [race.best_s[rivals[name]]]) for name, each in turns.items()}
-            yield Result(loop, seconds, facts, rivals.keys() - ahead)
+            lead = min(statistics.median(map(operator.truediv, turns[name], turns["planner"])) for name in ahead)
+            yield Result(loop, seconds, facts, rivals.keys() - ahead, lead)
