@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import planner
-from planner.frontend.tensors.handles import target_of
+from planner.frontend.tensors.handles import guard_handles, target_of
 from tests.support import tiny
 from tests.support.parity import sgd
 
@@ -84,3 +84,13 @@ def test_a_read_is_right_wherever_a_tensor_changes_its_class(read, cluster, chai
                 assert torch.equal(tensor, expected) and tensor.device == expected.device
                 del value, tensor
             assert place > 0
+
+
+def test_a_subclass_may_pass_the_memo_on_by_name():
+    class Named(torch.nn.Parameter):
+        def __deepcopy__(self, memo):
+            return super().__deepcopy__(memo=memo)
+
+    with guard_handles():
+        twin = copy.deepcopy(Named(torch.arange(2.0)))
+    assert type(twin) is Named and twin.tolist() == [0, 1]

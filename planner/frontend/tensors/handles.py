@@ -348,8 +348,9 @@ def guard_handles() -> Iterator[AbstractContextManager[Any]]:
         yield patches.wrap(cls, name, _whole_copy, "pipeline", reason)
 
 
-def _whole_copy(plain: Any, tensor: torch.Tensor, argument: Any) -> Any:
-    """Copy or pickle an ordinary tensor, and begin again if it has not stayed that. `argument` may be a memo."""
+def _whole_copy(plain: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Copy or pickle an ordinary tensor, and begin again if it has not stayed that."""
+    [argument] = *args, *kwargs.values()  # A memo or a protocol.
     if not issubclass(cls := type(tensor), Valueless):
         try:
             result = plain(tensor, argument)
