@@ -145,7 +145,7 @@ def proof(plan: Plan) -> str:
     how = {
         "optimal": "proved optimal",
         "ranked": "the search finished, and the simulator chose among its best plans",
-        "feasible": "the search stopped early",
+        "feasible": "the search ended at its limit of effort or time",
         "edited": "the plan was changed after solving",
     }.get(solver.status, solver.status)
     if solver.status == "retimed":
