@@ -24,7 +24,7 @@ import pulp
 from scipy import optimize, sparse
 
 from benchmarks.solver_problems import generated, public
-from planner import simulate, solve
+from planner import ConfigError, simulate, solve
 from planner.solve import proof
 
 EARLIER = """
@@ -64,12 +64,15 @@ def optimum_s(path):
 def measure(problem, checkout, path):
     """The gap, the seconds, and as differences: plan against release, plan and bound without ILP, and HiGHS."""
     profile, cluster, options = problem
-    plan = solve(profile, cluster, write_model=path, **options)
+    try:
+        plan, other_s = solve(profile, cluster, write_model=path, **options), optimum_s(path)
+    except ConfigError:  # The problem is too large for an integer program.
+        plan, other_s = solve(profile, cluster, **options), float("nan")
     with mock.patch.object(proof.Proof, "_solve", lambda _, size: setattr(size, "stuck", True)):
         without = solve(profile, cluster, **options)
     step_s, result = plan.predicted.step_s, plan.solver
     ratios = step_s / release_s(checkout, problem), without.predicted.step_s / step_s
-    ratios += without.solver.bound_s / result.bound_s, optimum_s(path) / result.bound_s
+    ratios += without.solver.bound_s / result.bound_s, other_s / result.bound_s
     return result.gap, result.seconds, *(ratio - 1 for ratio in ratios)
 
 
@@ -93,7 +96,7 @@ def main(problems, checkout):
     print(f"{(release > 0.01).sum()} over 1% slower, and {(release < -0.01).sum()} over 1% faster.")
     print(f"Without the ILP: {(plans > 1e-3).sum()} plans are worse, by up to {plans.max():.1%}, and ", end="")
     print(f"{(bounds < -1e-3).sum()} bounds, by up to {-bounds.min():.1%}.")
-    print(f"HiGHS finds the bound within 1e-5 in {(abs(other) <= 1e-5).sum()} of {len(rows)} written programs.")
+    print(f"HiGHS finds the bound within 1e-5 in {(abs(other) <= 1e-5).sum()} of {len(rows)} problems.")
 
 
 if __name__ == "__main__":

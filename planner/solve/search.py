@@ -64,8 +64,9 @@ def solve(
         problem = Problem.of(choice, machines, limited, microbatch_sizes)
         if write_model is not None and not has_program(problem):
             raise ConfigError(
-                "This problem has no integer program to write. That takes the objective `step`, 400 layers at most, "
-                "and up to 8 devices, or 16 with max_replicas=1. Exclude some devices, or solve without writing it."
+                "This problem has no integer program to write. That takes the objective `step`, and at most 400 layers "
+                "on 6 devices, 306 on 7, 216 on 8, or 400 on 16 with max_replicas=1. Exclude some devices, lower "
+                "max_replicas, or solve without writing it."
             )
         return _solve(problem, parts)
 

@@ -118,6 +118,13 @@ def test_the_command_writes_the_program_and_refuses_what_it_cannot_write(tmp_pat
     assert not (tmp_path / "b.mps").exists()
 
 
+@pytest.mark.parametrize(("devices", "layers"), [(6, 400), (7, 306), (8, 216)])
+def test_the_refusal_to_write_a_program_has_the_true_limits(devices, layers, tmp_path):
+    assert proof.has_program(make_problem(even_profile(layers), even_cluster(devices)))
+    with pytest.raises(ConfigError, match=f"{layers}( layers)? on {devices}"):
+        solve(even_profile(layers + 2), even_cluster(devices), write_model=tmp_path / "a.mps")
+
+
 def test_a_plan_is_optimal_only_if_the_bound_covers_every_choice():
     assert solve(even_profile(), even_cluster(1)).solver.status == "optimal"
     solver = solve(frozen(toy_profile(), 1e9), toy_cluster("a")).solver
