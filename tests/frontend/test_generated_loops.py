@@ -148,3 +148,10 @@ def test_a_gradient_that_a_hook_keeps_does_not_follow_later_edits(cluster, tmp_p
     start = [("start", 35, "decaying", "twice", "adaptive"), ("parallelize", "1x2", "1f1b", "list", "driver")]
     burst = [("hooked_backward", "keep", "all", "before", "penalty_before"), ("edit", "copy", "grad", "all")]
     replay(state.Arena(cluster(), tmp_path), [start, burst])
+
+
+@pytest.mark.parametrize("first", ["momentum", "adamw"])
+def test_an_emptied_state_shows_again_after_another_optimizer_has_stepped_on_nothing(first, cluster, tmp_path):
+    begin = [("start", 1, first, "twice", "rmsprop"), ("parallelize", "2", "1f1b", "list", None)]
+    emptied = [("load", "state_dict"), ("zero_grad", "model", True), ("step", "last")]
+    replay(state.Arena(cluster(), tmp_path), [begin, emptied, [("train", "inside", 4)], [("train", "inside", 4)]])

@@ -167,6 +167,8 @@ class RemoteStates:
     def __init__(self, weights: Weights, driver: JobDriver) -> None:
         self._weights, self._driver, self.lock = weights, driver, driver.lock
         self._mirrors: dict[str, _Mirror] = {}
+        self._last_sent: dict[str, int] = {}
+        """The `id` of the optimizer whose step has left each parameter's state."""
         self.touches = 0
         """Counts the times that a mirror was made, filled, reshaped or dropped."""
 
@@ -220,7 +222,11 @@ class RemoteStates:
             self._mirrors.pop(key).make_ordinary()
 
     def send(self, optimizer: Optimizer, keys: Collection[str]) -> bool:
-        """Have this optimizer's state of these parameters on the workers alone. Returns whether any had to travel."""
+        """Have this optimizer's state of these parameters on the workers alone.
+
+        Returns whether any is not as its own last step has left it. One that another's has left may look the same.
+        """
+        others = any(self._last_sent.get(key) != id(optimizer) for key in keys)
         entries = {key: self._entry(optimizer, key) for key in keys}
         changed = {key: entry for key, entry in entries.items() if not self._mirrors_workers(key, entry)}
         self.fetch(changed)  # Another optimizer's, perhaps.
@@ -232,7 +238,8 @@ class RemoteStates:
         memory = {(key, place): each for key in keys for place, each in self._mirrors[key].memory.items()}
         for key, place in memory.keys() - held(memory):
             del self._mirrors[key].memory[place]
-        return bool(changed)
+        self._last_sent.update(dict.fromkeys(keys, id(optimizer)))
+        return others or bool(changed)
 
     def as_sent(self, optimizer: Optimizer, keys: Collection[str]) -> SentState | None:
         """Right after a step, a way to tell that the next `send` would do nothing, unless a write could go unseen."""
@@ -273,6 +280,7 @@ class RemoteStates:
 
     def follow_workers(self, optimizer: Optimizer) -> None:
         """Show in an optimizer's table the state that was written to the workers in the place of its own."""
+        self._last_sent.clear()
         keys = [key for key in self._mirrors if self._mirrors_workers(key, self._entry(optimizer, key))]
         own = {self._weights.key_of(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         self.follow_step(optimizer, [key for key in keys if key in own], same_layout=False)
