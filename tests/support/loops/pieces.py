@@ -44,7 +44,8 @@ def toggle_pieces(side, kind):
 @operation(1, ["forward", "backward"], [0, 1])
 def crash_between_pieces(side, when, victim):
     arena = (side.leader or side).arena
-    if not (arena and arena.workers):
+    # Plain PyTorch refuses a write in place to the output of a module with a backward hook.
+    if not (arena and arena.workers) or side.model.function == "NamedDoubled":
         return SKIPPED
     left = [arena.workers[victim].crash] if side.pipe else []
 
