@@ -356,7 +356,8 @@ class SimulatedStep:
                 shared_s[host] = max(shared_s[host], start_s) + held_s
                 finish_s = max(finish_s, shared_s[host])
             # What a member can send only through the driver shares the driver's link with all others that must.
-            if relayed := [m for m in members if net.relayed[m, members].sum() == len(members) - 1]:
+            relays = net.relayed[members][:, members].sum(1).tolist()
+            if relayed := [member for member, count in zip(members, relays, strict=True) if count == len(members) - 1]:
                 held_s = run.nbytes * 2 * (1 - 1 / len(members)) * float(net.byte_s[relayed, -1].sum())
                 shared_s[-1] = max(shared_s[-1], start_s) + held_s
                 finish_s = max(finish_s, shared_s[-1])
