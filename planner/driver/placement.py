@@ -45,9 +45,13 @@ class Placement:
         """The weights that the workers have."""
         return set(self._shards.wholes(self._layout.holders))
 
-    def keep_retained(self, programs: Iterable[Program]) -> None:
-        """Have the workers free what the job's last session has left them, but for what these programs need there."""
-        wanted = [item for program in programs for item in self._layout.wanted_by(program).items()]
+    def keep_retained(self, programs: Iterable[Program], offloading: Collection[str]) -> None:
+        """Have the workers free what the job's last session has left them, but for what these programs need there.
+
+        Those that are `offloading` weights have no room for all that they need, so they keep none.
+        """
+        needed = (item for program in programs for item in self._layout.wanted_by(program).items())
+        wanted = [(key, set(devices).difference(offloading)) for key, devices in needed]
         holders = [name for name, info in self._queue.session.workers.items() if info.retained_bytes]
         keys = {name: self._shards.of(key for key, devices in wanted if name in devices) for name in holders}
         kept = self._queue.ask_one({name: KeepRetained(own) for name, own in keys.items()})

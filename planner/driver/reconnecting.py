@@ -348,7 +348,8 @@ class Reconnecting:
             snapshot = self.journal.snapshot
             assert snapshot is not None
             programs = {number: source.cut(plan) for number, source in self._sources.items()}
-            driver.placement.keep_retained(programs.values())
+            offloading = [name for name, offloaded in plan.profile.offloaded.items() if offloaded.share]
+            driver.placement.keep_retained(programs.values(), offloading)
             for number, source in self._sources.items():
                 self._load(driver, number, source, programs[number], {})
             unplaced = self.keys - driver.placement.held
